@@ -1,0 +1,45 @@
+"""Long-context attention for JAX on GPUs. The names here and in `lcattn.models` are public."""
+
+from lcattn import models
+from lcattn.attn.api import attention, attention_mask, merge_states
+from lcattn.attn.backends import choose_backend
+from lcattn.attn.pattern_files import PatternSet, load_patterns
+from lcattn.attn.patterns import (
+    Adaptive,
+    AShape,
+    Blocks,
+    BlockSparse,
+    Dense,
+    Lines,
+    SlidingWindow,
+    VerticalSlash,
+)
+from lcattn.attn.positions import DualChunk
+from lcattn.attn.rope import Rope
+from lcattn.generation.llm import LLM
+from lcattn.generation.params import Result, SamplingParams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AShape",
+    "Adaptive",
+    "BlockSparse",
+    "Blocks",
+    "Dense",
+    "DualChunk",
+    "Lines",
+    "PatternSet",
+    "Result",
+    "Rope",
+    "SamplingParams",
+    "SlidingWindow",
+    "VerticalSlash",
+    "attention",
+    "attention_mask",
+    "choose_backend",
+    "load_patterns",
+    "merge_states",
+    "models",
+]

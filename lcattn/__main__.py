@@ -1,0 +1,3 @@
+from lcattn.cli.main import main
+
+main()

@@ -1,0 +1,291 @@
+"""The public attention functions: they check their input, then hand it to a back end."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from lcattn.attn import backends, xla
+from lcattn.attn.attend import attend, tile_shape
+from lcattn.attn.checks import real_number
+from lcattn.attn.mask import plan_mask
+from lcattn.attn.patterns import Dense, Pattern
+from lcattn.attn.planner import make_plan
+from lcattn.attn.positions import DualChunk, Positions
+from lcattn.attn.rope import Rope
+from lcattn.attn.step import Step
+from lcattn.pallas_kernels import merge as merge_kernel
+from lcattn.pallas_kernels.plan import PagedKV
+
+type Lengths = ArrayLike | Sequence[int] | None
+
+_DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+_MAX_MASK_ENTRIES = 2**32
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    pattern: Pattern | None = None,
+    *,
+    rope: Rope | None = None,
+    dual_chunk: DualChunk | None = None,
+    causal: bool = True,
+    q_lens: Lengths = None,
+    kv_lens: Lengths = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """Attention in memory linear in the length. The queries are the last T of the S tokens.
+
+    Args:
+        q: [B, T, H, D], in bfloat16, float16 or float32.
+        k: [B, S, K, D], of q's type. Query head `h` reads KV head `h // (H / K)`.
+        v: like k.
+        pattern: which keys each query sees; all of them by default.
+        rope: rotates q and k, which then arrive un-rotated.
+        dual_chunk: dual chunk positions; needs `rope`.
+        causal: whether a query sees only the keys up to its own token.
+        q_lens: [B], for a batch padded on the right. The padding may hold anything.
+        kv_lens: [B], likewise. A sequence's queries are the last `q_lens` of its `kv_lens` tokens.
+        scale: the factor on `q . k`; `D ** -0.5` by default.
+        return_lse: whether to return `(out, lse)`.
+        backend: "auto", "pallas" or "xla". One asked for by name never falls back.
+
+    Returns:
+        out [B, T, H, D] in q's type, and if asked, the natural log of the softmax denominator,
+        lse [B, T, H] in float32. Padding, and a row with no key, gives `(0, -inf)`.
+    """
+    arrays, options = _check(
+        q, k, v, pattern, rope, dual_chunk, causal, q_lens, kv_lens, scale, backend
+    )
+    return _attention(*arrays, return_lse=bool(return_lse), **options)
+
+
+def self_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    pattern: Pattern | None,
+    *,
+    rope: Rope,
+    dual_chunk: DualChunk | None,
+    lens: Lengths,
+    window: int | None,
+    backend: str,
+) -> jax.Array:
+    """`attention` for a model's layer, whose own `window` limits the pattern."""
+    arrays, options = _check(q, k, v, pattern, rope, dual_chunk, True, None, lens, None, backend)
+    return _attention(*arrays, return_lse=False, window=window, **options)
+
+
+def attention_mask(
+    q: ArrayLike,
+    k: ArrayLike,
+    pattern: Pattern | None = None,
+    *,
+    rope: Rope | None = None,
+    dual_chunk: DualChunk | None = None,
+    causal: bool = True,
+    q_lens: Lengths = None,
+    kv_lens: Lengths = None,
+    scale: float | None = None,
+    backend: str = "auto",
+) -> jax.Array:
+    """The pairs that `attention` really attends with the same arguments: bool [B, H, T, S]."""
+    arrays, options = _check(
+        q, k, k, pattern, rope, dual_chunk, causal, q_lens, kv_lens, scale, backend
+    )
+    if (entries := arrays[0].size // arrays[0].shape[3] * arrays[1].shape[1]) > _MAX_MASK_ENTRIES:
+        raise ValueError(
+            f"the mask would have {entries:,} entries, and the limit is {_MAX_MASK_ENTRIES:,}; "
+            "pass fewer heads or queries"
+        )
+    return _attention_mask(*arrays, **options)
+
+
+def merge_states(
+    outs: Sequence[ArrayLike], lses: Sequence[ArrayLike], *, backend: str = "auto"
+) -> tuple[jax.Array, jax.Array]:
+    """Joins attention over disjoint sets of keys into attention over their union.
+
+    Each of `outs` is [..., D] and each of `lses` is [...]. An lse of either infinity marks an empty
+    state, whose out is ignored. If all are empty the result is `(0, -inf)`.
+    """
+    if len(outs) != len(lses) or len(outs) == 0:
+        raise ValueError(f"got {len(outs)} outs and {len(lses)} lses; give one or more pairs")
+    arrays, logs = [jnp.asarray(out) for out in outs], [jnp.asarray(lse) for lse in lses]
+    _check_dtypes({f"outs[{n}]": out for n, out in enumerate(arrays)})
+    shape = arrays[0].shape
+    for n, (out, lse) in enumerate(zip(arrays, logs, strict=True)):
+        if not shape or out.shape != shape or lse.shape != shape[:-1]:
+            raise ValueError(
+                f"state {n} has out {list(out.shape)} and lse {list(lse.shape)}; every out must be "
+                f"{list(shape)} like the first, and every lse that without its last axis"
+            )
+    return _merge(arrays, logs, backend=_choose(backend, arrays))
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _merge(outs: list[jax.Array], lses: list[jax.Array], backend: str) -> xla.State:
+    shape, dtype = outs[0].shape, outs[0].dtype
+    lses = [lse.astype(jnp.float32) for lse in lses]
+    if backend == "pallas" and outs[0].size:
+        rows = [out.reshape(-1, shape[-1]) for out in outs]
+        out, lse = merge_kernel.merge(rows, [lse.ravel() for lse in lses])
+        return out.reshape(shape), lse.reshape(shape[:-1])
+    out, lse = xla.merge(jnp.stack(outs), jnp.stack(lses))
+    return out.astype(dtype), lse
+
+
+_OPTIONS = ("rope", "dual_chunk", "causal", "scale", "backend", "window")
+
+
+@functools.partial(jax.jit, static_argnames=(*_OPTIONS, "return_lse"))
+def _attention(
+    q: jax.Array, *arrays: Any, pattern: Pattern, return_lse: bool, **options: Any
+) -> Any:
+    if q.size == 0:
+        out, lse = q, jnp.zeros(q.shape[:-1], jnp.float32)
+    else:
+        out, lse, _ = attend(_make_step(q, *arrays, **options), pattern)
+    return (out, lse) if return_lse else out
+
+
+@functools.partial(jax.jit, static_argnames=_OPTIONS)
+def _attention_mask(
+    q: jax.Array, k: jax.Array, *arrays: Any, pattern: Pattern, **options: Any
+) -> jax.Array:
+    mask = jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
+    if mask.size:
+        step = _make_step(q, k, *arrays, **options)
+        for selection in pattern.select(step):
+            _, plan = make_plan(step, selection, *tile_shape(step, selection))
+            mask |= plan_mask(plan, selection.column_keys, q.shape[1], k.shape[1])
+    return mask
+
+
+def _make_step(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    q_lens: jax.Array | None,
+    kv_lens: jax.Array | None,
+    *,
+    rope: Rope | None,
+    dual_chunk: DualChunk | None,
+    causal: bool,
+    scale: float,
+    backend: str,
+    window: int | None = None,
+) -> Step:
+    batch, q_len, kv_len = *q.shape[:2], k.shape[1]
+    aligned = q_lens is None and kv_lens is None and (kv_len - q_len) % 128 == 0
+    if q_lens is None:
+        q_lens = kv_lens if causal and kv_lens is not None else jnp.full(batch, q_len)
+    if kv_lens is None:
+        kv_lens = jnp.full(batch, kv_len)
+    # Traced lengths cannot be checked, so they are clipped to keep every read in bounds.
+    q_lens = jnp.clip(q_lens.astype(jnp.int32), 0, q_len)
+    kv_lens = jnp.clip(kv_lens.astype(jnp.int32), 0, kv_len)
+    positions = Positions(rope=rope, dual_chunk=dual_chunk, prompt_lens=kv_lens)
+    k = positions.rotate_keys(k, jnp.arange(kv_len, dtype=jnp.int32)[None])
+    return Step(
+        q=q,
+        q_lens=q_lens,
+        kv=PagedKV.from_dense(k, v, kv_lens),
+        positions=positions,
+        scale=scale,
+        backend=backend,
+        causal=causal,
+        window=window,
+        aligned=aligned,
+    )
+
+
+def _check(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    pattern: Pattern | None,
+    rope: Rope | None,
+    dual_chunk: DualChunk | None,
+    causal: bool,
+    q_lens: Lengths,
+    kv_lens: Lengths,
+    scale: float | None,
+    backend: str,
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Returns the array and keyword arguments of the jitted functions above."""
+    q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
+    _check_dtypes({"q": q, "k": k, "v": v})
+    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
+        raise ValueError(
+            f"got q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; "
+            "they must be [B, T, H, D], [B, S, K, D] and [B, S, K, D]"
+        )
+    batch, q_len, num_q_heads, head_dim = q.shape
+    if not k.shape[2] or num_q_heads % k.shape[2] or not head_dim:
+        raise ValueError(
+            f"q has {num_q_heads} heads and k has {k.shape[2]}, of size {head_dim}; the query heads "
+            "must be a multiple of the KV heads. The layout is [batch, tokens, heads, head size]"
+        )
+    pattern = Dense() if pattern is None else pattern
+    for name, value, kind in (
+        ("pattern", pattern, Pattern),
+        ("rope", rope, Rope),
+        ("dual_chunk", dual_chunk, DualChunk),
+    ):
+        if value is not None and not isinstance(value, kind):
+            example = "Dense" if kind is Pattern else kind.__name__
+            raise ValueError(f"{name}={value!r} must be None or an object like lcattn.{example}(...)")
+    pattern.check_shape(q_len, num_q_heads)
+    if pattern.causal_only and not causal:
+        raise ValueError(f"{pattern} needs causal=True; only Dense and Blocks work without it")
+    if dual_chunk is not None and (rope is None or not causal):
+        raise ValueError("dual_chunk needs causal=True and rope=Rope(...), with q and k un-rotated")
+    if rope is not None and head_dim % 2:
+        raise ValueError(f"rope rotates pairs of features, so the head size {head_dim} must be even")
+    if isinstance(scale, jax.core.Tracer):
+        raise ValueError("scale must be a Python number; multiply q by a traced factor instead")
+    lens = (_lengths("q_lens", q_lens, batch, q_len), _lengths("kv_lens", kv_lens, *k.shape[:2]))
+    return (q, k, v, *lens), {
+        "pattern": pattern,
+        "rope": rope,
+        "dual_chunk": dual_chunk,
+        "causal": bool(causal),
+        "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
+        "backend": _choose(backend, [q, k, v]),
+    }
+
+
+def _check_dtypes(arrays: dict[str, jax.Array]) -> None:
+    dtypes = {x.dtype for x in arrays.values()}
+    if len(dtypes) > 1 or dtypes.pop() not in _DTYPES:
+        found = ", ".join(f"{name} is {x.dtype}" for name, x in arrays.items())
+        raise ValueError(f"{found}; cast them all to one of bfloat16, float16 and float32")
+
+
+def _lengths(name: str, lens: Lengths, batch: int, limit: int) -> Any:
+    if lens is None:
+        return None
+    array: Any = lens if isinstance(lens, jax.core.Tracer) else np.asarray(lens)
+    if array.shape != (batch,) or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"{name} must be integers [{batch}], not {array.dtype} {list(array.shape)}")
+    if isinstance(array, np.ndarray) and ((array < 0) | (array > limit)).any():
+        raise ValueError(f"{name}={array.tolist()} must lie between 0 and the padded length, {limit}")
+    return array
+
+
+def _choose(backend: str, arrays: list[jax.Array]) -> str:
+    traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+    device = backends.default_device() if traced else next(iter(arrays[0].devices()))
+    choice = backends.resolve(backend, arrays[0].dtype, arrays[0].shape[-1], device, traced=traced)
+    backends.warn_if_slow(backend, choice, device)
+    return choice.name

@@ -1,0 +1,40 @@
+"""Checks on settings, with messages that give the value and the rule."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from lcattn.pallas_kernels.plan import UNBOUNDED
+
+
+def whole_number(name: str, value: Any, minimum: int, maximum: int = UNBOUNDED - 1) -> int:
+    """Returns `value` as an int, if it is one in `[minimum, maximum]`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ValueError(f"{name}={value!r} must be a whole number, {minimum:,} or more")
+    if not minimum <= int(value) <= maximum:
+        bound = f"{minimum:,} or more" if int(value) < minimum else f"{maximum:,} or less"
+        raise ValueError(f"{name}={value} must be {bound}")
+    return int(value)
+
+
+def real_number(
+    name: str, value: Any, *, above: float | None = 0, at_most: float = math.inf
+) -> float:
+    """Returns `value` as a finite float in `(above, at_most]`; `above=None` also admits 0."""
+    if getattr(value, "shape", None) == () and np.asarray(value).dtype != bool:
+        value = float(value)
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if is_number and math.isfinite(value) and value <= at_most:
+        if value >= 0 if above is None else value > above:
+            return float(value)
+    rule = "0 or more" if above is None else f"above {above:g}"
+    rule += f" and at most {at_most:g}" if at_most < math.inf else ""
+    raise ValueError(f"{name}={value!r} must be a finite number, {rule}")
+
+
+def set_fields(frozen: object, **fields: Any) -> None:
+    """Stores checked values on a frozen dataclass."""
+    for name, value in fields.items():
+        object.__setattr__(frozen, name, value)

@@ -1,0 +1,121 @@
+"""Vertical-slash selections: columns are gathered, and diagonals are covered with tiles."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lcattn.attn import probes, ranking
+from lcattn.attn.planner import Band, Selection, TileList
+from lcattn.attn.step import Step
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, UNBOUNDED, Columns, pad_axis, round_up
+
+# The tile shape decides which keys are attended, so it is part of the pattern and not of tuning.
+BLOCK_Q = 128
+BLOCK_KV = 192
+_TILE_PIECES = BLOCK_KV // KEY_ALIGNMENT
+
+_FORCED_COLUMNS = 30
+_FORCED_OFFSETS = 100
+_MIN_OFFSETS = 50
+
+
+def given(step: Step, columns: jax.Array, offsets: jax.Array) -> Selection:
+    """The selection for index lists [H, n] in any order."""
+    batch, capacity = step.q.shape[0], step.kv.capacity
+    offsets = jnp.where(offsets < 0, capacity, offsets)
+    chosen = jax.vmap(lambda s: jnp.zeros(capacity, bool).at[s].set(True, mode="drop"))(offsets)
+    columns = ranking.sorted_unique(columns, capacity)[:, :capacity]
+    return _select(step, *(jnp.broadcast_to(x, (batch, *x.shape)) for x in (columns, chosen)))
+
+
+def estimate(step: Step, verticals: jax.Array, slashes: jax.Array, max_verticals: int) -> Selection:
+    """The selection of each head's best lines. Budgets are scalars or [H]."""
+    column_scores, offset_scores = probes.line_scores(step)
+    index = jnp.arange(column_scores.shape[-1])
+
+    def best(scores: jax.Array, budget: jax.Array, forced: int) -> jax.Array:
+        scores = jnp.where(index < jnp.minimum(budget, forced)[..., None], jnp.inf, scores)
+        return ranking.top_mask(scores, index < step.kv.lens[:, None, None], budget)
+
+    columns = best(column_scores, jnp.maximum(verticals, _FORCED_COLUMNS), _FORCED_COLUMNS)
+    offsets = best(offset_scores, jnp.maximum(slashes, _MIN_OFFSETS), _FORCED_OFFSETS)
+    size = min(max(max_verticals, _FORCED_COLUMNS), step.kv.capacity)
+    return _select(step, ranking.true_indices(columns, size), offsets)
+
+
+def _select(step: Step, columns: jax.Array, offsets: jax.Array) -> Selection:
+    """From ascending `columns` [B, H, n], padded with UNBOUNDED, and a mask [B, H, offsets]."""
+    offsets = offsets.at[..., 0].set(True)
+    if step.window is not None and step.window <= offsets.shape[-1]:
+        # A gathered column is seen by a whole query tile, so tiles must cover the window's edge.
+        offsets = offsets.at[..., step.window - 1].set(True)
+
+    # Keys are counted in aligned pieces, backwards from `top`, just past each query tile. That puts
+    # a diagonal at the same pieces for every query tile, so one list per head serves them all.
+    q_lo, q_hi = step.tile_ranges(BLOCK_Q)
+    top = round_up(q_lo + BLOCK_Q, KEY_ALIGNMENT)
+    needed = jax.vmap(_needed_pieces)(offsets, top[:, 0] - q_lo[:, 0] - BLOCK_Q)
+    first_pieces, covered = jax.vmap(jax.vmap(_cover))(needed)
+    starts = -(first_pieces[:, :, None, ::-1] * KEY_ALIGNMENT + BLOCK_KV)
+
+    columns = pad_axis(columns, 2, round_up(columns.shape[2], BLOCK_KV), UNBOUNDED)
+    keys = columns[:, :, None]
+    piece = (top[:, None, :, None] - 1 - keys) // KEY_ALIGNMENT
+    in_a_tile = jax.vmap(jax.vmap(lambda table, at: table.at[at].get(mode="clip")))(
+        covered, jnp.maximum(piece, 0)
+    )
+    keep = ~in_a_tile & (keys >= q_hi[:, None, :, None] - (step.window or UNBOUNDED))
+    k, v = _gather(step, columns)
+    return Selection(
+        bands=(Band(),),
+        tiles=TileList(BLOCK_Q, BLOCK_KV, starts, base=top[:, None]),
+        columns=Columns(k=k, v=v, keep=ranking.pack_bits(keep)),
+        column_keys=columns,
+    )
+
+
+def _needed_pieces(offsets: jax.Array, slack: jax.Array) -> jax.Array:
+    """Which pieces the chosen diagonals [H, offsets] touch; `slack` keys lie above the tile."""
+    size = round_up(offsets.shape[-1], KEY_ALIGNMENT) + BLOCK_Q + KEY_ALIGNMENT
+    padded = jnp.pad(offsets, ((0, 0), (KEY_ALIGNMENT, size - offsets.shape[-1])))
+    ends = lax.dynamic_slice_in_dim(padded, KEY_ALIGNMENT - slack, size, axis=1)
+    ends = ends.reshape(len(offsets), -1, KEY_ALIGNMENT)
+    # A diagonal spans BLOCK_Q keys, and so one piece more unless it ends on a piece's edge.
+    span = BLOCK_Q // KEY_ALIGNMENT
+    unaligned = jnp.pad(ends[..., 1:].any(-1), ((0, 0), (span, 0)))[:, :-span]
+    return _extend(ends.any(-1), span) | unaligned
+
+
+def _cover(needed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Covers the needed pieces with the fewest tiles, each starting at the first piece left over.
+
+    Returns each tile's first piece, padded with the number of pieces, and a mask of those covered.
+    """
+    end = len(needed)
+    next_needed = lax.cummin(jnp.where(needed, jnp.arange(end, dtype=jnp.int32), end), reverse=True)
+    jump = pad_axis(next_needed[_TILE_PIECES:], 0, end + 1, end)
+    tiles = jnp.arange(-(-end // _TILE_PIECES), dtype=jnp.int32)
+
+    # Tile n is n jumps from the first. Squaring the jump takes them one bit of n at a time.
+    def take_bit(bit: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        firsts, jump = state
+        return jnp.where(tiles >> bit & 1, jump[firsts], firsts), jump[jump]
+
+    state = (jnp.full_like(tiles, next_needed[0]), jump)
+    firsts, _ = lax.fori_loop(0, len(tiles).bit_length(), take_bit, state)
+    return firsts, _extend(jnp.zeros(end, bool).at[firsts].set(True, mode="drop"), _TILE_PIECES)
+
+
+def _extend(mask: jax.Array, length: int) -> jax.Array:
+    """Turns each True on the last axis into a run of `length`."""
+    ones = (1,) * (mask.ndim - 1)
+    padding = [(0, 0)] * len(ones) + [(length - 1, 0)]
+    return lax.reduce_window(mask, False, lax.bitwise_or, (*ones, length), (*ones, 1), padding)
+
+
+def _gather(step: Step, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each head's columns as compact k and v, [B, H, columns, D]. Padding repeats a real key."""
+    batch, num_q_heads, _ = columns.shape
+    slots = step.kv.slots(jnp.arange(batch)[:, None, None], columns)
+    kv_heads = jnp.arange(num_q_heads)[:, None] // (num_q_heads // step.kv.k.shape[1])
+    return step.kv.k[slots, kv_heads], step.kv.v[slots, kv_heads]

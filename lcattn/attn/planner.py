@@ -1,0 +1,170 @@
+"""Compiles a pattern's selection of keys, and the positions they are seen at, to a tile plan."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from lcattn.attn.step import Step
+from lcattn.pallas_kernels.plan import (
+    KEY_ALIGNMENT,
+    UNBOUNDED,
+    Columns,
+    Segment,
+    TilePlan,
+)
+
+
+class Band(NamedTuple):
+    """The keys `j < key_limit` at a distance `i - j` in `[nearest, farthest)` from query `i`.
+
+    A bound is an int, or one per head as [H, 1].
+    """
+
+    key_limit: int | jax.Array = UNBOUNDED
+    nearest: int | jax.Array = 0
+    farthest: int | jax.Array = UNBOUNDED
+    position_cap: int | None = None  # these keys are seen from position `min(i, position_cap)`
+
+
+class TileList(NamedTuple):
+    """The only key tiles to visit: they start at `base + starts`, and do not overlap."""
+
+    block_q: int
+    block_kv: int
+    starts: jax.Array  # [B, H, query tiles or 1, tiles], ascending
+    base: jax.Array | int = 0  # [B, 1, query tiles]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Selection:
+    """What a pattern asks for: disjoint bands, thinned to some tiles, plus gathered columns."""
+
+    bands: tuple[Band, ...]
+    tiles: TileList | None = None
+    columns: Columns | None = None
+    column_keys: jax.Array | None = None  # [B, H, columns]: which key each is, ascending
+    heads: jax.Array | None = None  # [H] bool: the heads that take part; all by default
+
+
+def make_plan(
+    step: Step, selection: Selection, block_q: int, block_kv: int
+) -> tuple[jax.Array, TilePlan]:
+    """Returns the rotations of q that the plan calls for, [R, B, T, H, D], and the plan."""
+    rotated: dict[tuple[int | None, int], jax.Array] = {}
+    segments = []
+    for band in selection.bands:
+        seen_from = step.q_index
+        if band.position_cap is not None:
+            seen_from = jnp.minimum(seen_from, band.position_cap)
+        for n, part in enumerate(_chunk_parts(step, seen_from, block_q)):
+            name = (band.position_cap, n)
+            if name not in rotated:
+                rotated[name] = step.positions.rotate_queries(
+                    step.q, step.q_index, seen_from, part.chunks_back
+                )
+            rotation = list(rotated).index(name)
+            segments.append(_bounds(step, band, part, rotation, block_q))
+    bounds = jnp.stack(jnp.broadcast_arrays(*(segment.pack() for segment in segments)), axis=3)
+    plan = TilePlan(
+        segments=_with_tiles(Segment.unpack(bounds), selection, block_kv).pack(),
+        q_lens=step.q_lens,
+        starts=None if selection.tiles is None else selection.tiles.starts,
+        columns=selection.columns,
+        block_q=block_q,
+        block_kv=block_kv,
+    )
+    return jnp.stack(list(rotated.values())), plan
+
+
+def split_keys(plan: TilePlan, num_splits: int) -> TilePlan:
+    """Shares the tiles of a one-query plan evenly among `num_splits` walks."""
+    whole = Segment.unpack(plan.segments)
+    counts = whole.last - whole.first
+    cuts = jnp.arange(num_splits + 1, dtype=jnp.int32)[:, None] * counts.sum(-1, keepdims=True)
+    done = jnp.clip(cuts // num_splits - (jnp.cumsum(counts, axis=-1) - counts), 0, counts)
+    split = whole._replace(first=whole.first + done[:, :, :-1], last=whole.first + done[:, :, 1:])
+    return dataclasses.replace(plan, segments=split.pack())
+
+
+def visited_keys(step: Step, plan: TilePlan) -> jax.Array:
+    """The query-key pairs in the plan's tiles, and in dense causal attention's: [B, H or 1, 2]."""
+    segment = Segment.unpack(plan.segments)
+    first_column, last_column = segment.column_tiles(plan.block_kv)
+    tiles = (segment.last - segment.first + last_column - first_column).sum(-1)
+    lo, hi = (bound[:, None].astype(jnp.float32) for bound in step.tile_ranges(plan.block_q))
+    keys = jnp.broadcast_arrays(jnp.minimum((tiles * plan.block_kv).astype(hi.dtype), hi), hi)
+    return jnp.stack([((hi - lo) * count).sum(-1) for count in keys], axis=-1)
+
+
+class _Part(NamedTuple):
+    """Keys `[lo, hi)` that each query of a tile sees with a single rotation."""
+
+    lo: jax.Array | int  # [B, 1, query tiles]
+    hi: jax.Array | int
+    chunks_back: jax.Array | int  # [B, T]
+
+
+def _chunk_parts(step: Step, seen_from: jax.Array, block_q: int) -> list[_Part]:
+    """Cuts the keys of each query tile at the dual chunk boundaries that change its rotation.
+
+    All chunks two or more before the tile's first query form one part. Every later chunk is a part
+    of its own, so a tile that itself crosses a boundary still reads each key once.
+    """
+    chunks, q_len = step.positions.dual_chunk, seen_from.shape[1]
+    if chunks is None or step.kv.capacity <= chunks.chunk_len:
+        return [_Part(0, UNBOUNDED, 0)]
+    size = chunks.chunk_len
+    crossings = -(-(min(block_q, q_len) - 1) // size)
+    if step.aligned and size % block_q == 0 and 128 % block_q == 0:
+        crossings = 0
+    tile_chunk = seen_from[:, ::block_q] // size
+    ahead = seen_from // size - jnp.repeat(tile_chunk, block_q, axis=1)[:, :q_len]
+    start = tile_chunk[:, None] * size
+    return [_Part(0, start - size, ahead + 2)] + [
+        _Part(start + n * size, start + (n + 1) * size, ahead - n) for n in range(-1, crossings + 1)
+    ]
+
+
+def _bounds(step: Step, band: Band, part: _Part, rotation: int, block_q: int) -> Segment:
+    """One band and part as a segment with no tiles yet. Fields broadcast to [B, H, query tiles]."""
+    q_lo, q_hi = (bound[:, None] for bound in step.tile_ranges(block_q))
+    band_lo = q_lo + 1 - jnp.minimum(band.farthest, step.window or UNBOUNDED)
+    band_hi = q_lo + 1 - band.nearest if step.causal else jnp.full_like(q_lo, UNBOUNDED)
+    limits = (band_hi + q_hi - q_lo - 1, part.hi, band.key_limit, step.kv.lens[:, None, None])
+    return Segment.read(lambda _: jnp.int32(0))._replace(
+        rotation=jnp.int32(rotation),
+        key_lo=jnp.maximum(jnp.maximum(band_lo, part.lo), 0),
+        key_hi=functools.reduce(jnp.minimum, limits, jnp.where(q_lo < q_hi, UNBOUNDED, 0)),
+        band_lo=band_lo,
+        band_hi=band_hi,
+    )
+
+
+def _with_tiles(segments: Segment, selection: Selection, block_kv: int) -> Segment:
+    """Finds the tiles and columns within the key ranges of segments [B, H or 1, query tiles, n]."""
+    key_lo, key_hi = segments.key_lo, segments.key_hi
+    live = key_lo < key_hi
+    if selection.heads is not None:
+        live &= selection.heads[:, None, None]
+    if selection.tiles is None:
+        base = key_lo & -KEY_ALIGNMENT
+        first, last = jnp.int32(0), -((base - key_hi) // block_kv)
+    else:
+        base = jnp.asarray(selection.tiles.base, jnp.int32)[..., None]
+        first, last = _count_below(selection.tiles.starts, key_lo - base - block_kv + 1, key_hi - base)
+    segments = segments._replace(base=base, first=live * first, last=live * last)
+    if selection.column_keys is None:
+        return segments
+    lo, hi = _count_below(selection.column_keys[:, :, None], key_lo, key_hi)
+    live &= lo < hi
+    return segments._replace(column_lo=live * lo, column_hi=live * hi)
+
+
+def _count_below(ascending: jax.Array, *bounds: jax.Array) -> jax.Array:
+    """How many entries of lists [..., m] lie below each of `bounds` [..., n], stacked in front."""
+    search = jnp.vectorize(jnp.searchsorted, signature="(m),(n)->(n)")
+    counts = search(ascending, jnp.concatenate(bounds, axis=-1)).astype(jnp.int32)
+    return jnp.stack(jnp.split(counts, len(bounds), axis=-1))

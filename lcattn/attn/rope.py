@@ -1,0 +1,109 @@
+"""Rotary position embeddings, with angles that stay accurate at any position."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lcattn.attn.checks import real_number, set_fields
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LinearScaling:
+    """Position interpolation: every frequency is divided by `factor`."""
+
+    factor: float
+
+    def slowed(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        """How far each frequency moves towards `frequency / factor`, from 0 to 1."""
+        return np.ones_like(frequencies)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Llama3Scaling:
+    """Slows the features that turn fewer than `high_freq_factor` times in the trained length."""
+
+    factor: float
+    original_max_position: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+    def slowed(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        turns = self.original_max_position * frequencies / (2 * math.pi)
+        return np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [1, 0])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class YarnScaling:
+    """Slows the features along a ramp over their index, and scales q and k by `gain`."""
+
+    factor: float
+    original_max_position: int
+    gain: float
+    beta_fast: float = 32
+    beta_slow: float = 1
+    truncate: bool = True
+
+    def slowed(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        pairs = len(frequencies)
+        lo, hi = (
+            pairs * math.log(self.original_max_position / (2 * math.pi * turns), theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            lo, hi = math.floor(lo), math.ceil(hi)
+        lo, hi = max(lo, 0), min(hi, 2 * pairs - 1)
+        return np.clip((np.arange(pairs) - lo) / (hi - lo or 1e-3), 0, 1)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Rotates features `f` and `f + D/2` together by the angle `position * theta ** (-2f / D)`."""
+
+    theta: float = 10000.0
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = dataclasses.field(
+        default=None, kw_only=True
+    )
+
+    def __post_init__(self) -> None:
+        set_fields(self, theta=real_number("theta", self.theta, above=1))
+
+    @property
+    def gain(self) -> float:
+        """The factor on both q and k."""
+        return self.scaling.gain if isinstance(self.scaling, YarnScaling) else 1.0
+
+    def frequencies(self, head_dim: int) -> np.ndarray:
+        """Radians per position, [D / 2] in float64."""
+        plain = self.theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        if self.scaling is None:
+            return plain
+        slowed = self.scaling.slowed(plain, self.theta)
+        return plain * (1 - slowed + slowed / self.scaling.factor)
+
+
+def rotate(x: jax.Array, positions: jax.Array, rope: Rope, gain: jax.Array | float) -> jax.Array:
+    """Rotates x [..., heads, D] to int32 `positions` [...], and scales it by `gain` [...]."""
+    angles = _angles(positions, rope.frequencies(x.shape[-1]))
+    gain = jnp.asarray(gain * rope.gain, jnp.float32)[..., None]
+    cos, sin = ((f(angles) * gain)[..., None, :] for f in (jnp.cos, jnp.sin))
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    halves = (first * cos - second * sin, second * cos + first * sin)
+    return jnp.concatenate([half.astype(x.dtype) for half in halves], axis=-1)
+
+
+def _angles(positions: jax.Array, frequencies: np.ndarray) -> jax.Array:
+    """`positions * frequencies` modulo a full turn, to about 1e-6 radians.
+
+    A float32 product is off by up to 0.06 at position 1,000,000. So a turn is 2 ** 32 units here,
+    and the integer product drops the whole turns by overflowing.
+    """
+    unit = 2 * math.pi / 2**32
+    fraction, whole = np.modf(frequencies % (2 * math.pi) / unit)
+    positions = positions[..., None]
+    wrapped = positions * whole.astype(np.uint32).view(np.int32)
+    rest = positions.astype(jnp.float32) * fraction.astype(np.float32)
+    return (wrapped.astype(jnp.float32) + rest) * unit

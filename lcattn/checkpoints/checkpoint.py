@@ -1,0 +1,118 @@
+"""A Hugging Face checkpoint in a folder or on the hub. Opening one fetches no weights."""
+
+import dataclasses
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from tqdm.auto import tqdm
+
+from lcattn.attn.files import read_json
+from lcattn.attn.pattern_files import PatternSet, load_patterns
+from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.models.config import ModelConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PATTERNS = "sparse_attention_config.json"
+_SMALL_FILES = ["config.json", "generation_config.json", _INDEX, _PATTERNS, *Tokenizer.FILES]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    on_hub: bool
+    config: ModelConfig
+
+    @classmethod
+    def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
+        """Reads the config of a folder or hub id, and refuses a model that is not supported."""
+        name, folder = os.fspath(model), Path(model).expanduser()
+        if folder.is_file():
+            raise ValueError(f"model {name} is a file; give the folder that holds config.json")
+        on_hub = not folder.is_dir()
+        if on_hub:
+            if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+                raise ValueError(f"model {name!r} is neither a folder nor a hub id like {DEFAULT_MODEL}")
+            folder = _download(name, _SMALL_FILES, progress=False)
+        path = folder / "config.json"
+        fields = read_json(path)
+        try:
+            return cls(name, folder, on_hub, ModelConfig.from_dict(fields))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer(self.folder) if (self.folder / "tokenizer.json").exists() else None
+
+    @functools.cached_property
+    def generation_config(self) -> dict[str, Any]:
+        path = self.folder / "generation_config.json"
+        return read_json(path) if path.exists() else {}
+
+    @functools.cached_property
+    def patterns(self) -> PatternSet | None:
+        """The pattern file beside the checkpoint, unless the config switches it off."""
+        path = self.folder / _PATTERNS
+        if self.config.sparse_enabled and not path.exists():
+            raise ValueError(
+                f"{self.name} sets sparse_attention_enabled but has no {_PATTERNS}; "
+                "name a pattern or a pattern file, or ask for dense attention"
+            )
+        wanted = path.exists() and self.config.sparse_enabled is not False
+        return load_patterns(path) if wanted else None
+
+    @functools.cached_property
+    def eos_ids(self) -> tuple[int, ...]:
+        """Every token that the config, the generation config or the tokenizer says ends a text."""
+        ids = set() if self.tokenizer is None else set(self.tokenizer.eos_ids)
+        for fields in (read_json(self.folder / "config.json"), self.generation_config):
+            value = fields.get("eos_token_id")
+            named = [] if value is None else value if isinstance(value, list) else [value]
+            if not all(isinstance(token, int) for token in named):
+                raise ValueError(f"{self.name}: eos_token_id={value!r} must be an id or a list of ids")
+            ids.update(token for token in named if token >= 0)
+        return tuple(sorted(ids))
+
+    def weight_files(self, progress: bool) -> list[Path]:
+        """The safetensors files, downloaded if need be."""
+        names = [_WEIGHTS]
+        if (self.folder / _INDEX).exists() and not (self.folder / _WEIGHTS).exists():
+            weight_map = read_json(self.folder / _INDEX).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise ValueError(f"{self.folder / _INDEX} has no weight_map")
+            names = sorted(set(map(str, weight_map.values())))
+        if self.on_hub:  # The folder's name is the commit that the config came from.
+            missing = [name for name in names if not (self.folder / name).is_file()]
+            if missing:
+                _download(self.name, missing, progress=progress, revision=self.folder.name)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise ValueError(
+                    f"{self.name} has no {name}; only safetensors weights are read, so download "
+                    "it again, or convert other formats with Transformers' save_pretrained"
+                )
+        return [self.folder / name for name in names]
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **(kwargs | {"disable": True}))
+
+
+def _download(repo: str, files: list[str], *, progress: bool, revision: str | None = None) -> Path:
+    try:
+        folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=None if progress else _NoBar)
+        return Path(folder)
+    except Exception as error:  # The hub's client raises its HTTP library's errors as well.
+        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+        raise ValueError(
+            f"model {repo!r} is not a folder, and the hub did not serve it ({cause}); check the "
+            "name and the network, and run `hf auth login` for a gated model"
+        ) from error

@@ -1,0 +1,1 @@
+"""The `lcattn` command. Internal."""

@@ -1,0 +1,86 @@
+"""The architecture of a decoder. Every supported family is one setting of these fields."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from lcattn.attn.checks import real_number, set_fields, whole_number
+from lcattn.attn.positions import DualChunk
+from lcattn.attn.rope import Rope
+from lcattn.models import hf_config
+
+DTYPES = ("bfloat16", "float16", "float32")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "mlp_size",
+    "num_layers",
+    "num_q_heads",
+    "num_kv_heads",
+    "head_dim",
+    "max_position",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """A decoder's shapes and settings. `from_dict` reads them from a Hugging Face config."""
+
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    num_layers: int
+    num_q_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_position: int
+    """The longest sequence that the checkpoint claims to handle."""
+    rope: Rope = dataclasses.field(default_factory=Rope)
+    rms_norm_eps: float = 1e-6
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tied_embeddings: bool = False
+    windows: tuple[int | None, ...] = ()
+    """Each layer's sliding window, or None for full attention. Empty means no windows."""
+    dual_chunk: DualChunk | None = None
+    sparse_enabled: bool | None = None
+    """Whether the checkpoint asks for its pattern file to be used; None means if there is one."""
+    sparse_threshold: int = 32768
+    """Prompts up to this length stay dense, even with the checkpoint's pattern file."""
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        set_fields(self, **{name: whole_number(name, getattr(self, name), 1) for name in _SIZES})
+        set_fields(self, windows=tuple(self.windows) or (None,) * self.num_layers)
+        real_number("rms_norm_eps", self.rms_norm_eps)
+        whole_number("sparse_threshold", self.sparse_threshold, 0)
+        for window in self.windows:
+            if window is not None:
+                whole_number("sliding_window", window, 1)
+        if len(self.windows) != self.num_layers:
+            raise ValueError(f"{len(self.windows)} windows for {self.num_layers} layers; give one each")
+        if self.num_q_heads % self.num_kv_heads:
+            raise ValueError(
+                f"{self.num_q_heads} query heads must be a multiple of {self.num_kv_heads} KV heads"
+            )
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim={self.head_dim} must be even, since RoPE rotates pairs")
+        if self.dtype not in DTYPES:
+            raise ValueError(f"dtype={self.dtype!r} must be one of {', '.join(DTYPES)}")
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> "ModelConfig":
+        """Reads the content of a `config.json`. Raises ValueError for anything unsupported."""
+        return cls(**hf_config.translate(config))
+
+    @property
+    def num_parameters(self) -> int:
+        q, kv = self.num_q_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        matrices = self.hidden_size * (2 * q + 2 * kv + 3 * self.mlp_size)
+        norms = 2 * self.hidden_size + self.qk_norm * 2 * self.head_dim
+        biases = self.qkv_bias * (q + 2 * kv) + self.out_bias * self.hidden_size
+        biases += self.mlp_bias * (2 * self.mlp_size + self.hidden_size)
+        embeddings = (2 - self.tied_embeddings) * self.vocab_size * self.hidden_size
+        return self.num_layers * (matrices + norms + biases) + embeddings + self.hidden_size

@@ -1,0 +1,125 @@
+"""Launches the warp-specialised tile walk, for prefill and for decode."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from lcattn.pallas_kernels.compute import attend, X
+from lcattn.pallas_kernels.hopper import ROWS, Ref, tile_buffer
+from lcattn.pallas_kernels.loader import load_tiles
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, TilePlan, pad_axis, round_up
+from lcattn.pallas_kernels.walk import Ring, Scratch, Walk
+
+
+def prefill(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[jax.Array, jax.Array]:
+    """Attends q [R, B, T, H, D]. Returns out [B, T, H, D] in q's type, and lse [B, T, H]."""
+    q_len = q.shape[2]
+    out, lse = _launch(q, kv, plan, scale, split_keys=False)
+    return out[0, :, :q_len], lse[0, :, :, :q_len].swapaxes(1, 2)
+
+
+def decode(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[jax.Array, jax.Array]:
+    """Attends one query per sequence, q [R, B, 1, H, D], with the keys split over N blocks.
+
+    The plan's query tiles are the splits. The query heads of a KV head become the rows of one
+    tile, so its keys are read once. Returns N states to merge: float32 out [N, B, 1, H, D] and
+    lse [N, B, 1, H].
+    """
+    num_rotations, batch, _, num_q_heads, head_dim = q.shape
+    group_size = num_q_heads // kv.k.shape[1]
+    rows = q.reshape(num_rotations, batch, -1, group_size, head_dim).swapaxes(2, 3)
+    out, lse = _launch(rows, kv, plan, scale, split_keys=True)
+    out = out[:, :, :group_size].swapaxes(2, 3).reshape(-1, batch, 1, num_q_heads, head_dim)
+    return out, lse[..., :group_size].reshape(out.shape[:-1])
+
+
+def _launch(
+    q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns out [N, B, padded T, H, D] and lse [N, B, H, padded T]; N is 1 unless keys split."""
+    q = pad_axis(q, 2, round_up(q.shape[2], 8))  # The copy engine moves rows in eights.
+    _, batch, q_len, num_heads, head_dim = q.shape
+    num_tiles = plan.segments.shape[2]
+    num_groups = -(-q_len // ROWS) if split_keys else plan.block_q // ROWS
+    num_states = num_tiles if split_keys else 1
+    out_dtype = jnp.dtype(jnp.float32) if split_keys else q.dtype
+    heads_per_kv_head = num_heads // kv.k.shape[1]
+    inputs, structure = jax.tree.flatten((q, kv, plan))
+
+    def tile_walk(*refs: Ref) -> None:
+        *input_refs, out_ref, lse_ref, smem = refs
+        q_ref, kv_refs, plan_refs = structure.unflatten(input_refs)
+        row, head, group = (lax.axis_index(name) for name in ("row", "head", "group"))
+        # Under a causal mask the last query tiles have the most work, so they start first.
+        q_tile = num_tiles - 1 - lax.axis_index("tile") if X["reverse"] else lax.axis_index("tile")
+        if X["order"] == "kqg":
+            head = lax.axis_index("kvh") * heads_per_kv_head + head
+        state, q_start = (q_tile, 0) if split_keys else (0, q_tile * plan.block_q)
+        walk = Walk(
+            q=q_ref,
+            kv=kv_refs,
+            plan=plan_refs,
+            smem=smem,
+            row=row,
+            head=head,
+            kv_head=lax.div(head, jnp.int32(heads_per_kv_head)),
+            q_tile=q_tile,
+            q_start=q_start,
+        )
+
+        @pl.when(group == num_groups)
+        def _() -> None:
+            if num_groups > 1:
+                plgpu.set_max_registers(X["regs"][1], action="decrease")
+            load_tiles(walk)
+
+        @pl.when(group < num_groups)
+        def _() -> None:
+            if num_groups > 1:
+                plgpu.set_max_registers(X["regs"][0], action="increase")
+            num_rows = jnp.int32(q_len) if split_keys else plan_refs.q_lens[row] - q_start
+            out, lse = attend(walk, group, scale, num_rows)
+            out_smem = (smem.q.tiles if smem.out is None else smem.out).at[group]
+            out_smem[...] = out.astype(out_dtype)
+            smem.lse[group] = lse
+            plgpu.commit_smem()
+            rows = pl.ds(pl.multiple_of(q_start + group * ROWS, ROWS), ROWS)
+            plgpu.copy_smem_to_gmem(out_smem, out_ref.at[state, row, rows, head])
+            plgpu.copy_smem_to_gmem(smem.lse.at[group], lse_ref.at[state, row, head, rows])
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    stages = X.get("stages", 2)
+    key_ring = Ring(
+        tile_buffer((stages, plan.block_kv, head_dim), q.dtype),
+        plgpu.Barrier(num_barriers=stages),
+        plgpu.Barrier(num_arrivals=num_groups, num_barriers=stages),
+    )
+    per_group = plgpu.Barrier(num_arrivals=num_groups)
+    scratch = Scratch(
+        q=Ring(tile_buffer((num_groups, ROWS, head_dim), q.dtype), per_group, per_group),
+        k=key_ring,
+        v=key_ring,
+        pieces=plgpu.Barrier(num_arrivals=2 * plan.block_kv // KEY_ALIGNMENT),
+        turn=plgpu.Barrier(num_barriers=num_groups, num_arrivals=2 if X['sched']=='both' else 1),
+        out=tile_buffer((num_groups, ROWS, head_dim), out_dtype) if split_keys else None,
+        lse=plgpu.SMEM((num_groups, ROWS), jnp.float32),
+    )
+    grid = {"qh": dict(row=batch, tile=num_tiles, head=num_heads), "hq": dict(row=batch, head=num_heads, tile=num_tiles),
+       "kqg": dict(kvh=kv.k.shape[1], tile=num_tiles, head=heads_per_kv_head, row=batch)}[X["order"]]
+    return plgpu.kernel(
+        tile_walk,
+        out_type=(
+            jax.ShapeDtypeStruct((num_states, batch, q_len, num_heads, head_dim), out_dtype),
+            jax.ShapeDtypeStruct((num_states, batch, num_heads, q_len), jnp.float32),
+        ),
+        scratch_types=(scratch,),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        num_threads=num_groups + 1,
+        thread_name="group",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, unsafe_no_auto_barriers=X["noauto"], reduction_scratch_bytes=0
+        ),
+    )(*inputs)

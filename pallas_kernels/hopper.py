@@ -1,0 +1,121 @@
+"""Hopper's matrix unit and shared-memory layout, with stand-ins for the CPU interpreter."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+type Ref = Any
+"""A Pallas reference to global memory, shared memory or a barrier."""
+
+ROWS = 64
+"""The rows of one `wgmma`, and so of one compute warpgroup."""
+
+HEAD_DIMS = (64, 128)
+DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW = plgpu.Layout.WGMMA.reduce(1)
+
+_interpreting = jax.make_user_context(default_value=False)
+
+
+def interpreting() -> bool:
+    return _interpreting.value
+
+
+@contextlib.contextmanager
+def interpreted() -> Iterator[None]:
+    """Runs the kernels traced inside on the CPU, slowly and with race detection."""
+    params = plgpu.InterpretGPUParams(detect_races=True)
+    with _interpreting(True), plgpu.force_gpu_interpret_mode(params):
+        yield
+
+
+def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
+    """Shared memory in the layout that `wgmma` and the copy engine agree on."""
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+
+
+def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Each element's row or column, for a matrix or for one value per row."""
+    if len(shape) == 1:
+        return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=PER_ROW)
+    # Mosaic divides by the width for every element, which folds away only for a power of two.
+    square = plgpu.broadcasted_iota(jnp.int32, (shape[0], 64), axis, layout=MATRIX)
+    return jnp.concatenate([square + axis * start for start in range(0, shape[1], 64)], axis=1)
+
+
+def split_columns(shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """Each element's column, as the sum of a part set by its register and one set by its lane.
+
+    The first is a compile-time constant and the second is one value per thread. Left as a sum, the
+    compiler would keep every column in a register of its own through the whole loop, and spill.
+    """
+    column = iota(shape, 1)
+    return column & ~6, column & 6
+
+
+def columns_in(lo: jax.Array, hi: jax.Array) -> jax.Array:
+    """Whether each element's column is in `[lo, hi)`; the bounds have the matrix's shape."""
+    column, lane = split_columns(lo.shape)
+    return (column >= lo - lane) & (column < hi - lane)
+
+
+def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Spreads one value per row over the columns of `like`."""
+    return jax.lax.broadcast_in_dim(x, like.shape, (0,))
+
+
+def matmul_transposed(a: Ref, b: Ref, meanwhile: Callable[[], None]) -> jax.Array:
+    """`a @ b.T` in float32. `meanwhile` runs once the product is issued, before it is awaited."""
+    if interpreting():
+        meanwhile()
+        return _interpreted_dot(a[...], b[...].T)
+
+    def issue(acc: Ref) -> jax.Array:
+        plgpu.wgmma(acc, a, b.transpose((1, 0)))
+        meanwhile()
+        return acc[...]
+
+    return pl.run_scoped(issue, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
+
+
+def matmul_add(acc: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
+    """`acc + a @ b`, with `a` in registers."""
+    if interpreting():
+        return acc + _interpreted_dot(a, b[...])
+    return pl.run_state(lambda ref: plgpu.wgmma(ref, a, b))(plgpu.ACC.init(acc))
+
+
+def both_products(q, k, acc, p, v, issued, use):
+    if interpreting():
+        scores, acc = _interpreted_dot(q[...], k[...].T), acc + _interpreted_dot(p, v[...])
+        issued()
+        return use(scores), acc
+    def outer(refs):
+        acc_ref, scores_ref = refs
+        plgpu.wgmma(scores_ref, q, k.transpose((1, 0)))
+    result = []
+    def inner(s_ref, acc_ref):
+        plgpu.wgmma(s_ref, q, k.transpose((1, 0)))
+        plgpu.wgmma(acc_ref, p, v)
+        issued()
+        r = use(lax.optimization_barrier(plgpu.wgmma_accumulator_load(s_ref, wait_n=1)))
+        return r, lax.optimization_barrier(acc_ref[...])
+    def scoped(s_ref, acc_ref):
+        acc_ref[...] = acc
+        return inner(s_ref, acc_ref)
+    return pl.run_scoped(scoped, plgpu.ACC((q.shape[0], k.shape[0]), jnp.float32), plgpu.ACC(acc.shape, jnp.float32))
+
+
+def _interpreted_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    # The interpreter does not track what `wgmma` reads, so it would miss a buffer that is released
+    # too early. It does track plain reads, which need a fence before the next copy lands on them.
+    plgpu.commit_smem()
+    return jnp.dot(a, b, preferred_element_type=jnp.float32)

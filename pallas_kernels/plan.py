@@ -1,0 +1,140 @@
+"""What a back end is given: paged keys and values, and the tiles of them to visit.
+
+Shape letters, here and everywhere: B batch, T queries, S keys, H query heads, K key/value heads,
+D head size, R rotations of the queries. Ranges are half-open.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+KEY_ALIGNMENT = 16
+"""Tile starts and page sizes are multiples of this, so a tile splits into pieces that each lie in
+one page. The copy engine itself needs a multiple of 8."""
+
+UNBOUNDED = 2**30
+"""A key index beyond any sequence that still leaves room for int32 sums."""
+
+WORD_BITS = 32
+
+
+def static(**kwargs: Any) -> Any:
+    """A dataclass field that is part of a pytree's structure, and so of the compiled program."""
+    return dataclasses.field(metadata={"static": True}, **kwargs)
+
+
+def round_up[N: (int, jax.Array)](n: N, multiple: int) -> N:
+    return -(-n // multiple) * multiple
+
+
+def pad_axis(x: jax.Array, axis: int, size: int, value: float = 0) -> jax.Array:
+    """Pads the end of one axis up to `size`."""
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, size - x.shape[axis])
+    return x if size == x.shape[axis] else jnp.pad(x, widths, constant_values=value)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PagedKV:
+    """The keys and values of B sequences. Slots past a sequence's length may hold anything."""
+
+    k: jax.Array  # [slots, K, D]
+    v: jax.Array  # [slots, K, D]
+    page_table: jax.Array  # [B, pages per sequence]
+    lens: jax.Array  # [B]
+    page_size: int = static()
+
+    @classmethod
+    def from_dense(cls, k: jax.Array, v: jax.Array, lens: jax.Array) -> "PagedKV":
+        """Views k, v [B, S, K, D] as one page per sequence."""
+        page_size = round_up(max(k.shape[1], 1), KEY_ALIGNMENT)
+        k, v = (pad_axis(x, 1, page_size).reshape(-1, *x.shape[2:]) for x in (k, v))
+        page_table = jnp.arange(len(lens), dtype=jnp.int32)[:, None]
+        return cls(k=k, v=v, page_table=page_table, lens=lens, page_size=page_size)
+
+    @property
+    def capacity(self) -> int:
+        """The longest sequence that the page table can describe."""
+        return self.page_table.shape[1] * self.page_size
+
+    def slots(self, row: jax.Array, keys: jax.Array) -> jax.Array:
+        """Where the keys of sequence `row` are stored. Keys outside it map to the nearest inside."""
+        keys = jnp.maximum(jnp.minimum(keys, self.lens[row] - 1), 0)
+        return self.page_table[row, keys // self.page_size] * self.page_size + keys % self.page_size
+
+
+class Segment(NamedTuple):
+    """A run of key tiles that one query tile visits with one rotation of its queries.
+
+    Tile `n`, for `first <= n < last`, starts at key `base + starts[n]`, or at
+    `base + n * block_kv` in a plan with no list of starts. Within those tiles, row `r` of the
+    query tile sees the keys in both `[key_lo, key_hi)` and `[band_lo + r, band_hi + r)`.
+    It also sees the kept gathered columns in `[column_lo, column_hi)`.
+    """
+
+    rotation: jax.Array
+    first: jax.Array
+    last: jax.Array
+    base: jax.Array
+    key_lo: jax.Array
+    key_hi: jax.Array
+    band_lo: jax.Array
+    band_hi: jax.Array
+    column_lo: jax.Array
+    column_hi: jax.Array
+
+    @classmethod
+    def read(cls, field: Callable[[int], jax.Array]) -> "Segment":
+        return cls(*map(field, range(len(cls._fields))))
+
+    @classmethod
+    def unpack(cls, packed: jax.Array) -> "Segment":
+        return cls.read(lambda field: packed[..., field])
+
+    def pack(self) -> jax.Array:
+        return jnp.stack(jnp.broadcast_arrays(*self), axis=-1, dtype=jnp.int32)
+
+    def is_empty(self) -> jax.Array:
+        return (self.first >= self.last) & (self.column_lo >= self.column_hi)
+
+    def column_tiles(self, block_kv: int) -> tuple[jax.Array, jax.Array]:
+        """The range of tiles of the gathered columns. Planners give an empty one as `[0, 0)`."""
+        size = jnp.int32(block_kv)
+        return jax.lax.div(self.column_lo, size), jax.lax.div(self.column_hi + size - 1, size)
+
+    def row_bounds(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The key range of each of the given rows."""
+        lo = jnp.maximum(self.band_lo + rows, self.key_lo)
+        return lo, jnp.minimum(self.band_hi + rows, self.key_hi)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Columns:
+    """Single keys, gathered per query head so that they can be read as tiles."""
+
+    k: jax.Array  # [B, H, columns, D]; finite even in the padding
+    v: jax.Array  # [B, H, columns, D]
+    keep: jax.Array  # [B, H, query tiles, columns / 32] int32: a bit per column, lowest first
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TilePlan:
+    """The work of every query tile. An axis of size 1 is shared by all heads or query tiles."""
+
+    segments: jax.Array  # [B, H or 1, query tiles, segments, Segment's fields] int32
+    q_lens: jax.Array  # [B]; later rows are padding
+    starts: jax.Array | None = None  # [B, H, query tiles or 1, tiles] int32, ascending
+    columns: Columns | None = None
+    block_q: int = static()
+    block_kv: int = static()
+
+
+def shared_index(array: Any, *index: Any) -> tuple[Any, ...]:
+    """An index into the leading axes of `array`, with 0 for those of size 1."""
+    return tuple(0 if size == 1 else i for size, i in zip(array.shape, index, strict=False))

@@ -1,0 +1,177 @@
+"""Kernels that score a few queries against all keys, without storing the scores.
+
+A block keeps one tile of keys and streams the probes past it. It is a single small warpgroup with
+no pipeline: several blocks share a multiprocessor and hide each other's waits.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from lcattn.pallas_kernels import hopper
+from lcattn.pallas_kernels.hopper import MATRIX, PER_ROW, ROWS, Ref, along_rows, tile_buffer
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, static
+
+BLOCK = 128
+"""The keys that one thread block answers for."""
+
+_LOG2_E = math.log2(math.e)
+_SPARE = 8  # Extra columns that put the rows a warp stores together in different memory banks.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Probes:
+    """Queries, a multiple of 64, that each see the keys `[lo, hi)` with each rotation."""
+
+    q: jax.Array  # [R, B, n, H, D]
+    lo: jax.Array  # [B, R, n]
+    hi: jax.Array  # [B, R, n]
+    scale: float = static()
+
+
+def block_lse(probes: Probes, kv: PagedKV) -> jax.Array:
+    """The log-sum-exp of each probe over each block of keys: [B, H, key blocks, n]."""
+    _, batch, num_probes, num_q_heads, _ = probes.q.shape
+
+    def reduce(scores: jax.Array | None, at: tuple, rows: pl.Slice, out: Ref) -> None:
+        if scores is None:
+            out[*at, rows] = plgpu.layout_cast(jnp.full((ROWS,), -jnp.inf, jnp.float32), PER_ROW)
+            return
+        peak = jnp.maximum(scores.max(axis=1) * (probes.scale * _LOG2_E), -1e30)
+        total = jnp.exp2(scores * (probes.scale * _LOG2_E) - along_rows(peak, scores)).sum(axis=1)
+        out[*at, rows] = peak / _LOG2_E + jnp.log(total)
+
+    shape = (batch, num_q_heads, -(-kv.capacity // BLOCK), num_probes)
+    return _launch(reduce, probes, kv, lead=0, inputs=(), out_shapes=[shape], scratch=())[0]
+
+
+def line_sums(probes: Probes, kv: PagedKV, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The weights of 64 consecutive probes, summed by column and by diagonal: [B, H, keys].
+
+    `lse` is [B, H, 64]. A diagonal is filed under the key at which it meets the last probe, so a
+    block also scores the 64 keys before its own.
+    """
+
+    def reduce(scores: jax.Array | None, at: tuple, _: pl.Slice, *refs: Ref) -> None:
+        lse_ref, columns_ref, diagonals_ref, weights = refs
+        columns = diagonals = plgpu.layout_cast(jnp.zeros((BLOCK,), jnp.float32), one_each)
+        if scores is not None:
+            log_total = plgpu.load(lse_ref.at[at[:2]], layout=PER_ROW, optimized=False) * _LOG2_E
+            tile = jnp.exp2(scores * (probes.scale * _LOG2_E) - along_rows(log_total, scores))
+            # Registers cannot be read along a diagonal, but shared memory can be, row by row.
+            weights[...] = jnp.concatenate([tile, tile[:, :_SPARE]], axis=1)
+
+            def add_row(row: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+                return [
+                    total + plgpu.load(weights.at[row, pl.ds(first, BLOCK)], layout=one_each)
+                    for total, first in zip(sums, (ROWS, row + 1), strict=True)
+                ]
+
+            columns, diagonals = lax.fori_loop(0, ROWS, add_row, [columns, diagonals], unroll=8)
+        columns_ref[at] = columns
+        diagonals_ref[at] = diagonals
+
+    one_each = plgpu.Layout.WG_STRIDED((BLOCK,), vec_size=1)
+    shape = (*lse.shape[:2], -(-kv.capacity // BLOCK), BLOCK)
+    scratch = (plgpu.SMEM((ROWS, ROWS + BLOCK + _SPARE), jnp.float32),)
+    columns, diagonals = _launch(
+        reduce, probes, kv, lead=ROWS, inputs=(lse,), out_shapes=[shape, shape], scratch=scratch
+    )
+    return columns.reshape(*shape[:2], -1), diagonals.reshape(*shape[:2], -1)
+
+
+def _launch(
+    reduce: Callable[..., None],
+    probes: Probes,
+    kv: PagedKV,
+    *,
+    lead: int,
+    inputs: tuple[jax.Array, ...],
+    out_shapes: list[tuple[int, ...]],
+    scratch: tuple[Any, ...],
+) -> tuple[jax.Array, ...]:
+    """Calls `reduce(scores, (row, head, block), probe rows, *inputs, *outputs, *scratch)`.
+
+    The scores [64, lead + BLOCK] are masked but not scaled, and None where no probe sees the block.
+    """
+    num_rotations, batch, num_probes, num_q_heads, head_dim = probes.q.shape
+    group_size, width = num_q_heads // kv.k.shape[1], lead + BLOCK
+    piece = ROWS if kv.page_size % ROWS == 0 else KEY_ALIGNMENT
+    lo, hi = (x.reshape(batch, num_rotations, -1, ROWS) for x in (probes.lo, probes.hi))
+    extremes = jnp.stack([lo.min(-1), hi.max(-1), lo.max(-1), hi.min(-1)], axis=-1)
+    starts = jnp.arange(-lead, out_shapes[0][2] * BLOCK, piece, dtype=jnp.int32)
+    slots = kv.slots(jnp.arange(batch)[:, None], starts) & -piece
+
+    def score_block(q: Ref, k: Ref, slots: Ref, lo: Ref, hi: Ref, extremes: Ref, *refs: Ref) -> None:
+        *extra, q_smem, k_smem, q_landed, k_landed = refs
+        row, kv_head, block = (lax.axis_index(name) for name in ("row", "kv_head", "block"))
+        start = block * BLOCK - lead
+        for n in range(width // piece):
+            slot = pl.multiple_of(slots[row, block * (BLOCK // piece) + n], piece)
+            target = k_smem.at[pl.ds(n * piece, piece)]
+            plgpu.copy_gmem_to_smem(k.at[pl.ds(slot, piece), kv_head], target, k_landed)
+        plgpu.barrier_wait(k_landed)
+
+        @pl.loop(0, num_probes // ROWS)
+        def _(tile: jax.Array) -> None:
+            rows = pl.ds(pl.multiple_of(tile * ROWS, ROWS), ROWS)
+            bounds = [[extremes[row, r, tile, n] for n in range(4)] for r in range(num_rotations)]
+            touches = [(b[0] < start + width) & (b[1] > start) for b in bounds]
+            covers = [(b[2] <= start) & (b[3] >= start + width) for b in bounds]
+
+            def multiply(rotation: jax.Array | int, head: jax.Array) -> jax.Array:
+                plgpu.commit_smem()  # Every warp has finished reading the previous probes.
+                plgpu.copy_gmem_to_smem(q.at[rotation, row, rows, head], q_smem, q_landed)
+                plgpu.barrier_wait(q_landed)
+                return hopper.matmul_transposed(q_smem, k_smem, lambda: None)
+
+            def interior(head: jax.Array) -> jax.Array:
+                return multiply(sum(jnp.where(c, r, 0) for r, c in enumerate(covers)), head)
+
+            def edge(head: jax.Array) -> jax.Array:
+                def overlay(rotation: jax.Array, scores: jax.Array) -> jax.Array:
+                    first, last = (
+                        plgpu.load(x.at[row, rotation, rows], layout=PER_ROW, optimized=False)
+                        for x in (lo, hi)
+                    )
+                    seen = hopper.columns_in(*(along_rows(x - start, scores) for x in (first, last)))
+                    return jnp.where(seen, multiply(rotation, head), scores)
+
+                nothing = plgpu.layout_cast(jnp.full((ROWS, width), -jnp.inf, jnp.float32), MATRIX)
+                return lax.fori_loop(0, num_rotations, overlay, nothing)
+
+            @pl.loop(kv_head * group_size, (kv_head + 1) * group_size)
+            def _(head: jax.Array) -> None:
+                at = (row, head, block)
+                lax.cond(
+                    _any(touches),
+                    lambda: reduce(lax.cond(_any(covers), interior, edge, head), at, rows, *extra),
+                    lambda: reduce(None, at, rows, *extra),
+                )
+
+    return plgpu.kernel(
+        score_block,
+        out_type=tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in out_shapes),
+        scratch_types=(
+            *scratch,
+            tile_buffer((ROWS, head_dim), probes.q.dtype),
+            tile_buffer((width, head_dim), probes.q.dtype),
+            plgpu.Barrier(),
+            plgpu.Barrier(num_arrivals=width // piece),
+        ),
+        grid=(batch, kv.k.shape[1], out_shapes[0][2]),
+        grid_names=("row", "kv_head", "block"),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+    )(probes.q, kv.k, slots, probes.lo, probes.hi, extremes, *inputs)
+
+
+def _any(conditions: list[jax.Array]) -> jax.Array:
+    return conditions[0] if len(conditions) == 1 else conditions[0] | _any(conditions[1:])

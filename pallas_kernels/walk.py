@@ -1,0 +1,98 @@
+"""The walk over a tile plan, as seen from one thread block.
+
+A block serves one query tile of one head. Its loader warpgroup and its compute warpgroups all run
+`Walk.run`, so they meet the same tiles in the same order, and differ only in what they do there.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from lcattn.pallas_kernels.hopper import Ref
+from lcattn.pallas_kernels.plan import PagedKV, Segment, TilePlan, shared_index
+
+
+class Ring(NamedTuple):
+    """Tile buffers in shared memory that the loader fills and the compute warpgroups drain."""
+
+    tiles: Ref  # [stages, rows, D]
+    full: Ref  # [stages]: the tile has landed and may be read
+    free: Ref  # [stages]: every compute warpgroup has finished reading it
+
+
+class Scratch(NamedTuple):
+    """A block's shared memory."""
+
+    q: Ring  # one stage, with one tile per compute warpgroup
+    k: Ring
+    v: Ring
+    pieces: Ref  # all pieces of an irregular key tile and its values have landed
+    turn: Ref  # [compute warpgroups]: this one may start its softmax
+    out: Ref | None  # absent where the output can reuse the queries' buffer
+    lse: Ref
+
+
+type Visit[C] = Callable[[Segment, jax.Array, jax.Array, C], C]
+"""Called with the segment, the tile's first key or column, its stage, and the carry."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Walk:
+    """One block's place in the grid, with references to the inputs in global memory."""
+
+    q: Ref
+    kv: PagedKV
+    plan: TilePlan
+    smem: Scratch
+    row: jax.Array
+    head: jax.Array
+    kv_head: jax.Array
+    q_tile: jax.Array
+    q_start: jax.Array | int
+
+    @property
+    def stages(self) -> int:
+        return self.smem.k.tiles.shape[0]
+
+    def run[C](
+        self, carry: C, *, rotate: Callable[[jax.Array], None], keys: Visit[C], columns: Visit[C]
+    ) -> C:
+        """Visits every tile, calling `rotate` first wherever another rotation of q is needed."""
+        plan = self.plan
+        here = (self.row, self.head, self.q_tile)
+
+        def visit_segment(n: jax.Array, state: tuple) -> tuple:
+            rotation, stage, carry = state
+            at = shared_index(plan.segments, *here, n)
+            segment = Segment.read(lambda field: plan.segments[*at, field])
+            wanted = jnp.where(segment.is_empty(), rotation, segment.rotation)
+            pl.when(wanted != rotation)(lambda: rotate(wanted))
+
+            def key_start(tile: jax.Array) -> jax.Array:
+                if plan.starts is None:
+                    return segment.base + tile * plan.block_kv
+                return segment.base + plan.starts[*shared_index(plan.starts, *here), tile]
+
+            def loop(visit: Visit[C], start: Callable, tiles: tuple, state: tuple) -> tuple:
+                def step(tile: jax.Array, state: tuple) -> tuple:
+                    stage, carry = state
+                    carry = visit(segment, start(tile), stage, carry)
+                    return jnp.where(stage == self.stages - 1, 0, stage + 1), carry
+
+                return lax.fori_loop(tiles[0], tiles[1], step, state)
+
+            state = loop(keys, key_start, (segment.first, segment.last), (stage, carry))
+            if plan.columns is not None:
+                tiles = segment.column_tiles(plan.block_kv)
+                state = loop(columns, lambda tile: tile * plan.block_kv, tiles, state)
+            return wanted, *state
+
+        state = (jnp.int32(-1), jnp.int32(0), carry)
+        if plan.segments.shape[3] == 1:
+            return visit_segment(jnp.int32(0), state)[2]
+        return lax.fori_loop(0, plan.segments.shape[3], visit_segment, state)[2]

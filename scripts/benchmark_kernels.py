@@ -1,0 +1,181 @@
+"""Times attention against its peers on one GPU, in Qwen2.5-7B's shapes, and checks its output."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import spot_check
+import timing
+import workloads
+from spot_check import check_rows
+from timing import Row, compared, medians
+from workloads import HEAD_DIM, LENGTHS, NUM_Q_HEADS, draw_qkv
+
+import lcattn
+from lcattn.attn.attend import attend, tile_shape
+from lcattn.attn.patterns import Pattern
+from lcattn.attn.planner import make_plan
+from lcattn.attn.positions import Positions
+from lcattn.attn.step import Step
+from lcattn.pallas_kernels.plan import PagedKV, TilePlan
+
+ours = functools.partial(lcattn.attention, backend="pallas")
+cudnn = jax.jit(
+    functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
+    static_argnames=("is_causal", "local_window_size"),
+)
+ROPE, CHUNKS = lcattn.Rope(1e6), lcattn.DualChunk(32768, 1024)
+CHAIN = 20
+PREFILL_STEP = 65536
+
+
+def dense() -> Iterator[Row]:
+    for name, calls in (("32K", 10), ("128K", 1)):
+        q, k, v = draw_qkv(LENGTHS[name], LENGTHS[name])
+        run = functools.partial(ours, q, k, v)
+        times = medians({"lcattn": run, "cuDNN": functools.partial(cudnn, q, k, v, is_causal=True)}, 7, calls)
+        rate = 2 * q.size * LENGTHS[name] / times["lcattn"] / 1e12
+        yield {"work": f"dense prefill {name}", **compared(times, "cuDNN"), "TFLOP/s": rate, "error": check_rows(run(), q, k, v)}
+
+
+def decode() -> Iterator[Row]:
+    for name in ("128K", "1M"):
+        q, k, v = draw_qkv(1, LENGTHS[name])
+        times = _chained_medians({"lcattn": (ours, k, v), "cuDNN": (cudnn, k, v)}, q)
+        rate = timing.bandwidth(2 * k.nbytes, times["lcattn"])
+        yield {"work": f"decode {name}", **compared(times, "cuDNN"), **rate, "error": check_rows(ours(q, k, v), q, k, v)}
+
+
+def merge() -> Iterator[Row]:
+    shape = (1, LENGTHS["128K"], NUM_Q_HEADS, HEAD_DIM)
+    outs = [workloads.normal(seed, shape) for seed in (0, 1)]
+    lses = [workloads.normal(seed, shape[:-1]).astype(jnp.float32) for seed in (2, 3)]
+    run = functools.partial(lcattn.merge_states, outs, lses)
+    times = medians({"lcattn": lambda: run(backend="pallas"), "XLA": lambda: run(backend="xla")}, 7, 20)
+    a, b, got = (np.asarray(x[0, -256:], np.float64) for x in (*outs, run(backend="pallas")[0]))
+    share = np.asarray(jax.nn.sigmoid(lses[0] - lses[1])[0, -256:, :, None])
+    np.testing.assert_allclose(got, share * a + (1 - share) * b, atol=1e-2, rtol=1e-2)
+    rate = timing.bandwidth(3 * (outs[0].nbytes + lses[0].nbytes), times["lcattn"])
+    yield {"work": "merge of two 128K states", **compared(times, "XLA"), **rate}
+
+
+def blocks() -> Iterator[Row]:
+    import peers  # PyTorch is needed only here.
+
+    length = LENGTHS["128K"]
+    (q, k, v), pattern = draw_qkv(length, length), workloads.blocks(length)
+    flex = peers.flex_attention(q, k, v, np.asarray(pattern.indices))
+    times = medians({"lcattn": lambda: ours(q, k, v, pattern), "FlexAttention": flex.run}, 9)
+    keys_of = spot_check.keys_of_blocks(pattern, length)
+    check_rows(flex.output(), q, k, v, keys_of)
+    error = check_rows(ours(q, k, v, pattern), q, k, v, keys_of)
+    yield {"work": "blocks 128K", **compared(times, "FlexAttention"), "error": error}
+
+
+def lines() -> Iterator[Row]:
+    for work, name, runs in (("lines", "128K", (40, 50)), ("scattered lines", "128K", (200, 1)), ("lines", "1M", (40, 50))):
+        length = LENGTHS[name]
+        (q, k, v), pattern = draw_qkv(length, length), workloads.lines(length, *runs)
+        run = functools.partial(ours, q, k, v, pattern)
+        seconds = medians({"lcattn": run}, 5)["lcattn"]
+        plan = jax.eval_shape(_plan, _step(q, k, v, length), pattern)
+        indices = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(plan) if x.dtype == jnp.int32)
+        error = check_rows(run(), q, k, v, spot_check.keys_of_lines(pattern, length))
+        yield {"work": f"{work} {name}", "ms": seconds * 1e3, "index_MB": indices / 1e6, "error": error}
+
+
+def estimation() -> Iterator[Row]:
+    """Estimating and planning alone. Random data has no structure, so nothing is attended."""
+    q, k, v = draw_qkv(PREFILL_STEP, LENGTHS["1M"])
+    last = _step(q, k, v, LENGTHS["1M"])
+    ends = jnp.arange(PREFILL_STEP, LENGTHS["1M"] + 1, PREFILL_STEP)[:, None]
+    steps = [dataclasses.replace(last, kv=dataclasses.replace(last.kv, lens=end)) for end in ends]
+    times = medians({"lcattn": lambda: [_plan(step, lcattn.VerticalSlash()).segments for step in steps]}, 5)
+    yield {"work": f"vertical-slash plans, {len(steps)} steps to 1M", "ms": times["lcattn"] * 1e3}
+
+    q, k, v = draw_qkv(LENGTHS["128K"], LENGTHS["128K"])
+    step = _step(q, k, v, LENGTHS["128K"])
+    times = medians({"plan": lambda: _plan(step, lcattn.Adaptive()), "dense": lambda: ours(q, k, v)}, 5)
+    yield {"work": "adaptive plan 128K", "ms": times["plan"] * 1e3, "of_dense": times["plan"] / times["dense"]}
+
+
+def dual_chunk() -> Iterator[Row]:
+    q, k, v = draw_qkv(LENGTHS["128K"], LENGTHS["128K"])
+    plain = functools.partial(ours, q, k, v, rope=ROPE)
+    times = medians({"lcattn": lambda: plain(dual_chunk=CHUNKS), "plain RoPE": plain}, 5)
+    distances = spot_check.dual_chunk_distances(CHUNKS, k.shape[1])
+    error = check_rows(plain(dual_chunk=CHUNKS), q, k, v, None, distances, ROPE.theta)
+    yield {"work": "dual chunk prefill 128K", **compared(times, "plain RoPE"), "error": error}
+
+    # Decode reads keys that were rotated when they were cached, so that is done outside the timing.
+    q, k, v = draw_qkv(1, LENGTHS["1M"])
+    chunked, unchunked = (_rotated_step(q, k, v, chunks) for chunks in (CHUNKS, None))
+    times = _chained_medians({"lcattn": (_decode, chunked), "plain RoPE": (_decode, unchunked)}, q)
+    distances = spot_check.dual_chunk_distances(CHUNKS, k.shape[1])
+    error = check_rows(_decode(q, chunked), q, k, v, None, distances, ROPE.theta)
+    yield {"work": "dual chunk decode 1M", **compared(times, "plain RoPE"), "error": error}
+
+
+def window() -> Iterator[Row]:
+    q, k, v = draw_qkv(LENGTHS["128K"], LENGTHS["128K"])
+    run = functools.partial(ours, q, k, v, lcattn.SlidingWindow(4096))
+    peer = functools.partial(cudnn, q, k, v, is_causal=True, local_window_size=(4095, 0))
+    times = medians({"lcattn": run, "cuDNN": peer}, 7, 5)
+    errors = [check_rows(f(), q, k, v, lambda i: i - np.arange(k.shape[1]) < 4096) for f in (run, peer)]
+    yield {"work": "window 4,096 at 128K", **compared(times, "cuDNN"), "error": errors[0]}
+
+
+def _chained_medians(contenders: dict[str, tuple], q: jax.Array) -> dict[str, float]:
+    """Times calls too short for Python to dispatch: each feeds the next inside one program."""
+
+    @jax.jit(static_argnums=0)
+    def chain(function: Callable[..., jax.Array], q: jax.Array, *rest: Any) -> jax.Array:
+        for _ in range(CHAIN):
+            q += function(q, *rest)
+        return q
+
+    runs = {name: functools.partial(chain, f, q, *rest) for name, (f, *rest) in contenders.items()}
+    return {name: seconds / CHAIN for name, seconds in medians(runs, 15, 5).items()}
+
+
+def _step(q: jax.Array, k: jax.Array, v: jax.Array, kv_len: int) -> Step:
+    """What the model hands to a pattern, with keys as the cache holds them."""
+    lens = jnp.full(1, kv_len, jnp.int32)
+    return Step(
+        q=q,
+        q_lens=jnp.full(1, q.shape[1], jnp.int32),
+        kv=PagedKV.from_dense(k, v, lens),
+        positions=Positions(rope=None, dual_chunk=None, prompt_lens=lens),
+        scale=HEAD_DIM**-0.5,
+        backend="pallas",
+    )
+
+
+@jax.jit
+def _rotated_step(q: jax.Array, k: jax.Array, v: jax.Array, chunks: lcattn.DualChunk | None) -> Step:
+    positions = Positions(rope=ROPE, dual_chunk=chunks, prompt_lens=jnp.full(1, k.shape[1]))
+    k = positions.rotate_keys(k, jnp.arange(k.shape[1])[None])
+    return dataclasses.replace(_step(q, k, v, k.shape[1]), positions=positions)
+
+
+@jax.jit
+def _decode(q: jax.Array, step: Step) -> jax.Array:
+    return attend(dataclasses.replace(step, q=q), lcattn.Dense()).out
+
+
+@jax.jit
+def _plan(step: Step, pattern: Pattern) -> TilePlan:
+    (selection,) = pattern.select(step)
+    return make_plan(step, selection, *tile_shape(step, selection))[1]
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.7")  # Leaves room for PyTorch.
+    cases = {f.__name__: f for f in (dense, decode, merge, blocks, lines, estimation, dual_chunk, window)}
+    arguments = timing.parser_for(__doc__, cases).parse_args()
+    timing.report(cases, arguments.cases or list(cases), arguments.json)

@@ -1,0 +1,89 @@
+"""The seeded benchmark workloads, in the shapes of Qwen2.5-7B."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import lcattn
+from lcattn.attn.planner import Selection
+from lcattn.attn.step import Step
+
+NUM_Q_HEADS, NUM_KV_HEADS, HEAD_DIM = 28, 4, 128
+LENGTHS = {"32K": 2**15, "128K": 2**17, "1M": 2**20}
+
+
+def draw_qkv(q_len: int, kv_len: int) -> list[jax.Array]:
+    """Standard normal q, k and v in bfloat16, for a batch of one."""
+    shapes = [(1, q_len, NUM_Q_HEADS, HEAD_DIM)] + [(1, kv_len, NUM_KV_HEADS, HEAD_DIM)] * 2
+    return [normal(seed, shape) for seed, shape in enumerate(shapes)]
+
+
+def normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
+    # Drawn as float32 and rounded: JAX's bfloat16 sampler yields only 128 distinct values.
+    draw = jax.jit(lambda key: jax.random.normal(key, shape).astype(jnp.bfloat16))
+    return draw(jax.random.key(seed))
+
+
+def blocks(length: int) -> lcattn.Blocks:
+    """Each block of 128 queries takes itself and 49 earlier blocks at random, per head."""
+    rng = np.random.default_rng(0)
+    indices = np.full((NUM_Q_HEADS, length // 128, 50), -1)
+    for block in range(length // 128):
+        earlier = np.argsort(rng.random((NUM_Q_HEADS, block)))[:, :49]
+        indices[:, block, 0], indices[:, block, 1 : 1 + earlier.shape[1]] = block, earlier
+    return lcattn.Blocks(indices)
+
+
+def lines(length: int, runs: int = 40, run_len: int = 50) -> lcattn.Lines:
+    """Per head: columns 0..29 and 970 at random; offsets 0..4095 and random runs beyond."""
+    rng = np.random.default_rng(0)
+    columns, offsets = [], []
+    for _ in range(NUM_Q_HEADS):
+        columns.append(np.r_[:30, 30 + rng.choice(length - 30, 970, replace=False)])
+        starts = 4096 + run_len * rng.choice((length - 4096) // run_len, runs, replace=False)
+        offsets.append(np.r_[:4096, (starts[:, None] + np.arange(run_len)).ravel()])
+    return lcattn.Lines(np.stack(columns), np.stack(offsets))
+
+
+QWEN_7B: dict[str, Any] = {
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": NUM_Q_HEADS,
+    "num_key_value_heads": NUM_KV_HEADS,
+    "max_position_embeddings": 2**18,
+    "rope_theta": 1e7,
+    "dtype": "bfloat16",
+}
+QWEN_7B_1M = QWEN_7B | {
+    "max_position_embeddings": 1_010_000,
+    "dual_chunk_attention_config": {
+        "chunk_size": 262144,
+        "local_size": 8192,
+        "original_max_position_embeddings": 262144,
+    },
+}
+
+
+def prompt(length: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).integers(QWEN_7B["vocab_size"], size=length)
+
+
+class EstimatedThenFixed(lcattn.Lines):
+    """Estimates and plans `VerticalSlash()` in full, and then attends these fixed lines instead.
+
+    Random weights give attention no structure, so estimated lines would scatter over every tile.
+    """
+
+    def select(self, step: Step) -> list[Selection]:
+        (estimated,), (fixed,) = lcattn.VerticalSlash().select(step), super().select(step)
+        assert estimated.tiles and estimated.columns and fixed.tiles
+        # Never true, but the compiler cannot know, so it keeps all of the estimate's work.
+        unlikely = (estimated.tiles.starts.max() > 0) & (estimated.columns.keep.sum() == 1)
+        tiles = fixed.tiles._replace(base=fixed.tiles.base + 16 * unlikely)
+        return [dataclasses.replace(fixed, tiles=tiles)]

@@ -1,0 +1,118 @@
+"""Attention in float64 NumPy, written from the definitions and sharing no code with lcattn."""
+
+import jax.numpy as jnp
+import numpy as np
+
+TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+def draw(seed, batch, q_len, kv_len, heads=4, kv_heads=2, head_dim=64, dtype="float32"):
+    rng = np.random.default_rng(seed)
+    shapes = [(batch, q_len, heads, head_dim)] + [(batch, kv_len, kv_heads, head_dim)] * 2
+    return [jnp.asarray(rng.standard_normal(shape, np.float32), dtype) for shape in shapes]
+
+
+def spoil_padding(x, lens):
+    return jnp.where((np.arange(x.shape[1]) < np.array(lens)[:, None])[..., None, None], x, jnp.nan)
+
+
+def rotate(x, positions, theta):
+    """x [n, heads, D] as complex numbers, times exp(i * angle)."""
+    if theta is None:
+        return x
+    half = x.shape[-1] // 2
+    angles = np.asarray(positions)[:, None, None] * theta ** (-np.arange(half) / half)
+    turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], axis=-1)
+
+
+def logits(q, k, i, *, theta=None, chunks=None, seen_from=None, prompt_len=None, probing=False):
+    """Unscaled logits [H, T, S] of queries q [T, H, D], which are the tokens `i`."""
+    j = np.arange(len(k))
+    k = np.repeat(k, q.shape[1] // k.shape[1], axis=1)
+    at = i if seen_from is None else seen_from
+
+    def product(q_positions, k_positions):
+        a, b = rotate(q, q_positions, theta), rotate(k, k_positions, theta)
+        return a.transpose(1, 0, 2) @ b.transpose(1, 2, 0)
+
+    if chunks is None:
+        return product(at, j)
+    size, trained = chunks.chunk_size, chunks.original_max_position
+    c = size - chunks.local_size
+    r, back = at % c, at[:, None] // c - j // c
+    successive = r + c if probing else np.minimum(r + c, size)
+    inter = r + size if probing else np.full_like(r, min(2 * c - 1, size))
+    result = np.select(
+        [back <= 0, back == 1], [product(r, j % c), product(successive, j % c)], product(inter, j % c)
+    )
+    if trained:
+        length = np.maximum(prompt_len or len(k), j + 1)
+        gain = np.maximum(1, 1 + 0.1 * np.log(length / trained))
+        result = result * gain[i][:, None] * gain
+    return result
+
+
+def softmax(scores, mask):
+    """Weights and lse; a row with no key gives zeros and -inf."""
+    scores = np.where(mask, scores, -np.inf)
+    lse = np.logaddexp.reduce(scores, axis=-1)
+    return np.exp(scores - np.where(np.isinf(lse), 0, lse)[..., None]), lse
+
+
+def attend(q, k, v, rule, *, q_lens=None, kv_lens=None, scale=None, window=None, **positions):
+    """`rule` is a mask [B, H, T, S] or a function of token indices (i, j).
+
+    `window=(w, sinks)` sees the keys behind the window from cache-relative positions.
+    """
+    q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
+    out, lse = np.zeros(q.shape), np.full(q.shape[:-1], -np.inf)
+    for b in range(len(q)):
+        t = q.shape[1] if q_lens is None else q_lens[b]
+        s = k.shape[1] if kv_lens is None else kv_lens[b]
+        if not t or not s:
+            continue
+        i, j = np.arange(s - t, s), np.arange(s)
+        scores = logits(q[b, :t], k[b, :s], i, **positions)
+        if window is not None:
+            seen_from = np.minimum(i, sum(window) - 1)
+            far = logits(q[b, :t], k[b, :s], i, seen_from=seen_from, **positions)
+            scores = np.where(i[:, None] - j < window[0], scores, far)
+        mask = rule(i[:, None], j) if callable(rule) else np.asarray(rule)[b, :, :t, :s]
+        weights, row_lse = softmax(scores * (scale or q.shape[-1] ** -0.5), mask)
+        values = np.repeat(v[b, :s], q.shape[2] // v.shape[2], axis=1).transpose(1, 0, 2)
+        out[b, :t], lse[b, :t] = (weights @ values).transpose(1, 0, 2), row_lse.T
+    return out, lse
+
+
+def causal(i, j):
+    return j <= i
+
+
+def first_and_last(initial, local):
+    return lambda i, j: (j <= i) & ((j < initial) | (i - j < local))
+
+
+def lines_mask(columns, offsets, q_len, kv_len):
+    """The documented rounding of `Lines`, one tile at a time: [H, T, S]."""
+    mask = np.zeros((len(columns), q_len, kv_len), bool)
+    for head, (own_columns, own_offsets) in enumerate(zip(columns, offsets, strict=True)):
+        mask[head, :, [j for j in own_columns if 0 <= j < kv_len]] = True
+        for row in range(0, q_len, 128):
+            first = kv_len - q_len + row
+            asked = {first + r - s for s in [0, *own_offsets] if s >= 0 for r in range(128)}
+            floor = np.inf
+            for key in sorted(asked, reverse=True):
+                if 0 <= key < floor:
+                    top = key // 16 * 16 + 16
+                    floor = top - 192
+                    mask[head, row : row + 128, max(floor, 0) : top] = True
+    return mask & causal(np.arange(kv_len - q_len, kv_len)[:, None], np.arange(kv_len))
+
+
+def assert_state(got, want, dtype):
+    tolerance = TOLERANCE[str(jnp.dtype(dtype))]
+    assert got[0].dtype == jnp.dtype(dtype) and got[1].dtype == jnp.float32
+    for actual, expected in zip(got, want, strict=True):
+        actual = np.asarray(actual, np.float64)
+        np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=tolerance / 2, equal_nan=False)
