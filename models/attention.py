@@ -57,12 +57,18 @@ class Attention(nnx.Module):
             rope=self.config.rope,
             window=self._window_for(pattern),
         )
-        return self.o_proj(attended.out.reshape(*x.shape[:2], -1)), cache, attended.pairs.sum((0, 1))
+        return (
+            self.o_proj(attended.out.reshape(*x.shape[:2], -1)),
+            cache,
+            attended.pairs.sum((0, 1)),
+        )
 
     def _project(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         config = self.config
         heads = self.qkv_proj(x).reshape(*x.shape[:2], -1, config.head_dim)
-        q, k, v = jnp.split(heads, [config.num_q_heads, config.num_q_heads + config.num_kv_heads], 2)
+        q, k, v = jnp.split(
+            heads, [config.num_q_heads, config.num_q_heads + config.num_kv_heads], 2
+        )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         return q, k, v

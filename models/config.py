@@ -60,7 +60,9 @@ class ModelConfig:
             if window is not None:
                 whole_number("sliding_window", window, 1)
         if len(self.windows) != self.num_layers:
-            raise ValueError(f"{len(self.windows)} windows for {self.num_layers} layers; give one each")
+            raise ValueError(
+                f"{len(self.windows)} windows for {self.num_layers} layers; give one each"
+            )
         if self.num_q_heads % self.num_kv_heads:
             raise ValueError(
                 f"{self.num_q_heads} query heads must be a multiple of {self.num_kv_heads} KV heads"

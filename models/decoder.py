@@ -33,7 +33,9 @@ class Decoder(nnx.Module):
     """A language model with random weights. `lcattn.LLM(...).model` is one with a checkpoint's."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        table = functools.partial(Linear, config.hidden_size, config.vocab_size, False, config.dtype)
+        table = functools.partial(
+            Linear, config.hidden_size, config.vocab_size, False, config.dtype
+        )
         self.config = config
         self.embed_tokens = table(rngs)
         self.layers = nnx.List([DecoderLayer(config, n, rngs) for n in range(config.num_layers)])
@@ -51,7 +53,9 @@ class Decoder(nnx.Module):
         """Float32 logits [B, T, vocab] for whole sequences [B, T], with no cache."""
         x = _embed(self.embed_tokens, jnp.asarray(tokens))
         for layer in self.layers:
-            x += layer.self_attn(layer.input_layernorm(x), pattern=pattern, lens=lens, backend=backend)
+            x += layer.self_attn(
+                layer.input_layernorm(x), pattern=pattern, lens=lens, backend=backend
+            )
             x = layer.add_mlp(x)
         return logits(self, x)
 
@@ -88,7 +92,9 @@ def layer_step(
     mlp_slice: int,
 ) -> tuple[jax.Array, LayerCache, jax.Array]:
     with jax.named_scope("attention"):
-        attended, cache, pairs = layer.self_attn._step(layer.input_layernorm(x), cache, batch, pattern)
+        attended, cache, pairs = layer.self_attn._step(
+            layer.input_layernorm(x), cache, batch, pattern
+        )
         x += attended
     with jax.named_scope("mlp"):
         if x.shape[1] <= mlp_slice:

@@ -14,7 +14,11 @@ _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_l
 _FAMILIES: dict[str, dict[str, Any]] = {  # What Transformers assumes where a key is absent.
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
-    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+        "num_key_value_heads": 8,
+    },
     "llama": {"max_position_embeddings": 2048},
 }
 _ROPE_KEYS = {
@@ -81,10 +85,14 @@ def _refuse_unsupported(config: _Fields) -> None:
                 "supported; use a dense model"
             )
     if not isinstance(family, str) or family not in _FAMILIES:
-        raise ValueError(f"model_type={family!r} is not supported; use one of {', '.join(_FAMILIES)}")
+        raise ValueError(
+            f"model_type={family!r} is not supported; use one of {', '.join(_FAMILIES)}"
+        )
     for name in config.get("architectures") or ():
         if not str(name).endswith("ForCausalLM"):
-            raise ValueError(f"architecture {name} is not supported; use a ...ForCausalLM checkpoint")
+            raise ValueError(
+                f"architecture {name} is not supported; use a ...ForCausalLM checkpoint"
+            )
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"hidden_act={config['hidden_act']!r} is not supported; only silu is")
     for key in ("use_mrope", "rope_interleaved", "attn_logit_softcapping"):
@@ -128,7 +136,9 @@ def _rope(config: _Fields) -> tuple[Rope, int]:
     if not isinstance(kind, str) or kind not in _ROPE_KEYS:
         raise ValueError(f"rope_type={kind!r} is not supported; use one of {', '.join(_ROPE_KEYS)}")
     _refuse_unknown(f"the config's {kind} RoPE", fields, _ANY_ROPE_KEYS + _ROPE_KEYS[kind])
-    if (partial := fields.get("partial_rotary_factor", config.get("partial_rotary_factor"))) not in (None, 1):
+    if (
+        partial := fields.get("partial_rotary_factor", config.get("partial_rotary_factor"))
+    ) not in (None, 1):
         raise ValueError(f"partial_rotary_factor={partial!r} is not supported; only 1 is")
     theta = fields.get("rope_theta", config.get("rope_theta", 10000.0))
     length = _size(config, "max_position_embeddings")
@@ -176,7 +186,9 @@ def _windows(config: _Fields) -> tuple[int | None, ...]:
         raise ValueError(f"layer_types must list one type for each of the {num_layers} layers")
     for kind in kinds:
         if kind not in ("full_attention", "sliding_attention"):
-            raise ValueError(f"layer type {kind!r} is not supported; use full_attention or sliding_attention")
+            raise ValueError(
+                f"layer type {kind!r} is not supported; use full_attention or sliding_attention"
+            )
     if window is None and "sliding_attention" in kinds:
         raise ValueError(
             "layer_types has sliding_attention, but no window is in force; "

@@ -6,11 +6,19 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.compute import attend, X
+from lcattn.pallas_kernels.compute import attend
 from lcattn.pallas_kernels.hopper import ROWS, Ref, tile_buffer
 from lcattn.pallas_kernels.loader import load_tiles
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, TilePlan, pad_axis, round_up
 from lcattn.pallas_kernels.walk import Ring, Scratch, Walk
+from lcattn.pallas_kernels.merge import merge_splits
+
+# Measured on an H100. Two stages of 192 keys fill shared memory, and a compute warpgroup needs all
+# the registers that it can get to hold one tile's scores beside the last one's weights.
+PREFILL_TILE = (128, 192)
+DECODE_TILE = (1, 128)
+_STAGES = 2
+_COMPUTE_REGISTERS, _LOADER_REGISTERS = 240, 24
 
 
 def prefill(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[jax.Array, jax.Array]:
@@ -24,15 +32,14 @@ def decode(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[jax
     """Attends one query per sequence, q [R, B, 1, H, D], with the keys split over N blocks.
 
     The plan's query tiles are the splits. The query heads of a KV head become the rows of one
-    tile, so its keys are read once. Returns N states to merge: float32 out [N, B, 1, H, D] and
-    lse [N, B, 1, H].
+    tile, so its keys are read once. Returns out [B, 1, H, D] and lse [B, 1, H].
     """
     num_rotations, batch, _, num_q_heads, head_dim = q.shape
     group_size = num_q_heads // kv.k.shape[1]
     rows = q.reshape(num_rotations, batch, -1, group_size, head_dim).swapaxes(2, 3)
-    out, lse = _launch(rows, kv, plan, scale, split_keys=True)
-    out = out[:, :, :group_size].swapaxes(2, 3).reshape(-1, batch, 1, num_q_heads, head_dim)
-    return out, lse[..., :group_size].reshape(out.shape[:-1])
+    outs, lses = _launch(rows, kv, plan, scale, split_keys=True)
+    out, lse = merge_splits(outs, lses, group_size, q.dtype)
+    return out.reshape(q.shape[1:]), lse.reshape(q.shape[1:-1])
 
 
 def _launch(
@@ -53,9 +60,7 @@ def _launch(
         q_ref, kv_refs, plan_refs = structure.unflatten(input_refs)
         row, head, group = (lax.axis_index(name) for name in ("row", "head", "group"))
         # Under a causal mask the last query tiles have the most work, so they start first.
-        q_tile = num_tiles - 1 - lax.axis_index("tile") if X["reverse"] else lax.axis_index("tile")
-        if X["order"] == "kqg":
-            head = lax.axis_index("kvh") * heads_per_kv_head + head
+        q_tile = num_tiles - 1 - lax.axis_index("tile")
         state, q_start = (q_tile, 0) if split_keys else (0, q_tile * plan.block_q)
         walk = Walk(
             q=q_ref,
@@ -72,13 +77,13 @@ def _launch(
         @pl.when(group == num_groups)
         def _() -> None:
             if num_groups > 1:
-                plgpu.set_max_registers(X["regs"][1], action="decrease")
+                plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
             load_tiles(walk)
 
         @pl.when(group < num_groups)
         def _() -> None:
             if num_groups > 1:
-                plgpu.set_max_registers(X["regs"][0], action="increase")
+                plgpu.set_max_registers(_COMPUTE_REGISTERS, action="increase")
             num_rows = jnp.int32(q_len) if split_keys else plan_refs.q_lens[row] - q_start
             out, lse = attend(walk, group, scale, num_rows)
             out_smem = (smem.q.tiles if smem.out is None else smem.out).at[group]
@@ -90,11 +95,10 @@ def _launch(
             plgpu.copy_smem_to_gmem(smem.lse.at[group], lse_ref.at[state, row, head, rows])
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    stages = X.get("stages", 2)
     key_ring = Ring(
-        tile_buffer((stages, plan.block_kv, head_dim), q.dtype),
-        plgpu.Barrier(num_barriers=stages),
-        plgpu.Barrier(num_arrivals=num_groups, num_barriers=stages),
+        tile_buffer((_STAGES, plan.block_kv, head_dim), q.dtype),
+        plgpu.Barrier(num_barriers=_STAGES),
+        plgpu.Barrier(num_arrivals=num_groups, num_barriers=_STAGES),
     )
     per_group = plgpu.Barrier(num_arrivals=num_groups)
     scratch = Scratch(
@@ -102,24 +106,26 @@ def _launch(
         k=key_ring,
         v=key_ring,
         pieces=plgpu.Barrier(num_arrivals=2 * plan.block_kv // KEY_ALIGNMENT),
-        turn=plgpu.Barrier(num_barriers=num_groups, num_arrivals=2 if X['sched']=='both' else 1),
+        turn=plgpu.Barrier(num_barriers=num_groups),
         out=tile_buffer((num_groups, ROWS, head_dim), out_dtype) if split_keys else None,
         lse=plgpu.SMEM((num_groups, ROWS), jnp.float32),
     )
-    grid = {"qh": dict(row=batch, tile=num_tiles, head=num_heads), "hq": dict(row=batch, head=num_heads, tile=num_tiles),
-       "kqg": dict(kvh=kv.k.shape[1], tile=num_tiles, head=heads_per_kv_head, row=batch)}[X["order"]]
+    # A copy of plain consecutive bytes is not clipped to its array, so lse holds whole tiles.
+    lse_len = round_up(q_len, num_groups * ROWS)
     return plgpu.kernel(
         tile_walk,
         out_type=(
             jax.ShapeDtypeStruct((num_states, batch, q_len, num_heads, head_dim), out_dtype),
-            jax.ShapeDtypeStruct((num_states, batch, num_heads, q_len), jnp.float32),
+            jax.ShapeDtypeStruct((num_states, batch, num_heads, lse_len), jnp.float32),
         ),
         scratch_types=(scratch,),
-        grid=tuple(grid.values()),
-        grid_names=tuple(grid),
+        # Blocks that run together then read the same keys, which stay in L2.
+        grid=(batch, num_heads, num_tiles),
+        grid_names=("row", "head", "tile"),
         num_threads=num_groups + 1,
         thread_name="group",
+        # The rings' own barriers order every access to shared memory.
         compiler_params=plgpu.CompilerParams(
-            approx_math=True, unsafe_no_auto_barriers=X["noauto"], reduction_scratch_bytes=0
+            approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
     )(*inputs)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 type Ref = Any
 """A Pallas reference to global memory, shared memory or a barrier."""
@@ -42,6 +43,11 @@ def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
 
 
+def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """A constant matrix, or a constant for each row."""
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), MATRIX if len(shape) == 2 else PER_ROW)
+
+
 def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
     """Each element's row or column, for a matrix or for one value per row."""
     if len(shape) == 1:
@@ -72,15 +78,13 @@ def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
     return jax.lax.broadcast_in_dim(x, like.shape, (0,))
 
 
-def matmul_transposed(a: Ref, b: Ref, meanwhile: Callable[[], None]) -> jax.Array:
-    """`a @ b.T` in float32. `meanwhile` runs once the product is issued, before it is awaited."""
+def matmul_transposed(a: Ref, b: Ref) -> jax.Array:
+    """`a @ b.T` in float32."""
     if interpreting():
-        meanwhile()
         return _interpreted_dot(a[...], b[...].T)
 
     def issue(acc: Ref) -> jax.Array:
         plgpu.wgmma(acc, a, b.transpose((1, 0)))
-        meanwhile()
         return acc[...]
 
     return pl.run_scoped(issue, plgpu.ACC((a.shape[0], b.shape[0]), jnp.float32))
@@ -93,25 +97,33 @@ def matmul_add(acc: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
     return pl.run_state(lambda ref: plgpu.wgmma(ref, a, b))(plgpu.ACC.init(acc))
 
 
-def both_products(q, k, acc, p, v, issued, use):
+def overlapped_matmuls[T](
+    transposed: tuple[Ref, Ref],
+    added: tuple[jax.Array, jax.Array, Ref],
+    *,
+    on_issue: Callable[[], None],
+    on_first: Callable[[jax.Array], T],
+) -> tuple[T, jax.Array]:
+    """Returns `on_first(matmul_transposed(*transposed))` and `matmul_add(*added)`.
+
+    Both products are issued at once, so `on_first` runs while the second is still in flight.
+    """
     if interpreting():
-        scores, acc = _interpreted_dot(q[...], k[...].T), acc + _interpreted_dot(p, v[...])
-        issued()
-        return use(scores), acc
-    def outer(refs):
-        acc_ref, scores_ref = refs
-        plgpu.wgmma(scores_ref, q, k.transpose((1, 0)))
-    result = []
-    def inner(s_ref, acc_ref):
-        plgpu.wgmma(s_ref, q, k.transpose((1, 0)))
-        plgpu.wgmma(acc_ref, p, v)
-        issued()
-        r = use(lax.optimization_barrier(plgpu.wgmma_accumulator_load(s_ref, wait_n=1)))
-        return r, lax.optimization_barrier(acc_ref[...])
-    def scoped(s_ref, acc_ref):
-        acc_ref[...] = acc
-        return inner(s_ref, acc_ref)
-    return pl.run_scoped(scoped, plgpu.ACC((q.shape[0], k.shape[0]), jnp.float32), plgpu.ACC(acc.shape, jnp.float32))
+        on_issue()
+        return on_first(matmul_transposed(*transposed)), matmul_add(*added)
+    (a, b), (acc, c, d) = transposed, added
+
+    def issue(first: Ref, second: Ref) -> tuple[T, jax.Array]:
+        second[...] = acc
+        plgpu.wgmma(first, a, b.transpose((1, 0)))
+        plgpu.wgmma(second, c, d)
+        on_issue()
+        # The barriers keep each result from being read ahead of the wait that completes it.
+        result = on_first(lax.optimization_barrier(plgpu.wgmma_accumulator_load(first, wait_n=1)))
+        return result, lax.optimization_barrier(second[...])
+
+    shapes = ((a.shape[0], b.shape[0]), acc.shape)
+    return pl.run_scoped(issue, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 
 def _interpreted_dot(a: jax.Array, b: jax.Array) -> jax.Array:

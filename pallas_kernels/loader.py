@@ -6,7 +6,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.hopper import MATRIX, ROWS, Ref, iota
+from lcattn.pallas_kernels.hopper import MATRIX, ROWS, Ref, filled, iota
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, Segment
 from lcattn.pallas_kernels.walk import Walk
 
@@ -73,11 +73,11 @@ def load_tiles(walk: Walk) -> None:
         source = (walk.row, walk.head, _aligned(start, block_kv))
         load_whole(columns.k.at[source], columns.v.at[source], stage)
 
-    from lcattn.pallas_kernels.compute import X
-    if X["pipe"]:
-        smem.v.tiles[walk.stages - 1] = plgpu.layout_cast(jnp.zeros(smem.v.tiles.shape[1:], smem.v.tiles.dtype), MATRIX)
-        plgpu.commit_smem()
-        plgpu.barrier_arrive(smem.v.full.at[walk.stages - 1])
+    # The compute warpgroups multiply these zeros before their first real tile.
+    smem.v.tiles[walk.stages - 1] = filled(smem.v.tiles.shape[1:], 0, smem.v.tiles.dtype)
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(smem.v.full.at[walk.stages - 1])
+
     walk.run(None, rotate=load_queries, keys=load_keys, columns=load_columns)
     # Every barrier phase must be awaited before the block ends.
     for stage in range(walk.stages):

@@ -1,4 +1,4 @@
-"""The merge of N attention states, bound by memory bandwidth."""
+"""The merge of N attention states over disjoint keys."""
 
 import functools
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.hopper import MATRIX, PER_ROW, ROWS, Ref, along_rows, tile_buffer
+from lcattn.pallas_kernels.hopper import MATRIX, PER_ROW, ROWS, Ref, along_rows, filled, tile_buffer
 from lcattn.pallas_kernels.plan import pad_axis, round_up
 
 _MAX_STAGES = 4
 
 
 def merge(outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """Merges N states, each out [rows, D] and float32 lse [rows], into one."""
+    """Merges N states, each out [rows, D] and float32 lse [rows], into one, at memory speed."""
     num_states, (num_rows, head_dim), dtype = len(outs), outs[0].shape, outs[0].dtype
     stages = min(num_states, _MAX_STAGES)
     outs = [pad_axis(out, 0, round_up(num_rows, 8)) for out in outs]
@@ -34,25 +34,19 @@ def merge(outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> tuple[jax.Arr
         for n in range(stages):
             fetch(n)
         logs = [plgpu.load(ref.at[rows], layout=PER_ROW, optimized=False) for ref in lse_refs]
-        logs = [jnp.where(lse == jnp.inf, -jnp.inf, lse) for lse in logs]
-        peak = functools.reduce(jnp.maximum, logs)
-        peak = jnp.where(peak == -jnp.inf, 0.0, peak)
-        weights = [jnp.exp(lse - peak) for lse in logs]
-        total = functools.reduce(jnp.add, weights)
-
-        merged = plgpu.layout_cast(jnp.zeros((ROWS, head_dim), jnp.float32), MATRIX)
+        shares, merged_lse = _shares(logs)
+        merged = filled((ROWS, head_dim), 0)
         for n in range(num_states):
             plgpu.barrier_wait(landed.at[n % stages])
             out = plgpu.load(tiles.at[n % stages], layout=MATRIX).astype(jnp.float32)
-            share = out * along_rows(weights[n] / total, out)
-            merged += jnp.where(along_rows(logs[n], out) == -jnp.inf, 0.0, share)
+            merged += _weighted(out, along_rows(shares[n], out))
             if n + stages < num_states:
                 plgpu.commit_smem()  # Orders the read above before the copy that overwrites it.
                 fetch(n + stages)
         tiles[0] = merged.astype(dtype)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(tiles.at[0], merged_ref.at[rows])
-        merged_lse_ref[rows] = peak + jnp.log(total)
+        merged_lse_ref[rows] = merged_lse
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     out, lse = plgpu.kernel(
@@ -66,3 +60,54 @@ def merge(outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> tuple[jax.Arr
         grid_names=("rows",),
     )(*outs, *lses)
     return out[:num_rows], lse[:num_rows]
+
+
+def merge_splits(
+    outs: jax.Array, lses: jax.Array, group_size: int, dtype: jnp.dtype
+) -> tuple[jax.Array, jax.Array]:
+    """Merges decode's splits, outs [N, B, padded G, K, D] and lses [N, B, K, padded G].
+
+    Returns out [B, K, G, D] and lse [B, K, G]. With many states and few rows the cost is latency,
+    so each row has a block of its own, which loads all of its states at once.
+    """
+    num_states, batch, _, num_kv_heads, head_dim = outs.shape
+    grid = {"row": batch, "kv_head": num_kv_heads, "member": group_size}
+
+    def merge_row(outs_ref: Ref, lses_ref: Ref, out_ref: Ref, lse_ref: Ref) -> None:
+        row, kv_head, member = at = tuple(map(lax.axis_index, grid))
+        parts = [
+            plgpu.load(outs_ref.at[n, row, member, kv_head], layout=PER_ROW, optimized=False)
+            for n in range(num_states)
+        ]
+        shares, lse = _shares([lses_ref[n, *at] for n in range(num_states)])
+        out_ref[at] = functools.reduce(jnp.add, map(_weighted, parts, shares)).astype(dtype)
+        lse_ref[at] = lse
+
+    shape = tuple(grid.values())
+    return plgpu.kernel(
+        merge_row,
+        out_type=(
+            jax.ShapeDtypeStruct((*shape, head_dim), dtype),
+            jax.ShapeDtypeStruct(shape, jnp.float32),
+        ),
+        grid=shape,
+        grid_names=tuple(grid),
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+    )(outs, lses)
+
+
+def _shares(lses: list[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
+    """Each state's share of the result, and the merged lse. Either infinity means empty."""
+    lses = [jnp.where(lse == jnp.inf, -jnp.inf, lse) for lse in lses]
+    peak = functools.reduce(jnp.maximum, lses)
+    peak = jnp.where(peak == -jnp.inf, 0.0, peak)
+    weights = [jnp.exp(lse - peak) for lse in lses]
+    total = functools.reduce(jnp.add, weights)
+    inverse = jnp.where(total == 0, 0.0, 1 / total)
+    return [weight * inverse for weight in weights], peak + jnp.log(total)
+
+
+def _weighted(out: jax.Array, share: jax.Array) -> jax.Array:
+    """An empty state's out may hold NaN, which a product with zero would keep."""
+    share = jnp.broadcast_to(share, out.shape)
+    return jnp.where(share == 0, 0.0, out * share)

@@ -18,6 +18,9 @@ one page. The copy engine itself needs a multiple of 8."""
 UNBOUNDED = 2**30
 """A key index beyond any sequence that still leaves room for int32 sums."""
 
+NO_SCORE = -1e30
+"""A running maximum before any key. Finite, so that a fully masked tile gives 0 and not NaN."""
+
 WORD_BITS = 32
 
 

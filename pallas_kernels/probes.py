@@ -16,8 +16,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels import hopper
-from lcattn.pallas_kernels.hopper import MATRIX, PER_ROW, ROWS, Ref, along_rows, tile_buffer
-from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, static
+from lcattn.pallas_kernels.hopper import PER_ROW, ROWS, Ref, along_rows, tile_buffer
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, NO_SCORE, PagedKV, static
 
 BLOCK = 128
 """The keys that one thread block answers for."""
@@ -43,9 +43,9 @@ def block_lse(probes: Probes, kv: PagedKV) -> jax.Array:
 
     def reduce(scores: jax.Array | None, at: tuple, rows: pl.Slice, out: Ref) -> None:
         if scores is None:
-            out[*at, rows] = plgpu.layout_cast(jnp.full((ROWS,), -jnp.inf, jnp.float32), PER_ROW)
+            out[*at, rows] = hopper.filled((ROWS,), -jnp.inf)
             return
-        peak = jnp.maximum(scores.max(axis=1) * (probes.scale * _LOG2_E), -1e30)
+        peak = jnp.maximum(scores.max(axis=1) * (probes.scale * _LOG2_E), NO_SCORE)
         total = jnp.exp2(scores * (probes.scale * _LOG2_E) - along_rows(peak, scores)).sum(axis=1)
         out[*at, rows] = peak / _LOG2_E + jnp.log(total)
 
@@ -110,7 +110,9 @@ def _launch(
     starts = jnp.arange(-lead, out_shapes[0][2] * BLOCK, piece, dtype=jnp.int32)
     slots = kv.slots(jnp.arange(batch)[:, None], starts) & -piece
 
-    def score_block(q: Ref, k: Ref, slots: Ref, lo: Ref, hi: Ref, extremes: Ref, *refs: Ref) -> None:
+    def score_block(
+        q: Ref, k: Ref, slots: Ref, lo: Ref, hi: Ref, extremes: Ref, *refs: Ref
+    ) -> None:
         *extra, q_smem, k_smem, q_landed, k_landed = refs
         row, kv_head, block = (lax.axis_index(name) for name in ("row", "kv_head", "block"))
         start = block * BLOCK - lead
@@ -131,7 +133,7 @@ def _launch(
                 plgpu.commit_smem()  # Every warp has finished reading the previous probes.
                 plgpu.copy_gmem_to_smem(q.at[rotation, row, rows, head], q_smem, q_landed)
                 plgpu.barrier_wait(q_landed)
-                return hopper.matmul_transposed(q_smem, k_smem, lambda: None)
+                return hopper.matmul_transposed(q_smem, k_smem)
 
             def interior(head: jax.Array) -> jax.Array:
                 return multiply(sum(jnp.where(c, r, 0) for r, c in enumerate(covers)), head)
@@ -142,10 +144,12 @@ def _launch(
                         plgpu.load(x.at[row, rotation, rows], layout=PER_ROW, optimized=False)
                         for x in (lo, hi)
                     )
-                    seen = hopper.columns_in(*(along_rows(x - start, scores) for x in (first, last)))
+                    seen = hopper.columns_in(
+                        *(along_rows(x - start, scores) for x in (first, last))
+                    )
                     return jnp.where(seen, multiply(rotation, head), scores)
 
-                nothing = plgpu.layout_cast(jnp.full((ROWS, width), -jnp.inf, jnp.float32), MATRIX)
+                nothing = hopper.filled((ROWS, width), -jnp.inf)
                 return lax.fori_loop(0, num_rotations, overlay, nothing)
 
             @pl.loop(kv_head * group_size, (kv_head + 1) * group_size)

@@ -32,7 +32,7 @@ class Scratch(NamedTuple):
     k: Ring
     v: Ring
     pieces: Ref  # all pieces of an irregular key tile and its values have landed
-    turn: Ref  # [compute warpgroups]: this one may start its softmax
+    turn: Ref  # [compute warpgroups]: this one may issue its products
     out: Ref | None  # absent where the output can reuse the queries' buffer
     lse: Ref
 

@@ -38,9 +38,16 @@ def dense() -> Iterator[Row]:
     for name, calls in (("32K", 10), ("128K", 1)):
         q, k, v = draw_qkv(LENGTHS[name], LENGTHS[name])
         run = functools.partial(ours, q, k, v)
-        times = medians({"lcattn": run, "cuDNN": functools.partial(cudnn, q, k, v, is_causal=True)}, 7, calls)
+        times = medians(
+            {"lcattn": run, "cuDNN": functools.partial(cudnn, q, k, v, is_causal=True)}, 7, calls
+        )
         rate = 2 * q.size * LENGTHS[name] / times["lcattn"] / 1e12
-        yield {"work": f"dense prefill {name}", **compared(times, "cuDNN"), "TFLOP/s": rate, "error": check_rows(run(), q, k, v)}
+        yield {
+            "work": f"dense prefill {name}",
+            **compared(times, "cuDNN"),
+            "TFLOP/s": rate,
+            "error": check_rows(run(), q, k, v),
+        }
 
 
 def decode() -> Iterator[Row]:
@@ -48,7 +55,12 @@ def decode() -> Iterator[Row]:
         q, k, v = draw_qkv(1, LENGTHS[name])
         times = _chained_medians({"lcattn": (ours, k, v), "cuDNN": (cudnn, k, v)}, q)
         rate = timing.bandwidth(2 * k.nbytes, times["lcattn"])
-        yield {"work": f"decode {name}", **compared(times, "cuDNN"), **rate, "error": check_rows(ours(q, k, v), q, k, v)}
+        yield {
+            "work": f"decode {name}",
+            **compared(times, "cuDNN"),
+            **rate,
+            "error": check_rows(ours(q, k, v), q, k, v),
+        }
 
 
 def merge() -> Iterator[Row]:
@@ -56,7 +68,9 @@ def merge() -> Iterator[Row]:
     outs = [workloads.normal(seed, shape) for seed in (0, 1)]
     lses = [workloads.normal(seed, shape[:-1]).astype(jnp.float32) for seed in (2, 3)]
     run = functools.partial(lcattn.merge_states, outs, lses)
-    times = medians({"lcattn": lambda: run(backend="pallas"), "XLA": lambda: run(backend="xla")}, 7, 20)
+    times = medians(
+        {"lcattn": lambda: run(backend="pallas"), "XLA": lambda: run(backend="xla")}, 7, 20
+    )
     a, b, got = (np.asarray(x[0, -256:], np.float64) for x in (*outs, run(backend="pallas")[0]))
     share = np.asarray(jax.nn.sigmoid(lses[0] - lses[1])[0, -256:, :, None])
     np.testing.assert_allclose(got, share * a + (1 - share) * b, atol=1e-2, rtol=1e-2)
@@ -78,15 +92,26 @@ def blocks() -> Iterator[Row]:
 
 
 def lines() -> Iterator[Row]:
-    for work, name, runs in (("lines", "128K", (40, 50)), ("scattered lines", "128K", (200, 1)), ("lines", "1M", (40, 50))):
+    for work, name, runs in (
+        ("lines", "128K", (40, 50)),
+        ("scattered lines", "128K", (200, 1)),
+        ("lines", "1M", (40, 50)),
+    ):
         length = LENGTHS[name]
         (q, k, v), pattern = draw_qkv(length, length), workloads.lines(length, *runs)
         run = functools.partial(ours, q, k, v, pattern)
         seconds = medians({"lcattn": run}, 5)["lcattn"]
         plan = jax.eval_shape(_plan, _step(q, k, v, length), pattern)
-        indices = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(plan) if x.dtype == jnp.int32)
+        indices = sum(
+            x.size * x.dtype.itemsize for x in jax.tree.leaves(plan) if x.dtype == jnp.int32
+        )
         error = check_rows(run(), q, k, v, spot_check.keys_of_lines(pattern, length))
-        yield {"work": f"{work} {name}", "ms": seconds * 1e3, "index_MB": indices / 1e6, "error": error}
+        yield {
+            "work": f"{work} {name}",
+            "ms": seconds * 1e3,
+            "index_MB": indices / 1e6,
+            "error": error,
+        }
 
 
 def estimation() -> Iterator[Row]:
@@ -95,13 +120,21 @@ def estimation() -> Iterator[Row]:
     last = _step(q, k, v, LENGTHS["1M"])
     ends = jnp.arange(PREFILL_STEP, LENGTHS["1M"] + 1, PREFILL_STEP)[:, None]
     steps = [dataclasses.replace(last, kv=dataclasses.replace(last.kv, lens=end)) for end in ends]
-    times = medians({"lcattn": lambda: [_plan(step, lcattn.VerticalSlash()).segments for step in steps]}, 5)
+    times = medians(
+        {"lcattn": lambda: [_plan(step, lcattn.VerticalSlash()).segments for step in steps]}, 5
+    )
     yield {"work": f"vertical-slash plans, {len(steps)} steps to 1M", "ms": times["lcattn"] * 1e3}
 
     q, k, v = draw_qkv(LENGTHS["128K"], LENGTHS["128K"])
     step = _step(q, k, v, LENGTHS["128K"])
-    times = medians({"plan": lambda: _plan(step, lcattn.Adaptive()), "dense": lambda: ours(q, k, v)}, 5)
-    yield {"work": "adaptive plan 128K", "ms": times["plan"] * 1e3, "of_dense": times["plan"] / times["dense"]}
+    times = medians(
+        {"plan": lambda: _plan(step, lcattn.Adaptive()), "dense": lambda: ours(q, k, v)}, 5
+    )
+    yield {
+        "work": "adaptive plan 128K",
+        "ms": times["plan"] * 1e3,
+        "of_dense": times["plan"] / times["dense"],
+    }
 
 
 def dual_chunk() -> Iterator[Row]:
@@ -126,7 +159,9 @@ def window() -> Iterator[Row]:
     run = functools.partial(ours, q, k, v, lcattn.SlidingWindow(4096))
     peer = functools.partial(cudnn, q, k, v, is_causal=True, local_window_size=(4095, 0))
     times = medians({"lcattn": run, "cuDNN": peer}, 7, 5)
-    errors = [check_rows(f(), q, k, v, lambda i: i - np.arange(k.shape[1]) < 4096) for f in (run, peer)]
+    errors = [
+        check_rows(f(), q, k, v, lambda i: i - np.arange(k.shape[1]) < 4096) for f in (run, peer)
+    ]
     yield {"work": "window 4,096 at 128K", **compared(times, "cuDNN"), "error": errors[0]}
 
 
@@ -157,7 +192,9 @@ def _step(q: jax.Array, k: jax.Array, v: jax.Array, kv_len: int) -> Step:
 
 
 @jax.jit
-def _rotated_step(q: jax.Array, k: jax.Array, v: jax.Array, chunks: lcattn.DualChunk | None) -> Step:
+def _rotated_step(
+    q: jax.Array, k: jax.Array, v: jax.Array, chunks: lcattn.DualChunk | None
+) -> Step:
     positions = Positions(rope=ROPE, dual_chunk=chunks, prompt_lens=jnp.full(1, k.shape[1]))
     k = positions.rotate_keys(k, jnp.arange(k.shape[1])[None])
     return dataclasses.replace(_step(q, k, v, k.shape[1]), positions=positions)
@@ -176,6 +213,8 @@ def _plan(step: Step, pattern: Pattern) -> TilePlan:
 
 if __name__ == "__main__":
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.7")  # Leaves room for PyTorch.
-    cases = {f.__name__: f for f in (dense, decode, merge, blocks, lines, estimation, dual_chunk, window)}
+    cases = {
+        f.__name__: f for f in (dense, decode, merge, blocks, lines, estimation, dual_chunk, window)
+    }
     arguments = timing.parser_for(__doc__, cases).parse_args()
     timing.report(cases, arguments.cases or list(cases), arguments.json)

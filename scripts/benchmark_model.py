@@ -40,13 +40,20 @@ def dense() -> Iterator[Row]:
     first = _seconds(lambda: llm.generate(prompt(LENGTHS["32K"]), two_tokens))
     compilations.clear()
     again = _seconds(lambda: llm.generate(prompt(LENGTHS["32K"] - 999, seed=1), two_tokens))
-    yield {"work": "first compile", "s": first - again, "compilations_for_a_new_prompt": len(compilations)}
+    yield {
+        "work": "first compile",
+        "s": first - again,
+        "compilations_for_a_new_prompt": len(compilations),
+    }
 
     yield _decode(llm, "decode at 32K", LENGTHS["32K"])[1]
     peer = peers.transformers_prefill(workloads.QWEN_7B)
     for name, rounds in (("32K", 3), ("128K", 2)):
         ids = prompt(LENGTHS[name])
-        runs = {"lcattn": functools.partial(llm.generate, ids, FIRST_TOKEN), "Transformers": functools.partial(peer, ids)}
+        runs = {
+            "lcattn": functools.partial(llm.generate, ids, FIRST_TOKEN),
+            "Transformers": functools.partial(peer, ids),
+        }
         times = medians(runs, rounds, warm_up=name == "32K")
         yield {"work": f"prefill {name}", **compared(times, "Transformers")}
     yield _peak(llm, "memory at 128K")
@@ -78,13 +85,20 @@ def pattern_file(path: Path | None) -> Iterator[Row]:
         raise SystemExit("the pattern_file case needs --patterns FILE, for 28 layers of 28 heads")
     llm = _load(workloads.QWEN_7B_1M, LENGTHS["128K"], pattern=lcattn.load_patterns(path))
     (result,) = llm.generate(prompt(LENGTHS["128K"]), FIRST_TOKEN)
-    yield {"work": "prefill 128K", "pattern": result.pattern, "backend": result.backend, "density": result.density}
+    yield {
+        "work": "prefill 128K",
+        "pattern": result.pattern,
+        "backend": result.backend,
+        "density": result.density,
+    }
     yield _peak(llm, "memory at 128K")
 
 
 def _load(fields: dict[str, Any], length: int, **options: Any) -> lcattn.LLM:
     model = lcattn.models.Decoder(lcattn.models.ModelConfig.from_dict(fields), rngs=nnx.Rngs(0))
-    return lcattn.LLM(model, max_model_len=length + NEW_TOKENS, backend="pallas", progress=False, **options)
+    return lcattn.LLM(
+        model, max_model_len=length + NEW_TOKENS, backend="pallas", progress=False, **options
+    )
 
 
 def _engine(llm: lcattn.LLM) -> Engine:
@@ -111,7 +125,11 @@ def _decode(llm: lcattn.LLM, work: str, length: int) -> tuple[Row, Row]:
     weights = memory.weight_bytes(llm.config) - llm.model.embed_tokens.weight[...].nbytes
     read = weights + length * memory.cache_bytes_per_token(llm.config)
     return (
-        {"work": f"first token at {length:,}", "s": first_token - started, "density": result.density},
+        {
+            "work": f"first token at {length:,}",
+            "s": first_token - started,
+            "density": result.density,
+        },
         {"work": work, "ms": seconds * 1e3, **timing.bandwidth(read, seconds)},
     )
 
@@ -119,7 +137,12 @@ def _decode(llm: lcattn.LLM, work: str, length: int) -> tuple[Row, Row]:
 def _peak(llm: lcattn.LLM, work: str) -> Row:
     layout, stats = _engine(llm).layout, jax.devices()[0].memory_stats()
     peaks = np.array([stats["peak_bytes_in_use"], layout.peak_bytes]) / 2**30
-    return {"work": work, "peak_GiB": peaks[0], "predicted_GiB": peaks[1], "step": layout.prefill_step}
+    return {
+        "work": work,
+        "peak_GiB": peaks[0],
+        "predicted_GiB": peaks[1],
+        "step": layout.prefill_step,
+    }
 
 
 def _seconds(run: Any) -> float:
@@ -134,5 +157,9 @@ if __name__ == "__main__":
     # The dense case shares the card with Transformers.
     fraction = 0.4 if "dense" in names else memory.FULL_MEMORY_FRACTION
     os.environ.setdefault(memory.MEMORY_FRACTION_VARIABLES[0], str(fraction))
-    cases = {"dense": dense, "million": million, "pattern_file": lambda: pattern_file(arguments.patterns)}
+    cases = {
+        "dense": dense,
+        "million": million,
+        "pattern_file": lambda: pattern_file(arguments.patterns),
+    }
     timing.report(cases, names, arguments.json)

@@ -22,7 +22,9 @@ def flex_attention(q: jax.Array, k: jax.Array, v: jax.Array, indices: np.ndarray
     def block_lists(lists: np.ndarray) -> list[Any]:
         table = np.zeros((*lists.shape[:2], lists.shape[1]), np.int32)
         table[..., : lists.shape[2]] = np.maximum(lists, 0)
-        return [torch.tensor(x[None], dtype=torch.int32).cuda() for x in ((lists >= 0).sum(-1), table)]
+        return [
+            torch.tensor(x[None], dtype=torch.int32).cuda() for x in ((lists >= 0).sum(-1), table)
+        ]
 
     mask = flex.BlockMask.from_kv_blocks(
         *block_lists(indices[..., :1]),

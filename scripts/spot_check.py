@@ -41,7 +41,9 @@ def check_rows(
 
 
 @jax.jit
-def _error(out: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, row: int) -> jax.Array:
+def _error(
+    out: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, row: int
+) -> jax.Array:
     expected = reference_attention(q[:, row, None], k, v, mask)[0][:, 0]
     return jnp.linalg.norm(out[:, row] - expected) / jnp.linalg.norm(expected)
 
@@ -72,7 +74,9 @@ def dual_chunk_distances(chunks: lcattn.DualChunk, kv_len: int) -> Callable[[int
 
 def keys_of_blocks(pattern: lcattn.Blocks, kv_len: int) -> KeysOf:
     indices, blocks = np.asarray(pattern.indices), np.arange(kv_len) // pattern.block_size
-    return lambda token: np.stack([np.isin(blocks, own) for own in indices[:, token // pattern.block_size]])
+    return lambda token: np.stack(
+        [np.isin(blocks, own) for own in indices[:, token // pattern.block_size]]
+    )
 
 
 def keys_of_lines(pattern: lcattn.Lines, kv_len: int) -> KeysOf:

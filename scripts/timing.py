@@ -58,7 +58,9 @@ def parser_for(description: str | None, cases: Iterable[str]) -> argparse.Argume
     return parser
 
 
-def report(cases: Mapping[str, Callable[[], Iterable[Row]]], names: list[str], path: Path | None) -> None:
+def report(
+    cases: Mapping[str, Callable[[], Iterable[Row]]], names: list[str], path: Path | None
+) -> None:
     """Runs the named cases, printing a table row as each result comes, and JSON at the end."""
     device = jax.devices()[0]
     if unknown := set(names) - set(cases):

@@ -44,7 +44,9 @@ def logits(q, k, i, *, theta=None, chunks=None, seen_from=None, prompt_len=None,
     successive = r + c if probing else np.minimum(r + c, size)
     inter = r + size if probing else np.full_like(r, min(2 * c - 1, size))
     result = np.select(
-        [back <= 0, back == 1], [product(r, j % c), product(successive, j % c)], product(inter, j % c)
+        [back <= 0, back == 1],
+        [product(r, j % c), product(successive, j % c)],
+        product(inter, j % c),
     )
     if trained:
         length = np.maximum(prompt_len or len(k), j + 1)
@@ -115,4 +117,6 @@ def assert_state(got, want, dtype):
     assert got[0].dtype == jnp.dtype(dtype) and got[1].dtype == jnp.float32
     for actual, expected in zip(got, want, strict=True):
         actual = np.asarray(actual, np.float64)
-        np.testing.assert_allclose(actual, expected, atol=tolerance, rtol=tolerance / 2, equal_nan=False)
+        np.testing.assert_allclose(
+            actual, expected, atol=tolerance, rtol=tolerance / 2, equal_nan=False
+        )

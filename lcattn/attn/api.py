@@ -120,7 +120,7 @@ def merge_states(
     """
     if len(outs) != len(lses) or len(outs) == 0:
         raise ValueError(f"got {len(outs)} outs and {len(lses)} lses; give one or more pairs")
-    arrays, logs = [jnp.asarray(out) for out in outs], [jnp.asarray(lse) for lse in lses]
+    arrays, logs = list(map(_array, outs)), list(map(_array, lses))
     _check_dtypes({f"outs[{n}]": out for n, out in enumerate(arrays)})
     shape = arrays[0].shape
     for n, (out, lse) in enumerate(zip(arrays, logs, strict=True)):
@@ -223,7 +223,7 @@ def _check(
     backend: str,
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Returns the array and keyword arguments of the jitted functions above."""
-    q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
+    q, k, v = _array(q), _array(k), _array(v)
     _check_dtypes({"q": q, "k": k, "v": v})
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
         raise ValueError(
@@ -244,14 +244,18 @@ def _check(
     ):
         if value is not None and not isinstance(value, kind):
             example = "Dense" if kind is Pattern else kind.__name__
-            raise ValueError(f"{name}={value!r} must be None or an object like lcattn.{example}(...)")
+            raise ValueError(
+                f"{name}={value!r} must be None or an object like lcattn.{example}(...)"
+            )
     pattern.check_shape(q_len, num_q_heads)
     if pattern.causal_only and not causal:
         raise ValueError(f"{pattern} needs causal=True; only Dense and Blocks work without it")
     if dual_chunk is not None and (rope is None or not causal):
         raise ValueError("dual_chunk needs causal=True and rope=Rope(...), with q and k un-rotated")
     if rope is not None and head_dim % 2:
-        raise ValueError(f"rope rotates pairs of features, so the head size {head_dim} must be even")
+        raise ValueError(
+            f"rope rotates pairs of features, so the head size {head_dim} must be even"
+        )
     if isinstance(scale, jax.core.Tracer):
         raise ValueError("scale must be a Python number; multiply q by a traced factor instead")
     lens = (_lengths("q_lens", q_lens, batch, q_len), _lengths("kv_lens", kv_lens, *k.shape[:2]))
@@ -263,6 +267,10 @@ def _check(
         "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
         "backend": _choose(backend, [q, k, v]),
     }
+
+
+def _array(x: ArrayLike) -> jax.Array:
+    return x if isinstance(x, jax.Array) else jax.device_put(np.asarray(x))
 
 
 def _check_dtypes(arrays: dict[str, jax.Array]) -> None:
@@ -277,9 +285,13 @@ def _lengths(name: str, lens: Lengths, batch: int, limit: int) -> Any:
         return None
     array: Any = lens if isinstance(lens, jax.core.Tracer) else np.asarray(lens)
     if array.shape != (batch,) or not jnp.issubdtype(array.dtype, jnp.integer):
-        raise ValueError(f"{name} must be integers [{batch}], not {array.dtype} {list(array.shape)}")
+        raise ValueError(
+            f"{name} must be integers [{batch}], not {array.dtype} {list(array.shape)}"
+        )
     if isinstance(array, np.ndarray) and ((array < 0) | (array > limit)).any():
-        raise ValueError(f"{name}={array.tolist()} must lie between 0 and the padded length, {limit}")
+        raise ValueError(
+            f"{name}={array.tolist()} must lie between 0 and the padded length, {limit}"
+        )
     return array
 
 

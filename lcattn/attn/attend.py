@@ -11,7 +11,6 @@ from lcattn.attn.patterns import Pattern
 from lcattn.attn.planner import Selection, make_plan, split_keys, visited_keys
 from lcattn.attn.step import Step
 from lcattn.pallas_kernels import attention as kernels
-from lcattn.pallas_kernels.compute import X
 from lcattn.pallas_kernels.hopper import ROWS
 from lcattn.pallas_kernels.plan import round_up
 
@@ -45,7 +44,7 @@ def tile_shape(step: Step, selection: Selection) -> tuple[int, int]:
         return selection.tiles.block_q, selection.tiles.block_kv
     if step.backend == "xla":
         return min(step.q.shape[1], 128), min(round_up(step.kv.capacity, 16), 256)
-    return (1, X.get("dkv", 128)) if _is_decode(step, selection) else (128, X.get("kv", 192))
+    return kernels.DECODE_TILE if _is_decode(step, selection) else kernels.PREFILL_TILE
 
 
 def _is_decode(step: Step, selection: Selection) -> bool:
@@ -60,8 +59,10 @@ def _num_splits(step: Step, block_kv: int) -> int:
     device = default_device()
     if step.backend == "xla" and device.platform == "cpu":
         return 1
-    walks = step.q.shape[0] * step.kv.k.shape[1]
-    wanted = X.get("waves", 1) * getattr(device, "core_count", _MULTIPROCESSORS) // walks
+    # One sequence fills the card exactly once. A batch gets shorter walks, in several waves, so that
+    # a long sequence among short ones is still spread out.
+    batch, multiprocessors = step.q.shape[0], getattr(device, "core_count", _MULTIPROCESSORS)
+    wanted = min(batch, 4) * multiprocessors // (batch * step.kv.k.shape[1])
     return max(1, min(wanted, step.kv.capacity // block_kv))
 
 
@@ -72,5 +73,4 @@ def _walk(step: Step, selection: Selection) -> Attended:
     if not _is_decode(step, selection):
         return Attended(*backend.prefill(q, step.kv, plan, step.scale), pairs)
     plan = split_keys(plan, _num_splits(step, plan.block_kv))
-    out, lse = xla.merge(*backend.decode(q, step.kv, plan, step.scale))
-    return Attended(out.astype(q.dtype), lse, pairs)
+    return Attended(*backend.decode(q, step.kv, plan, step.scale), pairs)

@@ -38,7 +38,9 @@ def resolve(
         raise ValueError(f"backend={backend!r} must be 'auto', 'pallas' or 'xla'")
     if backend == "xla":
         return BackendChoice("xla", "asked for by name")
-    elsewhere = backend == "pallas" and device.platform == "cpu" and (traced or hopper.interpreting())
+    elsewhere = (
+        backend == "pallas" and device.platform == "cpu" and (traced or hopper.interpreting())
+    )
     if not elsewhere and not str(getattr(device, "compute_capability", "")).startswith("9."):
         obstacle = f"the kernels need a Hopper GPU (H100, H200), not {device.device_kind}"
     elif jnp.dtype(dtype) not in hopper.DTYPES:

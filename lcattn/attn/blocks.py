@@ -15,7 +15,7 @@ from lcattn.pallas_kernels.probes import BLOCK
 _SLAB_SCORES = 2**27
 """Query blocks are scored in slabs of about this many floats, so that memory stays linear."""
 
-_SAMPLES = 16
+_SAMPLES = 8
 """The queries of each block that `Adaptive` consults."""
 
 

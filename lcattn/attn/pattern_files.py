@@ -114,7 +114,9 @@ def load_patterns(path: str | os.PathLike[str]) -> PatternSet:
 
 def _parse_layer(where: str, layer: Any) -> list[HeadPattern]:
     if not isinstance(layer, dict) or not layer:
-        raise ValueError(f'{where} must be an object like {{"0": ["{_VERTICAL_SLASH}", 1000, ...]}}')
+        raise ValueError(
+            f'{where} must be an object like {{"0": ["{_VERTICAL_SLASH}", 1000, ...]}}'
+        )
     if missing := [n for n in range(len(layer)) if str(n) not in layer]:
         raise ValueError(f'{where} has no head "{missing[0]}"; number the heads from 0 with no gap')
     return [_parse_head(f"{where}, head {n}", layer[str(n)]) for n in range(len(layer))]

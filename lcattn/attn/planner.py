@@ -154,7 +154,9 @@ def _with_tiles(segments: Segment, selection: Selection, block_kv: int) -> Segme
         first, last = jnp.int32(0), -((base - key_hi) // block_kv)
     else:
         base = jnp.asarray(selection.tiles.base, jnp.int32)[..., None]
-        first, last = _count_below(selection.tiles.starts, key_lo - base - block_kv + 1, key_hi - base)
+        first, last = _count_below(
+            selection.tiles.starts, key_lo - base - block_kv + 1, key_hi - base
+        )
     segments = segments._replace(base=base, first=live * first, last=live * last)
     if selection.column_keys is None:
         return segments

@@ -70,7 +70,9 @@ class Positions:
         intra = seen_from % chunk_len
         successive = jnp.minimum(intra + chunk_len, cap)
         inter = min(2 * chunk_len - 1, cap)
-        position = jnp.where(chunks_back >= 2, inter, jnp.where(chunks_back == 1, successive, intra))
+        position = jnp.where(
+            chunks_back >= 2, inter, jnp.where(chunks_back == 1, successive, intra)
+        )
         return self._rotate(q, position, index)
 
     def rotate_probes(self, q: jax.Array, index: jax.Array, chunks_back: int) -> jax.Array:

@@ -64,5 +64,3 @@ def _make(step: Step, rows: jax.Array) -> Probes:
 
 def _finite(lse: jax.Array) -> jax.Array:
     return jnp.where(jnp.isinf(lse), 0, lse)
-
-

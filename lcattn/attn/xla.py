@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from lcattn.pallas_kernels.plan import (
+    NO_SCORE,
     WORD_BITS,
     PagedKV,
     Segment,
@@ -49,9 +50,10 @@ def prefill(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
 
 
 def decode(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
-    """Attends q [R, B, 1, H, D]. Returns the N splits: out [N, B, 1, H, D], lse [N, B, 1, H]."""
+    """Attends q [R, B, 1, H, D]. The plan's query tiles are splits of the keys."""
     out, lse = _walk_all(q, kv, plan, scale, q_stride=0, dtype=jnp.dtype(jnp.float32))
-    return out.swapaxes(0, 1), lse.swapaxes(0, 1)
+    out, lse = merge(out.swapaxes(0, 1), lse.swapaxes(0, 1))
+    return out.astype(q.dtype), lse
 
 
 def merge(outs: jax.Array, lses: jax.Array) -> State:
@@ -60,7 +62,9 @@ def merge(outs: jax.Array, lses: jax.Array) -> State:
     lses = jnp.where(empty, -jnp.inf, lses)
     peak = jnp.where(empty.all(0), 0, lses.max(0))
     weights = jnp.exp(lses - peak)
-    weighted = (jnp.where(empty[..., None], 0, outs).astype(jnp.float32) * weights[..., None]).sum(0)
+    weighted = (jnp.where(empty[..., None], 0, outs).astype(jnp.float32) * weights[..., None]).sum(
+        0
+    )
     return _finish((peak, weights.sum(0), weighted))
 
 
@@ -157,8 +161,7 @@ def _walk(
 
     full = functools.partial(jnp.full, dtype=jnp.float32)
     shape = (kv_heads, len(rows))
-    # A finite starting peak makes a fully masked tile give 0 and not NaN.
-    state = (full(shape, -1e30), full(shape, 0), full((*shape, head_dim), 0))
+    state = (full(shape, NO_SCORE), full(shape, 0), full((*shape, head_dim), 0))
     peak, total, weighted = lax.fori_loop(0, plan.segments.shape[3], visit_segment, state)
     out, lse = _finish((peak, jnp.where(q_start + rows < plan.q_lens[row], total, 0), weighted))
     return out.reshape(heads, block_q, head_dim).swapaxes(0, 1), lse.reshape(heads, block_q).T

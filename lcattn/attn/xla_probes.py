@@ -42,7 +42,9 @@ def _scores(probes: Probes, kv: PagedKV, keys: jax.Array) -> jax.Array:
     k = kv.k[kv.slots(jnp.arange(batch)[:, None], keys)]
     scores = jnp.full((batch, num_q_heads, num_probes, len(keys)), -jnp.inf, jnp.float32)
     for rotation, q in enumerate(probes.q):
-        products = einsum("btkgd,bskd->bkgts", q.reshape(batch, num_probes, k.shape[2], -1, head_dim), k)
+        products = einsum(
+            "btkgd,bskd->bkgts", q.reshape(batch, num_probes, k.shape[2], -1, head_dim), k
+        )
         lo, hi = (x[:, rotation, None, :, None] for x in (probes.lo, probes.hi))
         scores = jnp.where((keys >= lo) & (keys < hi), products.reshape(scores.shape), scores)
     return scores * probes.scale

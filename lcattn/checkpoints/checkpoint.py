@@ -38,7 +38,9 @@ class Checkpoint:
         on_hub = not folder.is_dir()
         if on_hub:
             if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-                raise ValueError(f"model {name!r} is neither a folder nor a hub id like {DEFAULT_MODEL}")
+                raise ValueError(
+                    f"model {name!r} is neither a folder nor a hub id like {DEFAULT_MODEL}"
+                )
             folder = _download(name, _SMALL_FILES, progress=False)
         path = folder / "config.json"
         fields = read_json(path)
@@ -76,7 +78,9 @@ class Checkpoint:
             value = fields.get("eos_token_id")
             named = [] if value is None else value if isinstance(value, list) else [value]
             if not all(isinstance(token, int) for token in named):
-                raise ValueError(f"{self.name}: eos_token_id={value!r} must be an id or a list of ids")
+                raise ValueError(
+                    f"{self.name}: eos_token_id={value!r} must be an id or a list of ids"
+                )
             ids.update(token for token in named if token >= 0)
         return tuple(sorted(ids))
 
@@ -108,7 +112,9 @@ class _NoBar(tqdm):
 
 def _download(repo: str, files: list[str], *, progress: bool, revision: str | None = None) -> Path:
     try:
-        folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=files, tqdm_class=None if progress else _NoBar)
+        folder = huggingface_hub.snapshot_download(
+            repo, revision=revision, allow_patterns=files, tqdm_class=None if progress else _NoBar
+        )
         return Path(folder)
     except Exception as error:  # The hub's client raises its HTTP library's errors as well.
         cause = next((line for line in str(error).splitlines() if line), type(error).__name__)

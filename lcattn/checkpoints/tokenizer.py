@@ -48,7 +48,9 @@ class Tokenizer:
         """Adds the tokenizer's own special tokens, but never a second BOS."""
         ids = self._encode(text, add_special_tokens=True)
         bos = self._special_ids("bos_token")
-        added_again = bos and ids[:2] == bos * 2 and self._encode("", add_special_tokens=True)[:1] == bos
+        added_again = (
+            bos and ids[:2] == bos * 2 and self._encode("", add_special_tokens=True)[:1] == bos
+        )
         return ids[1:] if added_again else ids
 
     def encode_chat(self, messages: Conversation) -> list[int]:
@@ -60,13 +62,17 @@ class Tokenizer:
         for message in messages:
             fields = message if isinstance(message, Mapping) else {}
             if not all(isinstance(fields.get(key), str) for key in ("role", "content")):
-                raise ValueError(f"message {message!r:.80} must be like {{'role': 'user', 'content': 'Hi'}}")
+                raise ValueError(
+                    f"message {message!r:.80} must be like {{'role': 'user', 'content': 'Hi'}}"
+                )
         try:
             text = _compile(self.chat_template).render(
                 messages=messages, add_generation_prompt=True, tools=None, **self._special
             )
         except jinja2.TemplateError as error:
-            raise ValueError(f"the model's chat template refused the conversation: {error}") from None
+            raise ValueError(
+                f"the model's chat template refused the conversation: {error}"
+            ) from None
         return self._encode(text, add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -76,8 +82,12 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ValueError(f"the text is not valid Unicode at character {error.start:,}") from None
-        return list(map(int, self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids))
+            raise ValueError(
+                f"the text is not valid Unicode at character {error.start:,}"
+            ) from None
+        return list(
+            map(int, self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        )
 
     def _special_ids(self, name: str) -> list[int]:
         token = self._tokenizer.token_to_id(self._special[name]) if name in self._special else None

@@ -38,12 +38,18 @@ def load_decoder(files: Sequence[Path], config: ModelConfig, progress: bool) -> 
         with safetensors.safe_open(stored[name].path, framework="numpy") as file:
             return file.get_tensor(name)
 
-    if config.tied_embeddings and _HEAD in stored and not np.array_equal(read(_HEAD), read(_EMBEDDING)):
+    if (
+        config.tied_embeddings
+        and _HEAD in stored
+        and not np.array_equal(read(_HEAD), read(_EMBEDDING))
+    ):
         raise ValueError(
             f"the config ties the embeddings, but {_HEAD} differs from {_EMBEDDING}; "
             "set tie_word_embeddings to false"
         )
-    bar = tqdm(parameters, "Loading weights", unit="tensor", disable=not progress, delay=0.5, leave=False)
+    bar = tqdm(
+        parameters, "Loading weights", unit="tensor", disable=not progress, delay=0.5, leave=False
+    )
     for parameter, parts in bar:
         first, *rest = (read(name).astype(parameter.dtype, copy=False) for name in parts)
         whole = np.concatenate([first, *rest]) if rest else first
@@ -52,7 +58,9 @@ def load_decoder(files: Sequence[Path], config: ModelConfig, progress: bool) -> 
     return model
 
 
-def _sources(path: tuple, shape: tuple[int, ...], config: ModelConfig) -> dict[str, tuple[int, ...]]:
+def _sources(
+    path: tuple, shape: tuple[int, ...], config: ModelConfig
+) -> dict[str, tuple[int, ...]]:
     """The checkpoint tensors that a parameter is stacked from, with their shapes."""
     name = ".".join(map(str, path))
     name = name if name == _HEAD else f"model.{name}"
@@ -73,7 +81,9 @@ def _read_headers(files: Sequence[Path]) -> dict[str, _Stored]:
                     header = file.get_slice(name)
                     stored[name] = _Stored(path, tuple(header.get_shape()), header.get_dtype())
         except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is cut short or damaged ({error}); download it again") from None
+            raise ValueError(
+                f"{path} is cut short or damaged ({error}); download it again"
+            ) from None
     return stored
 
 

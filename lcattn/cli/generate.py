@@ -19,8 +19,12 @@ from lcattn.generation.prompts import token_ids
 
 def generate(
     prompt: Annotated[str | None, typer.Option(help="The prompt.")] = None,
-    prompt_file: Annotated[Path | None, typer.Option(help="A text file with the prompt; - for standard input.")] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    prompt_file: Annotated[
+        Path | None, typer.Option(help="A text file with the prompt; - for standard input.")
+    ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the text, with no chat template.")
+    ] = False,
     model: options.Model = DEFAULT_MODEL,
     dtype: options.Dtype = "auto",
     attention: options.Attention = "auto",
@@ -32,10 +36,16 @@ def generate(
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 picks the likeliest token.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from this much probability.")] = None,
-    top_k: Annotated[int | None, typer.Option(help="Sample from this many tokens; 0 for all.")] = None,
-    repetition_penalty: Annotated[float | None, typer.Option(help="Above 1 discourages repeats.")] = None,
+    top_k: Annotated[
+        int | None, typer.Option(help="Sample from this many tokens; 0 for all.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(help="Above 1 discourages repeats.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Fixes the random draws.")] = None,
-    stop: Annotated[list[str] | None, typer.Option(help="A string that ends the answer; repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="A string that ends the answer; repeatable.")
+    ] = None,
 ) -> None:
     """Stream one answer. Sampling options left unset come from the checkpoint."""
     text = _read_prompt(prompt, prompt_file)
@@ -51,16 +61,24 @@ def generate(
     pattern = options.pattern(attention, patterns)
     checkpoint = Checkpoint.open(model)
     if (tokenizer := checkpoint.tokenizer) is None:
-        raise ValueError(f"{model} has no tokenizer.json; add one, or use lcattn.LLM with token ids")
+        raise ValueError(
+            f"{model} has no tokenizer.json; add one, or use lcattn.LLM with token ids"
+        )
     as_chat = tokenizer.chat_template is not None and not raw
-    encoded = tokenizer.encode_chat([{"role": "user", "content": text}]) if as_chat else tokenizer.encode(text)
+    encoded = (
+        tokenizer.encode_chat([{"role": "user", "content": text}])
+        if as_chat
+        else tokenizer.encode(text)
+    )
     ids = token_ids(encoded, checkpoint.config.vocab_size)
 
     # The prompt is measured against the model, and the cache sized for it, before any weight loads.
     config = with_dtype(checkpoint.config, dtype)
     policy = Policy.choose(config, pattern, dual_chunk, lambda: checkpoint.patterns)
     room = (max_model_len or policy.max_length) - len(ids)
-    sampling = Sampling.from_generation_config(checkpoint.generation_config).for_request(params, room)
+    sampling = Sampling.from_generation_config(checkpoint.generation_config).for_request(
+        params, room
+    )
     length = len(ids) + sampling.max_tokens
     policy.check_length(length, describe(len(ids), sampling), max_model_len)
     if max_model_len is None:

@@ -26,7 +26,10 @@ def inspect(
     dual_chunk: options.DualChunk = "auto",
     max_model_len: options.MaxModelLen = None,
     prefill_step: options.PrefillStep = None,
-    memory_gib: Annotated[float | None, typer.Option(help="Plan for a GPU with this much memory, not for this machine.")] = None,
+    memory_gib: Annotated[
+        float | None,
+        typer.Option(help="Plan for a GPU with this much memory, not for this machine."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say what a model needs and what fits, from its config alone."""
@@ -87,7 +90,9 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
     verdict = "fits" if report["fits"] else "does not fit"
     rows = {
         "Model": report["model"],
-        "Shape": "{num_layers} layers, {num_q_heads} query and {num_kv_heads} KV heads of {head_dim}".format(**report),
+        "Shape": "{num_layers} layers, {num_q_heads} query and {num_kv_heads} KV heads of {head_dim}".format(
+            **report
+        ),
         "Windows": f"{max(windows):,} tokens in {len(windows)} layers" if windows else "none",
         "Positions": policy.config.rope,
         "Dual chunk": policy.dual_chunk or "off",

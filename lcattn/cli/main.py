@@ -24,8 +24,7 @@ app.command()(inspect)
 
 
 def main() -> None:
-    _configure_jax()
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    _configure_process()
     try:
         app(prog_name="lcattn")
     except (ValueError, NotImplementedError, OSError, FloatingPointError) as error:
@@ -33,8 +32,9 @@ def main() -> None:
         sys.exit(1 if isinstance(error, FloatingPointError) else 2)
 
 
-def _configure_jax() -> None:
+def _configure_process() -> None:
     """Takes nearly the whole card and keeps compiled programs, unless the user has chosen."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if not any(name in os.environ for name in MEMORY_FRACTION_VARIABLES):
         os.environ[MEMORY_FRACTION_VARIABLES[0]] = str(FULL_MEMORY_FRACTION)
     if jax.config.jax_compilation_cache_dir is None:

@@ -8,7 +8,9 @@ import typer
 from lcattn.attn.pattern_files import PatternSet, load_patterns
 
 Model = Annotated[str, typer.Option("--model", help="A hub id or a Hugging Face folder.")]
-Dtype = Annotated[str, typer.Option("--dtype", help="auto (the checkpoint's), bfloat16, float16 or float32.")]
+Dtype = Annotated[
+    str, typer.Option("--dtype", help="auto (the checkpoint's), bfloat16, float16 or float32.")
+]
 Attention = Annotated[
     str,
     typer.Option(
@@ -17,12 +19,22 @@ Attention = Annotated[
         "with any arguments after a colon, as in adaptive:0.9 or sliding-window:4096,4.",
     ),
 ]
-Patterns = Annotated[Path | None, typer.Option("--patterns", help="A per-head pattern file, in MInference's format.")]
-DualChunk = Annotated[
-    str, typer.Option("--dual-chunk", help="CHUNK,LOCAL to read past the trained length; auto or off.")
+Patterns = Annotated[
+    Path | None, typer.Option("--patterns", help="A per-head pattern file, in MInference's format.")
 ]
-MaxModelLen = Annotated[int | None, typer.Option("--max-model-len", help="The most tokens in a prompt and its answer.")]
-PrefillStep = Annotated[int | None, typer.Option("--prefill-step", help="Prompt tokens per step; by default, what suits the memory.")]
+DualChunk = Annotated[
+    str,
+    typer.Option("--dual-chunk", help="CHUNK,LOCAL to read past the trained length; auto or off."),
+]
+MaxModelLen = Annotated[
+    int | None, typer.Option("--max-model-len", help="The most tokens in a prompt and its answer.")
+]
+PrefillStep = Annotated[
+    int | None,
+    typer.Option(
+        "--prefill-step", help="Prompt tokens per step; by default, what suits the memory."
+    ),
+]
 
 
 def pattern(attention: str, patterns: Path | None) -> str | PatternSet:

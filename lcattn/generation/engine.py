@@ -52,7 +52,9 @@ class Engine:
 
     def add(self, request: Request) -> None:
         if request.max_length > self.layout.max_length:
-            raise ValueError(f"{request.max_length:,} tokens are past this engine's {self.layout.max_length:,}")
+            raise ValueError(
+                f"{request.max_length:,} tokens are past this engine's {self.layout.max_length:,}"
+            )
         self._waiting.append(request)
 
     def cancel(self, request: Request) -> None:

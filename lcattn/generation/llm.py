@@ -70,8 +70,12 @@ class LLM:
         checkpoint = source if isinstance(source, Checkpoint) else None
         config = with_dtype(source.config, dtype)
         if checkpoint is None and config != source.config:
-            raise ValueError(f"dtype={config.dtype} is not the Decoder's {source.config.dtype}; leave it unset")
-        self._policy = Policy.choose(config, pattern, dual_chunk, lambda: checkpoint and checkpoint.patterns)
+            raise ValueError(
+                f"dtype={config.dtype} is not the Decoder's {source.config.dtype}; leave it unset"
+            )
+        self._policy = Policy.choose(
+            config, pattern, dual_chunk, lambda: checkpoint and checkpoint.patterns
+        )
         if max_model_len is not None:
             max_model_len = whole_number("max_model_len", max_model_len, 2)
             self._policy.check_length(max_model_len, f"max_model_len={max_model_len:,}")
@@ -83,7 +87,9 @@ class LLM:
         self._max_model_len, self._progress = max_model_len, progress
         self._tokenizer = checkpoint and checkpoint.tokenizer
         self._eos_ids = checkpoint.eos_ids if checkpoint else ()
-        self._defaults = Sampling.from_generation_config(checkpoint.generation_config if checkpoint else {})
+        self._defaults = Sampling.from_generation_config(
+            checkpoint.generation_config if checkpoint else {}
+        )
         self._lock = threading.RLock()
 
         self._sizer = Sizer(self._policy, device, max_model_len, prefill_step)
@@ -115,7 +121,9 @@ class LLM:
         """
         return self._generate([self._token_ids(prompt) for prompt in as_list(prompts)], params)
 
-    def chat(self, messages: Conversation | Sequence[Conversation], params: _Params = None) -> list[Result]:
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], params: _Params = None
+    ) -> list[Result]:
         """Answers one conversation or several, through the checkpoint's chat template."""
         if not isinstance(messages, list | tuple):
             raise ValueError("messages must be a list like [{'role': 'user', 'content': 'Hi'}]")
@@ -140,7 +148,9 @@ class LLM:
     def _generate(self, prompts: list[np.ndarray], params: _Params) -> list[Result]:
         each = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
-            raise ValueError(f"got {len(each)} params for {len(prompts)} prompts; give one, or one each")
+            raise ValueError(
+                f"got {len(each)} params for {len(prompts)} prompts; give one, or one each"
+            )
         requests = [self._request(*pair) for pair in zip(prompts, each, strict=True)]
         self._finish(requests)
         return [self._result(request) for request in requests]
@@ -163,7 +173,9 @@ class LLM:
         for _ in self._run(requests, MAX_DECODE_STEPS, whole_job=True):
             pass
 
-    def _run(self, requests: list[Request], steps: int, *, whole_job: bool) -> Generator[None, None, None]:
+    def _run(
+        self, requests: list[Request], steps: int, *, whole_job: bool
+    ) -> Generator[None, None, None]:
         """Steps the engine until `requests` have finished, yielding after each step."""
         if not requests:
             return
@@ -173,7 +185,14 @@ class LLM:
                 engine.add(request)
         # A stream's bar covers the prompt alone, since the answer is written where the bar stands.
         total = sum(r.max_length if whole_job else len(r.prompt) for r in requests)
-        bar = tqdm(total=total, unit="tok", unit_scale=True, disable=not self._progress, delay=1, leave=False)
+        bar = tqdm(
+            total=total,
+            unit="tok",
+            unit_scale=True,
+            disable=not self._progress,
+            delay=1,
+            leave=False,
+        )
         unfinished, finished_tokens = requests, 0
         try:
             while unfinished:
@@ -239,7 +258,9 @@ class LLM:
 
     def _need_tokenizer(self, what: str) -> Tokenizer:
         if self._tokenizer is None:
-            raise ValueError(f"{what} needs a tokenizer, and this model has no tokenizer.json; use token ids")
+            raise ValueError(
+                f"{what} needs a tokenizer, and this model has no tokenizer.json; use token ids"
+            )
         return self._tokenizer
 
 

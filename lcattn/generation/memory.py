@@ -33,6 +33,7 @@ class Layout:
     num_pages: int
     prefill_step: int
     mlp_slice: int
+    on_gpu: bool
 
     @property
     def cache_bytes(self) -> int:
@@ -50,7 +51,15 @@ class Layout:
         attention = step * ((2 + rotations) * q + 2 * kv) * itemsize + self._pattern_bytes(step)
         mlp = min(step, self.mlp_slice) * (3 * config.mlp_size + 2 * config.hidden_size) * itemsize
         logits = min(step, SCORE_SLICE) * config.vocab_size * 8
-        return 2 * step * config.hidden_size * itemsize + max(attention, mlp, logits)
+        # While it compiles, XLA times products on copies of the largest matrix.
+        tuning = (
+            3
+            * self.on_gpu
+            * max(config.vocab_size, config.mlp_size)
+            * config.hidden_size
+            * itemsize
+        )
+        return 2 * step * config.hidden_size * itemsize + max(attention, mlp, logits, tuning)
 
     @property
     def peak_bytes(self) -> int:
@@ -72,7 +81,9 @@ class Layout:
         elif isinstance(pattern, Lines):
             columns = pattern.columns.shape[1]
         per_column = 2 * config.head_dim * _itemsize(config) + step // 1024
-        return config.num_q_heads * (16 * self.max_length + min(columns, self.max_length) * per_column)
+        return config.num_q_heads * (
+            16 * self.max_length + min(columns, self.max_length) * per_column
+        )
 
 
 def weight_bytes(config: ModelConfig) -> int:
@@ -99,11 +110,13 @@ def layouts(
     policy: Policy, max_length: int, prefill_step: int | None, on_gpu: bool
 ) -> Iterator[Layout]:
     """Layouts for one sequence of `max_length` tokens, from the fastest to the smallest."""
-    # Estimation is paid once a step, so sparse prefill gains from long steps. Dense gains nothing
-    # past 16,384 tokens (H200), and a window's cache grows with the step.
+    # Estimation is paid once a step, so sparse prefill gains from long steps. Dense steps of
+    # 16,384 tokens already fill a GPU, and a window's cache grows with the step.
     sparse = not isinstance(policy.for_prompt(max_length), Dense | SlidingWindow)
     longest = (65536 if sparse else 16384) if on_gpu else (8192 if sparse else 1024)
-    steps: Sequence[int] = [longest >> n for n in range(longest.bit_length()) if longest >> n >= MIN_STEP]
+    steps: Sequence[int] = [
+        longest >> n for n in range(longest.bit_length()) if longest >> n >= MIN_STEP
+    ]
     for step in steps if prefill_step is None else [prefill_step]:
         widest = min(bucket(step), 8192 if on_gpu else 1024)
         for mlp_slice in (widest, widest // 2, widest // 4):
@@ -113,6 +126,7 @@ def layouts(
                 num_pages=pages.needed(max_length, policy.window, step),
                 prefill_step=step,
                 mlp_slice=mlp_slice,
+                on_gpu=on_gpu,
             )
 
 
@@ -134,7 +148,9 @@ def longest_fit(policy: Policy, prefill_step: int | None, on_gpu: bool, budget: 
     lo, hi = 0, policy.max_length
     while lo < hi:
         middle = (lo + hi + 1) // 2
-        lo, hi = (middle, hi) if fit(policy, middle, prefill_step, on_gpu, budget) else (lo, middle - 1)
+        lo, hi = (
+            (middle, hi) if fit(policy, middle, prefill_step, on_gpu, budget) else (lo, middle - 1)
+        )
     return lo
 
 

@@ -106,7 +106,10 @@ class Sampling:
         """A checkpoint's defaults."""
         unused = [k for k, off in _NOT_IMPLEMENTED.items() if fields.get(k) not in (None, off)]
         if unused:
-            warnings.warn(f"generation_config.json sets {', '.join(unused)}, which lcattn does not apply", stacklevel=3)
+            warnings.warn(
+                f"generation_config.json sets {', '.join(unused)}, which lcattn does not apply",
+                stacklevel=3,
+            )
         try:
             params = SamplingParams(
                 max_tokens=fields.get("max_new_tokens"),
@@ -123,7 +126,9 @@ class Sampling:
     def for_request(self, params: SamplingParams, room: int) -> "Sampling":
         """These defaults under a request's own fields. A default length shrinks to the `room` left."""
         max_tokens = max(1, min(self.max_tokens, room))
-        return dataclasses.replace(self, max_tokens=max_tokens, seed=secrets.randbits(64))._under(params)
+        return dataclasses.replace(self, max_tokens=max_tokens, seed=secrets.randbits(64))._under(
+            params
+        )
 
     def _under(self, params: SamplingParams) -> "Sampling":
         given = {name: value for name, value in vars(params).items() if value is not None}

@@ -50,11 +50,15 @@ class Policy:
         if isinstance(pattern, PatternSet):
             pattern.check_model(config.num_layers, config.num_q_heads)
         elif isinstance(pattern, patterns.Blocks):
-            raise ValueError("Blocks lists the blocks of one attention call; give a model BlockSparse")
+            raise ValueError(
+                "Blocks lists the blocks of one attention call; give a model BlockSparse"
+            )
         elif isinstance(pattern, Pattern):
             pattern.check_shape(0, config.num_q_heads)
         else:
-            raise ValueError(f"pattern={pattern!r} must be 'auto', a pattern such as Adaptive(), or load_patterns(...)")
+            raise ValueError(
+                f"pattern={pattern!r} must be 'auto', a pattern such as Adaptive(), or load_patterns(...)"
+            )
         chunks = _parse_dual_chunk(dual_chunk, config)
         policy = cls(config=config, pattern=pattern, dense_up_to=dense_up_to, dual_chunk=chunks)
         if chunks and chunks != config.dual_chunk and chunks.chunk_size > policy.trained_length:
@@ -90,7 +94,10 @@ class Policy:
     def max_length(self) -> int:
         """The longest sequence that keeps every distance within what the model has learned."""
         window = self.pattern
-        if isinstance(window, SlidingWindow) and window.window + window.sinks <= self.trained_length:
+        if (
+            isinstance(window, SlidingWindow)
+            and window.window + window.sinks <= self.trained_length
+        ):
             return MAX_LENGTH
         if self.dual_chunk is None:
             return self.trained_length
@@ -121,7 +128,9 @@ def _parse_pattern(text: str) -> Pattern:
     plain = {key.replace("-", ""): kind for key, kind in _PATTERN_NAMES.items()}
     kind = (plain | {"window": SlidingWindow}).get(re.sub(r"[-_ ]", "", name.lower()))
     if kind is None:
-        raise ValueError(f"unknown attention pattern {name!r}; use auto, {', '.join(_PATTERN_NAMES)}")
+        raise ValueError(
+            f"unknown attention pattern {name!r}; use auto, {', '.join(_PATTERN_NAMES)}"
+        )
     return _call_with_numbers(kind, arguments, f"attention pattern {text!r}", f"{name}:")
 
 

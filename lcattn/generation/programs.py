@@ -66,7 +66,9 @@ def decode(
         active = n < rows.steps
         kv_lens = jnp.where(active, batch.kv_lens + n + 1, 0)
         step = dataclasses.replace(batch, q_lens=active.astype(jnp.int32), kv_lens=kv_lens)
-        hidden, cache, _ = forward(model, rows.tokens[:, None], cache, step, [pattern] * len(cache), 1)
+        hidden, cache, _ = forward(
+            model, rows.tokens[:, None], cache, step, [pattern] * len(cache), 1
+        )
         tokens = sample(sampler, logits(model, hidden[:, 0]), rows.seen, kv_lens)
         ended = (tokens[:, None] == eos_ids).any(-1) | (tokens == BROKEN)
         rows = Rows(

@@ -29,7 +29,11 @@ def token_ids(prompt: Any, vocab_size: int) -> np.ndarray:
     if ids.shape == (0,):
         raise ValueError("the prompt is empty; give at least one token")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise ValueError(f"prompt {prompt!r:.80} must be a string or a list of token ids; use chat() for messages")
+        raise ValueError(
+            f"prompt {prompt!r:.80} must be a string or a list of token ids; use chat() for messages"
+        )
     if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
-        raise ValueError(f"token id {outside[0]} is outside the vocabulary; ids run from 0 to {vocab_size - 1:,}")
+        raise ValueError(
+            f"token id {outside[0]} is outside the vocabulary; ids run from 0 to {vocab_size - 1:,}"
+        )
     return ids.astype(np.int32)

@@ -42,7 +42,9 @@ class TextStream:
         elif final:
             end = len(text)
         else:
-            starts = (n for n in range(len(text)) if any(s.startswith(text[n:]) for s in self._stop))
+            starts = (
+                n for n in range(len(text)) if any(s.startswith(text[n:]) for s in self._stop)
+            )
             end = next(starts, len(text))
         self._held = text[end:]
         if end:

@@ -1,0 +1,155 @@
+"""The command line."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support import (
+    ALPHABET,
+    BOS,
+    PUBLISHED,
+    ROOT,
+    add_tokenizer,
+    copy_model,
+    greedy,
+    load,
+    needs_published,
+)
+
+from lcattn.cli import main
+
+
+@pytest.fixture
+def model(tmp_path):
+    return add_tokenizer(
+        copy_model("qwen3", tmp_path / "model"), template="{{ messages[0].content }}:"
+    )
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs a command in this process, and returns its exit status, output and error output."""
+    monkeypatch.setattr(main, "_configure_process", lambda: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lcattn", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main.main()
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+def answer(model, prompt, count, **options):
+    tokens = (
+        load(model, **options)
+        .generate([ALPHABET.index(c) for c in prompt], greedy(count))[0]
+        .token_ids
+    )
+    return "".join(ALPHABET[token] for token in tokens if token < BOS) + "\n"
+
+
+def test_a_fresh_process_prints_the_answer_and_no_noise(model, tmp_path):
+    environment = os.environ | {
+        "PYTHONPATH": str(ROOT),
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "lcattn",
+        "generate",
+        "--model",
+        model,
+        "--prompt",
+        "Hello",
+        "--max-tokens",
+        "9",
+        "--backend",
+        "xla",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, answer(model, "Hello:", 9))
+    *progress, summary = filter(str.strip, done.stderr.splitlines())
+    assert summary.startswith("6 tokens in, 9 out (cut at --max-tokens)") and "Dense()" in summary
+    assert [line for line in progress if "%|" not in line] == []
+    assert list((tmp_path / "lcattn" / "jax").iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_file_as_windows_saves_it(run, model, tmp_path, encoding):
+    (tmp_path / "p.txt").write_text("ab\ncd", encoding, newline="\r\n")
+    status, out, _ = run(
+        "generate",
+        "--model",
+        model,
+        "--prompt-file",
+        tmp_path / "p.txt",
+        "--raw",
+        "--max-tokens",
+        9,
+    )
+    assert (status, out) == (0, answer(model, "ab\ncd", 9))
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "options"),
+    [
+        ("--dual-chunk", "768,128", {"dual_chunk": "768,128"}),
+        ("--attention", "sliding-window:64,4", {"pattern": "window:64,4"}),
+    ],
+)
+def test_reading_past_the_trained_length(run, model, flag, value, options):
+    prompt = ALPHABET * 20
+    status, out, _ = run(
+        "generate", "--model", model, "--prompt", prompt, "--raw", "--max-tokens", 5, flag, value
+    )
+    assert (status, out) == (0, answer(model, prompt, 5, max_model_len=2048, **options))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "exactly one of --prompt"),
+        (["--prompt", ""], "the prompt is empty"),
+        (["--prompt-file", "absent.txt"], "cannot read absent.txt"),
+        (["--prompt", "a" * 2000], "2,001 tokens"),
+        (
+            ["--prompt", "abc", "--max-model-len", "5", "--max-tokens", "9"],
+            "raise max_model_len (--max-model-len) to 13",
+        ),
+        (["--prompt", "a", "--attention", "sparse"], "unknown attention pattern 'sparse'"),
+        (["--prompt", "a", "--attention", "dense", "--patterns", "p.json"], "give one"),
+        (["--prompt", "a", "--dual-chunk", "64"], "CHUNK_SIZE,LOCAL_SIZE"),
+        (["--prompt", "a", "--temperature", "nan"], "temperature=nan"),
+    ],
+)
+def test_a_mistake_is_one_message_before_the_weights_load(run, model, arguments, message):
+    for shard in model.glob("*.safetensors"):
+        shard.unlink()
+    status, out, error = run("generate", "--model", model, *arguments)
+    assert (status, out, error.count("\n")) == (2, "", 1) and message in error
+
+
+def test_inspect_needs_only_the_config(run, tmp_path):
+    folder = copy_model("mistral-window", tmp_path / "model")
+    (folder / "model.safetensors").unlink()
+    report = json.loads(run("inspect", "--model", folder, "--json", "--dtype", "bfloat16")[1])
+    assert report["cache_bytes_per_token"] == 2 * 2 * 2 * 8 * 2
+    assert (report["windows"], report["fits"]) == ([20, 20], True)
+    assert "20 tokens in 2 layers" in run("inspect", "--model", folder)[1]
+
+
+@needs_published
+def test_inspect_says_where_a_million_tokens_fit(run):
+    command = [
+        "inspect",
+        "--model",
+        PUBLISHED / "configs" / "Qwen2.5-7B-Instruct-1M.COMPOSITE",
+        "--json",
+    ]
+    big, small = (json.loads(run(*command, "--memory-gib", size)[1]) for size in (79, 40))
+    assert big["fits"] and not small["fits"] and big["longest_sequence"]["H100"] == 1_010_000

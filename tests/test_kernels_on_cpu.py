@@ -1,0 +1,163 @@
+"""The Pallas kernels with no GPU: interpreted with race detection, and lowered for CUDA."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from oracle import assert_state, draw, spoil_padding
+
+import lcattn
+from lcattn.attn import xla_probes
+from lcattn.pallas_kernels import hopper, probes
+from lcattn.pallas_kernels.plan import PagedKV
+
+pytestmark = [
+    pytest.mark.timeout(180),
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="the real kernels run instead"),
+]
+pallas = functools.partial(lcattn.attention, backend="pallas", return_lse=True)
+ROPE, CHUNKS = lcattn.Rope(100), lcattn.DualChunk(64, 16, 100)
+COLUMNS, OFFSETS = [[5, 300, 990]], [[400, 777]]
+
+
+@contextlib.contextmanager
+def interpreted():
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+    with hopper.interpreted():
+        yield
+        jax.effects_barrier()
+    assert not gpu_callbacks.get_races().races_found
+
+
+@pytest.mark.parametrize(
+    ("q_len", "kv_len", "options", "rule", "positions"),
+    [
+        (120, 600, {}, oracle.causal, {}),
+        (
+            100,
+            200,
+            {"rope": ROPE, "dual_chunk": CHUNKS},
+            oracle.causal,
+            {"theta": 100, "chunks": CHUNKS},
+        ),
+        (
+            70,
+            300,
+            {"rope": ROPE, "pattern": lcattn.SlidingWindow(50, 3)},
+            oracle.first_and_last(3, 50),
+            {"theta": 100, "window": (50, 3)},
+        ),
+        (
+            100,
+            1000,
+            {"pattern": lcattn.Lines(COLUMNS, OFFSETS)},
+            oracle.lines_mask(COLUMNS, OFFSETS, 100, 1000)[None],
+            {},
+        ),
+        (
+            64,
+            300,
+            {"pattern": lcattn.Blocks([[[0, 2]]], 64)},
+            lambda i, j: np.isin(j // 64, [0, 2]),
+            {},
+        ),
+    ],
+    ids=["dense", "dual chunk", "sinks", "lines", "blocks"],
+)
+def test_interpreted_prefill(q_len, kv_len, options, rule, positions):
+    q, k, v = draw(0, 1, q_len, kv_len, 1, 1, dtype="float16")
+    with interpreted():
+        got = jax.block_until_ready(pallas(q, k, v, **options))
+    assert_state(got, oracle.attend(q, k, v, rule, **positions), "float16")
+
+
+@pytest.mark.parametrize(("q_len", "heads"), [(1, 3), (20, 1)], ids=["decode", "prefill"])
+def test_interpreted_ragged_batch(q_len, heads):
+    lens = {"q_lens": [q_len, 1, 0], "kv_lens": [400, 133, 0]}
+    q, k, v = draw(1, 3, q_len, 400, heads, 1, 128, "bfloat16")
+    q, k, v = map(spoil_padding, (q, k, v), [lens["q_lens"], lens["kv_lens"], lens["kv_lens"]])
+    with interpreted():
+        got = jax.block_until_ready(pallas(q, k, v, **lens))
+    assert_state(got, oracle.attend(q, k, v, oracle.causal, **lens), "bfloat16")
+
+
+def test_interpreted_merge():
+    outs = [draw(seed, 1, 35, 1, 2, dtype="float16")[0] for seed in range(5)]
+    lses = np.random.default_rng(0).normal(size=(5, 1, 35, 2)).astype(np.float32)
+    weights, lse = oracle.softmax(np.moveaxis(lses, 0, -1), True)
+    want = (np.einsum("...n,n...d->...d", weights, np.array(outs, np.float64)), lse)
+    with interpreted():
+        empty = (jnp.full_like(outs[0], jnp.nan), np.full_like(lses[0], np.inf))
+        got = jax.block_until_ready(
+            lcattn.merge_states([*outs, empty[0]], [*lses, empty[1]], backend="pallas")
+        )
+    assert_state(got, want, "float16")
+
+
+@pytest.mark.parametrize("module", [probes, xla_probes])
+def test_probe_sums_equal_their_definition(module):
+    q, k, v = draw(2, 1, 64, 256, 1, 1, dtype="float16")
+    i = np.arange(192, 256)
+    probe = probes.Probes(
+        q=q[None], lo=jnp.zeros((1, 1, 64), jnp.int32), hi=jnp.asarray(i + 1)[None, None], scale=0.5
+    )
+    kv = PagedKV.from_dense(k, v, jnp.array([256]))
+    scores = oracle.logits(np.asarray(q[0], float), np.asarray(k[0], float), i)[0] * 0.5
+    weights, lse = oracle.softmax(scores, oracle.causal(i[:, None], np.arange(256)))
+    with interpreted() if module is probes else contextlib.nullcontext():
+        by_block = np.asarray(module.block_lse(probe, kv))[0, 0]
+        columns, diagonals = map(
+            np.asarray, module.line_sums(probe, kv, jnp.asarray(lse, "float32")[None, None])
+        )
+    np.testing.assert_allclose(
+        np.exp(by_block - lse).T, weights.reshape(64, 2, 128).sum(-1), atol=1e-4
+    )
+    np.testing.assert_allclose(columns[0, 0], weights.sum(0), atol=1e-4)
+    np.testing.assert_allclose(
+        diagonals[0, 0], [np.trace(weights, j - 63) for j in range(256)], atol=1e-4
+    )
+
+
+def lower(function, *shapes):
+    return jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("q_len", "head_dim", "dtype", "options", "kernels"),
+    [
+        (2**20, 128, "bfloat16", {}, 1),
+        (509, 64, "float16", {"pattern": lcattn.SlidingWindow(64, 4), "rope": ROPE}, 1),
+        (1, 128, "bfloat16", {"rope": ROPE, "dual_chunk": CHUNKS}, 2),
+        (1, 64, "float16", {}, 2),
+        (
+            4096,
+            128,
+            "bfloat16",
+            {"pattern": lcattn.VerticalSlash(), "rope": ROPE, "dual_chunk": CHUNKS},
+            3,
+        ),
+        (4096, 64, "bfloat16", {"pattern": lcattn.Adaptive()}, 2),
+        (4096, 128, "float16", {"pattern": lcattn.BlockSparse(block_size=64)}, 1),
+    ],
+)
+def test_attention_lowers_for_cuda(q_len, head_dim, dtype, options, kernels):
+    q = jax.ShapeDtypeStruct((1, q_len, 28, head_dim), dtype)
+    k = jax.ShapeDtypeStruct((1, max(q_len, 8191), 4, head_dim), dtype)
+    assert (
+        lower(functools.partial(pallas, **options), q, k, k).count("custom_call @mosaic_gpu")
+        == kernels
+    )
+
+
+@pytest.mark.parametrize(("states", "head_dim"), [(2, 128), (7, 64)])
+def test_merge_lowers_for_cuda(states, head_dim):
+    outs = [jax.ShapeDtypeStruct((613, 3, head_dim), jnp.bfloat16)] * states
+    lses = [jax.ShapeDtypeStruct((613, 3), jnp.float32)] * states
+    assert "@mosaic_gpu" in lower(
+        functools.partial(lcattn.merge_states, backend="pallas"), outs, lses
+    )

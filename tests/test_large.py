@@ -1,0 +1,41 @@
+"""Arrays too large for 32-bit offsets."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+
+import lcattn
+from lcattn.attn.cache import PAGE_SIZE, Batch, LayerCache, attend_cached
+
+pytestmark = pytest.mark.gpu
+
+
+def test_rows_past_two_to_the_31_query_elements():
+    length = 640 * 1000
+    q, k, v = oracle.draw(0, 1, 1000, 1000, 28, 4, 128, "bfloat16")
+    whole = [jnp.tile(x, (1, length // 1000, 1, 1)) for x in (q, k, v)]
+    out, lse = lcattn.attention(
+        *whole, lcattn.SlidingWindow(300), return_lse=True, backend="pallas"
+    )
+    want = oracle.attend(q[:, -50:], k, v, oracle.first_and_last(0, 300))
+    oracle.assert_state((out[:, -50:], lse[:, -50:]), want, "bfloat16")
+
+
+@pytest.mark.parametrize("q_len", [1, 100])
+def test_the_last_page_of_a_cache_over_4_gib(q_len):
+    num_pages = 2**32 // (PAGE_SIZE * 4 * 128 * 2) + 2
+    q, k, v = oracle.draw(1, 1, q_len, q_len, 28, 4, 128, "bfloat16")
+    lens = np.int32([q_len])
+    batch = Batch(
+        page_table=np.int32([[num_pages - 1]]),
+        q_lens=lens,
+        kv_lens=lens,
+        prompt_lens=lens,
+        backend="pallas",
+    )
+    run = jax.jit(attend_cached, static_argnames="window", donate_argnames="cache")
+    cache = LayerCache.zeros(num_pages * PAGE_SIZE, 4, 128, "bfloat16")
+    got, _ = run(q, k, v, cache, batch, lcattn.Dense(), rope=lcattn.Rope(1e4), window=None)
+    oracle.assert_state(got[:2], oracle.attend(q, k, v, oracle.causal, theta=1e4), "bfloat16")

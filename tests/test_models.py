@@ -1,0 +1,177 @@
+"""The decoder against Transformers' outputs for tiny random checkpoints, and its loading."""
+
+import dataclasses
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax import nnx
+from support import FIXTURES, copy_model, expected, greedy, load, random_prompt, shared_llm
+
+import lcattn
+from lcattn.attn.cache import Batch, LayerCache
+from lcattn.generation import programs
+from lcattn.generation.params import Sampling
+from lcattn.generation.sampler import Sampler
+from lcattn.models import Attention, Decoder, ModelConfig, decoder
+
+TINY = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
+WIDE = ModelConfig(
+    vocab_size=64,
+    hidden_size=64,
+    mlp_size=64,
+    num_layers=2,
+    num_q_heads=4,
+    num_kv_heads=2,
+    head_dim=64,
+    max_position=2**18,
+)
+
+
+def log_probabilities(logits, prompt):
+    return np.asarray(jax.nn.log_softmax(logits))[np.arange(len(prompt) - 1), prompt[1:]]
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_tiny_checkpoints_equal_transformers(name):
+    llm, want = load(name, prefill_step=128), expected(name)
+    np.testing.assert_allclose(llm.score(want["prompt"]), want["log_probabilities"], atol=1e-3)
+    assert llm.generate(want["prompt"], greedy(24))[0].token_ids == want["greedy"]
+    assert llm.config.num_parameters == sum(x.size for x in jax.tree.leaves(llm.model))
+
+
+def test_the_decoder_is_a_plain_flax_module():
+    model, want = load("qwen2-window").model, expected("qwen2-window")
+    tokens = np.array([want["prompt"], want["prompt"][:100] + [0] * 200])
+    logits = jax.jit(lambda model, tokens: model(tokens, lens=[300, 100], backend="xla"))(
+        model, tokens
+    )
+    for row, length in enumerate((300, 100)):
+        got = log_probabilities(logits[row], want["prompt"][:length])
+        np.testing.assert_allclose(got, want["log_probabilities"][: length - 1], atol=1e-3)
+    assert Attention(WIDE, rngs=nnx.Rngs(0))(jnp.ones((1, 5, 64)), backend="xla").shape == (
+        1,
+        5,
+        64,
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"pattern": lcattn.SlidingWindow(100, 4)},
+        {"pattern": lcattn.AShape(30, 200), "dual_chunk": lcattn.DualChunk(300, 44)},
+        {"pattern": lcattn.VerticalSlash(2000, 2000), "dual_chunk": lcattn.DualChunk(300, 50, 400)},
+    ],
+    ids=["dense", "window", "a-shape", "vertical-slash"],
+)
+@pytest.mark.gpu
+def test_the_engine_gives_the_same_scores_through_the_kernels(options):
+    model = Decoder(dataclasses.replace(WIDE, dtype="float16"), rngs=nnx.Rngs(0))
+    prompt = random_prompt(1300)
+    kernels, xla = (
+        load(model, backend=name, prefill_step=512, max_model_len=2048, **options)
+        for name in ("pallas", "xla")
+    )
+    np.testing.assert_allclose(kernels.score(prompt), xla.score(prompt), atol=0.03)
+    prompts = [prompt[:n] for n in (1300, 5, 500)]
+    for ours, theirs in zip(
+        *(llm.generate(prompts, greedy(3)) for llm in (kernels, xla)), strict=True
+    ):
+        assert (ours.token_ids, ours.backend) == (theirs.token_ids, "pallas")
+
+
+def test_programs_hold_one_cache_and_no_logits_for_the_whole_prompt():
+    config = dataclasses.replace(WIDE, vocab_size=4096)
+    model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
+    one, hidden = np.ones(1, np.int32), jax.ShapeDtypeStruct((1, 4096, 64), jnp.float32)
+
+    def temporaries(length):
+        cache = jax.eval_shape(lambda: LayerCache.zeros(length, 2, 64, "float32"))
+        batch = Batch(
+            page_table=np.zeros((1, length // 256), np.int32),
+            q_lens=one,
+            kv_lens=one,
+            prompt_lens=one,
+            backend="xla",
+        )
+        rows = programs.Rows(one, one, np.zeros((1, 4096), bool))
+        lowered = (
+            decoder.layer_step.lower(model.layers[0], hidden, cache, batch, lcattn.Dense(), 1024),
+            programs.decode.lower(
+                model, [cache] * 2, batch, lcattn.Dense(), rows, Sampler.stack([Sampling()]), one
+            ),
+        )
+        stats = [program.compile().memory_analysis() for program in lowered]
+        assert all(s.alias_size_in_bytes >= 2 * length * 2 * 64 * 4 for s in stats)
+        return np.array([s.temp_size_in_bytes for s in stats])
+
+    # A copy of one layer's keys would add 112 MiB.
+    assert (temporaries(2**18) < temporaries(2**15) + 2**24).all()
+    scoring = programs.log_probabilities.lower(model, hidden, np.zeros(4096, np.int32)).compile()
+    assert scoring.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 4 / 2
+
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(NORM), f"{NORM} is missing"),
+        (lambda t: t.update({"model.extra": t[NORM]}), "model.extra is unexpected"),
+        (lambda t: t.update({NORM: t[NORM][:7]}), rf"{NORM} has shape \[7\], not \[32\]"),
+        (lambda t: t.update({NORM: t[NORM].astype(np.int8)}), f"{NORM} is I8, and quantized"),
+        (
+            lambda t: t.update({"lm_head.weight": -t["model.embed_tokens.weight"]}),
+            "lm_head.weight differs",
+        ),
+    ],
+)
+def test_wrong_tensors_are_refused_by_name(tmp_path, change, message):
+    path = copy_model("qwen2", tmp_path / "model") / "model.safetensors"
+    tensors = {name: np.array(x) for name, x in safetensors.numpy.load_file(path).items()}
+    change(tensors)
+    safetensors.numpy.save_file(tensors, path)
+    with pytest.raises(ValueError, match=message):
+        load(path.parent)
+
+
+def test_cut_and_missing_files_are_refused(tmp_path):
+    folder = copy_model("qwen3", tmp_path / "model")
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=f"{shard.name} is cut short"):
+        load(folder)
+    shard.unlink()
+    with pytest.raises(ValueError, match=f"has no {shard.name}"):
+        load(folder)
+    with pytest.raises(ValueError, match="neither a folder nor a hub id"):
+        load(tmp_path / "absent")
+
+
+def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    config = json.loads((FIXTURES / "qwen2" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "awq"}})
+    )
+    asked = []
+
+    def download(repo, allow_patterns, **_):
+        asked.extend(allow_patterns)
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with pytest.raises(ValueError, match=r"quantized weights .*awq"):
+        lcattn.LLM("someone/model")
+    assert "config.json" in asked and not any(name.endswith(("safetensors", "*")) for name in asked)
+
+
+def test_another_dtype_is_close_to_the_checkpoints():
+    llm, prompt = load("qwen3", dtype=jnp.float16), expected("qwen3")["prompt"]
+    assert {x.dtype for x in jax.tree.leaves(llm.model)} == {jnp.dtype("float16")}
+    np.testing.assert_allclose(llm.score(prompt), shared_llm("qwen3").score(prompt), atol=0.1)

@@ -1,0 +1,70 @@
+"""SmolLM2's real weights: against Transformers, and through the kernels."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import FIXTURES, ROOT, greedy, load
+
+import lcattn
+from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, Checkpoint
+from lcattn.generation.text import TextStream
+
+
+@pytest.mark.hub
+def test_the_default_model_equals_transformers():
+    llm = lcattn.LLM(dtype="float32", max_model_len=256, backend="xla", progress=False)
+    cases = json.loads((FIXTURES / "smollm2.json").read_text())
+    results = llm.chat([case["messages"] for case in cases], greedy(40))
+    assert [result.finish_reason for result in results] == ["length", "stop"]
+    for case, result in zip(cases, results, strict=True):
+        assert (result.token_ids, result.text) == (case["greedy"], case["text"])
+        np.testing.assert_allclose(llm.score(case["prompt"]), case["log_probabilities"], atol=1e-3)
+
+
+@pytest.mark.hub
+def test_the_real_tokenizer_streams_split_characters_whole():
+    tokenizer, text = Checkpoint.open(DEFAULT_MODEL).tokenizer, " naïve 🦜 日本語."
+    stream = TextStream(tokenizer.decode, tokenizer.encode("A"), [])
+    for token in tokenizer.encode(text):
+        stream.add(token)
+    assert "".join(stream.pieces) == text
+
+
+@pytest.fixture
+def cut_model(tmp_path):
+    if "LCATTN_CUT_MODEL" in os.environ:
+        return Path(os.environ["LCATTN_CUT_MODEL"])
+    script = [sys.executable, ROOT / "scripts" / "cut_model.py", tmp_path / "cut"]
+    subprocess.run(script, check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    return tmp_path / "cut"
+
+
+@pytest.mark.gpu
+def test_real_layers_give_the_same_logits_through_the_kernels(cut_model):
+    prompt = json.loads((cut_model / "prompt.json").read_text())
+    exact = load(cut_model, dtype="float32")
+    llms = {name: load(cut_model, backend=name, prefill_step=512) for name in ("pallas", "xla")}
+    want = np.asarray(exact.model(np.array([prompt]), backend="xla"))
+    errors = {
+        name: np.linalg.norm(llm.model(np.array([prompt]), backend=name) - want)
+        / np.linalg.norm(want)
+        for name, llm in llms.items()
+    }
+    print("relative error of the logits:", errors)
+    assert errors["pallas"] < min(1.5 * errors["xla"], 0.05)
+
+    scores = {
+        name: np.abs(llm.score(prompt) - exact.score(prompt)).mean() for name, llm in llms.items()
+    }
+    assert scores["pallas"] < 1.5 * scores["xla"]
+
+    # Decode repeats bit for bit, and each token is one that float32 ranks at or near the top.
+    runs = [llms["pallas"].generate(prompt[:-40], greedy(40))[0].token_ids for _ in range(5)]
+    assert runs == runs[:1] * 5
+    logits = np.asarray(exact.model(np.array([prompt[:-40] + runs[0]]), backend="xla"))[0, -41:-1]
+    assert ((logits.max(-1) - logits[np.arange(40), runs[0]]) / logits.std(-1)).max() < 0.15
