@@ -1,8 +1,9 @@
 """Long-context attention for JAX on GPUs. The names here and in `lcattn.models` are public."""
 
 from lcattn import models
-from lcattn.attn.api import attention, attention_mask, merge_states
+from lcattn.attn.api import attention, attention_mask
 from lcattn.attn.backends import choose_backend
+from lcattn.attn.merge import merge_states
 from lcattn.attn.pattern_files import PatternSet, load_patterns
 from lcattn.attn.patterns import (
     Adaptive,
@@ -16,8 +17,8 @@ from lcattn.attn.patterns import (
 )
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
-from lcattn.generation.llm import LLM
 from lcattn.generation.params import Result, SamplingParams
+from lcattn.llm import LLM
 
 __version__ = "0.1.0"
 

@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from lcattn.attn.checks import real_number, set_fields, whole_number
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from lcattn.attn.checks import DTYPES, real_number, set_fields, whole_number
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
-from lcattn.models import hf_config
+from lcattn.models import hf_config, own_config
 
-DTYPES = ("bfloat16", "float16", "float32")
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -75,7 +77,21 @@ class ModelConfig:
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Reads the content of a `config.json`. Raises ValueError for anything unsupported."""
-        return cls(**hf_config.translate(config))
+        if config.get("model_type") != own_config.MODEL_TYPE:
+            return cls(**hf_config.translate(config))
+        try:
+            return cls(**own_config.translate(config))
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"the config is not as lcattn wrote it: {error!r}") from None
+
+    def with_dtype(self, dtype: DTypeLike) -> "ModelConfig":
+        """This config in another type; "auto" keeps its own."""
+        if isinstance(dtype, str) and dtype == "auto":
+            return self
+        try:
+            return dataclasses.replace(self, dtype=jnp.dtype(dtype).name)
+        except (TypeError, ValueError):
+            raise ValueError(f"dtype={dtype!r} must be auto, {', '.join(DTYPES)}") from None
 
     @property
     def num_parameters(self) -> int:

@@ -33,6 +33,11 @@ def round_up[N: (int, jax.Array)](n: N, multiple: int) -> N:
     return -(-n // multiple) * multiple
 
 
+def bucket(n: int, smallest: int = 128) -> int:
+    """The power of two that `n` is padded to, so that few shapes are compiled."""
+    return max(smallest, 1 << (n - 1).bit_length())
+
+
 def pad_axis(x: jax.Array, axis: int, size: int, value: float = 0) -> jax.Array:
     """Pads the end of one axis up to `size`."""
     widths = [(0, 0)] * x.ndim

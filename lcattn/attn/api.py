@@ -11,19 +11,18 @@ from jax.typing import ArrayLike
 
 from lcattn.attn import backends, xla
 from lcattn.attn.attend import attend, tile_shape
-from lcattn.attn.checks import real_number
+from lcattn.attn.checks import as_array, check_dtypes, real_number
 from lcattn.attn.mask import plan_mask
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.planner import make_plan
 from lcattn.attn.positions import DualChunk, Positions
 from lcattn.attn.rope import Rope
+from lcattn.attn.spread import Spread, per_shard, spread_of
 from lcattn.attn.step import Step
-from lcattn.pallas_kernels import merge as merge_kernel
 from lcattn.pallas_kernels.plan import PagedKV
 
 type Lengths = ArrayLike | Sequence[int] | None
 
-_DTYPES = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 _MAX_MASK_ENTRIES = 2**32
 
 
@@ -43,6 +42,8 @@ def attention(
     backend: str = "auto",
 ) -> Any:
     """Attention in memory linear in the length. The queries are the last T of the S tokens.
+
+    It works under `jax.jit` and `jax.grad`, and on arrays sharded by head or by sequence.
 
     Args:
         q: [B, T, H, D], in bfloat16, float16 or float32.
@@ -65,7 +66,7 @@ def attention(
     arrays, options = _check(
         q, k, v, pattern, rope, dual_chunk, causal, q_lens, kv_lens, scale, backend
     )
-    return _attention(*arrays, return_lse=bool(return_lse), **options)
+    return _attention(*arrays, None, return_lse=bool(return_lse), **options)
 
 
 def self_attention(
@@ -79,10 +80,17 @@ def self_attention(
     lens: Lengths,
     window: int | None,
     backend: str,
-) -> jax.Array:
-    """`attention` for a model's layer, whose own `window` limits the pattern."""
-    arrays, options = _check(q, k, v, pattern, rope, dual_chunk, True, None, lens, None, backend)
-    return _attention(*arrays, return_lse=False, window=window, **options)
+    heads: jax.Array | None = None,
+    all_heads: int | None = None,
+) -> xla.State:
+    """`attention` for a model's layer, whose own `window` limits the pattern.
+
+    On one device of several, `heads` says which of the layer's `all_heads` query heads are here.
+    """
+    arrays, options = _check(
+        q, k, v, pattern, rope, dual_chunk, True, None, lens, None, backend, all_heads
+    )
+    return _attention(*arrays, heads, return_lse=True, window=window, **options)
 
 
 def attention_mask(
@@ -107,68 +115,41 @@ def attention_mask(
             f"the mask would have {entries:,} entries, and the limit is {_MAX_MASK_ENTRIES:,}; "
             "pass fewer heads or queries"
         )
-    return _attention_mask(*arrays, **options)
+    return _attention_mask(*arrays, None, **options)
 
 
-def merge_states(
-    outs: Sequence[ArrayLike], lses: Sequence[ArrayLike], *, backend: str = "auto"
-) -> tuple[jax.Array, jax.Array]:
-    """Joins attention over disjoint sets of keys into attention over their union.
-
-    Each of `outs` is [..., D] and each of `lses` is [...]. An lse of either infinity marks an empty
-    state, whose out is ignored. If all are empty the result is `(0, -inf)`.
-    """
-    if len(outs) != len(lses) or len(outs) == 0:
-        raise ValueError(f"got {len(outs)} outs and {len(lses)} lses; give one or more pairs")
-    arrays, logs = list(map(_array, outs)), list(map(_array, lses))
-    _check_dtypes({f"outs[{n}]": out for n, out in enumerate(arrays)})
-    shape = arrays[0].shape
-    for n, (out, lse) in enumerate(zip(arrays, logs, strict=True)):
-        if not shape or out.shape != shape or lse.shape != shape[:-1]:
-            raise ValueError(
-                f"state {n} has out {list(out.shape)} and lse {list(lse.shape)}; every out must be "
-                f"{list(shape)} like the first, and every lse that without its last axis"
-            )
-    return _merge(arrays, logs, backend=_choose(backend, arrays))
-
-
-@functools.partial(jax.jit, static_argnames="backend")
-def _merge(outs: list[jax.Array], lses: list[jax.Array], backend: str) -> xla.State:
-    shape, dtype = outs[0].shape, outs[0].dtype
-    lses = [lse.astype(jnp.float32) for lse in lses]
-    if backend == "pallas" and outs[0].size:
-        rows = [out.reshape(-1, shape[-1]) for out in outs]
-        out, lse = merge_kernel.merge(rows, [lse.ravel() for lse in lses])
-        return out.reshape(shape), lse.reshape(shape[:-1])
-    out, lse = xla.merge(jnp.stack(outs), jnp.stack(lses))
-    return out.astype(dtype), lse
-
-
-_OPTIONS = ("rope", "dual_chunk", "causal", "scale", "backend", "window")
+_OPTIONS = ("rope", "dual_chunk", "causal", "scale", "backend", "window", "spread")
 
 
 @functools.partial(jax.jit, static_argnames=(*_OPTIONS, "return_lse"))
 def _attention(
-    q: jax.Array, *arrays: Any, pattern: Pattern, return_lse: bool, **options: Any
+    q: jax.Array, *arrays: Any, return_lse: bool, pattern: Pattern, spread: Spread | None, **options: Any
 ) -> Any:
+    def local(*arrays: Any) -> xla.State:
+        return attend(_make_step(*arrays[:-1], **options), arrays[-1])[:2]
+
     if q.size == 0:
         out, lse = q, jnp.zeros(q.shape[:-1], jnp.float32)
     else:
-        out, lse, _ = attend(_make_step(q, *arrays, **options), pattern)
+        out, lse = per_shard(spread, local, (q, *arrays), pattern)
     return (out, lse) if return_lse else out
 
 
 @functools.partial(jax.jit, static_argnames=_OPTIONS)
 def _attention_mask(
-    q: jax.Array, k: jax.Array, *arrays: Any, pattern: Pattern, **options: Any
+    q: jax.Array, k: jax.Array, *arrays: Any, pattern: Pattern, spread: Spread | None, **options: Any
 ) -> jax.Array:
-    mask = jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
-    if mask.size:
-        step = _make_step(q, k, *arrays, **options)
-        for selection in pattern.select(step):
+    def local(q: jax.Array, *arrays: Any) -> jax.Array:
+        step = _make_step(q, *arrays[:-1], **options)
+        mask = jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
+        for selection in arrays[-1].select(step):
             _, plan = make_plan(step, selection, *tile_shape(step, selection))
             mask |= plan_mask(plan, selection.column_keys, q.shape[1], k.shape[1])
-    return mask
+        return mask.swapaxes(1, 2)
+
+    if q.size == 0 or k.size == 0:
+        return jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
+    return per_shard(spread, local, (q, k, *arrays), pattern).swapaxes(1, 2)
 
 
 def _make_step(
@@ -177,6 +158,7 @@ def _make_step(
     v: jax.Array,
     q_lens: jax.Array | None,
     kv_lens: jax.Array | None,
+    heads: jax.Array | None,
     *,
     rope: Rope | None,
     dual_chunk: DualChunk | None,
@@ -201,6 +183,7 @@ def _make_step(
         q_lens=q_lens,
         kv=PagedKV.from_dense(k, v, kv_lens),
         positions=positions,
+        heads=heads,
         scale=scale,
         backend=backend,
         causal=causal,
@@ -221,10 +204,11 @@ def _check(
     kv_lens: Lengths,
     scale: float | None,
     backend: str,
+    all_heads: int | None = None,
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Returns the array and keyword arguments of the jitted functions above."""
-    q, k, v = _array(q), _array(k), _array(v)
-    _check_dtypes({"q": q, "k": k, "v": v})
+    q, k, v = as_array(q), as_array(k), as_array(v)
+    check_dtypes({"q": q, "k": k, "v": v})
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
         raise ValueError(
             f"got q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; "
@@ -247,7 +231,7 @@ def _check(
             raise ValueError(
                 f"{name}={value!r} must be None or an object like lcattn.{example}(...)"
             )
-    pattern.check_shape(q_len, num_q_heads)
+    pattern.check_shape(q_len, all_heads or num_q_heads)
     if pattern.causal_only and not causal:
         raise ValueError(f"{pattern} needs causal=True; only Dense and Blocks work without it")
     if dual_chunk is not None and (rope is None or not causal):
@@ -265,19 +249,9 @@ def _check(
         "dual_chunk": dual_chunk,
         "causal": bool(causal),
         "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
-        "backend": _choose(backend, [q, k, v]),
+        "backend": backends.for_arrays(backend, [q, k, v]),
+        "spread": spread_of(q),
     }
-
-
-def _array(x: ArrayLike) -> jax.Array:
-    return x if isinstance(x, jax.Array) else jax.device_put(np.asarray(x))
-
-
-def _check_dtypes(arrays: dict[str, jax.Array]) -> None:
-    dtypes = {x.dtype for x in arrays.values()}
-    if len(dtypes) > 1 or dtypes.pop() not in _DTYPES:
-        found = ", ".join(f"{name} is {x.dtype}" for name, x in arrays.items())
-        raise ValueError(f"{found}; cast them all to one of bfloat16, float16 and float32")
 
 
 def _lengths(name: str, lens: Lengths, batch: int, limit: int) -> Any:
@@ -293,11 +267,3 @@ def _lengths(name: str, lens: Lengths, batch: int, limit: int) -> Any:
             f"{name}={array.tolist()} must lie between 0 and the padded length, {limit}"
         )
     return array
-
-
-def _choose(backend: str, arrays: list[jax.Array]) -> str:
-    traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
-    device = backends.default_device() if traced else next(iter(arrays[0].devices()))
-    choice = backends.resolve(backend, arrays[0].dtype, arrays[0].shape[-1], device, traced=traced)
-    backends.warn_if_slow(backend, choice, device)
-    return choice.name

@@ -1,18 +1,19 @@
 """Runs one attention step: select, plan, walk."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from lcattn.attn import xla
 from lcattn.attn.backends import default_device
+from lcattn.attn.gradients import differentiable
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.planner import Selection, make_plan, split_keys, visited_keys
 from lcattn.attn.step import Step
 from lcattn.pallas_kernels import attention as kernels
 from lcattn.pallas_kernels.hopper import ROWS
-from lcattn.pallas_kernels.plan import round_up
+from lcattn.pallas_kernels.plan import PagedKV, TilePlan, round_up
 
 _MULTIPROCESSORS = 132  # H100 SXM and H200
 
@@ -26,10 +27,10 @@ class Attended(NamedTuple):
 def attend(step: Step, pattern: Pattern) -> Attended:
     """Attends with `pattern`. One that mixes kinds of heads takes a walk for each kind."""
     first, *others = pattern.select(step)
-    result = _walk(step, first)
+    result = walk(step, first)
     for selection in others:
         assert selection.heads is not None
-        mine, new = selection.heads, _walk(step, selection)
+        mine, new = selection.heads, walk(step, selection)
         result = Attended(
             jnp.where(mine[:, None], new.out, result.out),
             jnp.where(mine, new.lse, result.lse),
@@ -54,23 +55,38 @@ def _is_decode(step: Step, selection: Selection) -> bool:
     return q_len == 1 and not per_head and num_q_heads // step.kv.k.shape[1] <= ROWS
 
 
-def _num_splits(step: Step, block_kv: int) -> int:
-    """Enough walks for every multiprocessor to stream keys."""
+def backend_of(step: Step) -> Any:
+    """The module with `prefill` and `decode`."""
+    return kernels if step.backend == "pallas" else xla
+
+
+def multiprocessors(step: Step) -> int:
+    """The walks that the device runs side by side; a CPU gains nothing from splitting one."""
     device = default_device()
     if step.backend == "xla" and device.platform == "cpu":
-        return 1
-    # One sequence fills the card exactly once. A batch gets shorter walks, in several waves, so that
-    # a long sequence among short ones is still spread out.
-    batch, multiprocessors = step.q.shape[0], getattr(device, "core_count", _MULTIPROCESSORS)
-    wanted = min(batch, 4) * multiprocessors // (batch * step.kv.k.shape[1])
+        return 0
+    return getattr(device, "core_count", _MULTIPROCESSORS)
+
+
+def _num_splits(step: Step, block_kv: int) -> int:
+    """Enough walks for every multiprocessor to stream keys."""
+    # One sequence fills the card exactly once. A batch gets shorter walks, in several waves, so
+    # that a long sequence among short ones is still spread out.
+    batch = step.q.shape[0]
+    wanted = min(batch, 4) * multiprocessors(step) // (batch * step.kv.k.shape[1])
     return max(1, min(wanted, step.kv.capacity // block_kv))
 
 
-def _walk(step: Step, selection: Selection) -> Attended:
-    backend = kernels if step.backend == "pallas" else xla
+def walk(step: Step, selection: Selection) -> Attended:
+    """Plans one selection and attends it."""
     q, plan = make_plan(step, selection, *tile_shape(step, selection))
     pairs = jnp.broadcast_to(visited_keys(step, plan), (q.shape[1], q.shape[3], 2))
-    if not _is_decode(step, selection):
-        return Attended(*backend.prefill(q, step.kv, plan, step.scale), pairs)
-    plan = split_keys(plan, _num_splits(step, plan.block_kv))
-    return Attended(*backend.decode(q, step.kv, plan, step.scale), pairs)
+    backend, scale = backend_of(step), step.scale
+    num_splits = _num_splits(step, plan.block_kv) if _is_decode(step, selection) else 0
+
+    def forward(q: jax.Array, kv: PagedKV, plan: TilePlan) -> xla.State:
+        if num_splits:
+            return backend.decode(q, kv, split_keys(plan, num_splits), scale)
+        return backend.prefill(q, kv, plan, scale)
+
+    return Attended(*differentiable(forward, q, step.kv, plan, scale), pairs)

@@ -1,6 +1,7 @@
 """Chooses between the Pallas kernels and XLA."""
 
 import warnings
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -52,6 +53,15 @@ def resolve(
     if backend == "pallas":
         raise NotImplementedError(f"backend='pallas': {obstacle}; use backend='xla' or 'auto'")
     return BackendChoice("xla", obstacle)
+
+
+def for_arrays(backend: str, arrays: Sequence[jax.Array]) -> str:
+    """The back end for the device, type and head size of `arrays`."""
+    traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+    device = default_device() if traced else next(iter(arrays[0].devices()))
+    choice = resolve(backend, arrays[0].dtype, arrays[0].shape[-1], device, traced=traced)
+    warn_if_slow(backend, choice, device)
+    return choice.name
 
 
 def warn_if_slow(backend: str, choice: BackendChoice, device: jax.Device) -> None:

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from lcattn.attn.attend import Attended, attend
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.positions import DualChunk, Positions
 from lcattn.attn.rope import Rope
+from lcattn.attn.shared_prefix import SharedPrefixes, attend_shared
 from lcattn.attn.step import Step
 from lcattn.pallas_kernels.plan import PagedKV, static
 
@@ -24,8 +26,10 @@ class LayerCache(NamedTuple):
     v: jax.Array
 
     @classmethod
-    def zeros(cls, slots: int, num_kv_heads: int, head_dim: int, dtype: DTypeLike) -> "LayerCache":
-        return cls(*(jnp.zeros((slots, num_kv_heads, head_dim), dtype) for _ in cls._fields))
+    def zeros(
+        cls, shape: tuple[int, int, int], dtype: DTypeLike, sharding: Sharding | None = None
+    ) -> "LayerCache":
+        return cls(*(jnp.zeros(shape, dtype, device=sharding) for _ in cls._fields))
 
 
 @jax.tree_util.register_dataclass
@@ -37,6 +41,7 @@ class Batch:
     q_lens: jax.Array  # [B]: the real tokens of this step; 0 for an idle row
     kv_lens: jax.Array  # [B]: each sequence's length, this step included
     prompt_lens: jax.Array  # [B]
+    shared: SharedPrefixes | None = None  # only for dense decode
     backend: str = static()
     dual_chunk: DualChunk | None = static(default=None)
     page_size: int = static(default=PAGE_SIZE)
@@ -53,6 +58,7 @@ def attend_cached(
     *,
     rope: Rope,
     window: int | None,
+    heads: jax.Array | None = None,
 ) -> tuple[Attended, LayerCache]:
     """Appends un-rotated k and v [B, T, K, D] to the cache, and attends q [B, T, H, D] over it."""
     positions = Positions(rope=rope, dual_chunk=batch.dual_chunk, prompt_lens=batch.prompt_lens)
@@ -68,6 +74,7 @@ def attend_cached(
         q_lens=batch.q_lens,
         kv=kv,
         positions=positions,
+        heads=heads,
         scale=q.shape[-1] ** -0.5,
         backend=batch.backend,
         window=window,
@@ -82,4 +89,6 @@ def attend_cached(
         cache.v.at[slots].set(v, mode="drop"),
     )
     step = dataclasses.replace(step, kv=dataclasses.replace(kv, k=cache.k, v=cache.v))
+    if batch.shared is not None and window is None:
+        return attend_shared(step, batch.shared), cache
     return attend(step, pattern), cache

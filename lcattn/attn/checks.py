@@ -1,12 +1,17 @@
-"""Checks on settings, with messages that give the value and the rule."""
+"""Checks on settings and arrays, with messages that give the value and the rule."""
 
 import math
 import numbers
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from lcattn.pallas_kernels.plan import UNBOUNDED
+
+DTYPES = ("bfloat16", "float16", "float32")
 
 
 def whole_number(name: str, value: Any, minimum: int, maximum: int = UNBOUNDED - 1) -> int:
@@ -26,12 +31,24 @@ def real_number(
     if getattr(value, "shape", None) == () and np.asarray(value).dtype != bool:
         value = float(value)
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if is_number and math.isfinite(value) and value <= at_most:
-        if value >= 0 if above is None else value > above:
-            return float(value)
+    in_range = is_number and value <= at_most and (value >= 0 if above is None else value > above)
+    if in_range and value < 1e38:  # Settings reach the device as float32.
+        return float(value)
     rule = "0 or more" if above is None else f"above {above:g}"
     rule += f" and at most {at_most:g}" if at_most < math.inf else ""
     raise ValueError(f"{name}={value!r} must be a finite number, {rule}")
+
+
+def as_array(x: ArrayLike) -> jax.Array:
+    """Unlike `jnp.asarray`, compiles nothing."""
+    return x if isinstance(x, jax.Array) else jax.device_put(np.asarray(x))
+
+
+def check_dtypes(arrays: dict[str, jax.Array]) -> None:
+    dtypes = {x.dtype for x in arrays.values()}
+    if len(dtypes) > 1 or jnp.dtype(dtypes.pop()).name not in DTYPES:
+        found = ", ".join(f"{name} is {x.dtype}" for name, x in arrays.items())
+        raise ValueError(f"{found}; cast them all to one of bfloat16, float16 and float32")
 
 
 def set_fields(frozen: object, **fields: Any) -> None:

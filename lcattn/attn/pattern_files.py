@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from lcattn.attn import blocks, lines
@@ -17,7 +16,7 @@ from lcattn.attn.patterns import ArrayPattern, a_shape, check_heads
 from lcattn.attn.planner import Selection
 from lcattn.attn.step import Step
 
-_VERTICAL_SLASH, _A_SHAPE, _BLOCK_SPARSE = _KINDS = (
+VERTICAL_SLASH, _A_SHAPE, _BLOCK_SPARSE = _KINDS = (
     "vertical_and_slash",
     "stream_llm",
     "block_sparse",
@@ -51,9 +50,9 @@ class LayerPattern(ArrayPattern):
         check_heads("the pattern file", len(self.kinds), num_q_heads)
 
     def select(self, step: Step) -> list[Selection]:
-        firsts, seconds, kinds = map(jnp.asarray, (self.firsts, self.seconds, self.kinds))
+        firsts, seconds, kinds = map(step.per_head, (self.firsts, self.seconds, self.kinds))
         select = {
-            _VERTICAL_SLASH: lambda: lines.estimate(step, firsts, seconds, self.max_verticals),
+            VERTICAL_SLASH: lambda: lines.estimate(step, firsts, seconds, self.max_verticals),
             _A_SHAPE: lambda: a_shape(firsts[:, None], seconds[:, None]),
             _BLOCK_SPARSE: lambda: blocks.estimate_top_k(step, _TOP_K, _BLOCK_SIZE),
         }
@@ -77,7 +76,8 @@ class PatternSet:
         self._layers = [_parse_layer(f"{name}, layer {n}", x) for n, x in enumerate(layers)]
         # One bound for all layers, so that they share a compiled program.
         heads = [head for layer in self._layers for head in layer]
-        self.max_verticals = max((h.first for h in heads if h.kind == _VERTICAL_SLASH), default=0)
+        self.max_verticals = max((h.first for h in heads if h.kind == VERTICAL_SLASH), default=0)
+        self.looks_ahead = any(head.kind == VERTICAL_SLASH for head in heads)
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -103,8 +103,10 @@ class PatternSet:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that both `load_patterns` and MInference read."""
-        layers = [{str(n): list(head) for n, head in enumerate(layer)} for layer in self._layers]
-        Path(path).expanduser().write_text(json.dumps(layers) + "\n", encoding="utf-8")
+        Path(path).expanduser().write_text(self._json() + "\n", encoding="utf-8")
+
+    def _json(self) -> str:
+        return json.dumps([dict(enumerate(layer)) for layer in self._layers])
 
 
 def load_patterns(path: str | os.PathLike[str]) -> PatternSet:
@@ -115,7 +117,7 @@ def load_patterns(path: str | os.PathLike[str]) -> PatternSet:
 def _parse_layer(where: str, layer: Any) -> list[HeadPattern]:
     if not isinstance(layer, dict) or not layer:
         raise ValueError(
-            f'{where} must be an object like {{"0": ["{_VERTICAL_SLASH}", 1000, ...]}}'
+            f'{where} must be an object like {{"0": ["{VERTICAL_SLASH}", 1000, ...]}}'
         )
     if missing := [n for n in range(len(layer)) if str(n) not in layer]:
         raise ValueError(f'{where} has no head "{missing[0]}"; number the heads from 0 with no gap')

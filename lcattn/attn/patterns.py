@@ -21,8 +21,8 @@ class Pattern(abc.ABC):
     """The base of all patterns."""
 
     causal_only: ClassVar[bool] = True
-    prefill_only: ClassVar[bool] = True
-    """Whether a model returns to dense attention for the tokens that it generates."""
+    looks_ahead: ClassVar[bool] = False
+    """Whether the keys of a query depend on the last queries of its step."""
 
     @abc.abstractmethod
     def select(self, step: Step) -> list[Selection]:
@@ -41,7 +41,6 @@ class Dense(Pattern):
     """Every key."""
 
     causal_only = False
-    prefill_only = False
 
     def select(self, step: Step) -> list[Selection]:
         return [Selection(bands=(Band(),))]
@@ -58,7 +57,6 @@ class SlidingWindow(Pattern):
 
     window: int
     sinks: int = 0
-    prefill_only = False
 
     def __post_init__(self) -> None:
         window = whole_number("window", self.window, 1)
@@ -103,6 +101,7 @@ class VerticalSlash(Pattern):
 
     verticals: int | Sequence[int] = 1000
     slashes: int | Sequence[int] = 6096
+    looks_ahead = True
 
     def __post_init__(self) -> None:
         for name in ("verticals", "slashes"):
@@ -119,7 +118,7 @@ class VerticalSlash(Pattern):
                 check_heads(f"VerticalSlash's {name}", len(budget), num_q_heads)
 
     def select(self, step: Step) -> list[Selection]:
-        verticals, slashes = (jnp.asarray(n, jnp.int32) for n in (self.verticals, self.slashes))
+        verticals, slashes = step.per_head(self.verticals), step.per_head(self.slashes)
         return [lines.estimate(step, verticals, slashes, int(np.max(self.verticals)))]
 
 
@@ -205,7 +204,7 @@ class Lines(ArrayPattern):
         check_heads("Lines' offsets", len(self.offsets), num_q_heads)
 
     def select(self, step: Step) -> list[Selection]:
-        return [lines.given(step, self.columns, self.offsets)]
+        return [lines.given(step, step.per_head(self.columns), step.per_head(self.offsets))]
 
 
 class Blocks(ArrayPattern):
@@ -230,7 +229,7 @@ class Blocks(ArrayPattern):
             )
 
     def select(self, step: Step) -> list[Selection]:
-        return [blocks.given(step, self.indices, self.block_size)]
+        return [blocks.given(step, step.per_head(self.indices), self.block_size)]
 
 
 def check_heads(what: str, found: int, num_q_heads: int) -> None:

@@ -18,11 +18,12 @@ from lcattn.pallas_kernels.plan import (
 
 
 class Band(NamedTuple):
-    """The keys `j < key_limit` at a distance `i - j` in `[nearest, farthest)` from query `i`.
+    """The keys `j` in `[first_key, key_limit)` at a distance `i - j` in `[nearest, farthest)`.
 
-    A bound is an int, or one per head as [H, 1].
+    A bound is an int, one per head as [H, 1], or one per sequence as [B, 1, 1].
     """
 
+    first_key: int | jax.Array = 0
     key_limit: int | jax.Array = UNBOUNDED
     nearest: int | jax.Array = 0
     farthest: int | jax.Array = UNBOUNDED
@@ -136,7 +137,7 @@ def _bounds(step: Step, band: Band, part: _Part, rotation: int, block_q: int) ->
     limits = (band_hi + q_hi - q_lo - 1, part.hi, band.key_limit, step.kv.lens[:, None, None])
     return Segment.read(lambda _: jnp.int32(0))._replace(
         rotation=jnp.int32(rotation),
-        key_lo=jnp.maximum(jnp.maximum(band_lo, part.lo), 0),
+        key_lo=jnp.maximum(jnp.maximum(band_lo, part.lo), band.first_key),
         key_hi=functools.reduce(jnp.minimum, limits, jnp.where(q_lo < q_hi, UNBOUNDED, 0)),
         band_lo=band_lo,
         band_hi=band_hi,

@@ -14,6 +14,7 @@ from lcattn.pallas_kernels.probes import Probes
 def line_scores(step: Step) -> tuple[jax.Array, jax.Array]:
     """The last 64 queries' attention, summed by key and by offset: two arrays [B, H, keys]."""
     backend = kernels if step.backend == "pallas" else xla_probes
+    step = jax.lax.stop_gradient(step)
     probes = _make(step, step.q_lens[:, None] - ROWS + jnp.arange(ROWS))
     lse = _finite(jax.nn.logsumexp(backend.block_lse(probes, step.kv), axis=2))
     columns, diagonals = backend.line_sums(probes, step.kv, lse)
@@ -27,6 +28,7 @@ def block_mass(step: Step, rows: jax.Array, group: int) -> jax.Array:
     Returns [B, H, n / group, key blocks].
     """
     backend = kernels if step.backend == "pallas" else xla_probes
+    step = jax.lax.stop_gradient(step)
     probes = _make(step, pad_axis(rows, 1, round_up(rows.shape[1], ROWS), -1))
     lse = backend.block_lse(probes, step.kv)[..., : rows.shape[1]]
     mass = jnp.exp(lse - _finite(jax.nn.logsumexp(lse, axis=2, keepdims=True)))

@@ -1,9 +1,11 @@
 """One attention call, as the patterns and the planner see it."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from lcattn.attn.positions import Positions
 from lcattn.pallas_kernels.plan import PagedKV, static
@@ -18,6 +20,7 @@ class Step:
     q_lens: jax.Array  # [B]
     kv: PagedKV  # rotated
     positions: Positions
+    heads: jax.Array | None = None  # [H]: the global numbers of one device's query heads
     scale: float = static()
     backend: str = static()
     causal: bool = static(default=True)
@@ -33,6 +36,11 @@ class Step:
     def q_index(self) -> jax.Array:
         """The token index of every query, [B, T]."""
         return self.offsets[:, None] + jnp.arange(self.q.shape[1], dtype=jnp.int32)
+
+    def per_head(self, x: ArrayLike | Sequence[int]) -> jax.Array:
+        """This device's entries of a setting that is a scalar, or has a row for each query head."""
+        x = jnp.asarray(x)
+        return x if self.heads is None or x.ndim == 0 else x[self.heads]
 
     def tile_ranges(self, block_q: int) -> tuple[jax.Array, jax.Array]:
         """The token indices that each query tile holds, as two arrays [B, query tiles]."""

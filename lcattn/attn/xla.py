@@ -8,16 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.pallas_kernels.plan import (
-    NO_SCORE,
-    WORD_BITS,
-    PagedKV,
-    Segment,
-    TilePlan,
-    pad_axis,
-    round_up,
-    shared_index,
-)
+from lcattn.attn.xla_walk import QueryTile, Tile
+from lcattn.pallas_kernels.plan import NO_SCORE, PagedKV, TilePlan, pad_axis, round_up
 
 type State = tuple[jax.Array, jax.Array]
 type _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # peak, total and weighted values
@@ -60,12 +52,10 @@ def merge(outs: jax.Array, lses: jax.Array) -> State:
     """Merges states stacked on the first axis into one, in float32."""
     empty = jnp.isinf(lses)
     lses = jnp.where(empty, -jnp.inf, lses)
-    peak = jnp.where(empty.all(0), 0, lses.max(0))
+    peak = lax.stop_gradient(jnp.where(empty.all(0), 0, lses.max(0)))
     weights = jnp.exp(lses - peak)
-    weighted = (jnp.where(empty[..., None], 0, outs).astype(jnp.float32) * weights[..., None]).sum(
-        0
-    )
-    return _finish((peak, weights.sum(0), weighted))
+    outs = jnp.where(empty[..., None], 0, outs).astype(jnp.float32)
+    return _finish((peak, weights.sum(0), (outs * weights[..., None]).sum(0)))
 
 
 def _finish(state: _Softmax) -> State:
@@ -93,8 +83,8 @@ def _walk_all(
     grid, num_q_heads = plan.segments.shape[:3], q.shape[3]
 
     def walk(item: jax.Array) -> State:
-        row, head, q_tile = jnp.unravel_index(item, grid)
-        out, lse = _walk(q, kv, plan, scale, (row, head, q_tile), q_tile * q_stride)
+        here = jnp.unravel_index(item, grid)
+        out, lse = _attend(QueryTile(q, kv, plan, here, here[2] * q_stride), scale)
         return out.astype(dtype), lse
 
     def arrange(x: jax.Array) -> jax.Array:
@@ -106,62 +96,17 @@ def _walk_all(
     return arrange(out), arrange(lse)
 
 
-def _walk(
-    q: jax.Array,
-    kv: PagedKV,
-    plan: TilePlan,
-    scale: float,
-    here: tuple[jax.Array, jax.Array, jax.Array],
-    q_start: jax.Array,
-) -> State:
-    """Walks one query tile of one head, or of all. Returns out [block_q, heads, D] and its lse."""
-    row, head, _ = here
-    block_q, block_kv = plan.block_q, plan.block_kv
-    num_q_heads, head_dim = q.shape[3:]
-    shared = plan.segments.shape[1] == 1
-    heads, kv_heads = (num_q_heads, kv.k.shape[1]) if shared else (1, 1)
-    kv_head = head // (num_q_heads // kv.k.shape[1])
-    # The query heads of one KV head are stacked into the rows of one product.
-    rows = jnp.tile(jnp.arange(block_q, dtype=jnp.int32), heads // kv_heads)
-    within = jnp.arange(block_kv, dtype=jnp.int32)
+def _attend(walk: QueryTile, scale: float) -> State:
+    """Returns out [block_q, heads, D] and its lse."""
 
-    def visit_segment(n: jax.Array, state: _Softmax) -> _Softmax:
-        segment = Segment.unpack(plan.segments[*here, n])
-        corner = (segment.rotation, row, q_start, head, jnp.int32(0))
-        tile = lax.dynamic_slice(q, corner, (1, 1, block_q, heads, head_dim))
-        tile = tile[0, 0].swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
-        lo, hi = segment.row_bounds(rows[:, None])
-
-        def visit(state: _Softmax, k: jax.Array, v: jax.Array, mask: jax.Array) -> _Softmax:
-            scores = einsum("ktd,skd->kts", tile, k) * scale
-            return _fold_in(state, jnp.where(mask, scores, -jnp.inf), v)
-
-        def visit_keys(n: jax.Array, state: _Softmax) -> _Softmax:
-            start = n * block_kv
-            if plan.starts is not None:
-                start = plan.starts[*shared_index(plan.starts, *here), n]
-            keys = segment.base + start + within
-            # Masked keys are read from a valid slot, since a stale NaN would survive a zero weight.
-            slots = kv.slots(row, jnp.clip(keys, segment.key_lo, segment.key_hi - 1))
-            k, v = (x[slots] if shared else x[slots, kv_head][:, None] for x in (kv.k, kv.v))
-            return visit(state, k, v, (keys >= lo) & (keys < hi))
-
-        def visit_columns(n: jax.Array, state: _Softmax) -> _Softmax:
-            assert plan.columns is not None
-            columns = n * block_kv + within
-            k, v = (x[row, head, columns][:, None] for x in (plan.columns.k, plan.columns.v))
-            kept = plan.columns.keep[*here, columns // WORD_BITS] >> (columns % WORD_BITS) & 1
-            in_range = (columns >= segment.column_lo) & (columns < segment.column_hi)
-            return visit(state, k, v, (kept == 1) & in_range)
-
-        state = lax.fori_loop(segment.first, segment.last, visit_keys, state)
-        if plan.columns is not None:
-            state = lax.fori_loop(*segment.column_tiles(block_kv), visit_columns, state)
-        return state
+    def visit(state: _Softmax, tile: Tile) -> _Softmax:
+        scores = einsum("ktd,skd->kts", tile.q, tile.k) * scale
+        return _fold_in(state, jnp.where(tile.mask, scores, -jnp.inf), tile.v)
 
     full = functools.partial(jnp.full, dtype=jnp.float32)
-    shape = (kv_heads, len(rows))
-    state = (full(shape, NO_SCORE), full(shape, 0), full((*shape, head_dim), 0))
-    peak, total, weighted = lax.fori_loop(0, plan.segments.shape[3], visit_segment, state)
-    out, lse = _finish((peak, jnp.where(q_start + rows < plan.q_lens[row], total, 0), weighted))
-    return out.reshape(heads, block_q, head_dim).swapaxes(0, 1), lse.reshape(heads, block_q).T
+    shape = (walk.kv_heads, len(walk.rows))
+    state = (full(shape, NO_SCORE), full(shape, 0), full((*shape, walk.q.shape[-1]), 0))
+    peak, total, weighted = walk.run(state, visit)
+    real = walk.q_start + walk.rows < walk.plan.q_lens[walk.here[0]]
+    out, lse = _finish((peak, jnp.where(real, total, 0), weighted))
+    return walk.by_token(out), walk.by_token(lse)

@@ -1,7 +1,9 @@
-"""A Hugging Face checkpoint in a folder or on the hub. Opening one fetches no weights."""
+"""A checkpoint in a folder or on the hub. Opening one fetches no weights."""
 
 import dataclasses
 import functools
+import hashlib
+import json
 import os
 import re
 from pathlib import Path
@@ -12,14 +14,19 @@ from tqdm.auto import tqdm
 
 from lcattn.attn.files import read_json
 from lcattn.attn.pattern_files import PatternSet, load_patterns
+from lcattn.checkpoints import orbax_folder, safetensors_files
+from lcattn.checkpoints.orbax_folder import Manifest
+from lcattn.checkpoints.tensors import Read
 from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.models import own_config
 from lcattn.models.config import ModelConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PATTERNS = "sparse_attention_config.json"
-_SMALL_FILES = ["config.json", "generation_config.json", _INDEX, _PATTERNS, *Tokenizer.FILES]
+_COMPANIONS = ("config.json", "generation_config.json", _PATTERNS, *Tokenizer.FILES)
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Checkpoint:
     folder: Path
     on_hub: bool
     config: ModelConfig
+    manifest: Manifest | None  # only for a folder that lcattn wrote
 
     @classmethod
     def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
@@ -41,11 +49,12 @@ class Checkpoint:
                 raise ValueError(
                     f"model {name!r} is neither a folder nor a hub id like {DEFAULT_MODEL}"
                 )
-            folder = _download(name, _SMALL_FILES, progress=False)
+            folder = _download(name, [*_COMPANIONS, _INDEX, orbax_folder.MANIFEST], progress=False)
+        manifest = Manifest.find(folder)
         path = folder / "config.json"
         fields = read_json(path)
         try:
-            return cls(name, folder, on_hub, ModelConfig.from_dict(fields))
+            return cls(name, folder, on_hub, ModelConfig.from_dict(fields), manifest)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
 
@@ -84,6 +93,35 @@ class Checkpoint:
             ids.update(token for token in named if token >= 0)
         return tuple(sorted(ids))
 
+    def reader(self, progress: bool) -> Read:
+        """Fetches the weights if need be, checks them against the config, and opens them."""
+        if self.manifest is None:
+            return safetensors_files.reader(self.weight_files(progress), self.config)
+        if self.on_hub:
+            files = [f"{orbax_folder.WEIGHTS}/*"]
+            _download(self.name, files, progress=progress, revision=self.folder.name)
+        return self.manifest.reader(self.config)
+
+    def companions(self) -> dict[str, bytes]:
+        """The content of the config, tokenizer and pattern files."""
+        paths = (self.folder / name for name in _COMPANIONS)
+        return {path.name: path.read_bytes() for path in paths if path.exists()}
+
+    def fingerprint(self) -> str:
+        """Tells one model from another wherever it lies, from a sample of its weights."""
+        digest = hashlib.sha256(b"".join(self.companions().values()))
+        if self.manifest is not None:
+            digest.update(repr(sorted(self.manifest.checksums.items())).encode())
+        elif self.on_hub:
+            digest.update(self.folder.name.encode())
+        else:
+            for path in sorted(self.folder.glob("*.safetensors")):
+                with path.open("rb") as file:
+                    for n in range(_SAMPLES):
+                        file.seek(path.stat().st_size * n // _SAMPLES)
+                        digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()[:16]
+
     def weight_files(self, progress: bool) -> list[Path]:
         """The safetensors files, downloaded if need be."""
         names = [_WEIGHTS]
@@ -103,6 +141,18 @@ class Checkpoint:
                     "it again, or convert other formats with Transformers' save_pretrained"
                 )
         return [self.folder / name for name in names]
+
+
+def companions(
+    checkpoint: Checkpoint | None, config: ModelConfig, patterns: PatternSet | None
+) -> dict[str, bytes]:
+    """The files to save beside the weights of `config`, with `patterns` for the checkpoint's."""
+    files, fields = {}, own_config.describe(config)
+    if checkpoint is not None:
+        files, fields = checkpoint.companions(), read_json(checkpoint.folder / "config.json")
+        fields.pop("torch_dtype", None)
+    files["config.json"] = json.dumps(fields | {"dtype": config.dtype}, indent=2).encode()
+    return files | ({} if patterns is None else {_PATTERNS: patterns._json().encode()})
 
 
 class _NoBar(tqdm):

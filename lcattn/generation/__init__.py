@@ -1,1 +1,1 @@
-"""From prompts to text: sampling, paging, the engine, and `LLM` in front of them. Internal."""
+"""From prompts to text: sampling, paging, the engine, and the runner in front. Internal."""

@@ -1,7 +1,6 @@
 """What a request asks for, and what it gets."""
 
 import dataclasses
-import secrets
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -39,7 +38,7 @@ class SamplingParams:
         top_p: keeps the fewest likeliest tokens whose probabilities reach this, after `top_k`.
         top_k: keeps this many likeliest tokens; 0 keeps all.
         repetition_penalty: above 1, makes tokens of the prompt and the answer less likely.
-        seed: fixes the random draws; fresh ones by default.
+        seed: fixes the random draws; fresh ones by default, unless the model is deterministic.
         stop: strings that end the answer. They are not part of its text.
     """
 
@@ -75,15 +74,17 @@ class Result:
         token_ids: the generated tokens, up to the one that ended the answer.
         finish_reason: "stop" for an end-of-text token or a stop string, or "length".
         prompt_tokens: the length of the prompt.
+        cached_tokens: how many of them were taken from the cache, and not computed.
         pattern: the attention pattern that the prompt ran with.
         backend: "pallas" or "xla".
-        density: the share of dense causal attention's tiles that the prefill computed.
+        density: the share of dense causal attention's tiles that were computed for the prompt.
     """
 
     text: str | None
     token_ids: list[int]
     finish_reason: str
     prompt_tokens: int
+    cached_tokens: int
     pattern: str
     backend: str
     density: float
@@ -123,12 +124,10 @@ class Sampling:
             raise ValueError(f"generation_config.json: {error}") from None
         return cls(temperature=1.0)._under(params)
 
-    def for_request(self, params: SamplingParams, room: int) -> "Sampling":
-        """These defaults under a request's own fields. A default length shrinks to the `room` left."""
+    def for_request(self, params: SamplingParams, room: int, seed: int) -> "Sampling":
+        """These defaults under a request's own fields. A default length shrinks to fit `room`."""
         max_tokens = max(1, min(self.max_tokens, room))
-        return dataclasses.replace(self, max_tokens=max_tokens, seed=secrets.randbits(64))._under(
-            params
-        )
+        return dataclasses.replace(self, max_tokens=max_tokens, seed=seed)._under(params)
 
     def _under(self, params: SamplingParams) -> "Sampling":
         given = {name: value for name, value in vars(params).items() if value is not None}

@@ -9,6 +9,7 @@ from lcattn.attn import patterns
 from lcattn.attn.pattern_files import PatternSet
 from lcattn.attn.patterns import Dense, Pattern, SlidingWindow
 from lcattn.attn.positions import DualChunk
+from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.models.config import ModelConfig
 
 MAX_LENGTH = 2**29
@@ -30,6 +31,7 @@ class Policy:
     pattern: Pattern | PatternSet
     dense_up_to: int  # Prompts no longer than this ignore `pattern`.
     dual_chunk: DualChunk | None
+    any_length: bool = False  # for measuring how the model fails past its trained length
 
     @classmethod
     def choose(
@@ -37,12 +39,12 @@ class Policy:
         config: ModelConfig,
         pattern: Pattern | PatternSet | str | None,
         dual_chunk: DualChunk | str | None,
-        shipped: Callable[[], PatternSet | None],
+        checkpoint: Checkpoint | None,
     ) -> "Policy":
-        """Applies the user's choices. `shipped` reads the checkpoint's own pattern file."""
+        """Applies the user's choices. "auto" takes the checkpoint's own."""
         dense_up_to = 0
         if isinstance(pattern, str) and pattern == "auto":
-            pattern, dense_up_to = shipped(), config.sparse_threshold
+            pattern, dense_up_to = checkpoint and checkpoint.patterns, config.sparse_threshold
         elif isinstance(pattern, str):
             pattern = _parse_pattern(pattern)
         if pattern is None:
@@ -57,7 +59,8 @@ class Policy:
             pattern.check_shape(0, config.num_q_heads)
         else:
             raise ValueError(
-                f"pattern={pattern!r} must be 'auto', a pattern such as Adaptive(), or load_patterns(...)"
+                f"pattern={pattern!r} must be 'auto', a pattern such as Adaptive(), "
+                "or load_patterns(...)"
             )
         chunks = _parse_dual_chunk(dual_chunk, config)
         policy = cls(config=config, pattern=pattern, dense_up_to=dense_up_to, dual_chunk=chunks)
@@ -93,11 +96,8 @@ class Policy:
     @property
     def max_length(self) -> int:
         """The longest sequence that keeps every distance within what the model has learned."""
-        window = self.pattern
-        if (
-            isinstance(window, SlidingWindow)
-            and window.window + window.sinks <= self.trained_length
-        ):
+        window = self.pattern if isinstance(self.pattern, SlidingWindow) else None
+        if self.any_length or (window and window.window + window.sinks <= self.trained_length):
             return MAX_LENGTH
         if self.dual_chunk is None:
             return self.trained_length
@@ -119,7 +119,13 @@ class Policy:
 
     def _suggested_chunks(self) -> str:
         chunk_size, local_size = self.trained_length * 3 // 4, self.trained_length // 8
-        return f"dual_chunk=DualChunk({chunk_size}, {local_size}) (--dual-chunk {chunk_size},{local_size})"
+        sizes = f"{chunk_size}, {local_size}"
+        return f"dual_chunk=DualChunk({sizes}) (--dual-chunk {sizes.replace(' ', '')})"
+
+
+def is_sparse(pattern: Pattern | PatternSet) -> bool:
+    """Whether the pattern thins out a prompt's attention, and leaves decode dense."""
+    return not isinstance(pattern, Dense | SlidingWindow)
 
 
 def _parse_pattern(text: str) -> Pattern:

@@ -7,7 +7,50 @@ from typing import Any
 import jax
 import numpy as np
 
+from lcattn.checkpoints.tokenizer import Conversation, Tokenizer
+from lcattn.generation.text import TextStream
+
 type Prompt = str | Sequence[int] | np.ndarray | jax.Array
+
+
+class Prompts:
+    """Turns prompts into token ids for one model, which may have no tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+
+    @property
+    def can_chat(self) -> bool:
+        return self._tokenizer is not None and self._tokenizer.chat_template is not None
+
+    def tokenizer(self, what: str) -> Tokenizer:
+        """Raises ValueError if there is none for `what`."""
+        if self._tokenizer is None:
+            raise ValueError(
+                f"{what} needs a tokenizer, and this model has no tokenizer.json; use token ids"
+            )
+        return self._tokenizer
+
+    def plain(self, prompt: Prompt) -> np.ndarray:
+        if isinstance(prompt, str):
+            prompt = self.tokenizer("a text prompt").encode(prompt)
+        return _token_ids(prompt, self._vocab_size)
+
+    def chat(self, messages: Conversation) -> np.ndarray:
+        return self.plain(self.tokenizer("a conversation").encode_chat(messages))
+
+    def question(self, text: str, raw: bool) -> np.ndarray:
+        """`text` as the user's turn, unless it is `raw` or the model has no chat template."""
+        if not text:
+            raise ValueError("the prompt is empty; give some text")
+        if raw or not self.can_chat:
+            return self.plain(text)
+        return self.chat([{"role": "user", "content": text}])
+
+    def text_stream(self, prompt: np.ndarray, stop: Sequence[str]) -> TextStream | None:
+        if self._tokenizer is None and not stop:
+            return None
+        return TextStream(self.tokenizer("a stop string").decode, prompt[-16:].tolist(), stop)
 
 
 def as_list(prompts: Any) -> list[Prompt]:
@@ -20,7 +63,7 @@ def as_list(prompts: Any) -> list[Prompt]:
     return [items] if items and isinstance(items[0], numbers.Number) else items
 
 
-def token_ids(prompt: Any, vocab_size: int) -> np.ndarray:
+def _token_ids(prompt: Any, vocab_size: int) -> np.ndarray:
     """The prompt as int32 [n], if it is a non-empty list of ids in the vocabulary."""
     try:
         ids = np.asarray(prompt)
@@ -30,7 +73,8 @@ def token_ids(prompt: Any, vocab_size: int) -> np.ndarray:
         raise ValueError("the prompt is empty; give at least one token")
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise ValueError(
-            f"prompt {prompt!r:.80} must be a string or a list of token ids; use chat() for messages"
+            f"prompt {prompt!r:.80} must be a string or a list of token ids; "
+            "use chat() for messages"
         )
     if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
         raise ValueError(

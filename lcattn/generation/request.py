@@ -6,6 +6,7 @@ import numpy as np
 
 from lcattn.generation.params import Sampling
 from lcattn.generation.sampler import BROKEN
+from lcattn.generation.schedule import Schedule
 from lcattn.generation.text import TextStream
 
 
@@ -15,10 +16,12 @@ class Request:
 
     prompt: np.ndarray
     sampling: Sampling | None
+    schedule: Schedule
     eos_ids: tuple[int, ...] = ()
     text: TextStream | None = None
 
-    cached: int = 0  # the tokens that have been through the model
+    position: int = 0  # the tokens that are in the cache
+    cached_tokens: int = 0  # those of them that another request put there
     tokens: list[int] = dataclasses.field(default_factory=list)
     log_probabilities: list[np.ndarray] = dataclasses.field(default_factory=list)
     pairs: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2))
@@ -31,12 +34,12 @@ class Request:
 
     @property
     def prefilled(self) -> bool:
-        return self.cached >= len(self.prompt)
+        return self.position >= len(self.prompt)
 
     def append(self, token: int) -> None:
         """Takes a generated token, and decides whether it is the last."""
         if token == BROKEN:
-            self.fail_on_logits(len(self.prompt) + len(self.tokens))
+            self._fail_on_logits(len(self.prompt) + len(self.tokens))
             return
         self.tokens.append(token)
         ends_text = token in self.eos_ids
@@ -50,10 +53,22 @@ class Request:
         elif at_limit:
             self.finish_reason = "length"
 
+    def add_scores(self, scores: np.ndarray) -> None:
+        """Takes the log-probabilities of the tokens after `position`."""
+        self.log_probabilities.append(scores)
+        if (broken := np.flatnonzero(~np.isfinite(scores))).size:
+            self._fail_on_logits(self.position + 1 + int(broken[0]))
+        elif self.position + 1 + len(scores) == len(self.prompt):
+            self.finish_reason = "length"
+
+    def raise_if_failed(self) -> None:
+        if self.error is not None:
+            raise self.error
+
     def fail(self, error: Exception) -> None:
         self.finish_reason, self.error = "error", error
 
-    def fail_on_logits(self, position: int) -> None:
+    def _fail_on_logits(self, position: int) -> None:
         self.fail(
             FloatingPointError(
                 f"the model's logits for token {position:,} are not finite; check the weights, "

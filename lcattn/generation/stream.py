@@ -3,13 +3,17 @@
 from collections.abc import Generator, Iterator
 
 from lcattn.generation.params import Result
+from lcattn.generation.request import Request
+from lcattn.generation.runner import Runner
+
+_STEPS_A_PIECE = 4
 
 
 class Stream(Iterator[str]):
     """The pieces of an answer. They join to `result.text`."""
 
-    def __init__(self, pieces: Generator[str, None, Result]) -> None:
-        self._pieces = pieces
+    def __init__(self, runner: Runner, request: Request) -> None:
+        self._pieces = _pieces(runner, request)
         self._result: Result | None = None
 
     def __next__(self) -> str:
@@ -29,3 +33,17 @@ class Stream(Iterator[str]):
         if self._result is None:
             raise ValueError("the stream has not ended; read all of its pieces first")
         return self._result
+
+
+def _pieces(runner: Runner, request: Request) -> Generator[str, None, Result]:
+    assert request.text is not None
+    steps, sent = runner.run([request], _STEPS_A_PIECE, whole_job=False), 0
+    try:
+        for _ in steps:
+            while sent < len(request.text.pieces):
+                sent += 1
+                yield request.text.pieces[sent - 1]
+        yield from request.text.pieces[sent:]
+    finally:
+        steps.close()
+    return runner.result(request)

@@ -1,0 +1,101 @@
+"""Runs attention on each device's share of arrays that are sharded by head or by sequence."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+HEAD_AXIS = "model"
+
+
+class Spread(NamedTuple):
+    """The mesh axes that the sequences and the query heads are split over."""
+
+    mesh: Mesh | AbstractMesh
+    batch: tuple[str, ...]
+    heads: tuple[str, ...]
+
+
+def sharding_of(x: jax.Array) -> NamedSharding | None:
+    """How `x` lies on a mesh of several devices. Inside `shard_map` it is already local."""
+    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
+    if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
+        return None if sharding.mesh.manual_axes else sharding
+    return None
+
+
+def spread_of(q: jax.Array) -> Spread | None:
+    if (sharding := sharding_of(q)) is None:
+        return None
+    mesh = sharding.mesh
+    if isinstance(q, jax.core.Tracer) and not mesh.explicit_axes:
+        # Under `jit`, automatic axes do not say how they split an array. Any split gives the same
+        # result, and none would leave every device with all of the work.
+        axis = HEAD_AXIS if HEAD_AXIS in mesh.shape else mesh.axis_names[-1]
+        heads = (axis,) if q.shape[2] % mesh.shape[axis] == 0 else ()
+        batch = tuple(name for name in mesh.axis_names if name not in heads)
+        return Spread(mesh, batch if q.shape[0] % _size(mesh, batch) == 0 else (), heads)
+    batch, tokens, heads, features = (
+        () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
+        for axes in (*sharding.spec, *[None] * (4 - len(sharding.spec)))
+    )
+    if _size(mesh, tokens + features) > 1:
+        raise ValueError(
+            f"q is sharded as {sharding.spec}, but only its batch and head axes may be split; "
+            "shard it as P(None, None, axis)"
+        )
+    return Spread(mesh, batch, heads)
+
+
+def per_shard(spread: Spread | None, function: Callable[..., Any], arrays: tuple, whole: Any) -> Any:
+    """Calls `function(*arrays, whole)` on each device, for results shaped [B, T, H, ...].
+
+    `arrays` is `(q, k, v, q_lens, kv_lens, heads)`. Each device gets its share of them, with the
+    global numbers of its query heads as `heads`.
+    """
+    if spread is None:
+        return function(*arrays, whole)
+    q, k, v, *lens, _ = arrays
+    num_shards, num_kv_heads = _size(spread.mesh, spread.heads), k.shape[2]
+    group_size = q.shape[2] // num_kv_heads
+    by_batch = jax.P(spread.batch or None)
+    by_head = jax.P(spread.batch or None, None, spread.heads or None)
+    kv_spec = by_head if num_kv_heads % num_shards == 0 else by_batch
+
+    def local(q: jax.Array, k: jax.Array, v: jax.Array, lens: list, whole: Any) -> Any:
+        count = q.shape[2]
+        heads = jnp.arange(count) + (lax.axis_index(spread.heads) * count if spread.heads else 0)
+        if num_kv_heads % num_shards:
+            mine = heads[:: math.gcd(count, group_size)] // group_size
+            k, v = k[:, :, mine], v[:, :, mine]
+        return function(q, k, v, *lens, heads, whole)
+
+    specs = (by_head, kv_spec, kv_spec, by_batch, jax.P())
+    return on_mesh(spread.mesh, local, specs, by_head)(q, k, v, lens, whole)
+
+
+def on_mesh(
+    mesh: Mesh | AbstractMesh, function: Callable[..., Any], in_specs: tuple, out_specs: Any
+) -> Callable[..., Any]:
+    """`shard_map`, for a mesh with automatic or explicit axes."""
+    mapped = jax.shard_map(
+        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+    )
+
+    def call(*arguments: Any) -> Any:
+        if mesh.explicit_axes:
+            arguments = tuple(
+                jax.sharding.reshard(x, NamedSharding(mesh, spec))
+                for x, spec in zip(arguments, in_specs, strict=True)
+            )
+        return mapped(*arguments)
+
+    return call
+
+
+def _size(mesh: Mesh | AbstractMesh, axes: tuple[str, ...]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)

@@ -1,0 +1,153 @@
+"""The folder that `lcattn convert` and `LLM.save` write.
+
+Its tensors are whole and carry Hugging Face's names, so it does not depend on a mesh. Each layer is
+an Orbax checkpoint of its own, which keeps one layer on the host at a time in both directions.
+"""
+
+import dataclasses
+import functools
+import itertools
+import json
+import os
+import re
+import secrets
+import shutil
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from lcattn.attn.files import read_json
+from lcattn.checkpoints import tensors
+from lcattn.checkpoints.tensors import Read, Stored
+from lcattn.models.config import ModelConfig
+
+MANIFEST, WEIGHTS = "lcattn.json", "orbax"
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """What a complete folder holds."""
+
+    folder: Path
+    stored: dict[str, Stored]
+    checksums: dict[str, int]
+
+    @classmethod
+    def find(cls, folder: Path) -> "Manifest | None":
+        """The manifest of a folder in this format, checked; None for any other folder."""
+        if not (folder / MANIFEST).exists():
+            if (folder / WEIGHTS).is_dir() and not any(folder.glob("*.safetensors")):
+                raise _damaged(folder, f"it has no {MANIFEST}, so its save did not finish")
+            return None
+        fields = read_json(folder / MANIFEST)
+        if isinstance(version := fields.get("version"), int) and version > FORMAT_VERSION:
+            raise ValueError(
+                f"{folder} has format version {version}, and this lcattn reads up to "
+                f"{FORMAT_VERSION}; upgrade lcattn"
+            )
+        try:
+            entries = fields["tensors"].items()
+            stored = {name: Stored(tuple(x["shape"]), str(x["dtype"])) for name, x in entries}
+            missing = [name for name in fields["files"] if not (folder / name).is_file()]
+            manifest = cls(folder, stored, {name: x["crc32"] for name, x in entries})
+        except (AttributeError, KeyError, TypeError):
+            manifest = None
+        if manifest is None or version != FORMAT_VERSION:
+            raise _damaged(folder, f"{MANIFEST} is not a manifest")
+        if missing:
+            raise _damaged(folder, f"{missing[0]} is missing")
+        return manifest
+
+    def reader(self, config: ModelConfig) -> Read:
+        tensors.check(self.stored, config)
+
+        @functools.lru_cache(maxsize=1)
+        def restore(group: str) -> Mapping[str, np.ndarray]:
+            restore.cache_clear()
+            try:
+                with _checkpointer() as checkpointer:
+                    return checkpointer.restore((self.folder / WEIGHTS / group).resolve())
+            except MemoryError:
+                raise
+            except Exception as error:  # Orbax raises many kinds, plain Exception among them.
+                raise _damaged(self.folder, f"{WEIGHTS}/{group} cannot be read") from error
+
+        def read(name: str) -> np.ndarray:
+            tensor = restore(_group(name)).get(name)
+            if tensor is None or _checksum(tensor) != self.checksums[name]:
+                raise _damaged(self.folder, f"{name} does not match its checksum")
+            return tensor
+
+        return read
+
+
+def check_target(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ValueError(f"{target} already exists, and is never overwritten; name a new folder")
+
+
+def write(
+    target: Path, read: Read, config: ModelConfig, files: Mapping[str, bytes], progress: bool
+) -> None:
+    """Writes beside `target`, and renames the folder once it is complete.
+
+    With several processes all call this, since reading a sharded tensor takes all of them, and the
+    first one writes.
+    """
+    names = list(tensors.shapes(config))
+    groups = [(group, list(members)) for group, members in itertools.groupby(names, _group)]
+    if jax.process_index():
+        for name in names:
+            read(name)
+        return
+    check_target(target := target.resolve())
+    staging = target.with_name(f"{target.name}.partial-{secrets.token_hex(4)}")
+    (staging / WEIGHTS).mkdir(parents=True)
+    entries: dict[str, Any] = {}
+    try:
+        for group, members in tensors.progress_bar(groups, "Saving weights", progress):
+            arrays = {name: read(name).astype(config.dtype, copy=False) for name in members}
+            for name, x in arrays.items():
+                entries[name] = {"shape": x.shape, "dtype": config.dtype, "crc32": _checksum(x)}
+            with _checkpointer() as checkpointer:
+                checkpointer.save(staging / WEIGHTS / group, arrays)
+        manifest = {"version": FORMAT_VERSION, "files": sorted(files), "tensors": entries}
+        for name, content in {**files, MANIFEST: json.dumps(manifest, indent=1).encode()}.items():
+            with (staging / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        staging.replace(target)  # This fails, and harms nothing, if the target has filled since.
+    except BaseException:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
+
+
+def _checkpointer() -> Any:
+    """One that waits for no other process."""
+    import orbax.checkpoint as ocp  # It takes a second to import, and most runs never need it.
+
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=me, active_processes={me}, barrier_sync_key_prefix=f"lcattn{me}"
+    )
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _group(name: str) -> str:
+    layer = re.match(r"model\.layers\.\d+", name)
+    return (layer[0] if layer else name.removesuffix(".weight")).removeprefix("model.")
+
+
+def _checksum(tensor: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(tensor).view(np.uint8).data)
+
+
+def _damaged(folder: Path, cause: str) -> ValueError:
+    return ValueError(f"the checkpoint {folder} is damaged: {cause}; copy or convert it again")

@@ -1,0 +1,102 @@
+"""Devices, and what keeps several processes in step.
+
+Every process runs the same host code on the same input. The few facts that could differ between
+them, such as random seeds and free memory, are agreed here.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from lcattn.attn.backends import default_device
+from lcattn.attn.checks import whole_number
+from lcattn.attn.spread import HEAD_AXIS
+from lcattn.models.config import ModelConfig
+from lcattn.models.sharding import Shards, valid_counts
+
+
+def choose_shards(config: ModelConfig, tensor_parallel: int | Mesh, ordered_sums: bool) -> Shards:
+    """The split of a model over that many devices, or over a mesh's."""
+    if isinstance(tensor_parallel, Mesh):
+        if sum(size > 1 for size in tensor_parallel.shape.values()) > 1:
+            raise ValueError(
+                f"the mesh has shape {dict(tensor_parallel.shape)}, and a model is split along one "
+                "axis; pass a mesh of just that axis"
+            )
+        devices = list(tensor_parallel.devices.flat)
+    else:
+        count = whole_number("tensor_parallel", tensor_parallel, 1)
+        Shards(config, count)
+        alone = count == 1 and jax.process_count() == 1
+        devices = [default_device()] if alone else jax.devices(default_device().platform)
+        if count > len(devices):
+            most = min(len(devices), valid_counts(config)[-1])
+            raise ValueError(
+                f"tensor_parallel={count} needs {count} devices, and JAX has {len(devices)} "
+                f"({devices[0].device_kind}); use {'1' if most == 1 else f'1 to {most}'}"
+            )
+        devices = devices[:count]
+    if len({device.process_index for device in devices}) != jax.process_count():
+        raise ValueError(
+            f"tensor_parallel={len(devices)} leaves some of the {jax.process_count()} processes "
+            f"with no device; use {jax.device_count()}"
+        )
+    return Shards(config, len(devices), Mesh(np.array(devices), (HEAD_AXIS,)), ordered_sums)
+
+
+def local_device(shards: Shards) -> jax.Device:
+    assert shards.mesh is not None
+    return shards.mesh.local_devices[0]
+
+
+def free_bytes(devices: list[jax.Device]) -> int:
+    """What JAX can still allocate on the fullest of `devices`, over all processes."""
+
+    def on(device: jax.Device) -> int:
+        if (stats := device.memory_stats()) and stats.get("bytes_limit"):
+            return stats["bytes_limit"] - stats["bytes_in_use"]
+        return psutil.virtual_memory().available // len(devices)
+
+    return min(from_all(min(map(on, devices))))
+
+
+def is_first() -> bool:
+    """Whether this is the process that prints and writes."""
+    return jax.process_index() == 0
+
+
+def from_all(value: Any) -> list[Any]:
+    """Every process's `value`, which is JSON content."""
+    if jax.process_count() == 1:
+        return [value]
+    data = json.dumps(value).encode()
+    with jax.set_mesh(None):
+        size = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+        rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size), np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]
+
+
+def check_same(what: str, digest: Any) -> None:
+    if any(other != digest for other in from_all(digest)):
+        raise ValueError(f"the processes were given different {what}; give all of them the same")
+
+
+def on_first(action: Callable[[], Any]) -> Any:
+    """Runs `action` in the first process. All get its result, or its complaint about the input."""
+    if jax.process_count() == 1:
+        return action()
+    result = complaint = None
+    try:
+        result = action() if is_first() else None
+    except (ValueError, OSError) as error:
+        complaint = str(error)
+    result, complaint = from_all([result, complaint])[0]
+    if complaint is not None:
+        raise ValueError(complaint)
+    return result

@@ -1,0 +1,159 @@
+"""`LLM`: a loaded model, to generate with, score with, analyze and save."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from lcattn.analysis import layers, recall
+from lcattn.analysis.report import Analysis
+from lcattn.attn.backends import BackendChoice
+from lcattn.attn.pattern_files import PatternSet
+from lcattn.attn.patterns import Pattern
+from lcattn.attn.positions import DualChunk
+from lcattn.checkpoints import orbax_folder, tensors
+from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, companions
+from lcattn.checkpoints.tokenizer import Conversation
+from lcattn.generation import hosts
+from lcattn.generation.params import Result, SamplingParams
+from lcattn.generation.prompts import Prompt, as_list
+from lcattn.generation.runner import Options, Runner
+from lcattn.generation.stream import Stream
+from lcattn.models.config import ModelConfig
+from lcattn.models.decoder import Decoder
+
+type _Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model on one device or several, with its cache.
+
+    Args:
+        model: a hub id, a Hugging Face folder, a folder from `save`, or a `models.Decoder`.
+        dtype: "bfloat16", "float16" or "float32"; "auto" is the checkpoint's.
+        pattern: the attention pattern for every prompt, or a `PatternSet`. "auto" uses the
+            checkpoint's pattern file, if it has one, for prompts past its threshold.
+        dual_chunk: a `DualChunk` to read past the trained length; "auto" is the checkpoint's, and
+            None or "off" is plain RoPE.
+        max_model_len: the most tokens in a prompt and its answer. The cache is allocated for it
+            at once. Left unset, the cache grows when a prompt needs it to, which recompiles.
+        prefill_step: the prompt tokens that go through the model together; by default, what suits
+            the free memory. Vertical-slash results depend on it, and dense results do not.
+        tensor_parallel: the number of devices to split the model over, or a `Mesh` of them.
+        deterministic: whether a request's tokens must not depend on its batch, on the cache or on
+            the process. It is slower.
+        backend: "auto", "pallas" or "xla".
+        progress: whether slow work shows a bar on standard error.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Decoder = DEFAULT_MODEL,
+        *,
+        dtype: DTypeLike = "auto",
+        pattern: Pattern | PatternSet | str | None = "auto",
+        dual_chunk: DualChunk | str | None = "auto",
+        max_model_len: int | None = None,
+        prefill_step: int | None = None,
+        tensor_parallel: int | Mesh = 1,
+        deterministic: bool = False,
+        backend: str = "auto",
+        progress: bool = True,
+    ) -> None:
+        options = Options(
+            dtype=dtype,
+            pattern=pattern,
+            dual_chunk=dual_chunk,
+            max_model_len=max_model_len,
+            prefill_step=prefill_step,
+            tensor_parallel=tensor_parallel,
+            deterministic=deterministic,
+            backend=backend,
+            progress=progress,
+        )
+        self._runner = Runner(model, options)
+        self._prompts = self._runner.prompts
+        self._runner.load()
+
+    @property
+    def model(self) -> Decoder:
+        """The Flax module."""
+        return self._runner.model
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.model.config
+
+    @property
+    def backend(self) -> BackendChoice:
+        """Which back end attention runs on, and why."""
+        return self._runner.backend
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: _Params = None) -> list[Result]:
+        """Continues one prompt or several, each a string or a list of token ids.
+
+        `params` serves all the prompts, or is a list with one for each. Every prompt is checked
+        before any is run. If some logits are not finite, the other prompts still finish, and the
+        FloatingPointError has their answers as `.results`.
+        """
+        return self._generate(list(map(self._prompts.plain, as_list(prompts))), params)
+
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], params: _Params = None
+    ) -> list[Result]:
+        """Answers one conversation or several, through the checkpoint's chat template."""
+        if not isinstance(messages, list | tuple):
+            raise ValueError("messages must be a list like [{'role': 'user', 'content': 'Hi'}]")
+        several = all(isinstance(item, list | tuple) for item in messages)
+        conversations: Any = messages if several else [messages]
+        return self._generate(list(map(self._prompts.chat, conversations)), params)
+
+    def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> Stream:
+        """An iterator over the answer to one prompt or conversation, in pieces of text."""
+        self._prompts.tokenizer("stream()")
+        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        encode: Any = self._prompts.chat if is_chat else self._prompts.plain
+        return Stream(self._runner, self._runner.request(encode(prompt), params))
+
+    def score(self, prompt: Prompt) -> np.ndarray:
+        """Each token's log-probability given those before it: float32 [n - 1]."""
+        return self._runner.score(self._prompts.plain(prompt))
+
+    def analyze(self, prompt: Prompt, pattern: Pattern | PatternSet | str | None = None) -> Analysis:
+        """Measures a pattern against dense attention, head by head; by default the model's own.
+
+        Every layer is given the dense model's input, and the prompt runs as a single step.
+        """
+        return recall.analyze(self._runner, self._prompts.plain(prompt), pattern)
+
+    def qkv(self, prompt: Prompt, layer: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """One layer's q, k and v in the dense model, before RoPE, as `attention` takes them."""
+        return layers.qkv(self._runner, self._prompts.plain(prompt), layer)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model to a new folder with Orbax. `LLM(folder)` restores it on any mesh."""
+        runner, target = self._runner, Path(folder).expanduser()
+        hosts.on_first(lambda: orbax_folder.check_target(target))
+        patterns = runner.policy.pattern if isinstance(runner.policy.pattern, PatternSet) else None
+        files = companions(runner.checkpoint, self.config, patterns)
+        orbax_folder.write(target, tensors.reader(self.model), self.config, files, runner.progress)
+        hosts.from_all(None)  # No process goes on before the folder is there.
+
+    def _generate(self, prompts: list[np.ndarray], params: _Params) -> list[Result]:
+        each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(
+                f"got {len(each)} params for {len(prompts)} prompts; give one, or one each"
+            )
+        requests = list(map(self._runner.request, prompts, each))
+        self._runner.finish(requests)
+        results: Any = [None if r.error else self._runner.result(r) for r in requests]
+        if error := next((request.error for request in requests if request.error), None):
+            vars(error)["results"] = results
+            raise error
+        return results

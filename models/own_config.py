@@ -1,0 +1,31 @@
+"""A `config.json` for a model that was built in Python, and so has none from Hugging Face."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from lcattn.attn.positions import DualChunk
+from lcattn.attn.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+
+MODEL_TYPE = "lcattn"
+_SCALINGS = {"linear": LinearScaling, "llama3": Llama3Scaling, "yarn": YarnScaling}
+
+
+def describe(config: Any) -> dict[str, Any]:
+    """A `ModelConfig` as JSON content."""
+    fields = dataclasses.asdict(config)
+    for name, kind in _SCALINGS.items():
+        if isinstance(config.rope.scaling, kind):
+            fields["rope"]["scaling"] = {name: fields["rope"]["scaling"]}
+    return {"model_type": MODEL_TYPE, **fields}
+
+
+def translate(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `ModelConfig`."""
+    fields = {name: value for name, value in content.items() if name != "model_type"}
+    rope, chunks = fields["rope"], fields["dual_chunk"]
+    scalings = (_SCALINGS[name](**x) for name, x in (rope["scaling"] or {}).items())
+    return fields | {
+        "rope": Rope(rope["theta"], scaling=next(scalings, None)),
+        "dual_chunk": chunks and DualChunk(**chunks),
+    }

@@ -1,0 +1,170 @@
+"""Tensor parallelism: which device holds which heads, MLP features and vocabulary rows.
+
+Parameters name logical axes, and `MESH_AXES` maps those to the mesh. A module's arithmetic is
+written for one device and runs under `Shards.run`. Sizes that do not divide are padded.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+
+from lcattn.attn.spread import HEAD_AXIS, on_mesh
+from lcattn.models.config import ModelConfig
+from lcattn.pallas_kernels.plan import round_up
+
+MESH_AXES: dict[str | None, str | None] = {
+    "qkv": HEAD_AXIS,  # the features of a device's query, key and value heads, end to end
+    "heads": HEAD_AXIS,  # the features of its query heads
+    "kv_heads": HEAD_AXIS,
+    "mlp": HEAD_AXIS,
+    "vocab": HEAD_AXIS,
+    "devices": HEAD_AXIS,  # an entry for each
+    None: None,
+}
+PADDING = -1
+
+type Axes = tuple[str | None, ...]
+
+
+def spec(*axes: str | None) -> jax.P:
+    return jax.P(*(MESH_AXES[axis] for axis in axes))
+
+
+def valid_counts(config: ModelConfig) -> range:
+    """The numbers of devices that a model can be split over."""
+    return range(1, config.num_q_heads + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """A model split `count` ways. With no `mesh` it is a plain module, or only a plan."""
+
+    config: ModelConfig
+    count: int = 1
+    mesh: Mesh | None = None
+    ordered_sums: bool = False
+
+    def __post_init__(self) -> None:
+        if self.count not in (counts := valid_counts(self.config)):
+            raise ValueError(
+                f"{self.config.num_q_heads} query heads cannot be split over "
+                f"tensor_parallel={self.count} devices; use {counts[0]} to {counts[-1]}"
+            )
+
+    @functools.cached_property
+    def local(self) -> ModelConfig:
+        """The sizes that one device holds, padding included."""
+        config = self.config
+        num_kv_heads = -(-config.num_kv_heads // self.count)
+
+        def share(size: int) -> int:
+            # Padded shares stay aligned for the matrix unit.
+            return round_up(-(-size // self.count), 8 if size % self.count else 1)
+
+        return dataclasses.replace(
+            config,
+            num_kv_heads=num_kv_heads,
+            num_q_heads=num_kv_heads * -(-self._group_size // self._replicas),
+            mlp_size=share(config.mlp_size),
+            vocab_size=share(config.vocab_size),
+        )
+
+    @functools.cached_property
+    def kv_heads(self) -> np.ndarray:
+        """The model's KV head in each of the devices' places: [count, local KV heads]."""
+        places = np.arange(self.count * self.local.num_kv_heads).reshape(self.count, -1)
+        return np.minimum(places // self._replicas, self.config.num_kv_heads - 1)
+
+    @functools.cached_property
+    def q_heads(self) -> np.ndarray:
+        """Likewise [count, local query heads], with PADDING in the places left over."""
+        size = self.local.num_q_heads // self.local.num_kv_heads
+        kv_head, replica = np.divmod(np.arange(self.kv_heads.size)[:, None], self._replicas)
+        member = replica * size + np.arange(size)
+        real = (kv_head < self.config.num_kv_heads) & (member < self._group_size)
+        return np.where(real, kv_head * self._group_size + member, PADDING).reshape(self.count, -1)
+
+    @functools.cached_property
+    def computed_heads(self) -> np.ndarray:
+        """`q_heads`, with padding that repeats a real head, whose output is then dropped.
+
+        A head of zeros would attend evenly, which is the costliest case for an estimated pattern.
+        """
+        size = self.local.num_q_heads // self.local.num_kv_heads
+        first_of_group = np.repeat(self.kv_heads, size, axis=1) * self._group_size
+        return np.where(self.q_heads == PADDING, first_of_group, self.q_heads)
+
+    def sources(self, axis: str) -> np.ndarray:
+        """Where each device's entries along a logical axis come from: [count, local size].
+
+        An entry is an index into the whole model's axis, or PADDING for a zero.
+        """
+        config = self.config
+        if axis in ("mlp", "vocab"):
+            size, local = (getattr(x, f"{axis}_size") for x in (config, self.local))
+            index = np.arange(self.count * local).reshape(self.count, -1)
+            return np.where(index < size, index, PADDING)
+        heads = self.q_heads
+        if axis == "qkv":
+            keys = self.kv_heads + config.num_q_heads
+            heads = np.hstack([self.computed_heads, keys, keys + config.num_kv_heads])
+        features = heads[..., None] * config.head_dim + np.arange(config.head_dim)
+        return np.maximum(features, PADDING).reshape(self.count, -1)
+
+    def sharding(self, *axes: str | None) -> NamedSharding:
+        assert self.mesh is not None
+        return NamedSharding(self.mesh, spec(*axes))
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        module: nnx.Module,
+        *arguments: Any,
+        in_specs: tuple = (),
+        out_specs: Any = jax.P(),  # noqa: B008
+    ) -> Any:
+        """Calls `function(module, *arguments)` on each device's share. Specs default to whole."""
+        if self.mesh is None:
+            return function(module, *arguments)
+        weights = jax.tree.map(
+            lambda p: spec(*p.axes), module, is_leaf=lambda x: isinstance(x, nnx.Param)
+        )
+        whole = (jax.P(),) * (len(arguments) - len(in_specs))
+        return on_mesh(self.mesh, function, (weights, *in_specs, *whole), out_specs)(
+            module, *arguments
+        )
+
+    def mine(self, table: np.ndarray) -> jax.Array:
+        """Within `run`, this device's row of `table` [count, ...]."""
+        return jnp.asarray(table)[0 if self.mesh is None else lax.axis_index(HEAD_AXIS)]
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        """Within `run`, the sum over devices."""
+        if self.mesh is None:
+            return x
+        if self.ordered_sums and self.count > 2:
+            # The order in which an all-reduce adds depends on an element's place in the batch.
+            parts = lax.all_gather(x, HEAD_AXIS).astype(jnp.float32)
+            return functools.reduce(jnp.add, parts).astype(x.dtype)
+        return lax.psum(x, HEAD_AXIS)
+
+    def join(self, x: jax.Array, axis: int) -> jax.Array:
+        """Within `run`, the devices' parts side by side."""
+        return x if self.mesh is None else lax.all_gather(x, HEAD_AXIS, axis=axis, tiled=True)
+
+    @property
+    def _group_size(self) -> int:
+        return self.config.num_q_heads // self.config.num_kv_heads
+
+    @property
+    def _replicas(self) -> int:
+        """The devices that hold each KV head, and share its query heads between them."""
+        return max(1, self.count // self.config.num_kv_heads)
