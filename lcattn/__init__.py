@@ -1,6 +1,7 @@
 """Long-context attention for JAX on GPUs. The names here and in `lcattn.models` are public."""
 
 from lcattn import models
+from lcattn.analysis.report import Analysis
 from lcattn.attn.api import attention, attention_mask
 from lcattn.attn.backends import choose_backend
 from lcattn.attn.merge import merge_states
@@ -26,6 +27,7 @@ __all__ = [
     "LLM",
     "AShape",
     "Adaptive",
+    "Analysis",
     "BlockSparse",
     "Blocks",
     "Dense",

@@ -124,16 +124,21 @@ class LLM:
         """Each token's log-probability given those before it: float32 [n - 1]."""
         return self._runner.score(self._prompts.plain(prompt))
 
-    def analyze(self, prompt: Prompt, pattern: Pattern | PatternSet | str | None = None) -> Analysis:
+    def analyze(
+        self, prompt: Prompt, pattern: Pattern | PatternSet | str | None = None
+    ) -> Analysis:
         """Measures a pattern against dense attention, head by head; by default the model's own.
 
         Every layer is given the dense model's input, and the prompt runs as a single step.
         """
+        pattern = recall.chosen(self._runner, pattern)
         return recall.analyze(self._runner, self._prompts.plain(prompt), pattern)
 
     def qkv(self, prompt: Prompt, layer: int) -> tuple[jax.Array, jax.Array, jax.Array]:
         """One layer's q, k and v in the dense model, before RoPE, as `attention` takes them."""
-        return layers.qkv(self._runner, self._prompts.plain(prompt), layer)
+        ids = self._prompts.plain(prompt)
+        q, k, v = (x[:, : len(ids)] for x in layers.inputs_of(self._runner, ids, layer).qkv)
+        return q, k, v
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model to a new folder with Orbax. `LLM(folder)` restores it on any mesh."""

@@ -46,7 +46,9 @@ class Vocabulary(Linear):
     def embed(self, tokens: jax.Array) -> jax.Array:
         """The rows of `tokens`; NaN for an id outside the vocabulary."""
         known = (tokens >= 0) & (tokens < self.shards.config.vocab_size)
-        return jnp.where(known[..., None], self.shards.run(Vocabulary._embed, self, tokens), jnp.nan)
+        return jnp.where(
+            known[..., None], self.shards.run(Vocabulary._embed, self, tokens), jnp.nan
+        )
 
     def logits(self, x: jax.Array) -> jax.Array:
         """Float32 logits [..., vocab]."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from measure_quality import reference_text
+from measure_quality import reference_tokens
 
 from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, Checkpoint
 
@@ -19,7 +19,7 @@ NUM_LAYERS, NUM_TOKENS = 4, 1500
 def cut(folder: Path) -> None:
     checkpoint = Checkpoint.open(DEFAULT_MODEL)
     (weights,) = checkpoint.weight_files(progress=True)
-    vocabulary, prompt = np.unique(reference_text(NUM_TOKENS), return_inverse=True)
+    vocabulary, prompt = np.unique(reference_tokens(NUM_TOKENS), return_inverse=True)
     tensors = {
         name: tensor[vocabulary] if "embed_tokens" in name else tensor
         for name, tensor in safetensors.numpy.load_file(weights).items()

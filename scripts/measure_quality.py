@@ -4,96 +4,115 @@ The text is the language reference that ships with Python, so it varies a little
 """
 
 import argparse
-import dataclasses
-import functools
 import json
-from collections.abc import Iterator
+import subprocess
+import sys
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 import lcattn
+from lcattn.analysis import calibration, layers, recall
 from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, Checkpoint
-from lcattn.models.decoder import DecoderLayer
+from lcattn.generation.runner import Options, Runner
 
-BAND = 2048
-load = functools.partial(lcattn.LLM, DEFAULT_MODEL, dtype="float32", progress=False)
+SETTINGS = (
+    "dense",
+    "dual-chunk:6144,1024",
+    "sliding-window:1024,4",
+    "adaptive+dual-chunk:6144,1024",
+)
 
 
-def reference_text(length: int) -> np.ndarray:
-    """The first `length` tokens of the reference's topics, each paragraph once."""
-    paragraphs = dict.fromkeys(p for name in sorted(topics) for p in topics[name].split("\n\n"))
+def reference_text() -> str:
+    """The reference's topics, each paragraph once."""
+    return "\n\n".join(
+        dict.fromkeys(p for key in sorted(topics) for p in topics[key].split("\n\n"))
+    )
+
+
+def reference_tokens(length: int) -> np.ndarray:
     tokenizer = Checkpoint.open(DEFAULT_MODEL).tokenizer
     assert tokenizer is not None
-    return np.array(tokenizer.encode("\n\n".join(paragraphs))[:length])
+    return np.array(tokenizer.encode(reference_text())[:length], np.int32)
 
 
-def adaptive() -> Iterator[dict[str, Any]]:
+def adaptive(folder: Path) -> None:
     """Recall and density on the dense model's own q and k, then the sparse model's perplexity."""
-    tokens, pattern, dense = reference_text(8192), lcattn.Adaptive(recall=0.95), load()
-    x, recalls = dense.model.embed_tokens.weight[...][tokens][None], []
-    for layer in dense.model.layers:
-        x, recall = _dense_layer(layer, x, pattern)
-        recalls.append(recall)
-    yield {"mean_recall": float(np.mean(recalls)), "lowest_head": float(np.min(recalls))}
-    sparse = lcattn.LLM(dense.model, pattern=pattern, progress=False)
-    yield {"density": sparse.generate(tokens[:-1], lcattn.SamplingParams(max_tokens=1))[0].density}
-    yield {
-        "dense_perplexity": _perplexity(dense.score(tokens)),
-        "adaptive_perplexity": _perplexity(sparse.score(tokens)),
-    }
+    tokens, pattern = reference_tokens(8192), lcattn.Adaptive(recall=0.95)
+    dense = lcattn.LLM(dtype="float32")
+    (analysis := dense.analyze(tokens, pattern)).save(folder)
+    _show(**_summary(analysis))
+    for name, llm in (("dense", dense), ("adaptive", lcattn.LLM(dense.model, pattern=pattern))):
+        _show(setting=name, perplexity=float(np.exp(-llm.score(tokens).mean())))
 
 
-def positions() -> Iterator[dict[str, Any]]:
-    """Perplexity by band of 2,048 tokens, past the 8,192 that the model was trained on."""
-    tokens = reference_text(7 * BAND)
-    settings: dict[str, dict[str, Any]] = {
-        "DualChunk(6144, 1024)": {"dual_chunk": lcattn.DualChunk(6144, 1024)},
-        "SlidingWindow(1024, sinks=4)": {"pattern": lcattn.SlidingWindow(1024, sinks=4)},
-        "SlidingWindow(1024)": {"pattern": lcattn.SlidingWindow(1024)},
-    }
-    for name, options in settings.items():
-        yield _by_band(name, load(max_model_len=len(tokens), **options), tokens)
-    # lcattn refuses plain RoPE past the trained length, so the config has to claim a longer one.
-    model = load().model
-    model.config = dataclasses.replace(model.config, max_position=len(tokens))
-    yield _by_band("plain RoPE", lcattn.LLM(model, progress=False), tokens)
+def calibrate(folder: Path, length: int = 4096) -> None:
+    """Calibrated budgets on unseen text, beside the uniform budgets that do as well there."""
+    seen, unseen = np.split(reference_tokens(2 * length), 2)
+    runner = Runner(DEFAULT_MODEL, Options(dtype="float32"))
+    runner.load(cache=False)
+    (patterns := calibration.calibrate(runner, seen, 0.95)).save(folder / "patterns.json")
+    _show(budgets="calibrated", **(own := _summary(recall.analyze(runner, unseen, patterns))))
+
+    model, heads = list(layers.walk(runner, unseen, "Layers")), runner.policy.config.num_q_heads
+    for verticals, slashes in calibration.MIXES:
+        lo, hi, reached = 64.0, float(length), {}
+        while hi > 1.05 * lo:
+            size = (lo * hi) ** 0.5
+            budget = [max(30, round(verticals * size)), max(100, round(slashes * size))]
+            found = [calibration.measure(layer, np.array([budget] * heads)) for layer in model]
+            kept, density = np.mean([x[:2] for x in found], (0, 2)).tolist()
+            lo, hi = (lo, size) if kept >= own["mean_recall"] else (size, hi)
+            if hi == size:
+                reached = {"budgets": budget, "mean_recall": kept, "density": density}
+        _show(**reached)
 
 
-@jax.jit
-def _dense_layer(
-    layer: DecoderLayer, x: jax.Array, pattern: lcattn.Adaptive
-) -> tuple[jax.Array, jax.Array]:
-    """The layer's dense output, and the mean share of each head's attention that `pattern` keeps."""
-    module = layer.self_attn
-    attend = functools.partial(
-        lcattn.attention,
-        *module._project(layer.input_layernorm(x)),
-        rope=module.config.rope,
-        return_lse=True,
+def perplexity(folder: Path) -> None:
+    """By band of 1,024 tokens, past the 8,192 that the model was trained on."""
+    (text := folder / "reference.txt").write_text(reference_text(), encoding="utf-8")
+    _eval("perplexity", folder, SETTINGS, "--text-file", text, "--length", 14336, "--band", 1024)
+
+
+def needle(folder: Path) -> None:
+    _eval("needle", folder, SETTINGS[:3], "--lengths", "1024,2048,4096,8192,12288")
+
+
+def _eval(name: str, folder: Path, settings: tuple[str, ...], *options: object) -> None:
+    command = [
+        sys.executable,
+        "-m",
+        "lcattn",
+        "eval",
+        name,
+        "--dtype=float32",
+        f"--output={folder}",
+    ]
+    subprocess.run(
+        [*command, *(f"--attention={x}" for x in settings), *map(str, options)], check=True
     )
-    (out, lse), (_, kept) = attend(), attend(pattern)
-    x += module.o_proj(out.reshape(*x.shape[:2], -1))
-    return layer.add_mlp(x), jnp.exp(kept - lse).mean((0, 1))
 
 
-def _by_band(name: str, llm: lcattn.LLM, tokens: np.ndarray) -> dict[str, Any]:
-    bands = np.split(llm.score(tokens), range(BAND - 1, len(tokens) - 1, BAND))
-    assert llm._engine is not None
-    cache_mib = round(llm._engine.layout.cache_bytes / 2**20)
-    return {"setting": name, "perplexity": list(map(_perplexity, bands)), "cache_MiB": cache_mib}
+def _summary(analysis: lcattn.Analysis) -> dict[str, float]:
+    return {
+        "mean_recall": float(analysis.recall.mean()),
+        "lowest_head": float(analysis.recall.min()),
+        "density": float(analysis.density.mean()),
+    }
 
 
-def _perplexity(log_probabilities: np.ndarray) -> float:
-    return round(float(np.exp(-log_probabilities.mean())), 3)
+def _show(**row: Any) -> None:
+    print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":
-    cases = {"adaptive": adaptive, "positions": positions}
+    cases = {case.__name__: case for case in (adaptive, calibrate, perplexity, needle)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
-    for row in cases[parser.parse_args().case]():
-        print(json.dumps(row), flush=True)
+    parser.add_argument("folder", type=Path, help="where to write results and plots")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    cases[arguments.case](arguments.folder)  # type: ignore[operator]

@@ -123,10 +123,15 @@ _OPTIONS = ("rope", "dual_chunk", "causal", "scale", "backend", "window", "sprea
 
 @functools.partial(jax.jit, static_argnames=(*_OPTIONS, "return_lse"))
 def _attention(
-    q: jax.Array, *arrays: Any, return_lse: bool, pattern: Pattern, spread: Spread | None, **options: Any
+    q: jax.Array,
+    *arrays: Any,
+    return_lse: bool,
+    pattern: Pattern,
+    spread: Spread | None,
+    **options: Any,
 ) -> Any:
     def local(*arrays: Any) -> xla.State:
-        return attend(_make_step(*arrays[:-1], **options), arrays[-1])[:2]
+        return attend(make_step(*arrays[:-1], **options), arrays[-1])[:2]
 
     if q.size == 0:
         out, lse = q, jnp.zeros(q.shape[:-1], jnp.float32)
@@ -137,10 +142,15 @@ def _attention(
 
 @functools.partial(jax.jit, static_argnames=_OPTIONS)
 def _attention_mask(
-    q: jax.Array, k: jax.Array, *arrays: Any, pattern: Pattern, spread: Spread | None, **options: Any
+    q: jax.Array,
+    k: jax.Array,
+    *arrays: Any,
+    pattern: Pattern,
+    spread: Spread | None,
+    **options: Any,
 ) -> jax.Array:
     def local(q: jax.Array, *arrays: Any) -> jax.Array:
-        step = _make_step(q, *arrays[:-1], **options)
+        step = make_step(q, *arrays[:-1], **options)
         mask = jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
         for selection in arrays[-1].select(step):
             _, plan = make_plan(step, selection, *tile_shape(step, selection))
@@ -152,7 +162,7 @@ def _attention_mask(
     return per_shard(spread, local, (q, k, *arrays), pattern).swapaxes(1, 2)
 
 
-def _make_step(
+def make_step(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -167,6 +177,7 @@ def _make_step(
     backend: str,
     window: int | None = None,
 ) -> Step:
+    """The step for whole arrays, with no cache."""
     batch, q_len, kv_len = *q.shape[:2], k.shape[1]
     aligned = q_lens is None and kv_lens is None and (kv_len - q_len) % 128 == 0
     if q_lens is None:

@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +30,23 @@ def decode_text(data: bytes, name: str) -> str:
 
 
 def read_text(path: Path) -> str:
+    """The text of a file, or of standard input for `-`."""
+    if path == Path("-"):
+        return decode_text(sys.stdin.buffer.read(), "standard input")
     try:
-        return decode_text(path.read_bytes(), str(path))
+        return decode_text(path.expanduser().read_bytes(), str(path))
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
+
+
+def check_writable(path: Path) -> None:
+    """Makes the folder for `path`, so that work is not done for a result that cannot be kept."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(f"cannot make the folder {path.parent}: {error.strerror}") from None
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: permission denied; choose another place")
 
 
 def read_json(path: Path, kind: type = dict) -> Any:

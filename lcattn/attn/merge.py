@@ -41,9 +41,7 @@ def merge_states(
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _merge(
-    outs: _Arrays, lses: _Arrays, backend: str, sharding: NamedSharding | None
-) -> xla.State:
+def _merge(outs: _Arrays, lses: _Arrays, backend: str, sharding: NamedSharding | None) -> xla.State:
     lses = [lse.astype(jnp.float32) for lse in lses]
     if backend == "xla" or not outs[0].size:
         return _with_xla(outs, lses)

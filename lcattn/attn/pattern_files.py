@@ -12,7 +12,7 @@ import numpy as np
 from lcattn.attn import blocks, lines
 from lcattn.attn.checks import whole_number
 from lcattn.attn.files import read_json
-from lcattn.attn.patterns import ArrayPattern, a_shape, check_heads
+from lcattn.attn.patterns import ArrayPattern, Pattern, a_shape, check_heads
 from lcattn.attn.planner import Selection
 from lcattn.attn.step import Step
 
@@ -109,6 +109,10 @@ class PatternSet:
         return json.dumps([dict(enumerate(layer)) for layer in self._layers])
 
 
+def by_layer(pattern: Pattern | PatternSet, num_layers: int) -> list[Pattern]:
+    return list(pattern) if isinstance(pattern, PatternSet) else [pattern] * num_layers
+
+
 def load_patterns(path: str | os.PathLike[str]) -> PatternSet:
     """Reads an MInference pattern file, such as Qwen's `sparse_attention_config.json`."""
     return PatternSet(read_json(Path(path).expanduser(), list), name=str(path))
@@ -116,9 +120,7 @@ def load_patterns(path: str | os.PathLike[str]) -> PatternSet:
 
 def _parse_layer(where: str, layer: Any) -> list[HeadPattern]:
     if not isinstance(layer, dict) or not layer:
-        raise ValueError(
-            f'{where} must be an object like {{"0": ["{VERTICAL_SLASH}", 1000, ...]}}'
-        )
+        raise ValueError(f'{where} must be an object like {{"0": ["{VERTICAL_SLASH}", 1000, ...]}}')
     if missing := [n for n in range(len(layer)) if str(n) not in layer]:
         raise ValueError(f'{where} has no head "{missing[0]}"; number the heads from 0 with no gap')
     return [_parse_head(f"{where}, head {n}", layer[str(n)]) for n in range(len(layer))]

@@ -51,7 +51,9 @@ def spread_of(q: jax.Array) -> Spread | None:
     return Spread(mesh, batch, heads)
 
 
-def per_shard(spread: Spread | None, function: Callable[..., Any], arrays: tuple, whole: Any) -> Any:
+def per_shard(
+    spread: Spread | None, function: Callable[..., Any], arrays: tuple, whole: Any
+) -> Any:
     """Calls `function(*arrays, whole)` on each device, for results shaped [B, T, H, ...].
 
     `arrays` is `(q, k, v, q_lens, kv_lens, heads)`. Each device gets its share of them, with the

@@ -4,39 +4,35 @@ import dataclasses
 import json
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from lcattn.attn import backends
 from lcattn.attn.checks import real_number, whole_number
-from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, Checkpoint
+from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.cli import options
-from lcattn.generation import memory
-from lcattn.generation.llm import with_dtype
-from lcattn.generation.memory import gib
+from lcattn.generation import hosts, memory
+from lcattn.generation.memory import Setup, gib
 from lcattn.generation.policy import MAX_LENGTH, Policy
+from lcattn.models.sharding import Shards, valid_counts
 
 _CARDS_GIB = {"H100": 79.1, "H200": 139.8}  # What CUDA reports, less its own context.
 
 
 def inspect(
-    model: options.Model = DEFAULT_MODEL,
-    dtype: options.Dtype = "auto",
-    attention: options.Attention = "auto",
-    patterns: options.Patterns = None,
-    dual_chunk: options.DualChunk = "auto",
-    max_model_len: options.MaxModelLen = None,
-    prefill_step: options.PrefillStep = None,
+    *,
+    model: options.Model,
+    attention: options.Attention,
     memory_gib: Annotated[
-        float | None,
-        typer.Option(help="Plan for a GPU with this much memory, not for this machine."),
+        float | None, Option(help="Plan for GPUs with this much memory, not for this machine.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Say what a model needs and what fits, from its config alone."""
-    checkpoint = Checkpoint.open(model)
-    config = with_dtype(checkpoint.config, dtype)
-    pattern = options.pattern(attention, patterns)
-    policy = Policy.choose(config, pattern, dual_chunk, lambda: checkpoint.patterns)
+    """Say what a model needs on each device and what fits, from its config alone."""
+    checkpoint = Checkpoint.open(model.model)
+    config = checkpoint.config.with_dtype(model.dtype)
+    policy = Policy.choose(config, attention.pattern(), model.dual_chunk, checkpoint)
+    shards = Shards(config, whole_number("--tensor-parallel", model.tensor_parallel, 1))
+    max_model_len, prefill_step = model.max_model_len, model.prefill_step
     length = policy.max_length if policy.max_length < MAX_LENGTH else config.max_position
     if max_model_len is not None:
         length = whole_number("--max-model-len", max_model_len, 2)
@@ -45,17 +41,20 @@ def inspect(
         whole_number("--prefill-step", prefill_step, 1)
 
     device = backends.default_device()
-    name, on_gpu, budget = device.device_kind, device.platform == "gpu", memory.free_bytes(device)
+    name, on_gpu, budget = device.device_kind, device.platform == "gpu", hosts.free_bytes([device])
     if memory_gib is not None:
         name, on_gpu = f"a GPU of {memory_gib:g} GiB", True
         budget = _share_of(real_number("--memory-gib", memory_gib))
-    fitting = memory.fit(policy, length, prefill_step, on_gpu, budget)
-    layout = fitting or list(memory.layouts(policy, length, prefill_step, on_gpu))[-1]
-    longest = {name: memory.longest_fit(policy, prefill_step, on_gpu, budget)}
+    setup = Setup(policy=policy, shards=shards, on_gpu=on_gpu)
+    fitting = setup.fit(length, prefill_step, budget)
+    layout = fitting or list(setup.layouts(length, prefill_step))[-1]
+    longest = {name: setup.longest_fit(prefill_step, budget)}
+    on_cards = dataclasses.replace(setup, on_gpu=True)
     for card, size in _CARDS_GIB.items():
-        longest[card] = memory.longest_fit(policy, prefill_step, True, _share_of(size))
+        longest[card] = on_cards.longest_fit(prefill_step, _share_of(size))
+    even = [n for n in valid_counts(config) if (Shards(config, n).q_heads >= 0).all()]
     report = {
-        "model": model,
+        "model": model.model,
         "dtype": config.dtype,
         "parameters": config.num_parameters,
         "num_layers": config.num_layers,
@@ -66,9 +65,12 @@ def inspect(
         "rope": dataclasses.asdict(config.rope),
         "dual_chunk": policy.dual_chunk and dataclasses.asdict(policy.dual_chunk),
         "pattern": str(policy.for_prompt(length)),
-        "backend": backends.choose_backend(config.dtype, config.head_dim)._asdict(),
-        "weight_bytes": memory.weight_bytes(config),
-        "cache_bytes_per_token": memory.cache_bytes_per_token(config),
+        "backend": backends.choose_backend(config.dtype, config.head_dim, model.backend)._asdict(),
+        "tensor_parallel": shards.count,
+        "valid_tensor_parallel": list(valid_counts(config)),
+        "unpadded_tensor_parallel": even,
+        "weight_bytes": setup.weight_bytes,
+        "cache_bytes_per_token": memory.cache_bytes_per_token(shards.local),
         "max_model_len": length,
         "prefill_step": layout.prefill_step,
         "cache_bytes": layout.cache_bytes,
@@ -86,23 +88,30 @@ def _share_of(card_gib: float) -> int:
 
 
 def _as_table(report: dict[str, Any], policy: Policy) -> str:
-    windows = [size for size in report["windows"] if size is not None]
+    config, windows = policy.config, [size for size in report["windows"] if size is not None]
     verdict = "fits" if report["fits"] else "does not fit"
+    each = f" on each of {report['tensor_parallel']}" if report["tensor_parallel"] > 1 else ""
     rows = {
-        "Model": report["model"],
-        "Shape": "{num_layers} layers, {num_q_heads} query and {num_kv_heads} KV heads of {head_dim}".format(
-            **report
+        "Model": f"{report['model']} ({config.num_parameters:,} parameters, {config.dtype})",
+        "Shape": (
+            f"{config.num_layers} layers, {config.num_q_heads} query and {config.num_kv_heads} KV "
+            f"heads of {config.head_dim}"
         ),
         "Windows": f"{max(windows):,} tokens in {len(windows)} layers" if windows else "none",
-        "Positions": policy.config.rope,
+        "Positions": config.rope,
         "Dual chunk": policy.dual_chunk or "off",
         "Pattern": report["pattern"],
         "Back end here": "{name}: {reason}".format(**report["backend"]),
-        "Weights": f"{gib(report['weight_bytes'])} ({report['parameters']:,} parameters, {report['dtype']})",
-        "Cache per token": f"{report['cache_bytes_per_token']:,} bytes",
+        "Tensor parallel": (
+            f"1 to {report['valid_tensor_parallel'][-1]}; no head is padded on "
+            + ", ".join(map(str, report["unpadded_tensor_parallel"]))
+        ),
+        "Weights": gib(report["weight_bytes"]) + each,
+        "Cache per token": f"{report['cache_bytes_per_token']:,} bytes{each}",
         f"At {report['max_model_len']:,} tokens": (
-            f"cache {gib(report['cache_bytes'])}, peak {gib(report['peak_bytes'])} in steps of "
-            f"{report['prefill_step']:,}; {verdict} in {gib(report['available_bytes'])} on {report['device']}"
+            f"cache {gib(report['cache_bytes'])}, peak {gib(report['peak_bytes'])}{each} in steps "
+            f"of {report['prefill_step']:,}; {verdict} in {gib(report['available_bytes'])} on "
+            + report["device"]
         ),
     }
     for device, tokens in report["longest_sequence"].items():

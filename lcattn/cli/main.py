@@ -2,14 +2,15 @@
 
 import os
 import sys
+import traceback
 import warnings
 from pathlib import Path
 
 import jax
 import typer
 
-from lcattn.cli.generate import generate
-from lcattn.cli.inspect import inspect
+from lcattn.cli import analyze, convert, evaluate, generate, inspect
+from lcattn.cli.options import with_groups
 from lcattn.generation.memory import FULL_MEMORY_FRACTION, MEMORY_FRACTION_VARIABLES
 
 app = typer.Typer(
@@ -19,17 +20,34 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(generate)
-app.command()(inspect)
+for command in (
+    generate.generate,
+    inspect.inspect,
+    convert.convert,
+    analyze.analyze,
+    analyze.calibrate,
+):
+    app.command()(with_groups(command))
+evaluations = typer.Typer(help="Compare attention settings on one model.", no_args_is_help=True)
+for command in (evaluate.perplexity, evaluate.needle):
+    evaluations.command()(with_groups(command))
+app.add_typer(evaluations, name="eval")
 
 
 def main() -> None:
     _configure_process()
     try:
         app(prog_name="lcattn")
-    except (ValueError, NotImplementedError, OSError, FloatingPointError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, FloatingPointError) else 2)
+    except Exception as error:
+        is_mistake = isinstance(error, ValueError | NotImplementedError | OSError)
+        if is_mistake or isinstance(error, FloatingPointError):
+            print(f"error: {error}", file=sys.stderr)
+        else:
+            traceback.print_exc()
+        if jax.distributed.is_initialized():  # An orderly exit would wait for the other processes.
+            sys.stdout.flush()
+            os._exit(2 if is_mistake else 1)
+        sys.exit(2 if is_mistake else 1)
 
 
 def _configure_process() -> None:

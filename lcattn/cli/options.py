@@ -1,46 +1,122 @@
-"""The options that commands share."""
+"""The options that commands share, in groups."""
 
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from lcattn.attn.pattern_files import PatternSet, load_patterns
+from lcattn.checkpoints.checkpoint import DEFAULT_MODEL
+from lcattn.generation import hosts
+from lcattn.generation.params import SamplingParams
+from lcattn.generation.runner import Options
 
-Model = Annotated[str, typer.Option("--model", help="A hub id or a Hugging Face folder.")]
-Dtype = Annotated[
-    str, typer.Option("--dtype", help="auto (the checkpoint's), bfloat16, float16 or float32.")
-]
-Attention = Annotated[
-    str,
-    typer.Option(
-        "--attention",
-        help="auto, dense, adaptive, vertical-slash, block-sparse, a-shape or sliding-window, "
-        "with any arguments after a colon, as in adaptive:0.9 or sliding-window:4096,4.",
-    ),
-]
-Patterns = Annotated[
-    Path | None, typer.Option("--patterns", help="A per-head pattern file, in MInference's format.")
-]
-DualChunk = Annotated[
-    str,
-    typer.Option("--dual-chunk", help="CHUNK,LOCAL to read past the trained length; auto or off."),
-]
-MaxModelLen = Annotated[
-    int | None, typer.Option("--max-model-len", help="The most tokens in a prompt and its answer.")
-]
-PrefillStep = Annotated[
-    int | None,
-    typer.Option(
-        "--prefill-step", help="Prompt tokens per step; by default, what suits the memory."
-    ),
-]
+PATTERNS_HELP = (
+    "auto, dense, adaptive, vertical-slash, block-sparse, a-shape or sliding-window, with any "
+    "arguments after a colon, as in adaptive:0.9 or sliding-window:4096,4."
+)
+Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
 
 
-def pattern(attention: str, patterns: Path | None) -> str | PatternSet:
-    """What --attention and --patterns together ask for."""
-    if patterns is None:
-        return attention
-    if attention != "auto":
-        raise ValueError(f"--attention {attention} and --patterns both name a pattern; give one")
-    return load_patterns(patterns)
+@dataclasses.dataclass(frozen=True)
+class Source:
+    model: Annotated[
+        str, Option(help="A hub id, a Hugging Face folder, or a folder from `lcattn convert`.")
+    ] = DEFAULT_MODEL
+    dtype: Annotated[str, Option(help="auto (the checkpoint's), bfloat16, float16 or float32.")] = (
+        "auto"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Model(Source):
+    dual_chunk: Annotated[
+        str, Option(help="CHUNK,LOCAL to read past the trained length; auto or off.")
+    ] = "auto"
+    max_model_len: Annotated[
+        int | None, Option(help="The most tokens in a prompt and its answer.")
+    ] = None
+    prefill_step: Annotated[
+        int | None, Option(help="Prompt tokens per step; by default, what suits the memory.")
+    ] = None
+    tensor_parallel: Annotated[int, Option(help="The devices to split the model over.")] = 1
+    backend: Annotated[str, Option(help="auto, pallas or xla.")] = "auto"
+
+    def options(self, **others: Any) -> Options:
+        return Options(**{k: v for k, v in vars(self).items() if k != "model"} | others)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    attention: Annotated[str, Option(help=PATTERNS_HELP)] = "auto"
+    patterns: Annotated[
+        Path | None, Option(help="A per-head pattern file, in MInference's format.")
+    ] = None
+
+    def pattern(self) -> str | PatternSet:
+        if self.patterns is None:
+            return self.attention
+        if self.attention != "auto":
+            raise ValueError(
+                f"--attention {self.attention} and --patterns both name a pattern; give one"
+            )
+        return load_patterns(self.patterns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    max_tokens: Annotated[int | None, Option(help="The most tokens to generate.")] = None
+    temperature: Annotated[float | None, Option(help="0 picks the likeliest token.")] = None
+    top_p: Annotated[float | None, Option(help="Sample from this much probability.")] = None
+    top_k: Annotated[int | None, Option(help="Sample from this many tokens; 0 for all.")] = None
+    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages repeats.")] = None
+    seed: Annotated[int | None, Option(help="Fixes the random draws.")] = None
+    stop: Annotated[list[str] | None, Option(help="A string that ends the answer; repeatable.")] = (
+        None
+    )
+
+    def params(self) -> SamplingParams:
+        return SamplingParams(**vars(self))
+
+
+Deterministic = Annotated[
+    bool, Option("--deterministic", help="Tokens that depend on no batch, cache or restart.")
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Hosts:
+    coordinator: Annotated[
+        str | None, Option(help="For several processes: the first one's HOST:PORT, or slurm.")
+    ] = None
+    num_processes: Annotated[int | None, Option(help="With a HOST:PORT, their number.")] = None
+    process_id: Annotated[int | None, Option(help="With a HOST:PORT, this one's, from 0.")] = None
+
+    def join(self) -> None:
+        hosts.join(self.coordinator, self.num_processes, self.process_id)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of each dataclass argument as options, and passes the dataclass."""
+    parameters, groups = [], {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(kind := parameter.annotation) and isinstance(kind, type):
+            groups[name] = kind
+            parameters += inspect.signature(kind).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        for name, kind in groups.items():
+            values[name] = kind(**{x.name: values.pop(x.name) for x in dataclasses.fields(kind)})
+        command(**values)
+
+    flat = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    vars(expanded)["__signature__"] = inspect.Signature(flat)
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    return expanded

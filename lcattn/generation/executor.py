@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from lcattn.attn.cache import PAGE_SIZE, Batch, LayerCache
-from lcattn.attn.pattern_files import PatternSet
+from lcattn.attn.pattern_files import by_layer
 from lcattn.generation import groups, pages, programs
 from lcattn.generation.memory import Layout
 from lcattn.generation.params import Sampling
@@ -53,13 +53,12 @@ class Executor:
         batch = jax.tree.map(lambda x: jax.make_array_from_process_local_data(whole, x), batch)
         prompts = [seat.request.prompt for seat in seats]
         tokens = [_padded(p[slice(*span)], size) for p, span in zip(prompts, spans, strict=True)]
-        num_layers = len(self.model.layers)
         hidden, self.cache, pairs = programs.prefill(
             self.model,
             _padded(tokens, num_rows),
             self._take_cache(),
             batch,
-            list(pattern) if isinstance(pattern, PatternSet) else [pattern] * num_layers,
+            by_layer(pattern, len(self.model.layers)),
             self.layout.mlp_slice,
         )
         if first.request.sampling is None:

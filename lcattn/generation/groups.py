@@ -14,7 +14,9 @@ from lcattn.pallas_kernels.plan import bucket
 type _Group = tuple[int, list[int]]  # the shared pages, and the rows
 
 
-def shared_prefixes(seats: Sequence[Seat], batch_size: int, layout: Layout) -> SharedPrefixes | None:
+def shared_prefixes(
+    seats: Sequence[Seat], batch_size: int, layout: Layout
+) -> SharedPrefixes | None:
     """The groups for one dispatch, or None if reading row by row is as good."""
     local = layout.shards.local
     size = min(TILE_ROWS // (local.num_q_heads // local.num_kv_heads), batch_size)
@@ -50,9 +52,7 @@ def _by_common_pages(seats: Sequence[Seat]) -> list[_Group]:
     order = sorted(range(len(seats)), key=lambda row: seats[row].table.pages.tobytes())
     tables = [seats[row].table.pages for row in order]
     # Every table has a private page, so a difference is always found.
-    common = [
-        int(np.argmax(a[: len(b)] != b[: len(a)])) for a, b in itertools.pairwise(tables)
-    ]
+    common = [int(np.argmax(a[: len(b)] != b[: len(a)])) for a, b in itertools.pairwise(tables)]
     joins = [n > 0 and 2 * n >= max(common[max(i - 1, 0) : i + 2]) for i, n in enumerate(common)]
     groups = []
     for joined, run in itertools.groupby(range(len(common)), joins.__getitem__):

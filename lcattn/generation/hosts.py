@@ -5,6 +5,7 @@ them, such as random seeds and free memory, are agreed here.
 """
 
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,30 @@ from lcattn.attn.checks import whole_number
 from lcattn.attn.spread import HEAD_AXIS
 from lcattn.models.config import ModelConfig
 from lcattn.models.sharding import Shards, valid_counts
+
+
+def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """Connects to the other processes, if there is a `coordinator`: HOST:PORT or "slurm"."""
+    if coordinator in (None, "slurm"):
+        if (num_processes, process_id) != (None, None):
+            raise ValueError("--num-processes and --process-id need --coordinator HOST:PORT")
+        if coordinator is not None and "SLURM_PROCID" not in os.environ:
+            raise ValueError("--coordinator slurm needs Slurm's variables; start it with srun")
+        if coordinator is not None:
+            jax.distributed.initialize(cluster_detection_method="slurm")
+        return
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdecimal():
+        raise ValueError(f"--coordinator {coordinator} must be HOST:PORT or slurm")
+    num_processes = whole_number("--num-processes", num_processes, 1)
+    jax.distributed.initialize(
+        coordinator,
+        num_processes,
+        whole_number("--process-id", process_id, 0, num_processes - 1),
+        cluster_detection_method="deactivate",
+        # A job on one machine is not opened to the network.
+        coordinator_bind_address=coordinator if host in ("localhost", "127.0.0.1") else None,
+    )
 
 
 def choose_shards(config: ModelConfig, tensor_parallel: int | Mesh, ordered_sums: bool) -> Shards:

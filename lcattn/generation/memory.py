@@ -80,7 +80,9 @@ class Setup:
             widest = min(bucket(step), tuning.mlp_slice // (4 if self.deterministic else 1))
             for mlp_slice in (widest, widest // 2, widest // 4)[:choices]:
                 yield Layout(
-                    **{field.name: getattr(self, field.name) for field in dataclasses.fields(Setup)},
+                    **{
+                        field.name: getattr(self, field.name) for field in dataclasses.fields(Setup)
+                    },
                     max_length=max_length,
                     num_pages=pages.needed(max_length, self.policy.window, step),
                     prefill_step=step,
@@ -100,7 +102,9 @@ class Setup:
             lo, hi = (middle, hi) if self.fit(middle, prefill_step, budget) else (lo, middle - 1)
         return lo
 
-    def refusal(self, length: int, prefill_step: int | None, budget: int, device: str) -> ValueError:
+    def refusal(
+        self, length: int, prefill_step: int | None, budget: int, device: str
+    ) -> ValueError:
         """Says why `length` tokens do not fit, and what to change."""
         *_, least = self.layouts(length, prefill_step)
         longest = self.longest_fit(prefill_step, budget)

@@ -101,7 +101,9 @@ def decode(
         kv_lens = jnp.where(active, batch.kv_lens + n + 1, 0)
         step = dataclasses.replace(batch, q_lens=active.astype(jnp.int32), kv_lens=kv_lens)
         x = model.embed_tokens.embed(rows.tokens[:, None])
-        x, cache, _ = _through_layers(_decode_layer, model, x, cache, step, [pattern] * len(cache), 1)
+        x, cache, _ = _through_layers(
+            _decode_layer, model, x, cache, step, [pattern] * len(cache), 1
+        )
         tokens = sample(sampler, logits(model, x[:, 0]), rows.seen, kv_lens)
         ended = (tokens[:, None] == eos_ids).any(-1) | (tokens == BROKEN)
         rows = Rows(

@@ -7,7 +7,7 @@ import secrets
 import threading
 import weakref
 import zlib
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -33,7 +33,7 @@ from lcattn.generation.prompts import Prompts
 from lcattn.generation.request import Request
 from lcattn.generation.schedule import Schedule
 from lcattn.generation.sizing import Sizer
-from lcattn.models.decoder import Decoder
+from lcattn.models.decoder import Decoder, DecoderLayer
 
 type Source = str | os.PathLike[str] | Decoder | Checkpoint
 
@@ -65,7 +65,9 @@ class Runner:
             )
         if not isinstance(options.deterministic, bool):
             raise ValueError(f"deterministic={options.deterministic!r} must be True or False")
-        self.policy = policy or Policy.choose(config, options.pattern, options.dual_chunk, checkpoint)
+        self.policy = policy or Policy.choose(
+            config, options.pattern, options.dual_chunk, checkpoint
+        )
         self.max_model_len, step = options.max_model_len, options.prefill_step
         if self.max_model_len is not None:
             self.max_model_len = whole_number("max_model_len", self.max_model_len, 2)
@@ -94,16 +96,36 @@ class Runner:
         self._weights: list[weakref.ref] = []
         self._lock = threading.RLock()
 
-    def load(self, longest: int | None = None) -> None:
-        """Loads the weights, and allocates the cache; for just `longest` tokens, if given."""
+    def load(
+        self, longest: int | None = None, weights: Decoder | None = None, *, cache: bool = True
+    ) -> None:
+        """Loads the weights or shares `weights`, and allocates a cache for `longest` tokens."""
         layout = self.sizer.initial if longest is None else self.sizer.for_job(longest)
-        source, self._source = self._source, None
+        source, self._source, shards = weights or self._source, None, self.setup.shards
         assert source is not None
         if isinstance(source, Decoder):
-            self.model = tensors.moved(source, self.setup.shards, self.progress)
+            self.model = tensors.moved(source, shards, self.progress)
         else:
-            self.model = tensors.place(source.reader(self.progress), self.setup.shards, self.progress)
-        self.engine = Engine(self.model, layout, self.backend.name)
+            self.model = tensors.place(source.reader(self.progress), shards, self.progress)
+        if cache:
+            self.engine = Engine(self.model, layout, self.backend.name)
+
+    def describe(self) -> dict[str, Any]:
+        """The settings that decide what the model answers, apart from rounding."""
+        policy = self.policy
+        pattern = str(policy.pattern)
+        if isinstance(policy.pattern, PatternSet):
+            pattern = f"PatternSet({zlib.crc32(policy.pattern._json().encode()):08x})"
+        elif arrays := jax.tree.leaves(policy.pattern):
+            pattern += f"({zlib.crc32(b'|'.join(np.asarray(x).tobytes() for x in arrays)):08x})"
+        return {
+            "model": self.checkpoint and self.checkpoint.fingerprint(),
+            "dtype": policy.config.dtype,
+            "pattern": pattern + (f" past {policy.dense_up_to}" if policy.dense_up_to else ""),
+            "dual_chunk": policy.dual_chunk and list(dataclasses.astuple(policy.dual_chunk)),
+            "prefill_step": self.sizer.initial.prefill_step if policy.pattern.looks_ahead else None,
+            "deterministic": self.setup.deterministic,
+        }
 
     def request(self, prompt: np.ndarray, params: SamplingParams | None) -> Request:
         """A request to continue `prompt`. Raises ValueError if it is too long."""
@@ -183,6 +205,9 @@ class Runner:
     def token_bar(self, total: int) -> Any:
         hidden = not self.progress
         return tqdm(total=total, unit="tok", unit_scale=True, disable=hidden, delay=1, leave=False)
+
+    def layer_bar(self, title: str) -> Iterator[DecoderLayer]:
+        return tensors.progress_bar(list(self.model.layers), title, self.progress)
 
     def _request(self, prompt: np.ndarray, sampling: Sampling | None, **fields: Any) -> Request:
         schedule = Schedule(

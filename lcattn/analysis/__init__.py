@@ -1,0 +1,1 @@
+"""Measures patterns, positions and models."""

@@ -1,0 +1,98 @@
+"""The plots. They bypass pyplot, so they choose no back end and open no window."""
+
+import io
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib import colors, figure, lines, ticker
+
+from lcattn.analysis.pooling import Pooled
+
+if TYPE_CHECKING:
+    from lcattn.analysis.report import Analysis
+
+_KEPT = "#00e5ff"
+
+
+class Figure(figure.Figure):
+    """One that a notebook shows."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(data := io.BytesIO(), format="png")
+        return data.getvalue()
+
+
+def canvas(title: str, width: float, height: float, columns: int = 1) -> tuple[Figure, Any]:
+    picture = Figure((width, height), dpi=110, layout="constrained")
+    picture.suptitle(title, wrap=True)
+    return picture, picture.subplots(1, columns, squeeze=False)[0]
+
+
+def heads(analysis: "Analysis") -> Figure:
+    picture, panels = canvas(analysis._title(), 9, 6, columns=2)
+    for axes, name in zip(panels, ("recall", "density"), strict=True):
+        picture.colorbar(axes.imshow(getattr(analysis, name), aspect="auto"))
+        axes.set(title=name, xlabel="head", ylabel="layer")
+        axes.locator_params(integer=True)
+    return picture
+
+
+def tradeoff(analysis: "Analysis") -> Figure:
+    picture, (axes,) = canvas(analysis._title(), 7, 5)
+    layer = np.indices(analysis.recall.shape)[0]
+    dots = axes.scatter(analysis.density, analysis.recall, c=layer, s=16)
+    picture.colorbar(dots, label="layer", ticks=ticker.MaxNLocator(integer=True))
+    axes.set(xlabel="density", ylabel="recall", xlim=0, title="one dot for each head")
+    axes.grid(alpha=0.3)
+    return picture
+
+
+def attention(analysis: "Analysis", layer: int, head: int, pooled: Pooled) -> Figure:
+    picture, (axes,) = canvas(analysis._title(), 7.5, 6.6)
+    edge = len(pooled.mass) * pooled.cell_size
+    future = ~np.tri(len(pooled.mass), dtype=bool)
+    mass = np.ma.array(np.maximum(pooled.mass, 1e-5), mask=future)
+    image = axes.imshow(mass, "magma", colors.LogNorm(1e-5, 1), extent=(0, edge, edge, 0))
+    picture.colorbar(image, label=f"dense attention on {pooled.cell_size:,} keys")
+    # Enlarged first, so that the outline follows the cells' edges.
+    kept = np.pad(np.kron(pooled.kept >= 0.5, np.ones((8, 8))), 1)
+    at = (np.arange(len(kept)) - 0.5) * pooled.cell_size / 8
+    axes.contour(at, at, kept, [0.5], colors=_KEPT, linewidths=0.9)
+    axes.contourf(at, at, kept, [0.5, 2], colors=_KEPT, alpha=0.18)
+    axes.legend([lines.Line2D([], [], color=_KEPT)], ["at least half kept"], loc="upper right")
+    recall, density = analysis.recall[layer, head], analysis.density[layer, head]
+    title = f"layer {layer}, head {head}: recall {recall:.3f} at density {density:.2f}"
+    axes.set(title=title, xlabel="key", ylabel="query", xlim=(0, edge), ylim=(edge, 0))
+    return picture
+
+
+def perplexity(results: dict[str, Any]) -> Figure:
+    picture, (axes,) = canvas(f"Perplexity by position: {results['model']}", 8, 4.5)
+    edges = np.array(results["edges"])
+    for setting, marker in zip(results["settings"], "osD^v<>" * 99, strict=False):
+        middles = (edges[1:] + edges[:-1]) / 2
+        axes.plot(middles, setting["by_position"], f"{marker}-", mfc="none", label=setting["name"])
+    if edges[-1] > results["trained_length"]:
+        axes.axvline(results["trained_length"], color="gray", ls=":", label="trained length")
+    axes.set(xlabel="position", ylabel="perplexity", yscale="log", xlim=(0, edges[-1]))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(2, 0.6)))
+    axes.grid(alpha=0.3, which="both")
+    axes.legend()
+    return picture
+
+
+def needle(results: dict[str, Any]) -> Figure:
+    settings, lengths, depths = results["settings"], results["lengths"], results["depths"]
+    width = max(7, len(settings) * (1.2 + 0.6 * len(lengths)))
+    title = f"Keys found, of {results['trials']} in each cell: {results['model']}"
+    picture, panels = canvas(title, width, 1.8 + 0.45 * len(depths), len(settings))
+    for axes, setting in zip(panels, settings, strict=True):
+        found = np.array(setting["found"]).T
+        axes.imshow(found, "RdBu", vmin=-0.3 * results["trials"], vmax=1.3 * results["trials"])
+        for (row, column), count in np.ndenumerate(found):
+            axes.text(column, row, count, ha="center", va="center", weight="bold")
+        axes.set_xticks(range(len(lengths)), [f"{n:,}" for n in lengths], rotation=30)
+        axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
+        axes.set(title=setting["name"], xlabel="tokens", ylabel="depth", aspect="auto")
+    return picture

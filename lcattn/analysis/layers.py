@@ -1,0 +1,170 @@
+"""Runs the dense model a layer at a time, and hands out each layer's attention to experiment on."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lcattn.attn.api import make_step
+from lcattn.attn.attend import Attended, attend
+from lcattn.attn.checks import whole_number
+from lcattn.attn.patterns import Dense, Pattern, SlidingWindow
+from lcattn.attn.positions import DualChunk
+from lcattn.attn.rope import Rope
+from lcattn.attn.spread import HEAD_AXIS, Spread, per_shard
+from lcattn.attn.step import Step
+from lcattn.generation import hosts, memory, programs
+from lcattn.generation.runner import Runner
+from lcattn.models.attention import QKV
+from lcattn.models.decoder import DecoderLayer, add_mlp
+from lcattn.pallas_kernels.plan import bucket, round_up, static
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What a layer attends with. The tokens past `lens` [1] are padding."""
+
+    qkv: QKV
+    lens: jax.Array
+    rope: Rope = static()
+    dual_chunk: DualChunk | None = static()
+    window: int | None = static()
+    backend: str = static()
+    mesh: jax.sharding.Mesh = static()
+
+    def step(self, qkv: QKV, lens: jax.Array, heads: jax.Array | None, pattern: Pattern) -> Step:
+        step = make_step(
+            *qkv,
+            None,
+            lens,
+            heads,
+            rope=self.rope,
+            dual_chunk=self.dual_chunk,
+            causal=True,
+            scale=qkv[0].shape[-1] ** -0.5,
+            backend=self.backend,
+            window=None if isinstance(pattern, SlidingWindow) else self.window,
+        )
+        return dataclasses.replace(step, aligned=True)
+
+
+class Measured(NamedTuple):
+    """One entry for each head, and the time for all of them."""
+
+    recall: np.ndarray
+    density: np.ndarray
+    error: np.ndarray
+    seconds: float
+
+
+class Layer:
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs = inputs
+
+    @functools.cached_property
+    def dense(self) -> tuple[Attended, float]:
+        """Dense attention, and the seconds that it took."""
+        return _timed(_attend, self.inputs, Dense())
+
+    def measure(self, pattern: Pattern) -> Measured:
+        sparse, seconds = _timed(_attend, self.inputs, pattern)
+        found = _compare(self.dense[0], sparse, self.inputs.lens[0])
+        recall, density, error = map(np.asarray, found)
+        if not np.isfinite(recall + error).all():
+            raise FloatingPointError(
+                "the model's attention is not finite; check the weights, and if the dtype is "
+                "float16, which can overflow, use bfloat16"
+            )
+        return Measured(recall, density, error, seconds)
+
+
+def check(runner: Runner, length: int) -> None:
+    """Raises ValueError unless `length` tokens suit the model, and fit in a single step."""
+    runner.policy.check_length(length, f"a prompt of {length:,} tokens", runner.max_model_len)
+    config, mesh = runner.policy.config, runner.setup.shards.mesh
+    assert mesh is not None
+    # q, its rotations and two outputs; k and v twice; the hidden states twice.
+    heads = (8 if runner.policy.dual_chunk else 5) * config.num_q_heads + 4 * config.num_kv_heads
+    per_token = (heads * config.head_dim + 2 * config.hidden_size) * jnp.dtype(
+        config.dtype
+    ).itemsize
+    free = memory.usable(hosts.free_bytes(list(mesh.local_devices)))
+    if length * per_token > free:
+        raise ValueError(
+            f"analyzing {length:,} tokens needs {memory.gib(length * per_token)}, and "
+            f"{memory.gib(free)} is free; stay within {free // per_token:,} tokens"
+        )
+
+
+def walk(runner: Runner, prompt: np.ndarray, title: str) -> Iterator[Layer]:
+    """Each layer in turn, fed by dense attention in the layers before it."""
+    check(runner, len(prompt))
+    model, mesh = runner.model, runner.setup.shards.mesh
+    assert mesh is not None
+    size = min(bucket(len(prompt)), runner.setup.tuning.mlp_slice)
+    tokens = np.pad(prompt, (0, round_up(len(prompt), size) - len(prompt)))
+    x, lens = programs.embed(model.embed_tokens, tokens[None]), np.int32([len(prompt)])
+    for module in runner.layer_bar(title):
+        inputs = Inputs(
+            qkv=_project(module, x),
+            lens=lens,  # type: ignore[arg-type]
+            rope=model.config.rope,
+            dual_chunk=runner.policy.dual_chunk,
+            window=module.self_attn.window,
+            backend=runner.backend.name,
+            mesh=mesh,
+        )
+        yield (layer := Layer(inputs))
+        x = _finish(module, x, layer.dense[0].out, size)
+
+
+def inputs_of(runner: Runner, prompt: np.ndarray, layer: int) -> Inputs:
+    layer = whole_number("layer", layer, 0, runner.policy.config.num_layers - 1)
+    return next(x for n, x in enumerate(walk(runner, prompt, "Layers")) if n == layer).inputs
+
+
+def _timed(program: Any, *arguments: Any) -> tuple[Any, float]:
+    """Leaves out compilation, and the work queued before."""
+    compiled: Callable[..., Any] = program.lower(*arguments).compile()
+    jax.block_until_ready(arguments)
+    started = time.perf_counter()
+    return jax.block_until_ready(compiled(*arguments)), time.perf_counter() - started
+
+
+@programs.program
+def _project(layer: DecoderLayer, x: jax.Array) -> QKV:
+    return layer.self_attn._all_heads(layer.input_layernorm(x))
+
+
+@functools.partial(programs.program, static_argnums=3, donate_argnums=1)
+def _finish(layer: DecoderLayer, x: jax.Array, out: jax.Array, mlp_slice: int) -> jax.Array:
+    return add_mlp(layer, x + layer.self_attn._from_all_heads(out), x.shape[1], mlp_slice)
+
+
+@programs.program
+def _attend(inputs: Inputs, pattern: Pattern) -> Attended:
+    def local(q: Any, k: Any, v: Any, lens: Any, heads: Any, pattern: Pattern) -> Attended:
+        attended = attend(inputs.step((q, k, v), lens, heads, pattern), pattern)
+        return attended._replace(pairs=attended.pairs[:, None])
+
+    divides = inputs.qkv[0].shape[2] % inputs.mesh.size == 0
+    spread = Spread(inputs.mesh, (), (HEAD_AXIS,) if divides else ())
+    return per_shard(spread, local, (*inputs.qkv, inputs.lens, None), pattern)
+
+
+@jax.jit
+def _compare(dense: Attended, sparse: Attended, length: jax.Array) -> tuple[jax.Array, ...]:
+    def norm(x: jax.Array) -> jax.Array:
+        return jnp.sqrt(jnp.square(x).sum((0, 1, 3)))
+
+    real = jnp.arange(dense.lse.shape[1])[:, None] < length
+    recall = jnp.exp(sparse.lse - dense.lse)[0].mean(0, where=real)
+    exact = dense.out.astype(jnp.float32)
+    error = norm(sparse.out - exact) / jnp.maximum(norm(exact), 1e-30)
+    return recall, sparse.pairs[0, 0, :, 0] / sparse.pairs[0, 0, :, 1], error

@@ -1,0 +1,96 @@
+"""`lcattn analyze` and `lcattn calibrate`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from lcattn.analysis import calibration, layers, recall, report
+from lcattn.attn.checks import real_number, whole_number
+from lcattn.attn.files import check_writable, read_text
+from lcattn.cli import options
+from lcattn.generation.runner import Runner
+
+_DEFAULT_CALIBRATION_LENGTH = 32768
+_MIN_CALIBRATION_LENGTH = 256
+
+
+def analyze(
+    *,
+    prompt_file: Annotated[Path, Option(help="A text file, read with no chat template.")],
+    output: Annotated[Path, Option(help="A folder for analysis.json and the plots.")],
+    head: Annotated[
+        list[str] | None, Option(help="LAYER,HEAD to picture beside the worst one; repeatable.")
+    ] = None,
+    model: options.Model,
+    attention: options.Attention,
+) -> None:
+    """Measure what a pattern keeps and saves, in every layer and head."""
+    report.plots()
+    runner = Runner(model.model, model.options(pattern=attention.pattern()))
+    pattern = recall.chosen(runner, None if attention.attention == "auto" else attention.attention)
+    heads = [_head(text, runner) for text in head or []]
+    prompt = runner.prompts.plain(read_text(prompt_file))
+    layers.check(runner, len(prompt))
+    check_writable(output / "analysis.json")
+    runner.load(cache=False)
+    analysis = recall.analyze(runner, prompt, pattern)
+    print(analysis)
+    analysis.save(output)
+    for layer, number in heads:
+        analysis.plot_attention(layer, number).savefig(output / f"attention-{layer}-{number}.png")
+
+
+def calibrate(
+    *,
+    text_file: Annotated[Path, Option(help="Text like your prompts, and twice as long.")],
+    output: Annotated[Path, Option(help="The pattern file to write.")],
+    target: Annotated[
+        float, Option("--recall", help="The share of its attention that each head must keep.")
+    ] = 0.95,
+    length: Annotated[
+        int | None,
+        Option(help="The tokens to calibrate on; by default half of the text, up to 32,768."),
+    ] = None,
+    model: options.Model,
+) -> None:
+    """Find each head's cheapest vertical-slash budget, and test it on the text that follows."""
+    target = real_number("--recall", target, at_most=1)
+    runner = Runner(model.model, model.options(pattern="dense"))
+    tokens = runner.prompts.plain(read_text(text_file))
+    if length is None:
+        most = runner.max_model_len or min(runner.policy.max_length, _DEFAULT_CALIBRATION_LENGTH)
+        length = max(min(len(tokens) // 2, most), _MIN_CALIBRATION_LENGTH)
+    length = whole_number("--length", length, _MIN_CALIBRATION_LENGTH)
+    if len(tokens) < 2 * length:
+        raise ValueError(
+            f"{text_file} has {len(tokens):,} tokens, but calibrating on {length:,} and testing on "
+            f"as many takes {2 * length:,}; give a longer text"
+        )
+    layers.check(runner, length)
+    if output.exists():
+        raise ValueError(f"{output} already exists, and is never overwritten; name a new file")
+    check_writable(output)
+    # The second part starts as a prompt does, with any BOS token.
+    start = runner.prompts.tokenizer("calibration").encode("")[:1]
+    unseen = runner.prompts.plain([*start, *tokens[length : 2 * length - len(start)]])
+    print(f"Using the first {2 * length:,} of {len(tokens):,} tokens", file=sys.stderr)
+    runner.load(cache=False)
+    patterns = calibration.calibrate(runner, tokens[:length], target)
+    patterns.save(output)
+    analysis = recall.analyze(runner, unseen, patterns)
+    print(
+        f"On {length:,} unseen tokens: mean recall {analysis.recall.mean():.3f}, lowest head "
+        f"{analysis.recall.min():.3f}, density {analysis.density.mean():.3f}"
+    )
+
+
+def _head(text: str, runner: Runner) -> tuple[int, int]:
+    config, (layer, _, head) = runner.policy.config, text.partition(",")
+    if not (layer.strip().isdecimal() and head.strip().isdecimal()):
+        raise ValueError(f"--head {text} must be LAYER,HEAD, as in 3,0")
+    return (
+        whole_number("--head's layer", int(layer), 0, config.num_layers - 1),
+        whole_number("--head's head", int(head), 0, config.num_q_heads - 1),
+    )

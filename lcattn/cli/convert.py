@@ -1,0 +1,31 @@
+"""`lcattn convert`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from lcattn.attn.files import check_writable
+from lcattn.attn.pattern_files import load_patterns
+from lcattn.checkpoints import orbax_folder
+from lcattn.checkpoints.checkpoint import Checkpoint, companions
+from lcattn.cli import options
+
+
+def convert(
+    *,
+    output: Annotated[Path, Option(help="A new folder to write.")],
+    patterns: Annotated[Path | None, Option(help="A pattern file to ship with the model.")] = None,
+    source: options.Source,
+) -> None:
+    """Write a self-contained Orbax checkpoint. It needs no GPU, and holds one layer at a time."""
+    orbax_folder.check_target(output)
+    check_writable(output)
+    checkpoint = Checkpoint.open(source.model)
+    config = checkpoint.config.with_dtype(source.dtype)
+    if (shipped := None if patterns is None else load_patterns(patterns)) is not None:
+        shipped.check_model(config.num_layers, config.num_q_heads)
+    files = companions(checkpoint, config, shipped)
+    orbax_folder.write(output, checkpoint.reader(progress=True), config, files, progress=True)
+    print(f"Wrote {output}; use it with --model {output}", file=sys.stderr)

@@ -1,0 +1,127 @@
+"""`lcattn eval perplexity` and `lcattn eval needle`."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from lcattn.analysis import evaluation, report
+from lcattn.attn.checks import real_number, whole_number
+from lcattn.attn.files import check_writable, read_text
+from lcattn.attn.pattern_files import load_patterns
+from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.cli import options
+from lcattn.generation.policy import Policy
+from lcattn.generation.runner import Runner
+
+_Output = Annotated[Path, Option(help="A folder for the JSON and the plot.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    attention: Annotated[
+        list[str] | None,
+        Option(
+            help=f"A setting to compare; repeatable. {options.PATTERNS_HELP} Add "
+            "+dual-chunk:CHUNK,LOCAL for dual chunk in this setting alone."
+        ),
+    ] = None
+    patterns: Annotated[
+        list[Path] | None, Option(help="A per-head pattern file to compare; repeatable.")
+    ] = None
+
+    def runners(self, model: options.Model) -> dict[str, Runner]:
+        """A runner for each setting. None refuses a length, since failing is a result here."""
+        checkpoint, chosen = Checkpoint.open(model.model), dict[str, tuple[Any, str]]()
+        for name in self.attention or ([] if self.patterns else ["auto"]):
+            pattern, has_chunks, chunks = name.partition("dual-chunk:")
+            pattern = pattern.removesuffix("+") or "dense"
+            chosen[name] = (pattern, chunks if has_chunks else model.dual_chunk)
+        for path in self.patterns or []:
+            chosen[str(path)] = (load_patterns(path), model.dual_chunk)
+        config, runners = checkpoint.config.with_dtype(model.dtype), {}
+        for name, choice in chosen.items():
+            policy = dataclasses.replace(
+                Policy.choose(config, *choice, checkpoint), any_length=True
+            )
+            runners[name] = Runner(checkpoint, model.options(), policy)
+        return runners
+
+
+def perplexity(
+    *,
+    text_file: Annotated[Path, Option(help="The text to score.")],
+    output: _Output,
+    length: Annotated[int | None, Option(help="Score only this many tokens.")] = None,
+    band: Annotated[
+        int | None, Option(help="The tokens in a point of the plot; by default, a sixteenth.")
+    ] = None,
+    settings: Settings,
+    model: options.Model,
+) -> None:
+    """Measure perplexity by position."""
+    runners = _start(settings, model, output / "perplexity.json")
+    first = next(iter(runners.values()))
+    tokens = first.prompts.plain(read_text(text_file))
+    length = whole_number("--length", len(tokens) if length is None else length, 2, len(tokens))
+    band = max(length // 16, 2) if band is None else whole_number("--band", band, 1)
+    print(f"Scoring {length:,} of {len(tokens):,} tokens", file=sys.stderr)
+    results = evaluation.perplexity(runners, tokens[:length], band)
+    rows = [[x["name"], f"{x['perplexity']:.3f}"] for x in results["settings"]]
+    print(report.as_text([["setting", "perplexity"], *rows]))
+    _save("perplexity", results | {"trained_length": first.policy.trained_length}, model, output)
+
+
+def needle(
+    *,
+    output: _Output,
+    lengths: Annotated[str, Option(help="Prompt lengths in tokens.")] = "1024,2048,4096",
+    depths: Annotated[str, Option(help="The needle's places, from 0 to 1.")] = "0,0.25,0.5,0.75,1",
+    trials: Annotated[int, Option(help="Keys for each length and depth.")] = 1,
+    seed: Annotated[int, Option(help="Fixes the keys and the default text.")] = 0,
+    text_file: Annotated[
+        Path | None, Option(help="The text to hide keys in; by default, plain sentences.")
+    ] = None,
+    settings: Settings,
+    model: options.Model,
+) -> None:
+    """Hide a six-digit key in a long text, and ask for it."""
+    sizes = [whole_number("--lengths", n, 1) for n in _numbers("--lengths", lengths, int)]
+    places = [
+        real_number("--depths", x, above=None, at_most=1)
+        for x in _numbers("--depths", depths, float)
+    ]
+    trials = whole_number("--trials", trials, 1)
+    runners = _start(settings, model, output / "needle.json")
+    for runner in runners.values():
+        runner.sizer.check_fits(max(sizes))
+    text = None if text_file is None else read_text(text_file)
+    haystack = evaluation.Haystack(runner.prompts, text, max(sizes), seed)
+    results = evaluation.needle(runners, haystack, sizes, places, trials)
+    rows = [
+        [x["name"], *(f"{sum(row)}/{len(row) * trials}" for row in x["found"])]
+        for x in results["settings"]
+    ]
+    print(report.as_text([["setting", *(f"{n:,}" for n in sizes)], *rows]))
+    _save("needle", results | {"seed": seed}, model, output)
+
+
+def _start(settings: Settings, model: options.Model, path: Path) -> dict[str, Runner]:
+    report.plots()
+    check_writable(path)
+    return settings.runners(model)
+
+
+def _numbers[T](flag: str, text: str, kind: Callable[[str], T]) -> list[T]:
+    try:
+        return [kind(word) for word in text.split(",")]
+    except ValueError:
+        raise ValueError(f"{flag} {text} must be numbers with commas between them") from None
+
+
+def _save(name: str, results: dict[str, Any], model: options.Model, folder: Path) -> None:
+    report.write(folder, name, results := {"model": model.model} | results)
+    getattr(report.plots(), name)(results).savefig(folder / f"{name}.png")
