@@ -18,6 +18,7 @@ from lcattn.attn.patterns import (
 )
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
+from lcattn.batch.job import BatchSummary, run_batch
 from lcattn.generation.params import Result, SamplingParams
 from lcattn.llm import LLM
 
@@ -28,6 +29,7 @@ __all__ = [
     "AShape",
     "Adaptive",
     "Analysis",
+    "BatchSummary",
     "BlockSparse",
     "Blocks",
     "Dense",
@@ -45,4 +47,5 @@ __all__ = [
     "load_patterns",
     "merge_states",
     "models",
+    "run_batch",
 ]

@@ -9,9 +9,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from lcattn.pallas_kernels.compute import attend
 from lcattn.pallas_kernels.hopper import ROWS, Ref, tile_buffer
 from lcattn.pallas_kernels.loader import load_tiles
+from lcattn.pallas_kernels.merge import merge_splits
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, TilePlan, pad_axis, round_up
 from lcattn.pallas_kernels.walk import Ring, Scratch, Walk
-from lcattn.pallas_kernels.merge import merge_splits
 
 # Measured on an H100. Two stages of 192 keys fill shared memory, and a compute warpgroup needs all
 # the registers that it can get to hold one tile's scores beside the last one's weights.

@@ -1,14 +1,18 @@
 import os
+import sys
 
 # The kernel interpreter blocks one of XLA's CPU threads for each warpgroup, and deadlocks on a
 # machine with fewer. Several test processes may share one GPU.
 os.environ.setdefault("PJRT_NPROC", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 import hypothesis
 import jax
 import pytest
-from support import ON_HOPPER
+from support import ON_HOPPER, add_tokenizer, copy_model
+
+from lcattn.cli import main
 
 hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
@@ -45,3 +49,25 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def model(tmp_path):
+    """The folder of a tiny model with a tokenizer and a chat template."""
+    return add_tokenizer(
+        copy_model("qwen3", tmp_path / "model"), template="{{ messages[0].content }}:"
+    )
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs a command in this process, and returns its exit status, output and error output."""
+    monkeypatch.setattr(main, "_configure_process", lambda: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lcattn", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            main.main()
+        return end.value.code, *capsys.readouterr()
+
+    return run

@@ -2,8 +2,10 @@
 
 import functools
 import json
+import os
 import shutil
 import string
+import sys
 from pathlib import Path
 
 import jax
@@ -19,6 +21,20 @@ PUBLISHED = ROOT.parent / "shared"
 needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason=f"{PUBLISHED} is absent")
 ON_HOPPER = str(getattr(jax.devices()[0], "compute_capability", "")).startswith("9.")
 
+needs_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
+
+WIDE = lcattn.models.ModelConfig(
+    vocab_size=64,
+    hidden_size=64,
+    mlp_size=64,
+    num_layers=2,
+    num_q_heads=4,
+    num_kv_heads=2,
+    head_dim=64,
+    max_position=2**18,
+)
+"""Small, with heads that the kernels take."""
+
 BOS, EOS = 62, 63
 ALPHABET = string.ascii_letters + " .,:?!\n012"
 
@@ -31,8 +47,8 @@ def random_prompt(length, seed=0, vocab_size=62):
     return np.random.default_rng(seed).integers(vocab_size, size=length).tolist()
 
 
-def expected(name):
-    return json.loads((FIXTURES / name / "expected.json").read_text())
+def expected(name, file="expected.json"):
+    return json.loads((FIXTURES / name / file).read_text())
 
 
 def load(model, **options):
@@ -41,6 +57,31 @@ def load(model, **options):
 
 
 shared_llm = functools.cache(load)
+
+
+def tokens(results):
+    return [result.token_ids for result in results]
+
+
+def process(*arguments, cache, **variables):
+    """The arguments of `subprocess.run` for a Python that keeps every program in `cache`."""
+    variables = {
+        "PYTHONPATH": ROOT,
+        "XDG_CACHE_HOME": cache,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+        "JAX_NUM_CPU_DEVICES": 1,
+    } | variables
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    return {"args": [sys.executable, *map(str, arguments)], "env": environment, "text": True}
+
+
+def write_lines(path, lines):
+    path.write_text("".join((x if isinstance(x, str) else json.dumps(x)) + "\n" for x in lines))
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def edit_json(path, **fields):

@@ -1,45 +1,19 @@
 """The command line."""
 
 import json
-import os
 import subprocess
-import sys
 
 import pytest
 from support import (
     ALPHABET,
     BOS,
     PUBLISHED,
-    ROOT,
-    add_tokenizer,
     copy_model,
     greedy,
     load,
     needs_published,
+    process,
 )
-
-from lcattn.cli import main
-
-
-@pytest.fixture
-def model(tmp_path):
-    return add_tokenizer(
-        copy_model("qwen3", tmp_path / "model"), template="{{ messages[0].content }}:"
-    )
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """Runs a command in this process, and returns its exit status, output and error output."""
-    monkeypatch.setattr(main, "_configure_process", lambda: None)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["lcattn", *map(str, arguments)])
-        with pytest.raises(SystemExit) as end:
-            main.main()
-        return end.value.code, *capsys.readouterr()
-
-    return run
 
 
 def answer(model, prompt, count, **options):
@@ -52,26 +26,9 @@ def answer(model, prompt, count, **options):
 
 
 def test_a_fresh_process_prints_the_answer_and_no_noise(model, tmp_path):
-    environment = os.environ | {
-        "PYTHONPATH": str(ROOT),
-        "XDG_CACHE_HOME": str(tmp_path),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    command = [
-        sys.executable,
-        "-m",
-        "lcattn",
-        "generate",
-        "--model",
-        model,
-        "--prompt",
-        "Hello",
-        "--max-tokens",
-        "9",
-        "--backend",
-        "xla",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path)
+    options = ["--model", model, "--prompt=Hello", "--max-tokens=9", "--backend=xla"]
+    command = process("-m", "lcattn", "generate", *options, cache=tmp_path)
+    done = subprocess.run(**command, capture_output=True, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, answer(model, "Hello:", 9))
     *progress, summary = filter(str.strip, done.stderr.splitlines())
     assert summary.startswith("6 tokens in, 9 out (cut at --max-tokens)") and "Dense()" in summary
@@ -153,3 +110,13 @@ def test_inspect_says_where_a_million_tokens_fit(run):
     ]
     big, small = (json.loads(run(*command, "--memory-gib", size)[1]) for size in (79, 40))
     assert big["fits"] and not small["fits"] and big["longest_sequence"]["H100"] == 1_010_000
+
+
+@needs_published
+def test_inspect_gives_the_memory_of_each_device(run):
+    command = ["inspect", "--model", PUBLISHED / "configs" / "Qwen2.5-7B-Instruct-1M.COMPOSITE"]
+    one, four = (json.loads(run(*command, "--json", "--tensor-parallel", n)[1]) for n in (1, 4))
+    assert four["weight_bytes"] == pytest.approx(one["weight_bytes"] / 4, rel=0.001)
+    assert (four["cache_bytes_per_token"], one["cache_bytes_per_token"]) == (14336, 57344)
+    assert four["unpadded_tensor_parallel"] == [1, 2, 4, 28]
+    assert "use 1 to 28" in run(*command, "--tensor-parallel", 32)[2]

@@ -11,6 +11,7 @@ from lcattn.generation import memory
 from lcattn.generation.params import Sampling
 from lcattn.generation.policy import Policy
 from lcattn.models import ModelConfig
+from lcattn.models.sharding import Shards
 
 BASE = {
     "model_type": "qwen2",
@@ -109,10 +110,12 @@ def test_every_published_config_is_understood_or_refused():
     million = configs["Qwen2.5-7B-Instruct-1M.COMPOSITE"]
     assert million.num_parameters == 7_615_616_512
     assert million.dual_chunk == lcattn.DualChunk(262144, 8192, 262144)
-    policy = Policy.choose(million, "auto", "auto", lambda: None)
-    layout = memory.fit(policy, 9000, None, True, 20 * 2**30)
+    policy = Policy.choose(million, "auto", "auto", None)
+    layout = memory.Setup(policy=policy, shards=Shards(million), on_gpu=True).fit(
+        9000, None, 20 * 2**30
+    )
     assert 9000 * 57344 <= layout.cache_bytes < 9600 * 57344
-    assert Policy.choose(million, "auto", "off", lambda: None).max_length == 262144
+    assert Policy.choose(million, "auto", "off", None).max_length == 262144
 
 
 @needs_published

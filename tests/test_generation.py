@@ -3,8 +3,6 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import (
     ALPHABET,
     BOS,
@@ -16,13 +14,11 @@ from support import (
     load,
     random_prompt,
     shared_llm,
+    tokens,
 )
 
 import lcattn
-from lcattn.generation import memory, programs
-from lcattn.generation.engine import Engine
-from lcattn.generation.params import Sampling
-from lcattn.generation.request import Request
+from lcattn.generation import hosts, programs
 
 PROMPT, GREEDY = (expected("qwen3")[key] for key in ("prompt", "greedy"))
 
@@ -30,46 +26,6 @@ PROMPT, GREEDY = (expected("qwen3")[key] for key in ("prompt", "greedy"))
 @pytest.fixture
 def folder(tmp_path):
     return copy_model("qwen3", tmp_path / "model")
-
-
-def tokens(results):
-    return [result.token_ids for result in results]
-
-
-def test_a_small_pool_serves_every_request_as_if_alone():
-    llm = shared_llm("qwen3")
-    layout = memory.Layout(
-        policy=llm._policy,
-        max_length=1024,
-        num_pages=4,
-        prefill_step=100,
-        mlp_slice=64,
-        on_gpu=False,
-    )
-    engine = Engine(llm.model, layout, "xla")
-    jobs = st.tuples(st.integers(1, 600), st.integers(1, 40), st.sampled_from([0.0, 1.0]))
-
-    @settings(max_examples=8)
-    @given(st.lists(jobs, min_size=2, max_size=6))
-    def check(jobs):
-        requests, solo = [], []
-        for seed, (length, count, temperature) in enumerate(jobs):
-            fields = {
-                "max_tokens": count,
-                "temperature": temperature,
-                "seed": seed,
-                "repetition_penalty": 1.2,
-            }
-            prompt = np.array(random_prompt(length, seed))
-            solo += tokens(llm.generate(prompt, lcattn.SamplingParams(**fields)))
-            requests.append(Request(prompt=prompt, sampling=Sampling(**fields)))
-            engine.add(requests[-1])
-        while engine.busy:
-            engine.step()
-        assert [request.tokens for request in requests] == solo
-        assert sorted(engine.pool.free) == [1, 2, 3, 4]
-
-    check()
 
 
 def test_the_first_answer_equals_later_ones():
@@ -157,12 +113,12 @@ def test_a_template_cannot_leave_its_sandbox(folder):
 
 def test_an_abandoned_stream_and_an_interrupt_leave_the_model_usable(folder, monkeypatch):
     llm = load(add_tokenizer(folder))
-    free = sorted(llm._engine.pool.free)
+    free = llm._runner.engine.pool.available
     stream = llm.stream(PROMPT, greedy(200))
     next(stream)
     assert tokens(llm.generate(PROMPT, greedy(24))) == [GREEDY]
     del stream
-    assert sorted(llm._engine.pool.free) == free
+    assert llm._runner.engine.pool.available == free
 
     def interrupted(*args, decode=programs.decode):
         decode(*args)
@@ -189,7 +145,7 @@ def test_nan_fails_loudly_and_does_not_reach_the_next_request():
 def test_the_cache_grows_for_a_batch():
     llm = load("qwen3")
     assert tokens(llm.generate([PROMPT] * 40, greedy(3))) == [GREEDY[:3]] * 40
-    assert llm._engine.layout.num_pages >= 80
+    assert llm._runner.engine.layout.num_pages >= 40
 
 
 @pytest.mark.parametrize(
@@ -223,7 +179,7 @@ def test_bad_requests_are_refused(call, message):
 def test_what_cannot_fit_in_memory_is_refused_before_the_weights_load(folder, monkeypatch):
     for shard in folder.glob("*.safetensors"):
         shard.unlink()
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**28)
+    monkeypatch.setattr(hosts, "free_bytes", lambda devices: 2**28)
     with pytest.raises(
         ValueError, match=r"1,000,000 tokens need 0.48 GiB .* stay within 5\d\d,\d+ tokens"
     ):

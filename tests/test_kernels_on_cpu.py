@@ -13,6 +13,8 @@ from oracle import assert_state, draw, spoil_padding
 
 import lcattn
 from lcattn.attn import xla_probes
+from lcattn.attn.api import make_step
+from lcattn.attn.shared_prefix import SharedPrefixes, attend_shared
 from lcattn.pallas_kernels import hopper, probes
 from lcattn.pallas_kernels.plan import PagedKV
 
@@ -84,6 +86,25 @@ def test_interpreted_ragged_batch(q_len, heads):
     with interpreted():
         got = jax.block_until_ready(pallas(q, k, v, **lens))
     assert_state(got, oracle.attend(q, k, v, oracle.causal, **lens), "bfloat16")
+
+
+@pytest.mark.parametrize("members", [2, 16], ids=["one warpgroup", "two"])
+def test_interpreted_decode_over_a_shared_prefix(members):
+    q, k, v = draw(3, 2, 1, 512, 7, 1, dtype="float16")
+    k, v = (x.at[1, :256].set(x[0, :256]) for x in (k, v))
+    lens = jnp.array([300, 512])
+    options = {"rope": ROPE, "dual_chunk": None, "causal": True, "scale": 1 / 8}
+    step = make_step(q, k, v, jnp.array([1, 1]), lens, None, **options, backend="pallas")
+    shared = SharedPrefixes(
+        members=jnp.zeros((1, members), int).at[0, -1].set(1),
+        lens=jnp.array([256]),
+        seats=jnp.array([0, members - 1]),
+        busy_groups=66,
+    )
+    with interpreted():
+        got = jax.block_until_ready(jax.jit(attend_shared)(step, shared))
+    want = oracle.attend(q, k, v, oracle.causal, kv_lens=[300, 512], theta=100)
+    assert_state(got[:2], want, "float16")
 
 
 def test_interpreted_merge():

@@ -36,6 +36,6 @@ def test_the_last_page_of_a_cache_over_4_gib(q_len):
         backend="pallas",
     )
     run = jax.jit(attend_cached, static_argnames="window", donate_argnames="cache")
-    cache = LayerCache.zeros(num_pages * PAGE_SIZE, 4, 128, "bfloat16")
+    cache = LayerCache.zeros((num_pages * PAGE_SIZE, 4, 128), "bfloat16")
     got, _ = run(q, k, v, cache, batch, lcattn.Dense(), rope=lcattn.Rope(1e4), window=None)
     oracle.assert_state(got[:2], oracle.attend(q, k, v, oracle.causal, theta=1e4), "bfloat16")

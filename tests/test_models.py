@@ -9,26 +9,16 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from flax import nnx
-from support import FIXTURES, copy_model, expected, greedy, load, random_prompt, shared_llm
+from support import FIXTURES, WIDE, copy_model, expected, greedy, load, random_prompt, shared_llm
 
 import lcattn
 from lcattn.attn.cache import Batch, LayerCache
 from lcattn.generation import programs
 from lcattn.generation.params import Sampling
 from lcattn.generation.sampler import Sampler
-from lcattn.models import Attention, Decoder, ModelConfig, decoder
+from lcattn.models import Attention, Decoder
 
 TINY = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
-WIDE = ModelConfig(
-    vocab_size=64,
-    hidden_size=64,
-    mlp_size=64,
-    num_layers=2,
-    num_q_heads=4,
-    num_kv_heads=2,
-    head_dim=64,
-    max_position=2**18,
-)
 
 
 def log_probabilities(logits, prompt):
@@ -91,7 +81,7 @@ def test_programs_hold_one_cache_and_no_logits_for_the_whole_prompt():
     one, hidden = np.ones(1, np.int32), jax.ShapeDtypeStruct((1, 4096, 64), jnp.float32)
 
     def temporaries(length):
-        cache = jax.eval_shape(lambda: LayerCache.zeros(length, 2, 64, "float32"))
+        cache = jax.eval_shape(lambda: LayerCache.zeros((length, 2, 64), "float32"))
         batch = Batch(
             page_table=np.zeros((1, length // 256), np.int32),
             q_lens=one,
@@ -101,7 +91,9 @@ def test_programs_hold_one_cache_and_no_logits_for_the_whole_prompt():
         )
         rows = programs.Rows(one, one, np.zeros((1, 4096), bool))
         lowered = (
-            decoder.layer_step.lower(model.layers[0], hidden, cache, batch, lcattn.Dense(), 1024),
+            programs.prefill_layer.lower(
+                model.layers[0], hidden, cache, batch, lcattn.Dense(), 1024
+            ),
             programs.decode.lower(
                 model, [cache] * 2, batch, lcattn.Dense(), rows, Sampler.stack([Sampling()]), one
             ),

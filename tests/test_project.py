@@ -1,14 +1,24 @@
 """The package's structure, and the examples in its documents."""
 
 import ast
-import re
 import subprocess
 import sys
 
-import pytest
 from support import ROOT
 
-LAYERS = [{"pallas_kernels"}, {"attn"}, {"models"}, {"generation", "checkpoints"}, {"cli"}]
+LAYERS = [
+    {name}
+    for name in (
+        "pallas_kernels",
+        "attn",
+        "models",
+        "checkpoints",
+        "generation",
+        "analysis",
+        "batch",
+        "cli",
+    )
+]
 
 
 def python(code):
@@ -51,11 +61,3 @@ def test_importing_changes_no_setting_and_starts_no_device():
         "jax.config.update('jax_num_cpu_devices', 2)  # Raises once a device has started.\n"
     )
     assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})

@@ -11,7 +11,7 @@ from lcattn.analysis.pooling import Pooled
 if TYPE_CHECKING:
     from lcattn.analysis.report import Analysis
 
-_KEPT = "#00e5ff"
+_KEPT = "#00c8e0"
 
 
 class Figure(figure.Figure):
@@ -58,8 +58,12 @@ def attention(analysis: "Analysis", layer: int, head: int, pooled: Pooled) -> Fi
     kept = np.pad(np.kron(pooled.kept >= 0.5, np.ones((8, 8))), 1)
     at = (np.arange(len(kept)) - 0.5) * pooled.cell_size / 8
     axes.contour(at, at, kept, [0.5], colors=_KEPT, linewidths=0.9)
-    axes.contourf(at, at, kept, [0.5, 2], colors=_KEPT, alpha=0.18)
-    axes.legend([lines.Line2D([], [], color=_KEPT)], ["at least half kept"], loc="upper right")
+    axes.contourf(at, at, kept, [-1, 0.5], colors="white", alpha=0.45)
+    axes.legend(
+        [lines.Line2D([], [], color=_KEPT)],
+        ["kept; cells mostly dropped are pale"],
+        loc="upper right",
+    )
     recall, density = analysis.recall[layer, head], analysis.density[layer, head]
     title = f"layer {layer}, head {head}: recall {recall:.3f} at density {density:.2f}"
     axes.set(title=title, xlabel="key", ylabel="query", xlim=(0, edge), ylim=(edge, 0))

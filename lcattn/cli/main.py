@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import typer
 
-from lcattn.cli import analyze, convert, evaluate, generate, inspect
+from lcattn.cli import analyze, batch, convert, evaluate, generate, inspect
 from lcattn.cli.options import with_groups
 from lcattn.generation.memory import FULL_MEMORY_FRACTION, MEMORY_FRACTION_VARIABLES
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 for command in (
     generate.generate,
+    batch.batch,
     inspect.inspect,
     convert.convert,
     analyze.analyze,

@@ -1,0 +1,36 @@
+"""`lcattn batch`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from lcattn.batch.job import run_batch
+from lcattn.cli import options
+from lcattn.generation import hosts
+
+
+def batch(
+    *,
+    input: Annotated[Path, Option(help="Requests as JSON lines: plain, or OpenAI's batch format.")],
+    output: Annotated[Path, Option(help="The file to append results to. A rerun resumes it.")],
+    raw: options.Raw = False,
+    model: options.Model,
+    attention: options.Attention,
+    sampling: options.Sampling,
+    deterministic: options.Deterministic = False,
+    processes: options.Hosts,
+) -> None:
+    """Answer many requests. The exit status is 1 if any of them failed."""
+    params = sampling.params()
+    chosen = model.options(pattern=attention.pattern(), deterministic=deterministic)
+    processes.join()
+    summary = run_batch(input, output, model.model, params, raw=raw, **vars(chosen))
+    if hosts.is_first():
+        print(summary, flush=True)
+        if summary.failed:
+            print(f'Each failure has its cause under "error" in {output}', file=sys.stderr)
+    if summary.failed:
+        raise typer.Exit(1)

@@ -1,0 +1,20 @@
+"""The job of `lcattn batch`, as a script to adapt: python scripts/batch_generate.py IN OUT [MODEL]"""
+
+import sys
+
+import lcattn
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
+    requests, results, *model = sys.argv[1:]
+    summary = lcattn.run_batch(
+        requests,
+        results,
+        model=model[0] if model else "HuggingFaceTB/SmolLM2-135M-Instruct",
+        params=lcattn.SamplingParams(max_tokens=128, temperature=0),
+        # Any argument of `lcattn.LLM` goes here, such as pattern=lcattn.Adaptive().
+        deterministic=True,
+    )
+    print(summary)
+    sys.exit(1 if summary.failed else 0)

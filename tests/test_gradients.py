@@ -1,0 +1,111 @@
+"""`jax.grad` through attention, against autodiff of the quadratic formula and against differences."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from oracle import draw, spoil_padding
+
+import lcattn
+
+PATTERNS = [
+    lcattn.Dense(),
+    lcattn.SlidingWindow(100, 4),
+    lcattn.AShape(20, 90),
+    lcattn.Lines([[3, 40, 200]] * 4, [[400]] * 4),
+    lcattn.Blocks([[[0, 2], [-1, -1]]] * 4),
+    lcattn.VerticalSlash(40, 50),
+    lcattn.BlockSparse(3, 64),
+    lcattn.Adaptive(0.5),
+]
+
+
+def loss(out, lse):
+    """Depends on every entry of both, each with another weight."""
+    rng = np.random.default_rng(0)
+    lse = jnp.where(jnp.isinf(lse), 0, lse)
+    return sum((x.astype(jnp.float32) * rng.standard_normal(x.shape)).sum() for x in (out, lse))
+
+
+def quadratic(q, k, v, mask):
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("bthd,bshd->bhts", q, k, precision="highest") * q.shape[-1] ** -0.5
+    weights = jnp.where(mask, jnp.exp(scores), 0)
+    total = jnp.where(mask.any(-1), weights.sum(-1), 1)
+    out = jnp.einsum("bhts,bshd->bthd", weights / total[..., None], v, precision="highest")
+    return out, jnp.log(total).swapaxes(1, 2)
+
+
+def gradients(function, *arrays):
+    return jax.jit(jax.grad(lambda xs: loss(*function(*xs))))(arrays)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS, ids=str)
+def test_every_pattern(pattern, backend, dtype):
+    arrays = draw(0, 1, 200, 900, dtype=dtype)
+    mask = lcattn.attention_mask(*arrays[:2], pattern, backend=backend)
+    ours = functools.partial(lcattn.attention, pattern=pattern, return_lse=True, backend=backend)
+    want = gradients(
+        functools.partial(quadratic, mask=mask), *(x.astype("float32") for x in arrays)
+    )
+    for got, expected in zip(gradients(ours, *arrays), want, strict=True):
+        tolerance = 2 * oracle.TOLERANCE[dtype] * np.abs(expected).max()
+        np.testing.assert_allclose(np.float32(got), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS[:2] + PATTERNS[3:4], ids=str)
+def test_dual_chunk_against_differences_in_float64(pattern):
+    arrays, chunks = draw(1, 1, 150, 700, head_dim=16), lcattn.DualChunk(128, 28, 300)
+    options = {"rope": lcattn.Rope(100), "dual_chunk": chunks, "backend": "xla"}
+    mask = lcattn.attention_mask(*arrays[:2], pattern, **options)
+    got = gradients(lambda *xs: lcattn.attention(*xs, pattern, return_lse=True, **options), *arrays)
+    window = (100, 4) if isinstance(pattern, lcattn.SlidingWindow) else None
+
+    def exact(n, change):
+        moved = [np.float64(x) + (change if m == n else 0) for m, x in enumerate(arrays)]
+        rng = np.random.default_rng(0)
+        state = oracle.attend(*moved, mask, theta=100, chunks=chunks, window=window)
+        return sum((x * rng.standard_normal(x.shape)).sum() for x in state)
+
+    for n, gradient in enumerate(got):
+        direction = 1e-5 * np.random.default_rng(n + 1).standard_normal(gradient.shape)
+        slope = (exact(n, direction) - exact(n, -direction)) / 2
+        assert (np.float64(gradient) * direction).sum() == pytest.approx(slope, rel=1e-3)
+
+
+@pytest.mark.parametrize("pattern", [lcattn.Dense(), lcattn.VerticalSlash()], ids=str)
+def test_padding_and_empty_rows_give_zeros(pattern):
+    lens = [130, 0, 7]
+    arrays = [spoil_padding(x, lens) for x in draw(2, 3, 130, 130)]
+    options = {"kv_lens": lens, "rope": lcattn.Rope(), "return_lse": True, "backend": "xla"}
+    found = gradients(lambda *xs: lcattn.attention(*xs, pattern, **options), *arrays)
+    for x, gradient in zip(arrays, found, strict=True):
+        assert np.isfinite(gradient).all() and gradient[0].any()
+        assert not gradient[np.isnan(x)].any()
+
+
+def test_merged_halves_have_the_gradient_of_the_whole(backend, dtype):
+    attend = functools.partial(lcattn.attention, causal=False, return_lse=True, backend=backend)
+
+    def in_parts(q, k, v):
+        states = [attend(q, k[:, part], v[:, part]) for part in (slice(70), slice(70, None))]
+        states.append((jnp.full_like(q, jnp.nan), jnp.full(q.shape[:-1], -jnp.inf)))
+        return lcattn.merge_states(*zip(*states, strict=True), backend=backend)
+
+    arrays = draw(3, 1, 40, 200, dtype=dtype)
+    whole = functools.partial(quadratic, mask=np.ones((1, 1, 40, 200), bool))
+    want = gradients(whole, *(x.astype("float32") for x in arrays))
+    for got, expected in zip(gradients(in_parts, *arrays), want, strict=True):
+        np.testing.assert_allclose(np.float32(got), expected, atol=3 * oracle.TOLERANCE[dtype])
+
+
+def test_the_backward_pass_takes_linear_memory():
+    def temporaries(length):
+        x = jax.ShapeDtypeStruct((1, length, 2, 64), jnp.float32)
+        gradient = jax.grad(lambda xs: lcattn.attention(*xs, backend="xla").sum())
+        return jax.jit(gradient).lower((x, x, x)).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(2**16) < 4.2 * temporaries(2**14) < 2**28

@@ -1,0 +1,227 @@
+"""Tensor parallelism, on simulated CPU devices."""
+
+import dataclasses
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import workloads
+from flax import nnx
+from jax.sharding import AxisType, Mesh, NamedSharding
+from support import expected, greedy, load, needs_devices, random_prompt, tokens
+
+import lcattn
+from lcattn.attn.cache import Batch, LayerCache
+from lcattn.attn.shared_prefix import SharedPrefixes
+from lcattn.checkpoints import tensors
+from lcattn.generation import hosts, memory, programs
+from lcattn.generation.params import Sampling
+from lcattn.generation.sampler import Sampler
+from lcattn.models import Decoder, ModelConfig
+from lcattn.models.attention import CACHE_AXES
+
+pytestmark = needs_devices
+PROMPT = random_prompt(900)
+
+
+@functools.cache
+def awkward(num_q_heads, num_kv_heads):
+    """A model whose MLP and vocabulary divide by nothing, with random biases and norms."""
+    config = ModelConfig(
+        vocab_size=67,
+        hidden_size=32,
+        mlp_size=53,
+        num_layers=2,
+        num_q_heads=num_q_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=8,
+        max_position=1024,
+        qkv_bias=True,
+        out_bias=True,
+        mlp_bias=True,
+    )
+    model, rng = Decoder(config, rngs=nnx.Rngs(0)), np.random.default_rng(0)
+    return jax.tree.map(lambda x: x + np.float32(rng.normal(0, 0.1, x.shape)), model)
+
+
+def settings(heads):
+    budgets = lcattn.VerticalSlash([30 + 20 * n for n in range(heads)], [50] * heads)
+    kinds = [["vertical_and_slash", 60, 50], ["stream_llm", 3, 40], ["vertical_and_slash", 300, 50]]
+    layers = [{str(n): kinds[(n + layer) % 3] for n in range(heads)} for layer in range(2)]
+    return {
+        "dense": {},
+        "sparse": {"pattern": budgets},
+        "file": {"pattern": lcattn.PatternSet(layers)},
+        "dual chunk": {"dual_chunk": lcattn.DualChunk(200, 30, 300)},
+        "window": {"pattern": lcattn.SlidingWindow(100, 4)},
+    }
+
+
+@functools.cache
+def on_one_device(heads, setting):
+    return load(awkward(*heads), max_model_len=1024, **settings(heads[0])[setting]).score(PROMPT)
+
+
+@pytest.mark.parametrize(
+    ("heads", "count", "setting"),
+    [((14, 2), n, x) for x in ("dense", "sparse", "dual chunk", "window") for n in (2, 4, 8)]
+    + [((28, 4), 8, "sparse"), ((9, 3), 2, "file")],
+    ids=str,
+)
+def test_scores_equal_one_devices(heads, count, setting):
+    options = settings(heads[0])[setting]
+    llm = load(awkward(*heads), tensor_parallel=count, max_model_len=1024, **options)
+    np.testing.assert_allclose(llm.score(PROMPT), on_one_device(heads, setting), atol=1e-4)
+    if setting != "dense":
+        assert np.abs(on_one_device(heads, setting) - on_one_device(heads, "dense")).max() > 1e-2
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_batch_with_a_shared_document_on_the_callers_mesh(deterministic):
+    options = {"dual_chunk": "600,88", "max_model_len": 2048, "deterministic": deterministic}
+    prompts = [random_prompt(1300) + [n] for n in range(3)] + [[5]]
+    sharded = load(awkward(14, 2), tensor_parallel=Mesh(jax.devices()[2:6], ("tp",)), **options)
+    results = sharded.generate(prompts, greedy(12))
+    assert tokens(results) == tokens(load(awkward(14, 2), **options).generate(prompts, greedy(12)))
+    assert sum(result.cached_tokens for result in results) == 2 * 1280
+
+
+def test_a_checkpoint_loads_shard_by_shard_and_can_be_analyzed():
+    llm, want = load("qwen2", tensor_parallel=4), expected("qwen2")
+    np.testing.assert_allclose(llm.score(want["prompt"]), want["log_probabilities"], atol=1e-3)
+    ours, theirs = (x.analyze(PROMPT[:300], "a-shape:4,50") for x in (llm, load("qwen2")))
+    np.testing.assert_allclose(ours.recall, theirs.recall, atol=1e-4)
+    np.testing.assert_allclose(ours._pool(1, 2).mass, theirs._pool(1, 2).mass, atol=1e-4)
+
+
+def test_layouts_that_cannot_work_are_refused():
+    with pytest.raises(ValueError, match=r"4 query heads cannot be split .* use 1 to 4"):
+        load("qwen3", tensor_parallel=8)
+    with pytest.raises(ValueError, match=r"needs 14 devices, and JAX has 8"):
+        load(awkward(14, 2), tensor_parallel=14)
+    with pytest.raises(ValueError, match="split along one axis"):
+        load("qwen3", tensor_parallel=jax.make_mesh((2, 2), ("a", "b")))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("jitted", [False, True])
+def test_attention_takes_head_sharded_arrays(kind, jitted):
+    mesh = jax.make_mesh((4,), ("x",), (kind,))
+    q, k, v = oracle.draw(0, 1, 128, 700, 8, 2, 16)
+    columns, offsets = [[n, 100 + n] for n in range(8)], [[50 * n] for n in range(8)]
+    run = functools.partial(
+        lcattn.attention, pattern=lcattn.Lines(columns, offsets), return_lse=True
+    )
+    by_head, whole = NamedSharding(mesh, jax.P(None, None, "x")), NamedSharding(mesh, jax.P())
+    got = (jax.jit(run) if jitted else run)(*jax.device_put((q, k, v), (by_head, whole, whole)))
+    assert got[0].sharding.is_equivalent_to(by_head, 4)
+    mask = oracle.lines_mask(columns, offsets, 128, 700)[None]
+    oracle.assert_state(got, oracle.attend(q, k, v, mask), "float32")
+
+
+@pytest.mark.parametrize("pattern", [lcattn.Dense(), lcattn.VerticalSlash()], ids=str)
+def test_attention_inside_the_callers_shard_map(pattern):
+    mesh, by_head = jax.make_mesh((2,), ("x",), (AxisType.Auto,)), jax.P(None, None, "x")
+    run = functools.partial(lcattn.attention, pattern=pattern, return_lse=True)
+    mapped = jax.shard_map(run, mesh=mesh, in_specs=by_head, out_specs=by_head, check_vma=False)
+    q, k, v = oracle.draw(1, 1, 200, 200)
+    oracle.assert_state(jax.jit(mapped)(q, k, v), oracle.attend(q, k, v, oracle.causal), "float32")
+
+
+def traced(config, count, backend, length, step, pattern):
+    """The prefill layer and the decode loop, from abstract arrays; also the model and a cache."""
+    shards = hosts.choose_shards(config, count, False)
+    model = tensors.abstract_decoder(shards)
+    for _, x in nnx.iter_graph(model):
+        if isinstance(x, nnx.Param):
+            x.set_value(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shards.sharding(*x.axes)))
+    shape = (length, count * shards.local.num_kv_heads, config.head_dim)
+    cache = LayerCache(
+        *[jax.ShapeDtypeStruct(shape, config.dtype, sharding=shards.sharding(*CACHE_AXES))] * 2
+    )
+
+    def batch(rows):
+        lens = dict.fromkeys(["q_lens", "kv_lens", "prompt_lens"], np.ones(rows, np.int32))
+        table = np.zeros((rows, length // 256), np.int32)
+        return Batch(page_table=table, **lens, backend=backend, dual_chunk=config.dual_chunk)
+
+    x = jax.ShapeDtypeStruct(
+        (1, step, config.hidden_size), config.dtype, sharding=shards.sharding()
+    )
+    two = np.ones(2, np.int32)
+    shared = SharedPrefixes(members=two[None], lens=two[:1], seats=two, busy_groups=1)
+    with jax.set_mesh(shards.mesh):
+        prefill = programs.prefill_layer.trace(
+            model.layers[0], x, cache, batch(1), pattern, step // 2
+        )
+        decode = programs.decode.trace(
+            model,
+            [cache] * config.num_layers,
+            dataclasses.replace(batch(2), shared=shared),
+            lcattn.Dense(),
+            programs.Rows(two, two, np.zeros((2, config.vocab_size), bool)),
+            Sampler.stack([Sampling()] * 2),
+            two,
+        )
+    return prefill, decode, model, cache
+
+
+def test_two_all_reduces_a_layer_and_no_gather_but_the_logits():
+    *steps, _, _ = traced(awkward(14, 2).config, 4, "xla", 2048, 512, lcattn.VerticalSlash())
+    names = (
+        "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|collective-broadcast"
+    )
+    prefill, decode = (
+        sorted(
+            re.findall(
+                rf"= \(?(\w+\[[\d,]*\]).* ({names})(?:-start)?\(", x.lower().compile().as_text()
+            )
+        )
+        for x in steps
+    )
+    assert prefill == [("f32[1,256,32]", "all-reduce"), ("f32[1,512,32]", "all-reduce")]
+    # Two layers, the embedding's lookup, and the logits of the padded vocabulary.
+    assert decode == [("f32[2,1,32]", "all-reduce")] * 5 + [("f32[2,96]", "all-gather")]
+
+
+QWEN_72B = workloads.QWEN_7B | {
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "count"),
+    [(QWEN_72B, 8), (workloads.QWEN_7B_1M, 4), (workloads.QWEN_7B_1M, 8)],
+    ids=["72B on 8", "7B-1M on 4", "7B-1M on 8"],
+)
+def test_large_models_lower_for_cuda(fields, count):
+    config = ModelConfig.from_dict(fields)
+    *steps, model, cache = traced(config, count, "pallas", 2**20, 65536, lcattn.VerticalSlash())
+    for step in steps:
+        assert "@mosaic_gpu" in step.lower(lowering_platforms=("cuda",)).as_text()
+
+    def on_a_device(tree):
+        leaves = jax.tree.leaves(tree)
+        return sum(
+            math.prod(x.sharding.shard_shape(x.shape)) * jnp.dtype(x.dtype).itemsize for x in leaves
+        )
+
+    assert 1 <= on_a_device(model) / (memory.weight_bytes(config) / count) < 1.05
+    assert on_a_device(cache) == 2 * 2**20 * 128 * 2  # One KV head.
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("count", [2, 4, 8])
+def test_the_real_model_gives_the_same_tokens(count):
+    case = expected(".", "smollm2.json")[1]
+    llm = lcattn.LLM(dtype="float32", max_model_len=256, tensor_parallel=count, progress=False)
+    assert tokens(llm.chat(case["messages"], greedy(40))) == [case["greedy"]]
