@@ -140,7 +140,7 @@ def _rope(config: _Fields) -> tuple[Rope, int]:
         partial := fields.get("partial_rotary_factor", config.get("partial_rotary_factor"))
     ) not in (None, 1):
         raise ValueError(f"partial_rotary_factor={partial!r} is not supported; only 1 is")
-    theta = fields.get("rope_theta", config.get("rope_theta", 10000.0))
+    theta: Any = fields.get("rope_theta", config.get("rope_theta", 10000.0))
     length = _size(config, "max_position_embeddings")
     if kind == "default":
         return Rope(theta), length

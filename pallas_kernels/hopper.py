@@ -39,8 +39,9 @@ def interpreted() -> Iterator[None]:
 
 def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
     """Shared memory in the layout that `wgmma` and the copy engine agree on."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -122,7 +123,7 @@ def overlapped_matmuls[T](
         result = on_first(lax.optimization_barrier(plgpu.wgmma_accumulator_load(first, wait_n=1)))
         return result, lax.optimization_barrier(second[...])
 
-    shapes = ((a.shape[0], b.shape[0]), acc.shape)
+    shapes = ((a.shape[0], b.shape[0]), (acc.shape[0], acc.shape[1]))
     return pl.run_scoped(issue, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 

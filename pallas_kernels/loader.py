@@ -43,6 +43,7 @@ def load_tiles(walk: Walk) -> None:
         def _(piece: jax.Array) -> None:
             slots = _aligned(slot_of(start + piece * KEY_ALIGNMENT), KEY_ALIGNMENT)
             rows = _aligned(piece * KEY_ALIGNMENT, KEY_ALIGNMENT)
+            source: Ref
             for source, ring in ((kv.k, smem.k), (kv.v, smem.v)):
                 target = ring.tiles.at[stage, rows]
                 plgpu.copy_gmem_to_smem(source.at[slots, walk.kv_head], target, smem.pieces)

@@ -70,7 +70,7 @@ class PagedKV:
         return self.page_table.shape[1] * self.page_size
 
     def slots(self, row: jax.Array, keys: jax.Array) -> jax.Array:
-        """Where the keys of sequence `row` are stored. Keys outside it map to the nearest inside."""
+        """Where the keys of sequence `row` are stored. A key outside it maps to the nearest."""
         keys = jnp.maximum(jnp.minimum(keys, self.lens[row] - 1), 0)
         return self.page_table[row, keys // self.page_size] * self.page_size + keys % self.page_size
 

@@ -70,9 +70,10 @@ def line_sums(probes: Probes, kv: PagedKV, lse: jax.Array) -> tuple[jax.Array, j
             weights[...] = jnp.concatenate([tile, tile[:, :_SPARE]], axis=1)
 
             def add_row(row: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+                firsts: list[int | jax.Array] = [ROWS, row + 1]
                 return [
                     total + plgpu.load(weights.at[row, pl.ds(first, BLOCK)], layout=one_each)
-                    for total, first in zip(sums, (ROWS, row + 1), strict=True)
+                    for total, first in zip(sums, firsts, strict=True)
                 ]
 
             columns, diagonals = lax.fori_loop(0, ROWS, add_row, [columns, diagonals], unroll=8)

@@ -1,4 +1,7 @@
-"""The job of `lcattn batch`, as a script to adapt: python scripts/batch_generate.py IN OUT [MODEL]"""
+"""The job of `lcattn batch`, as a script to adapt.
+
+Usage: python scripts/batch_generate.py IN OUT [MODEL]
+"""
 
 import sys
 

@@ -1,14 +1,16 @@
-"""Times a model with Qwen2.5-7B's shapes and random weights on one GPU, through `lcattn.LLM`.
+"""Times a model with Qwen2.5-7B's shapes and random weights on GPUs, through `lcattn.LLM`.
 
 Peak memory is the process's, so run one case at a time.
 """
 
 import functools
+import itertools
 import os
 import time
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,40 +21,43 @@ from timing import Row, compared, medians
 from workloads import LENGTHS, prompt
 
 import lcattn
-from lcattn.generation import memory
-from lcattn.generation.engine import Engine
-from lcattn.generation.params import Sampling
-from lcattn.generation.request import Request
+from lcattn.generation import memory, programs
 
-NEW_TOKENS = 129
+NEW_TOKENS = 128
 FIRST_TOKEN = lcattn.SamplingParams(max_tokens=1)
+OPTIONS: dict[str, Any] = {"backend": "pallas", "progress": False}
+
+_seeds = itertools.count(1)
+
+
+def fresh(length: int) -> np.ndarray:
+    """A prompt of which nothing is cached."""
+    return prompt(length, next(_seeds))
 
 
 def dense() -> Iterator[Row]:
-    import peers  # PyTorch is needed only here.
-
     compilations = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: compilations.append(event) if "backend_compile" in event else None
     )
     llm = _load(workloads.QWEN_7B, LENGTHS["128K"])
-    two_tokens = lcattn.SamplingParams(max_tokens=2)
-    first = _seconds(lambda: llm.generate(prompt(LENGTHS["32K"]), two_tokens))
+    first = _run(llm, [fresh(LENGTHS["32K"])], 2)
     compilations.clear()
-    again = _seconds(lambda: llm.generate(prompt(LENGTHS["32K"] - 999, seed=1), two_tokens))
+    again = _run(llm, [fresh(LENGTHS["32K"] - 999)], 2)
     yield {
         "work": "first compile",
-        "s": first - again,
+        "s": first.seconds - again.seconds,
         "compilations_for_a_new_prompt": len(compilations),
     }
+    yield _decode(llm, "decode at 32K", _run(llm, [fresh(LENGTHS["32K"])]))
 
-    yield _decode(llm, "decode at 32K", LENGTHS["32K"])[1]
+    import peers  # PyTorch is needed only here.
+
     peer = peers.transformers_prefill(workloads.QWEN_7B)
     for name, rounds in (("32K", 3), ("128K", 2)):
-        ids = prompt(LENGTHS[name])
-        runs = {
-            "lcattn": functools.partial(llm.generate, ids, FIRST_TOKEN),
-            "Transformers": functools.partial(peer, ids),
+        runs: dict[str, Callable[..., Any]] = {
+            "lcattn": lambda n=LENGTHS[name]: llm.generate(fresh(n), FIRST_TOKEN),
+            "Transformers": functools.partial(peer, fresh(LENGTHS[name])),
         }
         times = medians(runs, rounds, warm_up=name == "32K")
         yield {"work": f"prefill {name}", **compared(times, "Transformers")}
@@ -60,106 +65,149 @@ def dense() -> Iterator[Row]:
 
 
 def million() -> Iterator[Row]:
-    length = 1_000_000
-    fixed = workloads.lines(length)
-    pattern = workloads.EstimatedThenFixed(fixed.columns, fixed.offsets)
-    llm = _load(workloads.QWEN_7B_1M, length, pattern=pattern)
-    # One step of each size, and a decode, on the programs that the whole prompt will use.
-    engine = _engine(llm)
-    started = time.perf_counter()
-    for skipped in (0, length - length % engine.layout.prefill_step):
-        request = Request(prompt=prompt(length), sampling=Sampling(max_tokens=2), cached=skipped)
-        engine.add(request)
-        engine.step()
-        if request.prefilled:
-            engine.step()
-        engine.cancel(request)
+    llm = _load(workloads.QWEN_7B_1M, 10**6, pattern=workloads.estimated_then_fixed(10**6))
+    # The warm-up skips the middle of a prompt, whose steps have the shape of the first.
+    runner, started = llm._runner, time.perf_counter()
+    request = runner.request(fresh(10**6), lcattn.SamplingParams(max_tokens=2))
+    step = runner.engine.layout.prefill_step
+    for _ in runner.run([request], 1, whole_job=True):
+        request.position = max(request.position, 10**6 // step * step)
     yield {"work": "compile and warm up", "s": time.perf_counter() - started}
-    yield from _decode(llm, "decode at 1,000,000", length)
-    yield _peak(llm, "memory at 1,000,000")
+    run = _run(llm, [fresh(10**6)])
+    yield {"work": "first token at 1M", "s": run.prefill, "density": run.results[0].density}
+    yield _decode(llm, "decode at 1M", run)
+    yield _peak(llm, "memory at 1M")
+
+
+def questions(sparse: bool) -> Iterator[Row]:
+    """The document is new each time, so its prefill is part of both timings."""
+    length = LENGTHS["128K"]
+    pattern = workloads.estimated_then_fixed(length) if sparse else None
+    llm = _load(workloads.QWEN_7B, length + 50, pattern=pattern)
+
+    def ask(document: np.ndarray, count: int, new_tokens: int = NEW_TOKENS) -> _Run:
+        return _run(llm, [np.r_[document, fresh(50)] for _ in range(count)], new_tokens)
+
+    document = fresh(length)
+    for count in (64, 1):
+        ask(document, count, 2)
+    one, many = ask(fresh(length), 1), ask(fresh(length), 64)
+    yield {
+        "work": f"64 questions at 128K, {'sparse' if sparse else 'dense'}",
+        "s": many.seconds,
+        "one_question_s": one.seconds,
+        "ratio": many.seconds / one.seconds,
+        "prefill_s": many.prefill,
+        "one_prefill_s": one.prefill,
+    }
+
+
+def batch() -> Iterator[Row]:
+    """Run it twice: the checksum of the deterministic tokens must repeat."""
+    model, prompts = _model(workloads.QWEN_7B), [prompt(4096, seed) for seed in range(32)]
+    for deterministic in (False, True):
+        llm = lcattn.LLM(
+            model, max_model_len=4096 + NEW_TOKENS, deterministic=deterministic, **OPTIONS
+        )
+        _run(llm, [fresh(4096) for _ in prompts], 2)
+        run = _run(llm, prompts)
+        tokens = [result.token_ids for result in run.results]
+        row = _decode(llm, "decode 32 x 4K" + ", deterministic" * deterministic, run)
+        row |= {"prefill_s": run.prefill, "checksum": zlib.crc32(repr(tokens).encode())}
+        if deterministic:
+            llm._runner.engine.pool.forget_idle()
+            alone = [_run(llm, [prompts[n]]).results[0].token_ids for n in (0, 13, 31)]
+            row["same_alone"] = alone == [tokens[n] for n in (0, 13, 31)]
+        yield row
+        del llm
+
+
+def analyze() -> Iterator[Row]:
+    llm = _load(workloads.QWEN_7B, 1024)
+    started = time.perf_counter()
+    analysis = llm.analyze(fresh(LENGTHS["128K"]), lcattn.BlockSparse())
+    yield {
+        "work": "analyze 128K",
+        "s": time.perf_counter() - started,
+        "density": float(analysis.density.mean()),
+        "layer_ms": float(np.median(analysis.seconds) * 1e3),
+        "dense_layer_ms": float(np.median(analysis.dense_seconds) * 1e3),
+    }
 
 
 def pattern_file(path: Path | None) -> Iterator[Row]:
-    """The file's real budgets. On random weights its lines scatter, so this shows only that it runs."""
+    """The file's real budgets. On random weights its lines scatter, so this shows that it runs."""
     if path is None:
         raise SystemExit("the pattern_file case needs --patterns FILE, for 28 layers of 28 heads")
     llm = _load(workloads.QWEN_7B_1M, LENGTHS["128K"], pattern=lcattn.load_patterns(path))
-    (result,) = llm.generate(prompt(LENGTHS["128K"]), FIRST_TOKEN)
-    yield {
-        "work": "prefill 128K",
-        "pattern": result.pattern,
-        "backend": result.backend,
-        "density": result.density,
-    }
+    (result,) = llm.generate(fresh(LENGTHS["128K"]), FIRST_TOKEN)
+    yield {"work": "prefill 128K", "pattern": result.pattern, "density": result.density}
     yield _peak(llm, "memory at 128K")
 
 
-def _load(fields: dict[str, Any], length: int, **options: Any) -> lcattn.LLM:
-    model = lcattn.models.Decoder(lcattn.models.ModelConfig.from_dict(fields), rngs=nnx.Rngs(0))
-    return lcattn.LLM(
-        model, max_model_len=length + NEW_TOKENS, backend="pallas", progress=False, **options
-    )
+class _Run(NamedTuple):
+    results: list[lcattn.Result]
+    seconds: float
+    prefill: float  # until the first decode dispatch
 
 
-def _engine(llm: lcattn.LLM) -> Engine:
-    assert llm._engine is not None
-    return llm._engine
+def _run(llm: lcattn.LLM, prompts: Sequence[np.ndarray], new_tokens: int = NEW_TOKENS) -> _Run:
+    decode, dispatches = programs.decode, []
+
+    def timed(*arguments: Any) -> Any:
+        dispatches.append(time.perf_counter())
+        return decode(*arguments)
+
+    programs.decode, started = timed, time.perf_counter()  # type: ignore[assignment]
+    results = llm.generate(list(prompts), lcattn.SamplingParams(max_tokens=new_tokens))
+    programs.decode = decode
+    return _Run(results, time.perf_counter() - started, dispatches[0] - started)
 
 
-def _decode(llm: lcattn.LLM, work: str, length: int) -> tuple[Row, Row]:
-    """Times one `generate` call, noting when each of the engine's steps ends."""
-    engine, ends = _engine(llm), []
-    step = engine.step
-
-    def timed_step(*args: Any) -> None:
-        step(*args)
-        ends.append(time.perf_counter())
-
-    engine.step = timed_step  # type: ignore[method-assign, assignment]
-    ids, started = prompt(length), time.perf_counter()
-    (result,) = llm.generate(ids, lcattn.SamplingParams(max_tokens=NEW_TOKENS))
-    del engine.step
-    first_token = ends[-(-length // engine.layout.prefill_step) - 1]
-    seconds = (ends[-1] - first_token) / (len(result.token_ids) - 1)
+def _decode(llm: lcattn.LLM, work: str, run: _Run) -> Row:
+    """The bandwidth is that of one device."""
+    local = llm._runner.setup.shards.local
+    seconds = (run.seconds - run.prefill) / (NEW_TOKENS - 1)
     # A decode step reads one row of the embedding table, and all of the other weights.
-    weights = memory.weight_bytes(llm.config) - llm.model.embed_tokens.weight[...].nbytes
-    read = weights + length * memory.cache_bytes_per_token(llm.config)
-    return (
-        {
-            "work": f"first token at {length:,}",
-            "s": first_token - started,
-            "density": result.density,
-        },
-        {"work": work, "ms": seconds * 1e3, **timing.bandwidth(read, seconds)},
-    )
+    weights = memory.weight_bytes(local) - 2 * local.vocab_size * local.hidden_size
+    cache = sum(x.prompt_tokens for x in run.results) * memory.cache_bytes_per_token(local)
+    return {"work": work, "ms": seconds * 1e3, **timing.bandwidth(weights + cache, seconds)}
 
 
 def _peak(llm: lcattn.LLM, work: str) -> Row:
-    layout, stats = _engine(llm).layout, jax.devices()[0].memory_stats()
-    peaks = np.array([stats["peak_bytes_in_use"], layout.peak_bytes]) / 2**30
+    layout, stats = llm._runner.engine.layout, jax.devices()[0].memory_stats()
     return {
         "work": work,
-        "peak_GiB": peaks[0],
-        "predicted_GiB": peaks[1],
+        "peak_GiB": stats["peak_bytes_in_use"] / 2**30,
+        "predicted_GiB": layout.peak_bytes / 2**30,
         "step": layout.prefill_step,
     }
 
 
-def _seconds(run: Any) -> float:
-    return medians({"once": run}, 1, warm_up=False)["once"]
+def _model(fields: dict[str, Any]) -> lcattn.models.Decoder:
+    return lcattn.models.Decoder(lcattn.models.ModelConfig.from_dict(fields), rngs=nnx.Rngs(0))
+
+
+def _load(fields: dict[str, Any], length: int, **options: Any) -> lcattn.LLM:
+    return lcattn.LLM(_model(fields), max_model_len=length + NEW_TOKENS, **OPTIONS, **options)
 
 
 if __name__ == "__main__":
-    parser = timing.parser_for(__doc__, ["dense", "million", "pattern_file"])
+    cases: dict[str, Any] = {
+        "dense": dense,
+        "million": million,
+        "questions": lambda: questions(sparse=False),
+        "sparse_questions": lambda: questions(sparse=True),
+        "batch": batch,
+        "analyze": analyze,
+        "pattern_file": lambda: pattern_file(arguments.patterns),
+    }
+    parser = timing.parser_for(__doc__, cases)
     parser.add_argument("--patterns", type=Path, help="the file for the pattern_file case")
-    arguments = parser.parse_args()
-    names = arguments.cases or ["dense"]
+    parser.add_argument("--tensor-parallel", type=int, default=1, help="the GPUs to use")
+    arguments: Any = parser.parse_args()
+    names, OPTIONS["tensor_parallel"] = arguments.cases or ["dense"], arguments.tensor_parallel
     # The dense case shares the card with Transformers.
     fraction = 0.4 if "dense" in names else memory.FULL_MEMORY_FRACTION
     os.environ.setdefault(memory.MEMORY_FRACTION_VARIABLES[0], str(fraction))
-    cases = {
-        "dense": dense,
-        "million": million,
-        "pattern_file": lambda: pattern_file(arguments.patterns),
-    }
     timing.report(cases, names, arguments.json)

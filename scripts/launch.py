@@ -1,6 +1,6 @@
 """Starts one host's processes of a job, and stops them all if one is lost.
 
-    python scripts/launch.py --processes 2 batch --input in.jsonl --output out.jsonl --tensor-parallel 2
+    python scripts/launch.py --processes 2 batch --input IN --output OUT --tensor-parallel 2
 
 On several hosts, run it on each, with the same --coordinator and --hosts, and its own --host-id.
 """

@@ -115,4 +115,4 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="where to write results and plots")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    cases[arguments.case](arguments.folder)  # type: ignore[operator]
+    cases[arguments.case](arguments.folder)

@@ -16,7 +16,7 @@ class Peer(NamedTuple):
 
 
 def flex_attention(q: jax.Array, k: jax.Array, v: jax.Array, indices: np.ndarray) -> Peer:
-    """Compiled FlexAttention on block lists whose first entry is the diagonal, the only one masked."""
+    """Compiled FlexAttention on block lists that start with the diagonal, the only block masked."""
     inputs = [torch.from_dlpack(x).transpose(1, 2).contiguous() for x in (q, k, v)]
 
     def block_lists(lists: np.ndarray) -> list[Any]:

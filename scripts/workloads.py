@@ -80,6 +80,8 @@ class EstimatedThenFixed(lcattn.Lines):
     Random weights give attention no structure, so estimated lines would scatter over every tile.
     """
 
+    looks_ahead = True
+
     def select(self, step: Step) -> list[Selection]:
         (estimated,), (fixed,) = lcattn.VerticalSlash().select(step), super().select(step)
         assert estimated.tiles and estimated.columns and fixed.tiles
@@ -87,3 +89,8 @@ class EstimatedThenFixed(lcattn.Lines):
         unlikely = (estimated.tiles.starts.max() > 0) & (estimated.columns.keep.sum() == 1)
         tiles = fixed.tiles._replace(base=fixed.tiles.base + 16 * unlikely)
         return [dataclasses.replace(fixed, tiles=tiles)]
+
+
+def estimated_then_fixed(length: int) -> EstimatedThenFixed:
+    fixed = lines(length)
+    return EstimatedThenFixed(fixed.columns, fixed.offsets)

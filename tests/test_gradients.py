@@ -1,4 +1,4 @@
-"""`jax.grad` through attention, against autodiff of the quadratic formula and against differences."""
+"""`jax.grad` through attention, against autodiff of the quadratic formula and differences."""
 
 import functools
 

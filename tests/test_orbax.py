@@ -33,7 +33,7 @@ def test_saved_from_four_devices_and_restored_on_any_number(tmp_path):
 
 def test_convert_makes_a_self_contained_folder(run, model, tmp_path):
     edit_json(model / "generation_config.json", max_new_tokens=7)
-    lcattn.PatternSet([dict.fromkeys("0123", ["stream_llm", 4, 30])] * 2).save(tmp_path / "p.json")
+    lcattn.PatternSet([dict.fromkeys("0123", ("stream_llm", 4, 30))] * 2).save(tmp_path / "p.json")
     want = load(model).chat([{"role": "user", "content": "Hi"}])
     stored = {
         k: v for x in model.glob("*.safetensors") for k, v in safetensors.numpy.load_file(x).items()

@@ -1,5 +1,6 @@
 """The sampler's distribution, and the text stream."""
 
+import itertools
 import jax
 import numpy as np
 import pytest
@@ -79,5 +80,5 @@ def test_a_stop_string_before_half_a_character_ends_the_text():
 def test_any_split_gives_the_text_up_to_the_stop(text, stop, cuts):
     data = text.encode()
     edges = [0, *sorted(cuts), 81]
-    result = stream([data[a:b] for a, b in zip(edges, edges[1:], strict=False)], [stop])
+    result = stream([data[a:b] for a, b in itertools.pairwise(edges)], [stop])
     assert ("".join(result.pieces), result.stopped) == (text.split(stop)[0], stop in text)

@@ -120,7 +120,7 @@ def test_deterministic_tokens_ignore_the_batch_and_the_cache(backend, pattern, s
     solo = [alone(llm, prompt, params) for prompt in prompts]
     assert tokens(llm.generate(prompts, params)) == solo
     assert tokens(llm.generate(prompts[::-1], params)) == solo[::-1]
-    assert shared_decodes or llm._runner.setup.on_gpu and backend == "xla"
+    assert shared_decodes or (llm._runner.setup.on_gpu and backend == "xla")
 
 
 @pytest.mark.parametrize("dual_chunk", [None, lcattn.DualChunk(3000, 200, 4000)], ids=str)

@@ -109,7 +109,7 @@ def walk(runner: Runner, prompt: np.ndarray, title: str) -> Iterator[Layer]:
     assert mesh is not None
     size = min(bucket(len(prompt)), runner.setup.tuning.mlp_slice)
     tokens = np.pad(prompt, (0, round_up(len(prompt), size) - len(prompt)))
-    x, lens = programs.embed(model.embed_tokens, tokens[None]), np.int32([len(prompt)])
+    x, lens = programs.embed(model.embed_tokens, tokens[None]), np.full(1, len(prompt), np.int32)
     for module in runner.layer_bar(title):
         inputs = Inputs(
             qkv=_project(module, x),

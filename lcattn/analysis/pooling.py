@@ -39,7 +39,7 @@ def pool(inputs: Inputs, head: int, pattern: Pattern) -> Pooled:
     size = 2 ** (-(-length // _CELLS) - 1).bit_length()
     rows = np.diff(np.r_[0:length:size, length])
     passes = [
-        _sums(inputs, pattern, np.int32([head]), size, first)
+        _sums(inputs, pattern, np.full(1, head, np.int32), size, first)
         for first in range(0, len(rows), head_dim)
     ]
     mass, kept = (np.hstack(x)[: len(rows), : len(rows)] for x in zip(*passes, strict=True))

@@ -228,8 +228,9 @@ def _check(
     batch, q_len, num_q_heads, head_dim = q.shape
     if not k.shape[2] or num_q_heads % k.shape[2] or not head_dim:
         raise ValueError(
-            f"q has {num_q_heads} heads and k has {k.shape[2]}, of size {head_dim}; the query heads "
-            "must be a multiple of the KV heads. The layout is [batch, tokens, heads, head size]"
+            f"q has {num_q_heads} heads and k has {k.shape[2]}, of size {head_dim}; the query "
+            "heads must be a multiple of the KV heads. "
+            "The layout is [batch, tokens, heads, head size]"
         )
     pattern = Dense() if pattern is None else pattern
     for name, value, kind in (

@@ -90,7 +90,7 @@ class _Grid:
 def _rank(
     step: Step, q_blocks: jax.Array, scores: jax.Array, block_size: int
 ) -> tuple[jax.Array, jax.Array, _Grid]:
-    """Orders key blocks: the diagonal, the first, then by score. Returns the scores in that order."""
+    """Orders key blocks: the diagonal, the first, then by score. Returns the scores so ordered."""
     grid = _Grid(step, q_blocks, block_size)
     largest = jnp.finfo(jnp.float32).max
     priority = jnp.where(grid.diagonal, jnp.inf, jnp.where(grid.first, largest, scores))

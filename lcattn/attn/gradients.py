@@ -1,4 +1,4 @@
-"""The backward pass: XLA walks the forward pass's plan again, and recomputes each tile's weights."""
+"""The backward pass: XLA walks the forward pass's plan again, recomputing each tile's weights."""
 
 import functools
 import math

@@ -96,9 +96,9 @@ class PatternSet:
         counts = sorted({len(layer) for layer in self._layers})
         if len(self) != num_layers or counts != [num_q_heads]:
             raise ValueError(
-                f"{self._name} has {len(self)} layers of {' or '.join(map(str, counts))} heads, but "
-                f"the model has {num_layers} layers of {num_q_heads} query heads; use a file made "
-                "for this model, or the Adaptive pattern, which needs none"
+                f"{self._name} has {len(self)} layers of {' or '.join(map(str, counts))} heads, "
+                f"but the model has {num_layers} layers of {num_q_heads} query heads; use a file "
+                "made for this model, or the Adaptive pattern, which needs none"
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:

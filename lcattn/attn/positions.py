@@ -63,7 +63,7 @@ class Positions:
     def rotate_queries(
         self, q: jax.Array, index: jax.Array, seen_from: jax.Array, chunks_back: jax.Array | int
     ) -> jax.Array:
-        """Rotates tokens `index`, standing at `seen_from`, for keys `chunks_back` chunks earlier."""
+        """Rotates tokens `index`, placed at `seen_from`, for keys `chunks_back` chunks earlier."""
         if self.dual_chunk is None:
             return self._rotate(q, seen_from, index)
         chunk_len, cap = self.dual_chunk.chunk_len, self.dual_chunk.chunk_size

@@ -78,7 +78,7 @@ def _fold_in(state: _Softmax, scores: jax.Array, v: jax.Array) -> _Softmax:
 def _walk_all(
     q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, q_stride: int, dtype: jnp.dtype
 ) -> State:
-    """Returns out [B, query tiles, block_q, H, D] and its lse. Heads that share a plan go as one."""
+    """Returns out [B, query tiles, block_q, H, D] and its lse. Heads with one plan go as one."""
     q = pad_axis(q, 2, round_up(q.shape[2], plan.block_q))
     grid, num_q_heads = plan.segments.shape[:3], q.shape[3]
 

@@ -1,4 +1,4 @@
-"""A job's checked lines, kept in a temporary database so that host memory does not grow with them."""
+"""A job's checked lines, in a temporary database, so that host memory does not grow with them."""
 
 import dataclasses
 import hashlib

@@ -1,4 +1,4 @@
-"""Runs a batch job: check every line, resume the output, load the model, and answer what is left."""
+"""Runs a batch job: check every line, resume the output, load the model, and answer the rest."""
 
 import contextlib
 import dataclasses

@@ -30,8 +30,8 @@ for command in (
 ):
     app.command()(with_groups(command))
 evaluations = typer.Typer(help="Compare attention settings on one model.", no_args_is_help=True)
-for command in (evaluate.perplexity, evaluate.needle):
-    evaluations.command()(with_groups(command))
+for evaluation in (evaluate.perplexity, evaluate.needle):
+    evaluations.command()(with_groups(evaluation))
 app.add_typer(evaluations, name="eval")
 
 

@@ -102,7 +102,8 @@ class Hosts:
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the fields of each dataclass argument as options, and passes the dataclass."""
-    parameters, groups = [], {}
+    parameters: list[inspect.Parameter] = []
+    groups = {}
     for name, parameter in inspect.signature(command).parameters.items():
         if dataclasses.is_dataclass(kind := parameter.annotation) and isinstance(kind, type):
             groups[name] = kind

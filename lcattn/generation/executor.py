@@ -142,6 +142,6 @@ def _with_first_slots(new: LayerCache, old: LayerCache) -> LayerCache:
 def _padded(rows: Sequence | np.ndarray, size: int, dtype: type = np.int32) -> Any:
     """`rows` as a host array, with zeros up to `size` rows."""
     array: np.ndarray = np.asarray(rows, dtype)
-    padded = np.zeros((size, *array.shape[1:]), dtype)
+    padded: np.ndarray = np.zeros((size, *array.shape[1:]), dtype)
     padded[: len(array)] = array
     return padded

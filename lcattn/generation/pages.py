@@ -135,7 +135,7 @@ class PageTable:
         return range(_sink_pages(self._window), oldest)
 
     def prepare(self, start: int, end: int) -> None:
-        """Holds what tokens `[start, end)` read and write, first freeing what has left the window."""
+        """Holds what tokens `[start, end)` read and write, first freeing what left the window."""
         if self._window is not None:
             gap = self.forgotten(start)
             self._drop(gap.start + np.flatnonzero(self.pages[gap.start : max(gap.stop, 0)]))

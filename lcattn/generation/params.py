@@ -62,7 +62,7 @@ class SamplingParams:
         }
         for name, check in checks.items():
             if (value := getattr(self, name)) is not None:
-                set_fields(self, **{name: check(name, value)})  # type: ignore[operator]
+                set_fields(self, **{name: check(name, value)})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

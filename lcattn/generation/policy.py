@@ -44,7 +44,8 @@ class Policy:
         """Applies the user's choices. "auto" takes the checkpoint's own."""
         dense_up_to = 0
         if isinstance(pattern, str) and pattern == "auto":
-            pattern, dense_up_to = checkpoint and checkpoint.patterns, config.sparse_threshold
+            pattern = checkpoint.patterns if checkpoint else None
+            dense_up_to = config.sparse_threshold if pattern else 0
         elif isinstance(pattern, str):
             pattern = _parse_pattern(pattern)
         if pattern is None:
@@ -88,7 +89,7 @@ class Policy:
 
     @property
     def trained_length(self) -> int:
-        """The longest sequence for plain RoPE. A dual chunk config's own limit assumes dual chunk."""
+        """The longest sequence for plain RoPE. A dual chunk config's limit assumes dual chunk."""
         if (chunks := self.config.dual_chunk) is None:
             return self.config.max_position
         return min(self.config.max_position, max(chunks.original_max_position, chunks.chunk_size))

@@ -86,7 +86,7 @@ class Runner:
         )
         loaded = isinstance(source, Decoder) and source._shards.count == shards.count
         self.sizer = Sizer(self.setup, self.max_model_len, step, loaded=loaded)
-        self.prompts = Prompts(checkpoint and checkpoint.tokenizer, config.vocab_size)
+        self.prompts = Prompts(checkpoint.tokenizer if checkpoint else None, config.vocab_size)
         self.progress = options.progress and hosts.is_first()
         self._source: Decoder | Checkpoint | None = source
         self._eos_ids = checkpoint.eos_ids if checkpoint else ()
@@ -149,7 +149,7 @@ class Runner:
     def result(self, request: Request) -> Result:
         request.raise_if_failed()
         return Result(
-            text=request.text and "".join(request.text.pieces),
+            text="".join(request.text.pieces) if request.text else None,
             token_ids=request.tokens,
             finish_reason=str(request.finish_reason),
             prompt_tokens=len(request.prompt),

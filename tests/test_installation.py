@@ -1,0 +1,37 @@
+"""The package as a user installs it: from a wheel or a git URL, on the oldest and newest JAX."""
+
+import os
+import subprocess
+import sys
+
+import huggingface_hub.constants
+import pytest
+from support import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.hub, pytest.mark.timeout(1200)]
+
+
+@pytest.mark.parametrize("jax_version", ["0.11.2", "0.12.1"])
+def test_it_runs_beside_the_users_own_models_module(tmp_path, jax_version):
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    environment["XDG_CACHE_HOME"] = str(tmp_path)
+    environment.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
+
+    def run(*command):
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, text=True, capture_output=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    (tmp_path / "models.py").write_text("MINE = True\n")
+    run(sys.executable, "-m", "venv", "venv")
+    pip, python, command = (
+        tmp_path / "venv" / "bin" / name for name in ("pip", "python", "lcattn")
+    )
+    run(pip, "wheel", "--no-deps", url := f"git+{ROOT.as_uri()}")
+    for source in (next(tmp_path.glob("*.whl")), url):
+        run(pip, "install", "--no-compile", source, f"jax=={jax_version}")
+        assert "Paris" in run(command, "generate", "--prompt=What is the capital of France?")
+        run(python, "-c", "import lcattn, models; assert models.MINE and lcattn.models.Decoder")
+        run(pip, "uninstall", "--yes", "lcattn")
