@@ -61,7 +61,13 @@ class Vocabulary(Linear):
         return self.shards.sum(found)
 
     def _logits(self, x: jax.Array) -> jax.Array:
-        return self.shards.join(self(x, jnp.float32), x.ndim - 1)
+        if x.shape[:-1] == (1,) and x.dtype != jnp.float32:
+            # For a single row XLA would first copy the whole table to float32.
+            twice = jax.lax.optimization_barrier(jnp.tile(x, (2, 1)))
+            scores = jax.lax.optimization_barrier(self(twice, jnp.float32))[:1]
+        else:
+            scores = self(x, jnp.float32)
+        return self.shards.join(scores, x.ndim - 1)
 
 
 class RMSNorm(nnx.Module):

@@ -27,7 +27,7 @@ NEW_TOKENS = 128
 FIRST_TOKEN = lcattn.SamplingParams(max_tokens=1)
 OPTIONS: dict[str, Any] = {"backend": "pallas", "progress": False}
 
-_seeds = itertools.count(1)
+_seeds = itertools.count(1000)
 
 
 def fresh(length: int) -> np.ndarray:
@@ -123,7 +123,7 @@ def batch() -> Iterator[Row]:
 
 
 def analyze() -> Iterator[Row]:
-    llm = _load(workloads.QWEN_7B, 1024)
+    llm = _load(workloads.QWEN_7B, LENGTHS["128K"])
     started = time.perf_counter()
     analysis = llm.analyze(fresh(LENGTHS["128K"]), lcattn.BlockSparse())
     yield {

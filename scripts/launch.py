@@ -18,7 +18,7 @@ _GRACE_SECONDS = 10
 
 
 def launch(command: list[str], coordinator: str, hosts: int, host_id: int, count: int) -> int:
-    """Returns the exit status of the first process that fails, or 0."""
+    """Returns the exit status of a process that fails, or 0."""
     children: list[subprocess.Popen] = []
     try:
         for n in range(count):
@@ -39,7 +39,7 @@ def launch(command: list[str], coordinator: str, hosts: int, host_id: int, count
         for child in children:
             child.kill()
             child.wait()
-    if (code := next(filter(None, codes), 0)) < 0:
+    if (code := min(filter(None, codes), default=0)) < 0:
         print(f"error: a process was lost to signal {-code}; run the job again", file=sys.stderr)
     return 1 if code < 0 else code
 

@@ -48,9 +48,9 @@ def test_the_figures_equal_those_of_the_full_matrix(pattern, chunks):
             analysis.recall[layer], (weights * mask).sum(2).mean(1), atol=1e-4
         )
         np.testing.assert_allclose(analysis.error[layer], error, atol=1e-4)
-        # Whole tiles are computed, so the density is somewhat above the mask's.
+        # Whole tiles are computed, and one that spans chunks is computed for each of them.
         extra = analysis.density[layer] - mask.sum((1, 2)) / np.tri(1000).sum()
-        assert (extra > -0.01).all() and (extra < 0.25).all()
+        assert (extra > -0.01).all() and (extra < (0.75 if chunks else 0.25)).all()
 
         pooled = analysis._pool(layer, 3)
         mass, kept, causal = (
@@ -164,6 +164,7 @@ def test_the_needle_lies_where_it_is_asked_to():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_needle_is_found_and_a_window_misses_it(run, tmp_path):
     settings = ["--attention=dense", "--attention=window:100,4", "--dtype=float32"]
     assert (

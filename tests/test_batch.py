@@ -209,6 +209,7 @@ def test_an_output_of_format_version_1_resumes(tmp_path):
     assert (summary.resumed, summary.answered, summary.failed) == (2, 0, 0)
 
 
+@pytest.mark.slow
 def test_ten_times_the_lines_take_ten_times_the_time_and_no_more_memory(model, tmp_path):
     def measure(count, name):
         requests = ({"prompt": f"{ALPHABET}{n}", "max_tokens": 1} for n in range(count))

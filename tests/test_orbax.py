@@ -109,6 +109,7 @@ def test_damage_is_named(tmp_path, damage, message):
 @pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="it counts the devices' share as the host's"
 )
+@pytest.mark.slow
 def test_loading_holds_little_beside_the_weights(tmp_path):
     script = ROOT / "scripts" / "measure_loading.py"
     done = subprocess.run(**process(script, "--layers=6", cache=tmp_path), capture_output=True)

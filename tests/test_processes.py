@@ -43,6 +43,7 @@ def wait_for_more(path, running):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 def test_killed_ten_times_it_gives_the_unbroken_results_once(run, model, tmp_path):
     job, rng, output = batch(model, tmp_path, 400), random.Random(1), tmp_path / "out"
     assert run(*job, "--output", tmp_path / "unbroken")[0] == 0
@@ -76,6 +77,7 @@ def test_two_processes_answer_as_one_and_survive_a_loss(run, model, tmp_path):
     assert answers(output) == answers(tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_two_processes_print_one_answer(run, model, tmp_path):
     job = ["generate", "--model", model, "--prompt=Hello", "--max-tokens=9"]
     command = process(*LAUNCH, *job, "--tensor-parallel=2", cache=tmp_path)

@@ -1,6 +1,7 @@
 """The sampler's distribution, and the text stream."""
 
 import itertools
+
 import jax
 import numpy as np
 import pytest

@@ -154,7 +154,9 @@ def traced(config, count, backend, length, step, pattern):
         (1, step, config.hidden_size), config.dtype, sharding=shards.sharding()
     )
     two = np.ones(2, np.int32)
-    shared = SharedPrefixes(members=two[None], lens=two[:1], seats=two, busy_groups=1)
+    shared = SharedPrefixes(
+        members=np.ones((1, 16), np.int32), lens=two[:1], seats=two, busy_groups=1
+    )
     with jax.set_mesh(shards.mesh):
         prefill = programs.prefill_layer.trace(
             model.layers[0], x, cache, batch(1), pattern, step // 2
@@ -220,7 +222,7 @@ def test_large_models_lower_for_cuda(fields, count):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("count", [2, 4, 8])
+@pytest.mark.parametrize("count", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 8))])
 def test_the_real_model_gives_the_same_tokens(count):
     case = expected(".", "smollm2.json")[1]
     llm = lcattn.LLM(dtype="float32", max_model_len=256, tensor_parallel=count, progress=False)

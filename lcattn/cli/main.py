@@ -40,15 +40,24 @@ def main() -> None:
     try:
         app(prog_name="lcattn")
     except Exception as error:
-        is_mistake = isinstance(error, ValueError | NotImplementedError | OSError)
-        if is_mistake or isinstance(error, FloatingPointError):
-            print(f"error: {error}", file=sys.stderr)
-        else:
-            traceback.print_exc()
+        status = _report(error)
         if jax.distributed.is_initialized():  # An orderly exit would wait for the other processes.
             sys.stdout.flush()
-            os._exit(2 if is_mistake else 1)
-        sys.exit(2 if is_mistake else 1)
+            os._exit(status)
+        sys.exit(status)
+
+
+def _report(error: Exception) -> int:
+    """Returns the exit status, which is 2 for a mistake of the user's."""
+    from_xla = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
+    if from_xla and jax.distributed.is_initialized():
+        print(f"error: {error}\nIf a process was lost, run the job again.", file=sys.stderr)
+        return 1
+    if isinstance(error, ValueError | NotImplementedError | OSError | FloatingPointError):
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, FloatingPointError) else 2
+    traceback.print_exception(error)
+    return 1
 
 
 def _configure_process() -> None:

@@ -3,10 +3,13 @@
 import dataclasses
 import functools
 import inspect
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 from typer import Option
 
 from lcattn.attn.pattern_files import PatternSet, load_patterns
@@ -98,6 +101,10 @@ class Hosts:
 
     def join(self) -> None:
         hosts.join(self.coordinator, self.num_processes, self.process_id)
+        if jax.process_count() > 1 and jax.default_backend() == "cpu":
+            # Gloo reports its connections on standard output, so Python's moves to a copy of it.
+            sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
