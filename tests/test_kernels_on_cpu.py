@@ -88,6 +88,14 @@ def test_interpreted_ragged_batch(q_len, heads):
     assert_state(got, oracle.attend(q, k, v, oracle.causal, **lens), "bfloat16")
 
 
+def test_interpreted_decode_gives_every_head_the_same_window():
+    q, k, v = draw(4, 1, 1, 40, 3, 1, dtype="float16")
+    with interpreted():
+        got = jax.block_until_ready(pallas(q, k, v, lcattn.SlidingWindow(8, 2), rope=ROPE))
+    want = oracle.attend(q, k, v, oracle.first_and_last(2, 8), theta=100, window=(8, 2))
+    assert_state(got, want, "float16")
+
+
 @pytest.mark.parametrize("members", [2, 16], ids=["one warpgroup", "two"])
 def test_interpreted_decode_over_a_shared_prefix(members):
     q, k, v = draw(3, 2, 1, 512, 7, 1, dtype="float16")

@@ -242,3 +242,19 @@ def test_ranking_equals_a_sort(seed, budget, length):
 def test_bad_patterns_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [lcattn.SlidingWindow(9), lcattn.AShape(3, 200), lcattn.Lines([[5]] * 14, [[400]] * 14)],
+    ids=str,
+)
+def test_a_single_query_with_many_heads_to_a_kv_head(backend, dtype, pattern):
+    q, k, v = draw(9, 2, 1, 700, 14, 2, dtype=dtype)
+    rule = {
+        lcattn.SlidingWindow: oracle.first_and_last(0, 9),
+        lcattn.AShape: oracle.first_and_last(3, 200),
+        lcattn.Lines: np.stack([oracle.lines_mask([[5]] * 14, [[400]] * 14, 1, 700)] * 2),
+    }[type(pattern)]
+    got = lcattn.attention(q, k, v, pattern, return_lse=True, backend=backend)
+    assert_state(got, oracle.attend(q, k, v, rule), dtype)

@@ -87,6 +87,9 @@ def split_keys(plan: TilePlan, num_splits: int) -> TilePlan:
     cuts = jnp.arange(num_splits + 1, dtype=jnp.int32)[:, None] * counts.sum(-1, keepdims=True)
     done = jnp.clip(cuts // num_splits - (jnp.cumsum(counts, axis=-1) - counts), 0, counts)
     split = whole._replace(first=whole.first + done[:, :, :-1], last=whole.first + done[:, :, 1:])
+    # The rows of these walks are heads of one token, so no band may move with the row. The key
+    # range already holds that token's band.
+    split = split._replace(band_lo=jnp.int32(-UNBOUNDED), band_hi=jnp.int32(UNBOUNDED))
     return dataclasses.replace(plan, segments=split.pack())
 
 
