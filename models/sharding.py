@@ -31,8 +31,6 @@ MESH_AXES: dict[str | None, str | None] = {
 }
 PADDING = -1
 
-type Axes = tuple[str | None, ...]
-
 
 def spec(*axes: str | None) -> jax.P:
     return jax.P(*(MESH_AXES[axis] for axis in axes))

@@ -131,6 +131,8 @@ def test_attention_inside_the_callers_shard_map(pattern):
     mapped = jax.shard_map(run, mesh=mesh, in_specs=by_head, out_specs=by_head, check_vma=False)
     q, k, v = oracle.draw(1, 1, 200, 200)
     oracle.assert_state(jax.jit(mapped)(q, k, v), oracle.attend(q, k, v, oracle.causal), "float32")
+    with pytest.raises(ValueError, match="check_vma=False"):
+        jax.jit(jax.shard_map(run, mesh=mesh, in_specs=by_head, out_specs=by_head))(q, k, v)
 
 
 def traced(config, count, backend, length, step, pattern):

@@ -29,6 +29,11 @@ def sharding_of(x: jax.Array) -> NamedSharding | None:
 
 
 def spread_of(q: jax.Array) -> Spread | None:
+    if isinstance(q, jax.core.Tracer) and jax.typeof(q).manual_axis_type.varying:
+        raise ValueError(
+            "attention was called inside a shard_map that checks varying axes; give that "
+            "shard_map check_vma=False, or pass the sharded arrays to attention directly"
+        )
     if (sharding := sharding_of(q)) is None:
         return None
     mesh = sharding.mesh
