@@ -37,8 +37,6 @@ def decode(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[jax
     num_rotations, batch, _, num_q_heads, head_dim = q.shape
     group_size = num_q_heads // kv.k.shape[1]
     rows = q.reshape(num_rotations, batch, -1, group_size, head_dim).swapaxes(2, 3)
-    if group_size > ROWS:  # Pallas refuses a static slice that ends past its array.
-        rows = pad_axis(rows, 2, 2 * ROWS)
     outs, lses = _launch(rows, kv, plan, scale, split_keys=True)
     out, lse = merge_splits(outs, lses, group_size, q.dtype)
     return out.reshape(q.shape[1:]), lse.reshape(q.shape[1:-1])
@@ -63,7 +61,10 @@ def _launch(
         row, head, group = (lax.axis_index(name) for name in ("row", "head", "group"))
         # Under a causal mask the last query tiles have the most work, so they start first.
         q_tile = num_tiles - 1 - lax.axis_index("tile")
-        state, q_start = (q_tile, 0) if split_keys else (0, q_tile * plan.block_q)
+        state = q_tile if split_keys else 0
+        # Traced even where it is 0. The copy engine clips a tile that ends past its array, but
+        # Pallas refuses one with a static start.
+        q_start = q_tile * (0 if split_keys else plan.block_q)
         walk = Walk(
             q=q_ref,
             kv=kv_refs,

@@ -86,8 +86,8 @@ def load_tiles(walk: Walk) -> None:
         plgpu.barrier_wait(smem.v.free.at[stage])
 
 
-def _aligned(start: jax.Array | int, size: int) -> pl.Slice:
-    return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, KEY_ALIGNMENT), size)
+def _aligned(start: jax.Array, size: int) -> pl.Slice:
+    return pl.ds(pl.multiple_of(start, KEY_ALIGNMENT), size)
 
 
 def _clear_outside(tile: Ref, lo: jax.Array, hi: jax.Array) -> None:

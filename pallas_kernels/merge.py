@@ -9,7 +9,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.hopper import MATRIX, PER_ROW, ROWS, Ref, along_rows, filled, tile_buffer
+from lcattn.pallas_kernels.hopper import (
+    MATRIX,
+    PER_ROW,
+    ROWS,
+    Ref,
+    along_rows,
+    filled,
+    store_narrow,
+    tile_buffer,
+)
 from lcattn.pallas_kernels.plan import pad_axis, round_up
 
 _MAX_STAGES = 4
@@ -80,7 +89,8 @@ def merge_splits(
             for n in range(num_states)
         ]
         shares, lse = _shares([lses_ref[n, *at] for n in range(num_states)])
-        out_ref[at] = functools.reduce(jnp.add, map(_weighted, parts, shares)).astype(dtype)
+        out = functools.reduce(jnp.add, map(_weighted, parts, shares))
+        store_narrow(out_ref.at[at], out.astype(dtype))
         lse_ref[at] = lse
 
     shape = tuple(grid.values())

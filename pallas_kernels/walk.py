@@ -53,7 +53,7 @@ class Walk:
     head: jax.Array
     kv_head: jax.Array
     q_tile: jax.Array
-    q_start: jax.Array | int
+    q_start: jax.Array
 
     @property
     def stages(self) -> int:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import huggingface_hub.constants
+import jax
 import pytest
 from support import ROOT
 
@@ -21,7 +22,7 @@ def test_it_runs_beside_the_users_own_models_module(tmp_path, jax_version):
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, text=True, capture_output=True
         )
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
     (tmp_path / "models.py").write_text("MINE = True\n")
@@ -35,3 +36,6 @@ def test_it_runs_beside_the_users_own_models_module(tmp_path, jax_version):
         assert "Paris" in run(command, "generate", "--prompt=What is the capital of France?")
         run(python, "-c", "import lcattn, models; assert models.MINE and lcattn.models.Decoder")
         run(pip, "uninstall", "--yes", "lcattn")
+    if jax_version != jax.__version__:  # Pallas changes quickly.
+        run(pip, "install", "--no-compile", "hypothesis", "pytest", "pytest-timeout")
+        run(python, "-m", "pytest", ROOT / "tests" / "test_kernels_on_cpu.py")
