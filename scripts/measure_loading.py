@@ -54,11 +54,12 @@ def load(folder: Path) -> None:
             sizes.append(process.memory_info().rss)
 
     threading.Thread(target=watch, daemon=True).start()
-    weights = jax.tree.leaves(lcattn.LLM(folder, tensor_parallel=4, progress=False).model)
+    llm = lcattn.LLM(folder, tensor_parallel=4, progress=False)
+    jax.block_until_ready(held := jax.live_arrays())
     loaded.set()
     row = {
-        "weights_MiB": sum(x.nbytes for x in weights),
-        "largest_tensor_MiB": max(x.nbytes for x in weights),
+        "on_devices_MiB": sum(x.nbytes for x in held),
+        "largest_tensor_MiB": max(x.nbytes for x in jax.tree.leaves(llm.model)),
         "peak_MiB": max(sizes) - sizes[0],
     }
     print(json.dumps({"format": folder.name} | {k: v >> 20 for k, v in row.items()}), flush=True)

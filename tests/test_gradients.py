@@ -108,4 +108,5 @@ def test_the_backward_pass_takes_linear_memory():
         gradient = jax.grad(lambda xs: lcattn.attention(*xs, backend="xla").sum())
         return jax.jit(gradient).lower((x, x, x)).compile().memory_analysis().temp_size_in_bytes
 
-    assert temporaries(2**16) < 4.2 * temporaries(2**14) < 2**28
+    # One head's scores would take 16 GiB at the greater length.
+    assert temporaries(2**16) < 4.2 * temporaries(2**14) < 2**30

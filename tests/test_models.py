@@ -105,7 +105,8 @@ def test_programs_hold_one_cache_and_no_logits_for_the_whole_prompt():
     # A copy of one layer's keys would add 112 MiB.
     assert (temporaries(2**18) < temporaries(2**15) + 2**24).all()
     scoring = programs.log_probabilities.lower(model, hidden, np.zeros(4096, np.int32)).compile()
-    assert scoring.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 4 / 2
+    # All logits would take 64 MiB. A GPU adds 32 MiB of workspace.
+    assert scoring.memory_analysis().temp_size_in_bytes < 48 * 2**20
 
 
 NORM = "model.norm.weight"

@@ -116,4 +116,4 @@ def test_loading_holds_little_beside_the_weights(tmp_path):
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     assert [row["format"] for row in rows] == ["safetensors", "orbax"], done.stderr
     for row in rows:
-        assert row["weights_MiB"] < row["peak_MiB"] < 1.5 * row["weights_MiB"], row
+        assert 0.8 < row["peak_MiB"] / row["on_devices_MiB"] < 1.4, row

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import WIDE, greedy, load, random_prompt, shared_llm, tokens
 
 import lcattn
-from lcattn.generation import groups
+from lcattn.generation import groups, memory
 from lcattn.models import Decoder
 
 DOCUMENTS = [random_prompt(1500, seed) for seed in (100, 101)]
@@ -78,7 +78,8 @@ def test_a_small_pool_serves_every_request_as_if_alone(options):
 @pytest.mark.parametrize(
     "pattern", [None, lcattn.VerticalSlash(30, 50), lcattn.Adaptive(0.5)], ids=str
 )
-def test_questions_share_their_document_in_any_order(pattern, shared_decodes):
+def test_questions_share_their_document_in_any_order(pattern, shared_decodes, monkeypatch):
+    monkeypatch.setattr(memory, "_GPU", memory._GPU._replace(worth_sharing=1024))
     llm = load("qwen3", pattern=pattern, dual_chunk=CHUNKS, max_model_len=2048, prefill_step=512)
     prompts = [DOCUMENTS[n % 2] + random_prompt(5 + n, n) for n in range(6)]
     results = llm.generate(prompts, greedy(40))
