@@ -62,6 +62,7 @@ def test_the_figures_equal_those_of_the_full_matrix(pattern, chunks):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_recall_on_the_real_model():
     llm, prompt = (
         lcattn.LLM(dtype="float32", max_model_len=1024, progress=False),

@@ -62,6 +62,7 @@ def test_killed_ten_times_it_gives_the_unbroken_results_once(run, model, tmp_pat
     assert [name for name, _ in answers(output)] == list(range(400))
 
 
+@pytest.mark.slow
 def test_two_processes_answer_as_one_and_survive_a_loss(run, model, tmp_path):
     job, output = batch(model, tmp_path, 60), tmp_path / "out"
     assert run(*job, "--output", tmp_path / "one")[0] == 0

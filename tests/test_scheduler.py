@@ -42,7 +42,9 @@ def shared_decodes(monkeypatch):
     "options",
     [
         {"dual_chunk": CHUNKS},
-        {"dual_chunk": CHUNKS, "pattern": lcattn.VerticalSlash(30, 50)},
+        pytest.param(
+            {"dual_chunk": CHUNKS, "pattern": lcattn.VerticalSlash(30, 50)}, marks=pytest.mark.slow
+        ),
         {"pattern": lcattn.SlidingWindow(200, 4)},
     ],
     ids=["dense", "sparse", "window"],

@@ -27,6 +27,8 @@ from lcattn.models.attention import CACHE_AXES
 
 pytestmark = needs_devices
 PROMPT = random_prompt(900)
+KINDS = ("dense", "sparse", "dual chunk", "window")
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @functools.cache
@@ -69,7 +71,8 @@ def on_one_device(heads, setting):
 
 @pytest.mark.parametrize(
     ("heads", "count", "setting"),
-    [((14, 2), n, x) for x in ("dense", "sparse", "dual chunk", "window") for n in (2, 4, 8)]
+    [((14, 2), 4, x) for x in KINDS]
+    + [slow((14, 2), n, x) for x in KINDS for n in (2, 8)]
     + [((28, 4), 8, "sparse"), ((9, 3), 2, "file")],
     ids=str,
 )
@@ -81,7 +84,7 @@ def test_scores_equal_one_devices(heads, count, setting):
         assert np.abs(on_one_device(heads, setting) - on_one_device(heads, "dense")).max() > 1e-2
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, slow(True)])
 def test_a_batch_with_a_shared_document_on_the_callers_mesh(deterministic):
     options = {"dual_chunk": "600,88", "max_model_len": 2048, "deterministic": deterministic}
     prompts = [[*random_prompt(1300), n] for n in range(3)] + [[5]]
@@ -204,7 +207,7 @@ QWEN_72B = workloads.QWEN_7B | {
 
 @pytest.mark.parametrize(
     ("fields", "count"),
-    [(QWEN_72B, 8), (workloads.QWEN_7B_1M, 4), (workloads.QWEN_7B_1M, 8)],
+    [slow(QWEN_72B, 8), slow(workloads.QWEN_7B_1M, 4), (workloads.QWEN_7B_1M, 8)],
     ids=["72B on 8", "7B-1M on 4", "7B-1M on 8"],
 )
 def test_large_models_lower_for_cuda(fields, count):
@@ -224,7 +227,8 @@ def test_large_models_lower_for_cuda(fields, count):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("count", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (4, 8))])
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 4, 8])
 def test_the_real_model_gives_the_same_tokens(count):
     case = expected(".", "smollm2.json")[1]
     llm = lcattn.LLM(dtype="float32", max_model_len=256, tensor_parallel=count, progress=False)
