@@ -144,6 +144,7 @@ def test_perplexity_by_position(run, model, tmp_path):
         "--band=512",
     ]
     settings = ["--attention=dense", "--attention=dual-chunk:768,128", "--attention=window:64,4"]
+    assert "give a longer text" in run(*command, "--length=9999", "--output", tmp_path)[2]
     assert len(ids) > 1024 and run(*command, *settings, "--output", tmp_path)[0] == 0
     dense, chunked, window = json.loads((tmp_path / "perplexity.json").read_text())["settings"]
     first = np.exp(-shared_llm("qwen3").score(ids[:512]).mean())

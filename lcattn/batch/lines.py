@@ -46,7 +46,7 @@ class Line(NamedTuple):
 
 def read(path: Path) -> Iterator[Line]:
     try:
-        with path.open("rb") as data:
+        with (Path("/dev/stdin") if path == Path("-") else path).open("rb") as data:
             encoding = json.detect_encoding(data.peek(4)[:4])
             # Bad bytes become surrogates, so that they spoil one line and not the file.
             errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"

@@ -14,7 +14,7 @@ from lcattn.generation import hosts
 
 def batch(
     *,
-    input: Annotated[Path, Option(help="Requests as JSON lines: plain, or OpenAI's batch format.")],
+    input: Annotated[Path, Option(help="JSON lines, plain or OpenAI's; - for standard input.")],
     output: Annotated[Path, Option(help="The file to append results to. A rerun resumes it.")],
     raw: options.Raw = False,
     model: options.Model,

@@ -66,7 +66,11 @@ def perplexity(
     runners = _start(settings, model, output / "perplexity.json")
     first = next(iter(runners.values()))
     tokens = first.prompts.plain(read_text(text_file))
-    length = whole_number("--length", len(tokens) if length is None else length, 2, len(tokens))
+    length = max(len(tokens), 2) if length is None else whole_number("--length", length, 2)
+    if len(tokens) < length:
+        raise ValueError(
+            f"{text_file} has {len(tokens):,} of the {length:,} tokens to score; give a longer text"
+        )
     band = max(length // 16, 2) if band is None else whole_number("--band", band, 1)
     print(f"Scoring {length:,} of {len(tokens):,} tokens", file=sys.stderr)
     results = evaluation.perplexity(runners, tokens[:length], band)
