@@ -6,7 +6,7 @@ demo: $(VENV)/.installed-plot
 	$(VENV)/bin/lcattn generate --prompt "Why is the sky blue?" --max-tokens 80
 
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

@@ -5,6 +5,7 @@ import sys
 # machine with fewer. Several test processes may share one GPU.
 os.environ.setdefault("PJRT_NPROC", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
 import hypothesis

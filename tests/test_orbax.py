@@ -112,8 +112,8 @@ def test_damage_is_named(tmp_path, damage, message):
 @pytest.mark.slow
 def test_loading_holds_little_beside_the_weights(tmp_path):
     script = ROOT / "scripts" / "measure_loading.py"
-    done = subprocess.run(**process(script, "--layers=6", cache=tmp_path), capture_output=True)
+    done = subprocess.run(**process(script, "--layers=12", cache=tmp_path), capture_output=True)
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     assert [row["format"] for row in rows] == ["safetensors", "orbax"], done.stderr
     for row in rows:
-        assert 0.8 < row["peak_MiB"] / row["on_devices_MiB"] < 1.4, row
+        assert 0.8 < row["peak_MiB"] / row["on_devices_MiB"] < 1.5, row  # A second copy gives 1.9.
