@@ -7,7 +7,7 @@ from flax import nnx
 
 from lcattn.attn.api import Lengths, self_attention
 from lcattn.attn.cache import Batch, LayerCache, attend_cached
-from lcattn.attn.patterns import Pattern, SlidingWindow
+from lcattn.attn.patterns import Pattern, window_under
 from lcattn.models.config import ModelConfig
 from lcattn.models.layers import Linear, RMSNorm
 from lcattn.models.sharding import PADDING, Shards, spec
@@ -50,7 +50,7 @@ class Attention(nnx.Module):
                 dual_chunk=self.config.dual_chunk,
                 lens=lens,
                 backend=backend,
-                window=self._window_for(pattern),
+                window=window_under(pattern, self.window),
                 heads=self._shards.mine(self._shards.computed_heads),
                 all_heads=self.config.num_q_heads,
             )
@@ -75,7 +75,7 @@ class Attention(nnx.Module):
                 batch,
                 pattern,
                 rope=self.config.rope,
-                window=self._window_for(pattern),
+                window=window_under(pattern, self.window),
                 heads=self._shards.mine(self._shards.computed_heads),
             )
             real = self._shards.mine(self._shards.q_heads) != PADDING
@@ -119,7 +119,3 @@ class Attention(nnx.Module):
 
     def _output(self, out: jax.Array) -> jax.Array:
         return self.o_proj(out.reshape(*out.shape[:2], -1))
-
-    def _window_for(self, pattern: Pattern | None) -> int | None:
-        """The layer's own window limits every pattern, except a window that replaces it."""
-        return None if isinstance(pattern, SlidingWindow) else self.window

@@ -3,12 +3,12 @@
 import numpy as np
 
 from lcattn.analysis import layers
+from lcattn.attn.lines import FORCED_COLUMNS, FORCED_OFFSETS
 from lcattn.attn.pattern_files import VERTICAL_SLASH, HeadPattern, LayerPattern, PatternSet
 from lcattn.generation.runner import Runner
 
 MIXES = ((1, 1 / 32), (1, 1 / 4), (1 / 4, 1))
 """Verticals and slashes, as shares of a budget's size. Recall grows with the size in each."""
-_MIN_VERTICALS, _MIN_SLASHES = 30, 100  # These are kept in any case.
 _MAX_VERTICALS = 24576  # Each is copied for its head, so they take memory.
 
 
@@ -16,7 +16,7 @@ def ladders(length: int) -> np.ndarray:
     """Each mix's budgets in rising order, up to everything: [mixes, sizes, 2]."""
     sizes = np.geomspace(min(64, length), length, max(2, round(2 * np.log2(length / 64)) + 1))
     budgets = np.ceil(np.array(MIXES)[:, None] * sizes[:, None]).astype(int)
-    return np.clip(budgets, (_MIN_VERTICALS, _MIN_SLASHES), (_MAX_VERTICALS, 2**30))
+    return np.clip(budgets, (FORCED_COLUMNS, FORCED_OFFSETS), (_MAX_VERTICALS, 2**30))
 
 
 def measure(layer: layers.Layer, budgets: np.ndarray) -> layers.Measured:

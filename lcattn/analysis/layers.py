@@ -13,12 +13,12 @@ import numpy as np
 from lcattn.attn.api import make_step
 from lcattn.attn.attend import Attended, attend
 from lcattn.attn.checks import whole_number
-from lcattn.attn.patterns import Dense, Pattern, SlidingWindow
+from lcattn.attn.patterns import Dense, Pattern, window_under
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
 from lcattn.attn.spread import HEAD_AXIS, Spread, per_shard
 from lcattn.attn.step import Step
-from lcattn.generation import hosts, memory, programs
+from lcattn.generation import memory, programs
 from lcattn.generation.runner import Runner
 from lcattn.models.attention import QKV
 from lcattn.models.decoder import DecoderLayer, add_mlp
@@ -49,7 +49,7 @@ class Inputs:
             causal=True,
             scale=qkv[0].shape[-1] ** -0.5,
             backend=self.backend,
-            window=None if isinstance(pattern, SlidingWindow) else self.window,
+            window=window_under(pattern, self.window),
         )
         return dataclasses.replace(step, aligned=True)
 
@@ -87,14 +87,13 @@ class Layer:
 def check(runner: Runner, length: int) -> None:
     """Raises ValueError unless `length` tokens suit the model, and fit in a single step."""
     runner.policy.check_length(length, f"a prompt of {length:,} tokens", runner.max_model_len)
-    config, mesh = runner.policy.config, runner.setup.shards.mesh
-    assert mesh is not None
+    config = runner.policy.config
     # q, its rotations and two outputs; k and v twice; the hidden states twice.
     heads = (8 if runner.policy.dual_chunk else 5) * config.num_q_heads + 4 * config.num_kv_heads
     per_token = (heads * config.head_dim + 2 * config.hidden_size) * jnp.dtype(
         config.dtype
     ).itemsize
-    free = memory.usable(hosts.free_bytes(list(mesh.local_devices)))
+    free = memory.usable(runner.sizer.free_bytes())
     if length * per_token > free:
         raise ValueError(
             f"analyzing {length:,} tokens needs {memory.gib(length * per_token)}, and "

@@ -15,6 +15,7 @@ from lcattn.analysis.layers import Inputs
 from lcattn.attn.attend import attend, walk
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.spread import on_mesh
+from lcattn.pallas_kernels.plan import bucket
 
 _CELLS = 128
 
@@ -36,7 +37,7 @@ def one_head(inputs: Inputs, head: int) -> Inputs:
 def pool(inputs: Inputs, head: int, pattern: Pattern) -> Pooled:
     """`inputs` are those of `one_head`."""
     length, head_dim = int(inputs.lens[0]), inputs.qkv[0].shape[-1]
-    size = 2 ** (-(-length // _CELLS) - 1).bit_length()
+    size = bucket(-(-length // _CELLS), smallest=1)
     rows = np.diff(np.r_[0:length:size, length])
     passes = [
         _sums(inputs, pattern, np.full(1, head, np.int32), size, first)

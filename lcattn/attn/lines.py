@@ -14,8 +14,8 @@ BLOCK_Q = 128
 BLOCK_KV = 192
 _TILE_PIECES = BLOCK_KV // KEY_ALIGNMENT
 
-_FORCED_COLUMNS = 30
-_FORCED_OFFSETS = 100
+FORCED_COLUMNS = 30
+FORCED_OFFSETS = 100
 _MIN_OFFSETS = 50
 
 
@@ -37,9 +37,9 @@ def estimate(step: Step, verticals: jax.Array, slashes: jax.Array, max_verticals
         scores = jnp.where(index < jnp.minimum(budget, forced)[..., None], jnp.inf, scores)
         return ranking.top_mask(scores, index < step.kv.lens[:, None, None], budget)
 
-    columns = best(column_scores, jnp.maximum(verticals, _FORCED_COLUMNS), _FORCED_COLUMNS)
-    offsets = best(offset_scores, jnp.maximum(slashes, _MIN_OFFSETS), _FORCED_OFFSETS)
-    size = min(max(max_verticals, _FORCED_COLUMNS), step.kv.capacity)
+    columns = best(column_scores, jnp.maximum(verticals, FORCED_COLUMNS), FORCED_COLUMNS)
+    offsets = best(offset_scores, jnp.maximum(slashes, _MIN_OFFSETS), FORCED_OFFSETS)
+    size = min(max(max_verticals, FORCED_COLUMNS), step.kv.capacity)
     return _select(step, ranking.true_indices(columns, size), offsets)
 
 

@@ -232,6 +232,11 @@ class Blocks(ArrayPattern):
         return [blocks.given(step, step.per_head(self.indices), self.block_size)]
 
 
+def window_under(pattern: Pattern | None, window: int | None) -> int | None:
+    """A layer's own `window` limits every pattern, except a window that replaces it."""
+    return None if isinstance(pattern, SlidingWindow) else window
+
+
 def check_heads(what: str, found: int, num_q_heads: int) -> None:
     if found != num_q_heads:
         raise ValueError(

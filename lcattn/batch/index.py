@@ -33,8 +33,8 @@ class Index:
     def close(self) -> None:
         self._database.close()
 
-    def add(self, entry: Entry, prompt: np.ndarray | None) -> Entry:
-        """Stores `entry`, as an error if its id has been used."""
+    def add(self, entry: Entry, prompt: np.ndarray | None) -> None:
+        """Stores `entry`, first turning it into an error if its id has been used."""
         key = None if entry.id is None else json.dumps(entry.id)
         if key is not None and (earlier := self.find(entry.id)):
             key, entry.digest = None, None
@@ -48,7 +48,6 @@ class Index:
         )
         self._run("INSERT INTO lines VALUES (?, ?, ?, ?)", *values)
         self._run("INSERT INTO prompts VALUES (?)", prompt.tobytes())
-        return entry
 
     def find(self, id: Any) -> Entry | None:
         row = self._run("SELECT entry FROM lines WHERE id = ?", json.dumps(id)).fetchone()

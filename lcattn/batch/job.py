@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from lcattn.batch import items, lines, records
 from lcattn.batch.index import Entry, Index
@@ -95,7 +94,7 @@ class _Job:
     def check(self, source: Path, raw: bool) -> None:
         encoder, digest = items.Encoder(self._runner.prompts, source.parent, raw), hashlib.sha256()
         entry = None
-        for line in self._bar(lines.read(source), desc="Checking", unit=" lines"):
+        for line in self._runner.bar(lines.read(source), desc="Checking", unit=" lines"):
             entry, prompt = Entry(line=line.number), None
             try:
                 entry.style = items.style_of(fields := line.parse())
@@ -104,7 +103,7 @@ class _Job:
                 prompt = self._prepare(entry, encoder.encode(fields, entry.style))
             except (ValueError, OSError) as error:
                 entry.error = str(error)
-            entry = self._index.add(entry, prompt)
+            self._index.add(entry, prompt)
             digest.update(repr((entry.id, entry.digest)).encode())
         if entry is None:
             raise ValueError(f'{source} has no requests; write lines like {{"prompt": "Hi"}}')
@@ -132,7 +131,7 @@ class _Job:
         # Sized for the lines that are done too, so that a rerun uses the same programs.
         runner.load(self._longest)
         group, started = runner.setup.max_running, time.perf_counter()
-        with self._bar(total=total, desc="Answering", unit="req", smoothing=0, miniters=0) as bar:
+        with runner.bar(total=total, desc="Answering", unit="req", smoothing=0, miniters=0) as bar:
             while True:
                 if len(running) <= group and (more := list(itertools.islice(waiting, group))):
                     new = {runner.request(x, SamplingParams(**e.sampling)): e for e, x in more}
@@ -187,6 +186,3 @@ class _Job:
         written = self.summary.completion_tokens + sum(len(r.tokens) for r in running)
         seconds = time.perf_counter() - started
         return f"{read / seconds:,.0f} tok/s in, {written / seconds:,.0f} out"
-
-    def _bar(self, *iterable: Any, **options: Any) -> Any:
-        return tqdm(*iterable, disable=not self._runner.progress, delay=1, leave=False, **options)

@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Annotated
 
+import jax
 from typer import Option
 
 from lcattn.attn.files import read_text
@@ -36,7 +37,9 @@ def generate(
     text = hosts.on_first(lambda: prompt if prompt_file is None else read_text(prompt_file))
     runner = Runner(model.model, model.options(pattern=pattern, deterministic=deterministic))
     request = runner.request(runner.prompts.question(text, raw), params)
-    hosts.check_same("options", [runner.describe(), repr(params), zlib.crc32(request.prompt.data)])
+    if jax.process_count() > 1:  # Describing the model reads from all of its files.
+        job = [runner.describe(), repr(params), zlib.crc32(request.prompt.data)]
+        hosts.check_same("options", job)
     runner.load(request.max_length)
 
     started, answer = time.perf_counter(), Stream(runner, request)

@@ -185,7 +185,7 @@ class Runner:
         self.submit(requests)
         # A stream's bar covers the prompt alone, since the answer is written where the bar stands.
         total = sum(r.max_length if whole_job else len(r.prompt) for r in requests)
-        bar, unfinished, done = self.token_bar(total), requests, 0
+        bar, unfinished, done = self.bar(total=total, unit="tok", unit_scale=True), requests, 0
         try:
             while unfinished:
                 with self._lock:
@@ -202,9 +202,8 @@ class Runner:
                 for request in unfinished:
                     self.engine.cancel(request)
 
-    def token_bar(self, total: int) -> Any:
-        hidden = not self.progress
-        return tqdm(total=total, unit="tok", unit_scale=True, disable=hidden, delay=1, leave=False)
+    def bar(self, *iterable: Any, **options: Any) -> Any:
+        return tqdm(*iterable, disable=not self.progress, delay=1, leave=False, **options)
 
     def layer_bar(self, title: str) -> Iterator[DecoderLayer]:
         return tensors.progress_bar(list(self.model.layers), title, self.progress)

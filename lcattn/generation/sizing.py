@@ -24,7 +24,7 @@ class Sizer:
         self._setup, self._max_model_len, self._step = setup, max_model_len, prefill_step
         wanted = min(setup.policy.max_length, _INITIAL_LENGTH)
         lengths = [max_model_len] if max_model_len else [max(wanted >> n, 1) for n in range(9)]
-        self._first_budget = self._free() + loaded * setup.weight_bytes
+        self._first_budget = self.free_bytes() + loaded * setup.weight_bytes
         self.initial = self._fit(lengths, self._first_budget, self._step)
         self.initial = self._widened(self.initial, _MIN_PAGES, self._first_budget)
         if setup.policy.pattern.looks_ahead:  # Its results depend on the step, which must stay.
@@ -54,7 +54,7 @@ class Sizer:
             return
         # Growing recompiles, so it goes in strides.
         wanted = max(current.num_pages, round_up(wanted, max(_MIN_PAGES, bucket(wanted) // 8)))
-        beside = self._free() + current.weight_bytes
+        beside = self.free_bytes() + current.weight_bytes
         budget = beside if engine.busy else beside + current.cache_bytes
         layout = current
         if longest > current.max_length:
@@ -73,7 +73,7 @@ class Sizer:
         elif layout.num_pages >= min(wanted, 1.1 * current.num_pages) and (keep or not engine.busy):
             engine.resize(layout, keep=keep)
 
-    def _free(self) -> int:
+    def free_bytes(self) -> int:
         assert self._setup.shards.mesh is not None
         return hosts.free_bytes(list(self._setup.shards.mesh.local_devices))
 
