@@ -17,14 +17,12 @@ type Ref = Any
 ROWS = 64
 """The rows of one `wgmma`, and so of one compute warpgroup."""
 
-MAX_OUTER_BLOCKS = 65535
-"""CUDA's limit on each axis of a grid but the last."""
-
 HEAD_DIMS = (64, 128)
 DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = plgpu.Layout.WGMMA.reduce(1)
 
+_MAX_OUTER_BLOCKS = 65535  # CUDA's limit on each axis of a grid but the last.
 _interpreting = jax.make_user_context(default_value=False)
 
 
@@ -42,10 +40,10 @@ def interpreted() -> Iterator[None]:
 
 def check_outer_axes(batch: int, num_heads: int) -> None:
     """Raises NotImplementedError for a grid that would fail only when it is launched."""
-    if max(batch, num_heads) > MAX_OUTER_BLOCKS:
+    if max(batch, num_heads) > _MAX_OUTER_BLOCKS:
         raise NotImplementedError(
             f"got {batch:,} sequences of {num_heads:,} heads, and the kernels take "
-            f"{MAX_OUTER_BLOCKS:,} of each at most; split the call, or use backend='xla'"
+            f"{_MAX_OUTER_BLOCKS:,} of each at most; split the call, or use backend='xla'"
         )
 
 

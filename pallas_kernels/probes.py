@@ -111,24 +111,20 @@ def _launch(
     The scores [64, lead + BLOCK] are masked but not scaled, and None where no probe sees the block.
     """
     num_rotations, batch, num_probes, num_q_heads, head_dim = probes.q.shape
-    group_size, width = num_q_heads // kv.k.shape[1], lead + BLOCK
+    num_blocks, num_kv_heads = out_shapes[0][2], kv.k.shape[1]
+    group_size, width = num_q_heads // num_kv_heads, lead + BLOCK
     piece = ROWS if kv.page_size % ROWS == 0 else KEY_ALIGNMENT
     lo, hi = (x.reshape(batch, num_rotations, -1, ROWS) for x in (probes.lo, probes.hi))
     extremes = jnp.stack([lo.min(-1), hi.max(-1), lo.max(-1), hi.min(-1)], axis=-1)
-    starts = jnp.arange(-lead, out_shapes[0][2] * BLOCK, piece, dtype=jnp.int32)
+    starts = jnp.arange(-lead, num_blocks * BLOCK, piece, dtype=jnp.int32)
     slots = kv.slots(jnp.arange(batch)[:, None], starts) & -piece
-
-    # The KV heads of a key lie side by side, so they are the blocks that run together. But past
-    # eight million keys, only the last axis is long enough for the key blocks.
-    grid = {"row": batch, "block": out_shapes[0][2], "kv_head": kv.k.shape[1]}
-    if grid["block"] > hopper.MAX_OUTER_BLOCKS:
-        grid["block"] = grid.pop("block")
 
     def score_block(
         q: Ref, k: Ref, slots: Ref, lens: Ref, lo: Ref, hi: Ref, extremes: Ref, *refs: Ref
     ) -> None:
         *extra, k_smem, q_landed, k_landed = refs
-        row, block, kv_head = map(lax.axis_index, ("row", "block", "kv_head"))
+        row, part = lax.axis_index("row"), lax.axis_index("part")
+        block, kv_head = (f(part, jnp.int32(num_kv_heads)) for f in (lax.div, lax.rem))
         start = block * BLOCK - lead
         firsts = [slots[row, block * (BLOCK // piece) + n] for n in range(width // piece)]
 
@@ -189,8 +185,10 @@ def _launch(
             plgpu.Barrier(),
             plgpu.Barrier(num_arrivals=width // piece),
         ),
-        grid=tuple(grid.values()),
-        grid_names=tuple(grid),
+        # The KV heads of a key lie side by side, so they are the blocks that run together. They
+        # share an axis with the key blocks, because only the last one may pass 65,535.
+        grid=(batch, num_blocks * num_kv_heads),
+        grid_names=("row", "part"),
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
     )(probes.q, kv.k, slots, kv.lens, probes.lo, probes.hi, extremes, *inputs)
 

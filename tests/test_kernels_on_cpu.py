@@ -129,28 +129,27 @@ def test_interpreted_merge():
     assert_state(got, want, "float16")
 
 
-@pytest.mark.parametrize(("module", "limit"), [(probes, 2), (probes, 1), (xla_probes, 2)])
-def test_probe_sums_equal_their_definition(module, limit, monkeypatch):
-    monkeypatch.setattr(hopper, "MAX_OUTER_BLOCKS", limit)  # It decides the order of the grid.
-    q, k, v = draw(2, 1, 64, 256, 1, 1, dtype="float16")
-    i = np.arange(192, 256)
+@pytest.mark.parametrize("module", [probes, xla_probes])
+def test_probe_sums_equal_their_definition(module):
+    q, k, v = draw(2, 1, 64, 384, 2, 2, dtype="float16")
+    i = np.arange(320, 384)
     probe = probes.Probes(
         q=q[None], lo=jnp.zeros((1, 1, 64), jnp.int32), hi=jnp.asarray(i + 1)[None, None], scale=0.5
     )
-    kv = PagedKV.from_dense(k, v, jnp.array([256]))
-    scores = oracle.logits(np.asarray(q[0], float), np.asarray(k[0], float), i)[0] * 0.5
-    weights, lse = oracle.softmax(scores, oracle.causal(i[:, None], np.arange(256)))
+    kv = PagedKV.from_dense(k, v, jnp.array([384]))
+    scores = oracle.logits(np.asarray(q[0], float), np.asarray(k[0], float), i) * 0.5
+    weights, lse = oracle.softmax(scores, oracle.causal(i[:, None], np.arange(384)))
     with interpreted() if module is probes else contextlib.nullcontext():
-        by_block = np.asarray(module.block_lse(probe, kv))[0, 0]
+        by_block = np.asarray(module.block_lse(probe, kv))[0].swapaxes(1, 2)
         columns, diagonals = map(
-            np.asarray, module.line_sums(probe, kv, jnp.asarray(lse, "float32")[None, None])
+            np.asarray, module.line_sums(probe, kv, jnp.asarray(lse, "float32")[None])
         )
     np.testing.assert_allclose(
-        np.exp(by_block - lse).T, weights.reshape(64, 2, 128).sum(-1), atol=1e-4
+        np.exp(by_block - lse[..., None]), weights.reshape(2, 64, 3, 128).sum(-1), atol=1e-4
     )
-    np.testing.assert_allclose(columns[0, 0], weights.sum(0), atol=1e-4)
+    np.testing.assert_allclose(columns[0], weights.sum(1), atol=1e-4)
     np.testing.assert_allclose(
-        diagonals[0, 0], [np.trace(weights, j - 63) for j in range(256)], atol=1e-4
+        diagonals[0].T, [np.trace(weights, j - 63, 1, 2) for j in range(384)], atol=1e-4
     )
 
 

@@ -1,4 +1,4 @@
-"""Arrays too large for 32-bit offsets."""
+"""Arrays too large for 32-bit offsets, or for a short axis of a CUDA grid."""
 
 import jax
 import jax.numpy as jnp
@@ -39,3 +39,16 @@ def test_the_last_page_of_a_cache_over_4_gib(q_len):
     cache = LayerCache.zeros((num_pages * PAGE_SIZE, 4, 128), "bfloat16")
     got, _ = run(q, k, v, cache, batch, lcattn.Dense(), rope=lcattn.Rope(1e4), window=None)
     oracle.assert_state(got[:2], oracle.attend(q, k, v, oracle.causal, theta=1e4), "bfloat16")
+
+
+@pytest.mark.parametrize("pattern", [lcattn.VerticalSlash(30, 101), lcattn.Adaptive()], ids=str)
+def test_estimators_search_more_than_65535_blocks_of_keys(pattern):
+    length = 2**23 + 4096
+    _, needles, values = oracle.draw(2, 1, 128, 128, 3, 3, 128, "bfloat16")
+    # Each head's queries match 128 keys of their own so well that all the zero keys weigh nothing.
+    k = v = jnp.zeros((1, length, 3, 128), "bfloat16")
+    for head, start in enumerate((1024, 2**22, 2**23 + 1024)):
+        at = np.s_[:, start : start + 128, head]
+        k, v = k.at[at].set(needles[:, :, head]), v.at[at].set(values[:, :, head])
+    got = lcattn.attention(4 * needles, k, v, pattern, return_lse=True, backend="pallas")
+    oracle.assert_state(got, oracle.attend(4 * needles, needles, values, oracle.causal), "bfloat16")
