@@ -43,12 +43,11 @@ def test_the_last_page_of_a_cache_over_4_gib(q_len):
 
 @pytest.mark.parametrize("pattern", [lcattn.VerticalSlash(30, 101), lcattn.Adaptive()], ids=str)
 def test_estimators_search_more_than_65535_blocks_of_keys(pattern):
-    length = 2**23 + 4096
-    _, needles, values = oracle.draw(2, 1, 128, 128, 3, 3, 128, "bfloat16")
+    length, starts = 2**23 + 4096, np.array([1024, 2**22, 2**23 + 1024])
+    _, needles, values = oracle.draw(2, 1, 128, 128, 3, 3, 64, "bfloat16")
     # Each head's queries match 128 keys of their own so well that all the zero keys weigh nothing.
-    k = v = jnp.zeros((1, length, 3, 128), "bfloat16")
-    for head, start in enumerate((1024, 2**22, 2**23 + 1024)):
-        at = np.s_[:, start : start + 128, head]
-        k, v = k.at[at].set(needles[:, :, head]), v.at[at].set(values[:, :, head])
-    got = lcattn.attention(4 * needles, k, v, pattern, return_lse=True, backend="pallas")
-    oracle.assert_state(got, oracle.attend(4 * needles, needles, values, oracle.causal), "bfloat16")
+    q, at = 8 * needles, np.s_[:, starts + np.arange(128)[:, None], np.arange(3)]
+    plant = jax.jit(lambda x: jnp.zeros((1, length, 3, 64), x.dtype).at[at].set(x))
+    k, v = plant(needles), plant(values)
+    got = lcattn.attention(q, k, v, pattern, return_lse=True, backend="pallas")
+    oracle.assert_state(got, oracle.attend(q, needles, values, lambda i, j: True), "bfloat16")
