@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from lcattn.attn.checks import DTYPES, real_number, set_fields, whole_number
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
+from lcattn.checks import DTYPES, real_number, set_fields, whole_number
 from lcattn.models import hf_config, own_config
 
 _SIZES = (

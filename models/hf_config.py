@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from lcattn.attn.checks import real_number, whole_number
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from lcattn.checks import real_number, whole_number
 
 type _Fields = Mapping[str, Any]
 

@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from lcattn.attn.spread import HEAD_AXIS, on_mesh
 from lcattn.models.config import ModelConfig
-from lcattn.pallas_kernels.plan import round_up
+from lcattn.shapes import round_up
 
 MESH_AXES: dict[str | None, str | None] = {
     "qkv": HEAD_AXIS,  # the features of a device's query, key and value heads, end to end

@@ -11,38 +11,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from lcattn.shapes import pad_axis, round_up, static
+
 KEY_ALIGNMENT = 16
 """Tile starts and page sizes are multiples of this, so a tile splits into pieces that each lie in
-one page. The copy engine itself needs a multiple of 8."""
-
-UNBOUNDED = 2**30
-"""A key index beyond any sequence that still leaves room for int32 sums."""
+one page. TMA itself needs a multiple of 8."""
 
 NO_SCORE = -1e30
 """A running maximum before any key. Finite, so that a fully masked tile gives 0 and not NaN."""
 
 WORD_BITS = 32
 
+PROBE_ROWS = 64
+"""Probes come in multiples of this."""
 
-def static(**kwargs: Any) -> Any:
-    """A dataclass field that is part of a pytree's structure, and so of the compiled program."""
-    return dataclasses.field(metadata={"static": True}, **kwargs)
-
-
-def round_up[N: (int, jax.Array)](n: N, multiple: int) -> N:
-    return -(-n // multiple) * multiple
-
-
-def bucket(n: int, smallest: int = 128) -> int:
-    """The power of two that `n` is padded to, so that few shapes are compiled."""
-    return max(smallest, 1 << (n - 1).bit_length())
-
-
-def pad_axis(x: jax.Array, axis: int, size: int, value: float = 0) -> jax.Array:
-    """Pads the end of one axis up to `size`."""
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = (0, size - x.shape[axis])
-    return x if size == x.shape[axis] else jnp.pad(x, widths, constant_values=value)
+PROBE_BLOCK = 128
+"""The keys that a probe's attention is summed over."""
 
 
 @jax.tree_util.register_dataclass
@@ -141,6 +125,17 @@ class TilePlan:
     columns: Columns | None = None
     block_q: int = static()
     block_kv: int = static()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Probes:
+    """Queries, a multiple of PROBE_ROWS, that each see the keys `[lo, hi)` with each rotation."""
+
+    q: jax.Array  # [R, B, n, H, D]
+    lo: jax.Array  # [B, R, n]
+    hi: jax.Array  # [B, R, n]
+    scale: float = static()
 
 
 def shared_index(array: Any, *index: Any) -> tuple[Any, ...]:

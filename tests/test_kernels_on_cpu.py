@@ -16,8 +16,8 @@ import lcattn
 from lcattn.attn import xla_probes
 from lcattn.attn.api import make_step
 from lcattn.attn.shared_prefix import SharedPrefixes, attend_shared
-from lcattn.pallas_kernels import hopper, probes
-from lcattn.pallas_kernels.plan import PagedKV
+from lcattn.pallas_kernels.hopper import primitives, probes
+from lcattn.pallas_kernels.plan import PagedKV, Probes
 
 pytestmark = [
     pytest.mark.timeout(180),
@@ -31,7 +31,7 @@ COLUMNS, OFFSETS = [[5, 300, 990]], [[400, 777]]
 @contextlib.contextmanager
 def interpreted():
     gpu_callbacks.reset_gpu_interpret_mode_state()
-    with hopper.interpreted():
+    with primitives.interpreted():
         yield
         jax.effects_barrier()
     assert not gpu_callbacks.get_races().races_found
@@ -133,7 +133,7 @@ def test_interpreted_merge():
 def test_probe_sums_equal_their_definition(module):
     q, k, v = draw(2, 1, 64, 384, 2, 2, dtype="float16")
     i = np.arange(320, 384)
-    probe = probes.Probes(
+    probe = Probes(
         q=q[None], lo=jnp.zeros((1, 1, 64), jnp.int32), hi=jnp.asarray(i + 1)[None, None], scale=0.5
     )
     kv = PagedKV.from_dense(k, v, jnp.array([384]))

@@ -6,7 +6,7 @@ import sys
 
 from support import ROOT
 
-LAYERS = [
+LAYERS = [{"shapes", "checks", "files"}] + [
     {name}
     for name in (
         "pallas_kernels",
@@ -29,7 +29,8 @@ def test_imports_point_one_way():
     allowed = set()
     for layer in LAYERS:
         allowed |= layer
-        paths = [path for name in layer for path in (ROOT / "lcattn" / name).glob("*.py")]
+        paths = [path for name in layer for path in (ROOT / "lcattn" / name).rglob("*.py")]
+        paths += [path for name in layer for path in (ROOT / "lcattn").glob(f"{name}.py")]
         assert paths
         for path in paths:
             for node in ast.walk(ast.parse(path.read_text())):

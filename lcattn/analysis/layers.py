@@ -12,17 +12,17 @@ import numpy as np
 
 from lcattn.attn.api import make_step
 from lcattn.attn.attend import Attended, attend
-from lcattn.attn.checks import whole_number
 from lcattn.attn.patterns import Dense, Pattern, window_under
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
 from lcattn.attn.spread import HEAD_AXIS, Spread, per_shard
 from lcattn.attn.step import Step
+from lcattn.checks import whole_number
 from lcattn.generation import memory, programs
 from lcattn.generation.runner import Runner
 from lcattn.models.attention import QKV
 from lcattn.models.decoder import DecoderLayer, add_mlp
-from lcattn.pallas_kernels.plan import bucket, round_up, static
+from lcattn.shapes import bucket, round_up, static
 
 
 @jax.tree_util.register_dataclass

@@ -15,7 +15,7 @@ from lcattn.analysis.layers import Inputs
 from lcattn.attn.attend import attend, walk
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.spread import on_mesh
-from lcattn.pallas_kernels.plan import bucket
+from lcattn.shapes import bucket
 
 _CELLS = 128
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lcattn.analysis.pooling import Pooled
-from lcattn.attn.checks import whole_number
+from lcattn.checks import whole_number
 
 FORMAT_VERSION = 1
 """Of the JSON that `analyze` and `eval` write."""

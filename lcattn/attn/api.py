@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 
 from lcattn.attn import backends, xla
 from lcattn.attn.attend import attend, tile_shape
-from lcattn.attn.checks import as_array, check_dtypes, real_number
 from lcattn.attn.mask import plan_mask
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.planner import make_plan
@@ -19,6 +18,7 @@ from lcattn.attn.positions import DualChunk, Positions
 from lcattn.attn.rope import Rope
 from lcattn.attn.spread import Spread, per_shard, spread_of
 from lcattn.attn.step import Step
+from lcattn.checks import as_array, check_dtypes, real_number
 from lcattn.pallas_kernels.plan import PagedKV
 
 type Lengths = ArrayLike | Sequence[int] | None

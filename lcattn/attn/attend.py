@@ -11,9 +11,10 @@ from lcattn.attn.gradients import differentiable
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.planner import Selection, make_plan, split_keys, visited_keys
 from lcattn.attn.step import Step
-from lcattn.pallas_kernels import attention as kernels
-from lcattn.pallas_kernels.hopper import ROWS
-from lcattn.pallas_kernels.plan import PagedKV, TilePlan, round_up
+from lcattn.pallas_kernels.hopper import attention as kernels
+from lcattn.pallas_kernels.hopper.primitives import ROWS
+from lcattn.pallas_kernels.plan import PagedKV, TilePlan
+from lcattn.shapes import round_up
 
 _MULTIPROCESSORS = 132  # H100 SXM and H200
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from lcattn.pallas_kernels import hopper
+from lcattn.pallas_kernels.hopper import primitives
 
 
 class BackendChoice(NamedTuple):
@@ -40,13 +40,13 @@ def resolve(
     if backend == "xla":
         return BackendChoice("xla", "asked for by name")
     elsewhere = (
-        backend == "pallas" and device.platform == "cpu" and (traced or hopper.interpreting())
+        backend == "pallas" and device.platform == "cpu" and (traced or primitives.interpreting())
     )
     if not elsewhere and not str(getattr(device, "compute_capability", "")).startswith("9."):
         obstacle = f"the kernels need a Hopper GPU (H100, H200), not {device.device_kind}"
-    elif jnp.dtype(dtype) not in hopper.DTYPES:
+    elif jnp.dtype(dtype) not in primitives.DTYPES:
         obstacle = f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype)}"
-    elif head_dim not in hopper.HEAD_DIMS:
+    elif head_dim not in primitives.HEAD_DIMS:
         obstacle = f"the kernels take head sizes 64 and 128, not {head_dim}"
     else:
         return BackendChoice("pallas", f"{jnp.dtype(dtype)} heads of {head_dim} on a Hopper GPU")

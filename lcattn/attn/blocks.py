@@ -9,8 +9,8 @@ from jax import lax
 from lcattn.attn import probes, ranking, xla
 from lcattn.attn.planner import Band, Selection, TileList
 from lcattn.attn.step import Step
-from lcattn.pallas_kernels.plan import UNBOUNDED, pad_axis, round_up
-from lcattn.pallas_kernels.probes import BLOCK
+from lcattn.pallas_kernels.plan import PROBE_BLOCK
+from lcattn.shapes import UNBOUNDED, pad_axis, round_up
 
 _SLAB_SCORES = 2**27
 """Query blocks are scored in slabs of about this many floats, so that memory stays linear."""
@@ -55,7 +55,7 @@ def estimate_top_k(step: Step, top_k: int, block_size: int) -> Selection:
 
 def estimate_for_recall(step: Step, recall: float, max_density: float) -> Selection:
     """The fewest key blocks that hold `recall` of the attention of sampled queries."""
-    size = BLOCK
+    size = PROBE_BLOCK
     most = max(2, int(max_density * -(-step.kv.capacity // size)))
 
     def choose(q_blocks: jax.Array) -> jax.Array:

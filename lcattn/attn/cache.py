@@ -14,7 +14,8 @@ from lcattn.attn.positions import DualChunk, Positions
 from lcattn.attn.rope import Rope
 from lcattn.attn.shared_prefix import SharedPrefixes, attend_shared
 from lcattn.attn.step import Step
-from lcattn.pallas_kernels.plan import PagedKV, static
+from lcattn.pallas_kernels.plan import PagedKV
+from lcattn.shapes import static
 
 PAGE_SIZE = 256
 

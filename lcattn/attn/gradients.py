@@ -11,7 +11,8 @@ from jax import lax
 
 from lcattn.attn.xla import State, einsum
 from lcattn.attn.xla_walk import QueryTile, Tile
-from lcattn.pallas_kernels.plan import PagedKV, TilePlan, pad_axis, round_up
+from lcattn.pallas_kernels.plan import PagedKV, TilePlan
+from lcattn.shapes import pad_axis, round_up
 
 type Forward = Callable[[jax.Array, PagedKV, TilePlan], State]
 

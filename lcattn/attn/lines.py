@@ -7,7 +7,8 @@ from jax import lax
 from lcattn.attn import probes, ranking
 from lcattn.attn.planner import Band, Selection, TileList
 from lcattn.attn.step import Step
-from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, UNBOUNDED, Columns, pad_axis, round_up
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, Columns
+from lcattn.shapes import UNBOUNDED, pad_axis, round_up
 
 # The tile shape decides which keys are attended, so it is part of the pattern and not of tuning.
 BLOCK_Q = 128

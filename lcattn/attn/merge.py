@@ -9,8 +9,8 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from lcattn.attn import backends, spread, xla
-from lcattn.attn.checks import as_array, check_dtypes
-from lcattn.pallas_kernels import merge as kernel
+from lcattn.checks import as_array, check_dtypes
+from lcattn.pallas_kernels.hopper import merge as kernel
 
 type _Arrays = list[jax.Array]
 

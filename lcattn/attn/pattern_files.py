@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lcattn.attn import blocks, lines
-from lcattn.attn.checks import whole_number
-from lcattn.attn.files import read_json
 from lcattn.attn.patterns import ArrayPattern, Pattern, a_shape, check_heads
 from lcattn.attn.planner import Selection
 from lcattn.attn.step import Step
+from lcattn.checks import whole_number
+from lcattn.files import read_json
 
 VERTICAL_SLASH, _A_SHAPE, _BLOCK_SPARSE = _KINDS = (
     "vertical_and_slash",

@@ -11,10 +11,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from lcattn.attn import blocks, lines
-from lcattn.attn.checks import real_number, set_fields, whole_number
 from lcattn.attn.planner import Band, Selection
 from lcattn.attn.step import Step
-from lcattn.pallas_kernels.plan import UNBOUNDED
+from lcattn.checks import real_number, set_fields, whole_number
+from lcattn.shapes import UNBOUNDED
 
 
 class Pattern(abc.ABC):

@@ -9,13 +9,8 @@ import jax.numpy as jnp
 
 from lcattn.attn.ranking import count_below
 from lcattn.attn.step import Step
-from lcattn.pallas_kernels.plan import (
-    KEY_ALIGNMENT,
-    UNBOUNDED,
-    Columns,
-    Segment,
-    TilePlan,
-)
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, Columns, Segment, TilePlan
+from lcattn.shapes import UNBOUNDED
 
 
 class Band(NamedTuple):

@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.checks import set_fields, whole_number
 from lcattn.attn.rope import Rope, rotate
-from lcattn.pallas_kernels.plan import static
+from lcattn.checks import set_fields, whole_number
+from lcattn.shapes import static
 
 
 @jax.tree_util.register_static

@@ -5,17 +5,16 @@ import jax.numpy as jnp
 
 from lcattn.attn import xla_probes
 from lcattn.attn.step import Step
-from lcattn.pallas_kernels import probes as kernels
-from lcattn.pallas_kernels.hopper import ROWS
-from lcattn.pallas_kernels.plan import UNBOUNDED, pad_axis, round_up
-from lcattn.pallas_kernels.probes import Probes
+from lcattn.pallas_kernels.hopper import probes as kernels
+from lcattn.pallas_kernels.plan import PROBE_ROWS, Probes
+from lcattn.shapes import UNBOUNDED, pad_axis, round_up
 
 
 def line_scores(step: Step) -> tuple[jax.Array, jax.Array]:
     """The last 64 queries' attention, summed by key and by offset: two arrays [B, H, keys]."""
     backend = kernels if step.backend == "pallas" else xla_probes
     step = jax.lax.stop_gradient(step)
-    probes = _make(step, step.q_lens[:, None] - ROWS + jnp.arange(ROWS))
+    probes = _make(step, step.q_lens[:, None] - PROBE_ROWS + jnp.arange(PROBE_ROWS))
     lse = _finite(jax.nn.logsumexp(backend.block_lse(probes, step.kv), axis=2))
     columns, diagonals = backend.line_sums(probes, step.kv, lse)
     # A diagonal is filed under the key at which it meets the last query.
@@ -29,7 +28,7 @@ def block_mass(step: Step, rows: jax.Array, group: int) -> jax.Array:
     """
     backend = kernels if step.backend == "pallas" else xla_probes
     step = jax.lax.stop_gradient(step)
-    probes = _make(step, pad_axis(rows, 1, round_up(rows.shape[1], ROWS), -1))
+    probes = _make(step, pad_axis(rows, 1, round_up(rows.shape[1], PROBE_ROWS), -1))
     lse = backend.block_lse(probes, step.kv)[..., : rows.shape[1]]
     mass = jnp.exp(lse - _finite(jax.nn.logsumexp(lse, axis=2, keepdims=True)))
     return mass.reshape(*mass.shape[:3], -1, group).sum(-1).swapaxes(2, 3)

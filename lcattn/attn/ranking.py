@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.pallas_kernels.plan import UNBOUNDED, WORD_BITS, bucket, pad_axis, round_up
+from lcattn.pallas_kernels.plan import WORD_BITS
+from lcattn.shapes import UNBOUNDED, bucket, pad_axis, round_up
 
 _DIGIT_BITS = 2  # On an H100, 4 makes a plan about 1% faster, and takes longer to compile.
 _SEARCH_BITS = 4

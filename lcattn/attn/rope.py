@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcattn.attn.checks import real_number, set_fields
+from lcattn.checks import real_number, set_fields
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from lcattn.attn import xla
 from lcattn.attn.attend import Attended, backend_of, multiprocessors, tile_shape, walk
 from lcattn.attn.planner import Band, Selection, make_plan, split_keys
 from lcattn.attn.step import Step
-from lcattn.pallas_kernels.plan import static
+from lcattn.shapes import static
 
 TILE_ROWS = 128
 """A group's sequences, times the query heads of a KV head, fit in this many rows."""

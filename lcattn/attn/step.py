@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from lcattn.attn.positions import Positions
-from lcattn.pallas_kernels.plan import PagedKV, static
+from lcattn.pallas_kernels.plan import PagedKV
+from lcattn.shapes import static
 
 
 @jax.tree_util.register_dataclass

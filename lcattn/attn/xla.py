@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from lcattn.attn.xla_walk import QueryTile, Tile
-from lcattn.pallas_kernels.plan import NO_SCORE, PagedKV, TilePlan, pad_axis, round_up
+from lcattn.pallas_kernels.plan import NO_SCORE, PagedKV, TilePlan
+from lcattn.shapes import pad_axis, round_up
 
 type State = tuple[jax.Array, jax.Array]
-type _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # peak, total and weighted values
+type _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # row_max, row_sum and acc
 
 _SCORES_IN_FLIGHT = 2**25
 """On an accelerator, query tiles walk side by side until they hold this many scores."""
@@ -52,27 +53,27 @@ def merge(outs: jax.Array, lses: jax.Array) -> State:
     """Merges states stacked on the first axis into one, in float32."""
     empty = jnp.isinf(lses)
     lses = jnp.where(empty, -jnp.inf, lses)
-    peak = lax.stop_gradient(jnp.where(empty.all(0), 0, lses.max(0)))
-    weights = jnp.exp(lses - peak)
+    row_max = lax.stop_gradient(jnp.where(empty.all(0), 0, lses.max(0)))
+    weights = jnp.exp(lses - row_max)
     outs = jnp.where(empty[..., None], 0, outs).astype(jnp.float32)
-    return _finish((peak, weights.sum(0), (outs * weights[..., None]).sum(0)))
+    return _finish((row_max, weights.sum(0), (outs * weights[..., None]).sum(0)))
 
 
 def _finish(state: _Softmax) -> State:
-    peak, total, weighted = state
-    empty = total == 0
-    total = jnp.where(empty, 1, total)
-    out = jnp.where(empty[..., None], 0, weighted / total[..., None])
-    return out, jnp.where(empty, -jnp.inf, peak + jnp.log(total))
+    row_max, row_sum, acc = state
+    empty = row_sum == 0
+    row_sum = jnp.where(empty, 1, row_sum)
+    out = jnp.where(empty[..., None], 0, acc / row_sum[..., None])
+    return out, jnp.where(empty, -jnp.inf, row_max + jnp.log(row_sum))
 
 
 def _fold_in(state: _Softmax, scores: jax.Array, v: jax.Array) -> _Softmax:
     """One step of the online softmax, with masked scores [K, rows, keys] and v [keys, K, D]."""
-    old_peak, total, weighted = state
-    peak = jnp.maximum(old_peak, scores.max(-1))
-    decay, weights = jnp.exp(old_peak - peak), jnp.exp(scores - peak[..., None])
+    old_row_max, row_sum, acc = state
+    row_max = jnp.maximum(old_row_max, scores.max(-1))
+    decay, weights = jnp.exp(old_row_max - row_max), jnp.exp(scores - row_max[..., None])
     values = einsum("kts,skd->ktd", weights.astype(v.dtype), v)
-    return peak, total * decay + weights.sum(-1), weighted * decay[..., None] + values
+    return row_max, row_sum * decay + weights.sum(-1), acc * decay[..., None] + values
 
 
 def _walk_all(
@@ -106,7 +107,7 @@ def _attend(walk: QueryTile, scale: float) -> State:
     full = functools.partial(jnp.full, dtype=jnp.float32)
     shape = (walk.kv_heads, len(walk.rows))
     state = (full(shape, NO_SCORE), full(shape, 0), full((*shape, walk.q.shape[-1]), 0))
-    peak, total, weighted = walk.run(state, visit)
+    row_max, row_sum, acc = walk.run(state, visit)
     real = walk.q_start + walk.rows < walk.plan.q_lens[walk.here[0]]
-    out, lse = _finish((peak, jnp.where(real, total, 0), weighted))
+    out, lse = _finish((row_max, jnp.where(real, row_sum, 0), acc))
     return walk.by_token(out), walk.by_token(lse)

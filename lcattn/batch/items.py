@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lcattn.attn.files import read_text
+from lcattn.files import read_text
 from lcattn.generation.params import SamplingParams
 from lcattn.generation.prompts import Prompts
 

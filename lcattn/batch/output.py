@@ -10,10 +10,10 @@ from typing import Any, BinaryIO
 
 import filelock
 
-from lcattn.attn.files import check_writable
 from lcattn.batch import records
 from lcattn.batch.index import Index
 from lcattn.batch.records import Record
+from lcattn.files import check_writable
 
 _START = b'{"id": '
 _SYNC_SECONDS = 1.0

@@ -12,12 +12,12 @@ from typing import Any
 import huggingface_hub
 from tqdm.auto import tqdm
 
-from lcattn.attn.files import read_json
 from lcattn.attn.pattern_files import PatternSet, load_patterns
 from lcattn.checkpoints import orbax_folder, safetensors_files
 from lcattn.checkpoints.orbax_folder import Manifest
 from lcattn.checkpoints.tensors import Read
 from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.files import read_json
 from lcattn.models import own_config
 from lcattn.models.config import ModelConfig
 

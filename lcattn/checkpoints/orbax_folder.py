@@ -20,9 +20,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from lcattn.attn.files import read_json
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.tensors import Read, Stored
+from lcattn.files import read_json
 from lcattn.models.config import ModelConfig
 
 MANIFEST, WEIGHTS = "lcattn.json", "orbax"

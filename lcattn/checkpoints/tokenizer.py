@@ -12,7 +12,7 @@ import jinja2.sandbox
 import numpy as np
 import tokenizers
 
-from lcattn.attn.files import read_json, read_text
+from lcattn.files import read_json, read_text
 
 type Conversation = Sequence[Mapping[str, Any]]
 

@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Option
 
 from lcattn.analysis import calibration, layers, recall, report
-from lcattn.attn.checks import real_number, whole_number
-from lcattn.attn.files import check_writable, read_text
+from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
+from lcattn.files import check_writable, read_text
 from lcattn.generation.runner import Runner
 
 _DEFAULT_CALIBRATION_LENGTH = 32768

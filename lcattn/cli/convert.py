@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
-from lcattn.attn.files import check_writable
 from lcattn.attn.pattern_files import load_patterns
 from lcattn.checkpoints import orbax_folder
 from lcattn.checkpoints.checkpoint import Checkpoint, companions
 from lcattn.cli import options
+from lcattn.files import check_writable
 
 
 def convert(

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 from typer import Option
 
 from lcattn.analysis import evaluation, report
-from lcattn.attn.checks import real_number, whole_number
-from lcattn.attn.files import check_writable, read_text
 from lcattn.attn.pattern_files import load_patterns
 from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
+from lcattn.files import check_writable, read_text
 from lcattn.generation.policy import Policy
 from lcattn.generation.runner import Runner
 

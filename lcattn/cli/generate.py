@@ -9,8 +9,8 @@ from typing import Annotated
 import jax
 from typer import Option
 
-from lcattn.attn.files import read_text
 from lcattn.cli import options
+from lcattn.files import read_text
 from lcattn.generation import hosts
 from lcattn.generation.runner import Runner
 from lcattn.generation.stream import Stream

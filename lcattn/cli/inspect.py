@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from lcattn.attn import backends
-from lcattn.attn.checks import real_number, whole_number
 from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
 from lcattn.generation import hosts, memory
 from lcattn.generation.memory import Setup, gib

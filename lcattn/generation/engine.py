@@ -15,7 +15,7 @@ from lcattn.generation.request import Request
 from lcattn.generation.schedule import MAX_DENSE_END
 from lcattn.generation.seat import Seat
 from lcattn.models.decoder import Decoder
-from lcattn.pallas_kernels.plan import bucket
+from lcattn.shapes import bucket
 
 
 class Engine:

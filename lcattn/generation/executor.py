@@ -17,7 +17,7 @@ from lcattn.generation.sampler import Sampler
 from lcattn.generation.seat import Seat
 from lcattn.models.attention import CACHE_AXES
 from lcattn.models.decoder import Cache, Decoder
-from lcattn.pallas_kernels.plan import bucket
+from lcattn.shapes import bucket
 
 
 class Executor:

@@ -9,7 +9,7 @@ from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.shared_prefix import TILE_ROWS, SharedPrefixes
 from lcattn.generation.memory import Layout
 from lcattn.generation.seat import Seat
-from lcattn.pallas_kernels.plan import bucket
+from lcattn.shapes import bucket
 
 type _Group = tuple[int, list[int]]  # the shared pages, and the rows
 

@@ -16,8 +16,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
 from lcattn.attn.backends import default_device
-from lcattn.attn.checks import whole_number
 from lcattn.attn.spread import HEAD_AXIS
+from lcattn.checks import whole_number
 from lcattn.models.config import ModelConfig
 from lcattn.models.sharding import Shards, valid_counts
 

@@ -17,7 +17,7 @@ from lcattn.generation.programs import SCORE_SLICE
 from lcattn.generation.request import Request
 from lcattn.models.config import ModelConfig
 from lcattn.models.sharding import Shards
-from lcattn.pallas_kernels.plan import bucket
+from lcattn.shapes import bucket
 
 MEMORY_FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 FULL_MEMORY_FRACTION = 0.97

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lcattn.attn.checks import real_number, set_fields, whole_number
+from lcattn.checks import real_number, set_fields, whole_number
 
 DEFAULT_MAX_TOKENS = 256
 

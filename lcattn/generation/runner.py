@@ -17,12 +17,12 @@ from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from lcattn.attn import backends
-from lcattn.attn.checks import whole_number
 from lcattn.attn.pattern_files import PatternSet
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.positions import DualChunk
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checks import whole_number
 from lcattn.generation import hosts
 from lcattn.generation.engine import Engine
 from lcattn.generation.memory import Setup

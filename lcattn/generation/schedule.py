@@ -16,7 +16,7 @@ from lcattn.attn.pattern_files import PatternSet
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.generation.pages import pages_for
 from lcattn.generation.policy import Policy, is_sparse
-from lcattn.pallas_kernels.plan import bucket
+from lcattn.shapes import bucket
 
 MAX_DENSE_END = 1024
 _LAST_STEP = 4096

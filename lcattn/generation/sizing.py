@@ -9,7 +9,7 @@ from lcattn.generation import hosts, memory
 from lcattn.generation.engine import Engine
 from lcattn.generation.memory import Layout, Setup
 from lcattn.generation.request import Request
-from lcattn.pallas_kernels.plan import bucket, round_up
+from lcattn.shapes import bucket, round_up
 
 _INITIAL_LENGTH = 32768
 _MIN_PAGES = 32

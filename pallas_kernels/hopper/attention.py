@@ -6,12 +6,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.compute import attend
-from lcattn.pallas_kernels.hopper import ROWS, Ref, check_outer_axes, tile_buffer
-from lcattn.pallas_kernels.loader import load_tiles
-from lcattn.pallas_kernels.merge import merge_splits
-from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, TilePlan, pad_axis, round_up
-from lcattn.pallas_kernels.walk import Ring, Scratch, Walk
+from lcattn.pallas_kernels.hopper.compute import attend
+from lcattn.pallas_kernels.hopper.loader import load_tiles
+from lcattn.pallas_kernels.hopper.merge import merge_splits
+from lcattn.pallas_kernels.hopper.primitives import ROWS, Ref, check_outer_axes, tile_buffer
+from lcattn.pallas_kernels.hopper.walk import Ring, Scratch, Walk
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, TilePlan
+from lcattn.shapes import pad_axis, round_up
 
 # Measured on an H100. Two stages of 192 keys fill shared memory, and a compute warpgroup needs all
 # the registers that it can get to hold one tile's scores beside the last one's weights.
@@ -46,7 +47,7 @@ def _launch(
     q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Returns out [N, B, padded T, H, D] and lse [N, B, H, padded T]; N is 1 unless keys split."""
-    q = pad_axis(q, 2, round_up(q.shape[2], 8))  # The copy engine moves rows in eights.
+    q = pad_axis(q, 2, round_up(q.shape[2], 8))  # TMA moves rows in eights.
     _, batch, q_len, num_heads, head_dim = q.shape
     check_outer_axes(batch, num_heads)
     num_tiles = plan.segments.shape[2]
@@ -63,7 +64,7 @@ def _launch(
         # Under a causal mask the last query tiles have the most work, so they start first.
         q_tile = num_tiles - 1 - lax.axis_index("tile")
         state = q_tile if split_keys else 0
-        # Traced even where it is 0. The copy engine clips a tile that ends past its array, but
+        # Traced even where it is 0. TMA clips a tile that ends past its array, but
         # Pallas refuses one with a static start.
         q_start = q_tile * (0 if split_keys else plan.block_q)
         walk = Walk(

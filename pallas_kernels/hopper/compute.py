@@ -15,18 +15,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels import hopper
-from lcattn.pallas_kernels.hopper import ROWS, along_rows, filled, iota
+from lcattn.pallas_kernels.hopper import primitives
+from lcattn.pallas_kernels.hopper.primitives import ROWS, along_rows, filled, iota
+from lcattn.pallas_kernels.hopper.walk import Walk
 from lcattn.pallas_kernels.plan import NO_SCORE, WORD_BITS, Segment
-from lcattn.pallas_kernels.walk import Walk
 
 type _Mask = Callable[[jax.Array], jax.Array]
 
 
 class _Softmax(NamedTuple):
-    peak: jax.Array  # [ROWS]: the largest score so far, in units of log 2
-    total: jax.Array  # [ROWS]: the sum of 2 ** (score - peak)
-    weighted: jax.Array  # [ROWS, D]: the values summed with those weights, but for the last tile's
+    row_max: jax.Array  # [ROWS]: the largest score so far, in units of log 2
+    row_sum: jax.Array  # [ROWS]: the sum of 2 ** (score - row_max)
+    acc: jax.Array  # [ROWS, D]: the values summed with those weights, but for the last tile's
     last_weights: jax.Array  # [ROWS, block_kv]
     last_stage: jax.Array  # where the last tile's values are
 
@@ -52,27 +52,27 @@ def attend(
         def softmax(scores: jax.Array) -> tuple[jax.Array, ...]:
             plgpu.barrier_arrive(smem.k.free.at[stage])
             scores = mask(scores)
-            peak = jnp.maximum(state.peak, scores.max(axis=1) * log2_scale)
-            decay = jnp.exp2(state.peak - peak)
-            weights = jnp.exp2(scores * log2_scale - along_rows(peak, scores))
-            total = state.total * decay + weights.sum(axis=1)
+            row_max = jnp.maximum(state.row_max, scores.max(axis=1) * log2_scale)
+            decay = jnp.exp2(state.row_max - row_max)
+            weights = jnp.exp2(scores * log2_scale - along_rows(row_max, scores))
+            row_sum = state.row_sum * decay + weights.sum(axis=1)
             # These values are first needed for the next tile. Awaiting them here stops the
             # compilers from moving the softmax past the wait for the product in flight.
-            results = lax.optimization_barrier((peak, total, decay, weights))
+            results = lax.optimization_barrier((row_max, row_sum, decay, weights))
             plgpu.barrier_wait(smem.v.full.at[stage])
             return results
 
         plgpu.barrier_wait(smem.k.full.at[stage])
         take_turn()
-        (peak, total, decay, weights), weighted = hopper.overlapped_matmuls(
+        (row_max, row_sum, decay, weights), acc = primitives.overlapped_matmuls(
             (smem.q.tiles.at[group], smem.k.tiles.at[stage]),
-            (state.weighted, state.last_weights, smem.v.tiles.at[state.last_stage]),
+            (state.acc, state.last_weights, smem.v.tiles.at[state.last_stage]),
             on_issue=pass_turn,
             on_first=softmax,
         )
         plgpu.barrier_arrive(smem.v.free.at[state.last_stage])
-        weighted *= along_rows(decay, weighted)
-        return _Softmax(peak, total, weighted, weights.astype(smem.v.tiles.dtype), stage)
+        acc *= along_rows(decay, acc)
+        return _Softmax(row_max, row_sum, acc, weights.astype(smem.v.tiles.dtype), stage)
 
     def await_queries(_: jax.Array) -> None:
         plgpu.barrier_arrive(smem.q.free)
@@ -86,9 +86,9 @@ def attend(
 
     # The walk starts as if after a tile of zero weights, whose values the loader has zeroed.
     state = _Softmax(
-        peak=filled((ROWS,), NO_SCORE),
-        total=filled((ROWS,), 0),
-        weighted=filled((ROWS, head_dim), 0),
+        row_max=filled((ROWS,), NO_SCORE),
+        row_sum=filled((ROWS,), 0),
+        acc=filled((ROWS, head_dim), 0),
         last_weights=filled((ROWS, block_kv), 0, smem.v.tiles.dtype),
         last_stage=jnp.int32(walk.stages - 1),
     )
@@ -102,13 +102,13 @@ def attend(
     state = walk.run(state, rotate=await_queries, keys=keys, columns=columns)
     pl.when(group == 0)(take_turn)  # Every barrier phase must be awaited before the block ends.
     values = smem.v.tiles.at[state.last_stage]
-    weighted = hopper.matmul_add(state.weighted, state.last_weights, values)
+    acc = primitives.matmul_add(state.acc, state.last_weights, values)
     plgpu.barrier_arrive(smem.v.free.at[state.last_stage])
 
-    total = jnp.where(iota((ROWS,), 0) + first_row < num_rows, state.total, 0.0)
-    out = weighted * along_rows(1 / total, weighted)
-    out = jnp.where(along_rows(total, out) == 0, 0.0, out)
-    return out, jnp.where(total == 0, -jnp.inf, state.peak * math.log(2) + jnp.log(total))
+    row_sum = jnp.where(iota((ROWS,), 0) + first_row < num_rows, state.row_sum, 0.0)
+    out = acc * along_rows(1 / row_sum, acc)
+    out = jnp.where(along_rows(row_sum, out) == 0, 0.0, out)
+    return out, jnp.where(row_sum == 0, -jnp.inf, state.row_max * math.log(2) + jnp.log(row_sum))
 
 
 def _key_mask(segment: Segment, start: jax.Array, first_row: jax.Array, block_kv: int) -> _Mask:
@@ -116,7 +116,7 @@ def _key_mask(segment: Segment, start: jax.Array, first_row: jax.Array, block_kv
 
     def mask_edge(scores: jax.Array) -> jax.Array:
         lo, hi = segment.row_bounds(iota(scores.shape, 0) + first_row)
-        return jnp.where(hopper.columns_in(lo - start, hi - start), scores, -jnp.inf)
+        return jnp.where(primitives.columns_in(lo - start, hi - start), scores, -jnp.inf)
 
     # The last row has the highest lower bound, and the first row the lowest upper bound.
     lo, hi = segment.row_bounds(first_row + ROWS - 1)[0], segment.row_bounds(first_row)[1]
@@ -136,7 +136,7 @@ def _column_mask(walk: Walk, segment: Segment, start: jax.Array) -> _Mask:
     ]
 
     def mask(scores: jax.Array) -> jax.Array:
-        column, lane = hopper.split_columns(scores.shape)
+        column, lane = primitives.split_columns(scores.shape)
         word = jnp.full_like(column, words[0])
         for n in range(1, len(words)):
             word = jnp.where(column >= n * WORD_BITS, words[n], word)

@@ -6,9 +6,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.hopper import MATRIX, ROWS, Ref, filled, iota
+from lcattn.pallas_kernels.hopper.primitives import MATRIX, ROWS, Ref, filled, iota
+from lcattn.pallas_kernels.hopper.walk import Walk
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, Segment
-from lcattn.pallas_kernels.walk import Walk
 
 
 def load_tiles(walk: Walk) -> None:

@@ -5,7 +5,6 @@ no pipeline: several blocks share a multiprocessor and hide each other's waits. 
 the probes and their weights are allocated in turn, and take the same shared memory.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,26 +15,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels import hopper
-from lcattn.pallas_kernels.hopper import PER_ROW, ROWS, Ref, along_rows, tile_buffer
-from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, NO_SCORE, PagedKV, static
-
-BLOCK = 128
-"""The keys that one thread block answers for."""
+from lcattn.pallas_kernels.hopper import primitives
+from lcattn.pallas_kernels.hopper.primitives import PER_ROW, ROWS, Ref, along_rows, tile_buffer
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, NO_SCORE, PROBE_BLOCK, PagedKV, Probes
 
 _LOG2_E = math.log2(math.e)
 _SPARE = 8  # Extra columns that put the rows a warp stores together in different memory banks.
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Probes:
-    """Queries, a multiple of 64, that each see the keys `[lo, hi)` with each rotation."""
-
-    q: jax.Array  # [R, B, n, H, D]
-    lo: jax.Array  # [B, R, n]
-    hi: jax.Array  # [B, R, n]
-    scale: float = static()
 
 
 def block_lse(probes: Probes, kv: PagedKV) -> jax.Array:
@@ -44,13 +29,15 @@ def block_lse(probes: Probes, kv: PagedKV) -> jax.Array:
 
     def reduce(scores: jax.Array | None, at: tuple, rows: pl.Slice, out: Ref) -> None:
         if scores is None:
-            out[*at, rows] = hopper.filled((ROWS,), -jnp.inf)
+            out[*at, rows] = primitives.filled((ROWS,), -jnp.inf)
             return
-        peak = jnp.maximum(scores.max(axis=1) * (probes.scale * _LOG2_E), NO_SCORE)
-        total = jnp.exp2(scores * (probes.scale * _LOG2_E) - along_rows(peak, scores)).sum(axis=1)
-        out[*at, rows] = peak / _LOG2_E + jnp.log(total)
+        row_max = jnp.maximum(scores.max(axis=1) * (probes.scale * _LOG2_E), NO_SCORE)
+        row_sum = jnp.exp2(scores * (probes.scale * _LOG2_E) - along_rows(row_max, scores)).sum(
+            axis=1
+        )
+        out[*at, rows] = row_max / _LOG2_E + jnp.log(row_sum)
 
-    shape = (batch, num_q_heads, -(-kv.capacity // BLOCK), num_probes)
+    shape = (batch, num_q_heads, -(-kv.capacity // PROBE_BLOCK), num_probes)
     return _launch(reduce, probes, kv, lead=0, inputs=(), out_shapes=[shape])[0]
 
 
@@ -60,10 +47,10 @@ def line_sums(probes: Probes, kv: PagedKV, lse: jax.Array) -> tuple[jax.Array, j
     `lse` is [B, H, 64]. A diagonal is filed under the key at which it meets the last probe, so a
     block also scores the 64 keys before its own.
     """
-    one_each = plgpu.Layout.WG_STRIDED((BLOCK,), vec_size=1)
+    one_each = plgpu.Layout.WG_STRIDED((PROBE_BLOCK,), vec_size=1)
 
     def zeros() -> list[jax.Array]:
-        return [plgpu.layout_cast(jnp.zeros((BLOCK,), jnp.float32), one_each)] * 2
+        return [plgpu.layout_cast(jnp.zeros((PROBE_BLOCK,), jnp.float32), one_each)] * 2
 
     def add_rows(tile: jax.Array, weights: Ref) -> list[jax.Array]:
         # Registers cannot be read along a diagonal, but shared memory can be, row by row.
@@ -72,7 +59,7 @@ def line_sums(probes: Probes, kv: PagedKV, lse: jax.Array) -> tuple[jax.Array, j
         def add_row(row: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             firsts: list[int | jax.Array] = [ROWS, row + 1]
             return [
-                total + plgpu.load(weights.at[row, pl.ds(first, BLOCK)], layout=one_each)
+                total + plgpu.load(weights.at[row, pl.ds(first, PROBE_BLOCK)], layout=one_each)
                 for total, first in zip(sums, firsts, strict=True)
             ]
 
@@ -87,10 +74,10 @@ def line_sums(probes: Probes, kv: PagedKV, lse: jax.Array) -> tuple[jax.Array, j
         tile = jnp.exp2(scores * (probes.scale * _LOG2_E) - along_rows(log_total, scores))
         columns_ref[at], diagonals_ref[at] = pl.run_scoped(
             functools.partial(add_rows, tile),
-            plgpu.SMEM((ROWS, ROWS + BLOCK + _SPARE), jnp.float32),
+            plgpu.SMEM((ROWS, ROWS + PROBE_BLOCK + _SPARE), jnp.float32),
         )
 
-    shape = (*lse.shape[:2], -(-kv.capacity // BLOCK), BLOCK)
+    shape = (*lse.shape[:2], -(-kv.capacity // PROBE_BLOCK), PROBE_BLOCK)
     columns, diagonals = _launch(
         reduce, probes, kv, lead=ROWS, inputs=(lse,), out_shapes=[shape, shape]
     )
@@ -108,15 +95,17 @@ def _launch(
 ) -> tuple[jax.Array, ...]:
     """Calls `reduce(scores, (row, head, block), probe rows, *inputs, *outputs)`.
 
-    The scores [64, lead + BLOCK] are masked but not scaled, and None where no probe sees the block.
+    The scores [64, lead + PROBE_BLOCK] are masked but not scaled, and None where no probe sees
+    the block.
     """
     num_rotations, batch, num_probes, num_q_heads, head_dim = probes.q.shape
+    primitives.check_outer_axes(batch, num_q_heads)
     num_blocks, num_kv_heads = out_shapes[0][2], kv.k.shape[1]
-    group_size, width = num_q_heads // num_kv_heads, lead + BLOCK
+    group_size, width = num_q_heads // num_kv_heads, lead + PROBE_BLOCK
     piece = ROWS if kv.page_size % ROWS == 0 else KEY_ALIGNMENT
     lo, hi = (x.reshape(batch, num_rotations, -1, ROWS) for x in (probes.lo, probes.hi))
     extremes = jnp.stack([lo.min(-1), hi.max(-1), lo.max(-1), hi.min(-1)], axis=-1)
-    starts = jnp.arange(-lead, num_blocks * BLOCK, piece, dtype=jnp.int32)
+    starts = jnp.arange(-lead, num_blocks * PROBE_BLOCK, piece, dtype=jnp.int32)
     slots = kv.slots(jnp.arange(batch)[:, None], starts) & -piece
 
     def score_block(
@@ -125,8 +114,8 @@ def _launch(
         *extra, k_smem, q_landed, k_landed = refs
         row, part = lax.axis_index("row"), lax.axis_index("part")
         block, kv_head = (f(part, jnp.int32(num_kv_heads)) for f in (lax.div, lax.rem))
-        start = block * BLOCK - lead
-        firsts = [slots[row, block * (BLOCK // piece) + n] for n in range(width // piece)]
+        start = block * PROBE_BLOCK - lead
+        firsts = [slots[row, block * (PROBE_BLOCK // piece) + n] for n in range(width // piece)]
 
         @pl.when(start < lens[row])
         def _() -> None:
@@ -147,7 +136,7 @@ def _launch(
                     plgpu.commit_smem()  # Every warp has finished with what this memory held.
                     plgpu.copy_gmem_to_smem(q.at[rotation, row, rows, head], q_smem, q_landed)
                     plgpu.barrier_wait(q_landed)
-                    return hopper.matmul_transposed(q_smem, k_smem)
+                    return primitives.matmul_transposed(q_smem, k_smem)
 
                 return pl.run_scoped(through, tile_buffer((ROWS, head_dim), probes.q.dtype))
 
@@ -160,12 +149,12 @@ def _launch(
                         plgpu.load(x.at[row, rotation, rows], layout=PER_ROW, optimized=False)
                         for x in (lo, hi)
                     )
-                    seen = hopper.columns_in(
+                    seen = primitives.columns_in(
                         *(along_rows(x - start, scores) for x in (first, last))
                     )
                     return jnp.where(seen, multiply(rotation, head), scores)
 
-                nothing = hopper.filled((ROWS, width), -jnp.inf)
+                nothing = primitives.filled((ROWS, width), -jnp.inf)
                 return lax.fori_loop(0, num_rotations, overlay, nothing)
 
             @pl.loop(kv_head * group_size, (kv_head + 1) * group_size)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from lcattn.pallas_kernels.hopper import Ref
+from lcattn.pallas_kernels.hopper.primitives import Ref
 from lcattn.pallas_kernels.plan import PagedKV, Segment, TilePlan, shared_index
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from lcattn.pallas_kernels.plan import UNBOUNDED
+from lcattn.shapes import UNBOUNDED
 
 DTYPES = ("bfloat16", "float16", "float32")
 

@@ -48,7 +48,7 @@ def check_outer_axes(batch: int, num_heads: int) -> None:
 
 
 def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
-    """Shared memory in the layout that `wgmma` and the copy engine agree on."""
+    """Shared memory in the layout that `wgmma` and TMA agree on."""
     tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.hopper import (
+from lcattn.pallas_kernels.hopper.primitives import (
     MATRIX,
     PER_ROW,
     ROWS,
@@ -19,7 +19,7 @@ from lcattn.pallas_kernels.hopper import (
     store_narrow,
     tile_buffer,
 )
-from lcattn.pallas_kernels.plan import pad_axis, round_up
+from lcattn.shapes import pad_axis, round_up
 
 _MAX_STAGES = 4
 
@@ -109,12 +109,12 @@ def merge_splits(
 def _shares(lses: list[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
     """Each state's share of the result, and the merged lse. Either infinity means empty."""
     lses = [jnp.where(lse == jnp.inf, -jnp.inf, lse) for lse in lses]
-    peak = functools.reduce(jnp.maximum, lses)
-    peak = jnp.where(peak == -jnp.inf, 0.0, peak)
-    weights = [jnp.exp(lse - peak) for lse in lses]
-    total = functools.reduce(jnp.add, weights)
-    inverse = jnp.where(total == 0, 0.0, 1 / total)
-    return [weight * inverse for weight in weights], peak + jnp.log(total)
+    row_max = functools.reduce(jnp.maximum, lses)
+    row_max = jnp.where(row_max == -jnp.inf, 0.0, row_max)
+    weights = [jnp.exp(lse - row_max) for lse in lses]
+    row_sum = functools.reduce(jnp.add, weights)
+    inverse = jnp.where(row_sum == 0, 0.0, 1 / row_sum)
+    return [weight * inverse for weight in weights], row_max + jnp.log(row_sum)
 
 
 def _weighted(out: jax.Array, share: jax.Array) -> jax.Array:

@@ -1,0 +1,1 @@
+"""The kernels for Hopper GPUs, on `wgmma` and TMA."""
