@@ -5,7 +5,6 @@ from lcattn.analysis.report import Analysis
 from lcattn.attn.api import attention, attention_mask
 from lcattn.attn.backends import choose_backend
 from lcattn.attn.merge import merge_states
-from lcattn.attn.pattern_files import PatternSet, load_patterns
 from lcattn.attn.patterns import (
     Adaptive,
     AShape,
@@ -13,13 +12,15 @@ from lcattn.attn.patterns import (
     BlockSparse,
     Dense,
     Lines,
+    PatternSet,
     SlidingWindow,
     VerticalSlash,
+    load_patterns,
 )
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
 from lcattn.batch.job import BatchSummary, run_batch
-from lcattn.generation.params import Result, SamplingParams
+from lcattn.engine.params import Result, SamplingParams
 from lcattn.llm import LLM
 
 __version__ = "0.1.0"

@@ -39,6 +39,14 @@ def real_number(
     raise ValueError(f"{name}={value!r} must be a finite number, {rule}")
 
 
+def signed_number(name: str, value: Any) -> float:
+    """Returns `value` as a finite float of either sign."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not -1e38 < value < 1e38:
+        raise ValueError(f"{name}={value!r:.60} must be a finite number")
+    return float(value)
+
+
 def as_array(x: ArrayLike) -> jax.Array:
     """Unlike `jnp.asarray`, compiles nothing."""
     return x if isinstance(x, jax.Array) else jax.device_put(np.asarray(x))

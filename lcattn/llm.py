@@ -1,5 +1,6 @@
 """`LLM`: a loaded model, to generate with, score with, analyze and save."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,24 +11,25 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from lcattn import distributed
 from lcattn.analysis import layers, recall
 from lcattn.analysis.report import Analysis
 from lcattn.attn.backends import BackendChoice
-from lcattn.attn.pattern_files import PatternSet
-from lcattn.attn.patterns import Pattern
+from lcattn.attn.patterns import Pattern, PatternSet
 from lcattn.attn.positions import DualChunk
 from lcattn.checkpoints import orbax_folder, tensors
 from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, companions
-from lcattn.checkpoints.tokenizer import Conversation
-from lcattn.generation import hosts
-from lcattn.generation.params import Result, SamplingParams
-from lcattn.generation.prompts import Prompt, as_list
-from lcattn.generation.runner import Options, Runner
-from lcattn.generation.stream import Stream
+from lcattn.checkpoints.tokenizer import Conversation, Tokenizer
+from lcattn.engine.calls import Stream, run_to_end
+from lcattn.engine.config import EngineArgs
+from lcattn.engine.engine import Engine
+from lcattn.engine.params import Result, SamplingParams, ScoredContinuation
+from lcattn.engine.prompts import Prompt, as_list
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder
 
 type _Params = SamplingParams | Sequence[SamplingParams] | None
+type _Pattern = Pattern | PatternSet | str | None
 
 
 class LLM:
@@ -40,8 +42,8 @@ class LLM:
             checkpoint's pattern file, if it has one, for prompts past its threshold.
         dual_chunk: a `DualChunk` to read past the trained length; "auto" is the checkpoint's, and
             None or "off" is plain RoPE.
-        max_model_len: the most tokens in a prompt and its answer. The cache is allocated for it
-            at once. Left unset, the cache grows when a prompt needs it to, which recompiles.
+        max_model_len: the most tokens in a prompt and its answer. The cache is allocated for one
+            such at once. It grows when a longer prompt or a batch needs it to, which recompiles.
         prefill_step: the prompt tokens that go through the model together; by default, what suits
             the free memory. Vertical-slash results depend on it, and dense results do not.
         tensor_parallel: the number of devices to split the model over, or a `Mesh` of them.
@@ -65,7 +67,7 @@ class LLM:
         backend: str = "auto",
         progress: bool = True,
     ) -> None:
-        options = Options(
+        args = EngineArgs(
             dtype=dtype,
             pattern=pattern,
             dual_chunk=dual_chunk,
@@ -76,14 +78,14 @@ class LLM:
             backend=backend,
             progress=progress,
         )
-        self._runner = Runner(model, options)
-        self._prompts = self._runner.prompts
-        self._runner.load()
+        self._engine = Engine(model, args)
+        self._processor, self._prompts = self._engine.processor, self._engine.processor.prompts
+        self._engine.load()
 
     @property
     def model(self) -> Decoder:
         """The Flax module."""
-        return self._runner.model
+        return self._engine.model
 
     @property
     def config(self) -> ModelConfig:
@@ -92,73 +94,122 @@ class LLM:
     @property
     def backend(self) -> BackendChoice:
         """Which back end attention runs on, and why."""
-        return self._runner.backend
+        return self._engine.config.backend_choice
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: _Params = None) -> list[Result]:
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The checkpoint's, with `encode`, `decode` and `apply_chat_template`."""
+        return self._prompts.tokenizer("llm.tokenizer")
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: _Params = None, pattern: _Pattern = None
+    ) -> list[Result]:
         """Continues one prompt or several, each a string or a list of token ids.
 
-        `params` serves all the prompts, or is a list with one for each. Every prompt is checked
-        before any is run. If some logits are not finite, the other prompts still finish, and the
-        FloatingPointError has their answers as `.results`.
+        `params` serves all the prompts, or is a list with one for each. `pattern` replaces the
+        model's own for this call. Every prompt is checked before any is run. If some logits are not
+        finite, the other prompts still finish, and the FloatingPointError has their answers as
+        `.results`.
         """
-        return self._generate(list(map(self._prompts.plain, as_list(prompts))), params)
+        return self._generate(list(map(self._prompts.plain, as_list(prompts))), params, pattern)
 
     def chat(
-        self, messages: Conversation | Sequence[Conversation], params: _Params = None
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: _Params = None,
+        pattern: _Pattern = None,
     ) -> list[Result]:
         """Answers one conversation or several, through the checkpoint's chat template."""
         if not isinstance(messages, list | tuple):
             raise ValueError("messages must be a list like [{'role': 'user', 'content': 'Hi'}]")
         several = all(isinstance(item, list | tuple) for item in messages)
         conversations: Any = messages if several else [messages]
-        return self._generate(list(map(self._prompts.chat, conversations)), params)
+        return self._generate(list(map(self._prompts.chat, conversations)), params, pattern)
 
-    def stream(self, prompt: Prompt | Conversation, params: SamplingParams | None = None) -> Stream:
-        """An iterator over the answer to one prompt or conversation, in pieces of text."""
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        pattern: _Pattern = None,
+    ) -> Stream:
+        """An iterator over the answer to one prompt or conversation, in pieces of text.
+
+        Of `n` samples it gives the first, and its `result` has them all.
+        """
         self._prompts.tokenizer("stream()")
         is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
         encode: Any = self._prompts.chat if is_chat else self._prompts.plain
-        return Stream(self._runner, self._runner.request(encode(prompt), params))
+        policy = self._processor.policy(pattern)
+        return Stream(self._engine, self._processor.to_generate(encode(prompt), params, policy))
 
-    def score(self, prompt: Prompt) -> np.ndarray:
+    def score(self, prompt: Prompt, pattern: _Pattern = None) -> np.ndarray:
         """Each token's log-probability given those before it: float32 [n - 1]."""
-        return self._runner.score(self._prompts.plain(prompt))
+        policy = self._processor.policy(pattern)
+        request = self._processor.to_score(self._prompts.plain(prompt), policy)
+        run_to_end(self._engine, [request])
+        request.raise_if_failed()
+        return request.scores
 
-    def analyze(
-        self, prompt: Prompt, pattern: Pattern | PatternSet | str | None = None
-    ) -> Analysis:
+    def score_continuations(
+        self, context: Prompt, continuations: Sequence[Prompt], pattern: _Pattern = None
+    ) -> list[ScoredContinuation]:
+        """Scores each continuation as if it were generated, on one prefill of `context`."""
+        ids = self._prompts.plain(context)
+        endings = [self._prompts.continuation(ids, x) for x in as_list(continuations)]
+        policy = self._processor.policy(pattern)
+        requests = self._processor.to_score_continuations(ids, endings, policy)
+        run_to_end(self._engine, requests)
+        for request in requests:
+            request.raise_if_failed()
+        return [
+            ScoredContinuation(
+                token_ids=x.tokens, logprobs=x.scores, is_greedy=bool(x.is_likeliest.all())
+            )
+            for x in requests
+        ]
+
+    def analyze(self, prompt: Prompt, pattern: _Pattern = None) -> Analysis:
         """Measures a pattern against dense attention, head by head; by default the model's own.
 
         Every layer is given the dense model's input, and the prompt runs as a single step.
         """
-        pattern = recall.chosen(self._runner, pattern)
-        return recall.analyze(self._runner, self._prompts.plain(prompt), pattern)
+        chosen = recall.chosen(self._engine, pattern)
+        return recall.analyze(self._engine, self._prompts.plain(prompt), chosen)
 
     def qkv(self, prompt: Prompt, layer: int) -> tuple[jax.Array, jax.Array, jax.Array]:
         """One layer's q, k and v in the dense model, before RoPE, as `attention` takes them."""
         ids = self._prompts.plain(prompt)
-        q, k, v = (x[:, : len(ids)] for x in layers.inputs_of(self._runner, ids, layer).qkv)
+        q, k, v = (x[:, : len(ids)] for x in layers.inputs_of(self._engine, ids, layer).qkv)
         return q, k, v
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model to a new folder with Orbax. `LLM(folder)` restores it on any mesh."""
-        runner, target = self._runner, Path(folder).expanduser()
-        hosts.on_first(lambda: orbax_folder.check_target(target))
-        patterns = runner.policy.pattern if isinstance(runner.policy.pattern, PatternSet) else None
-        files = companions(runner.checkpoint, self.config, patterns)
-        orbax_folder.write(target, tensors.reader(self.model), self.config, files, runner.progress)
-        hosts.from_all(None)  # No process goes on before the folder is there.
+        config, target = self._engine.config, Path(folder).expanduser()
+        distributed.on_first(lambda: orbax_folder.check_target(target))
+        patterns = config.policy.pattern if isinstance(config.policy.pattern, PatternSet) else None
+        files = companions(self._engine.checkpoint, self.config, patterns)
+        orbax_folder.write(target, tensors.reader(self.model), self.config, files, config.progress)
+        distributed.from_all(None)  # No process goes on before the folder is there.
 
-    def _generate(self, prompts: list[np.ndarray], params: _Params) -> list[Result]:
+    def _generate(
+        self, prompts: list[np.ndarray], params: _Params, pattern: _Pattern
+    ) -> list[Result]:
         each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(
                 f"got {len(each)} params for {len(prompts)} prompts; give one, or one each"
             )
-        requests = list(map(self._runner.request, prompts, each))
-        self._runner.finish(requests)
-        results: Any = [None if r.error else self._runner.result(r) for r in requests]
-        if error := next((request.error for request in requests if request.error), None):
+        policy = self._processor.policy(pattern)
+        samples = [
+            self._processor.to_generate(*job, policy) for job in zip(prompts, each, strict=True)
+        ]
+        run_to_end(self._engine, list(itertools.chain(*samples)))
+        errors = [next((x.error for x in requests if x.error), None) for requests in samples]
+        results: Any = [
+            None if error else self._processor.result(requests)
+            for requests, error in zip(samples, errors, strict=True)
+        ]
+        if error := next(filter(None, errors), None):
             vars(error)["results"] = results
             raise error
         return results

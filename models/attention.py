@@ -1,20 +1,20 @@
-"""The attention module: projections around `lcattn.attention`, or around the paged cache."""
+"""The attention module: projections around whatever its context attends."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from lcattn.attn.api import Lengths, self_attention
-from lcattn.attn.cache import Batch, LayerCache, attend_cached
-from lcattn.attn.patterns import Pattern, window_under
+from lcattn.attn.api import Lengths
+from lcattn.attn.cache import LayerCache
+from lcattn.attn.context import QKV, AttentionContext, AttentionOutput, LayerSpec, WholeSequences
+from lcattn.attn.patterns import Pattern
 from lcattn.models.config import ModelConfig
 from lcattn.models.layers import Linear, RMSNorm
 from lcattn.models.sharding import PADDING, Shards, spec
 
 CACHE_AXES = (None, "kv_heads", None)
-
-type QKV = tuple[jax.Array, jax.Array, jax.Array]
 
 
 class Attention(nnx.Module):
@@ -26,7 +26,7 @@ class Attention(nnx.Module):
         # The layer's number is not kept, so that layers alike share one compiled program.
         self.config = config
         self.window = config.windows[layer]
-        self._shards = shards = _shards or Shards(config)
+        self.shards = shards = _shards or Shards(config)
         self.qkv_proj = Linear("qkv", shards, rngs, to_hidden=False, bias=config.qkv_bias)
         self.o_proj = Linear("heads", shards, rngs, to_hidden=True, bias=config.out_bias)
         self.q_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
@@ -41,81 +41,52 @@ class Attention(nnx.Module):
         backend: str = "auto",
     ) -> jax.Array:
         """Attends whole sequences x [B, T, hidden], padded on the right past `lens` [B]."""
+        return self.forward(x, WholeSequences.checked(x, pattern, lens, backend), pattern, None).out
 
-        def local(self: Attention, x: jax.Array) -> jax.Array:
-            out, _ = self_attention(
-                *self._project(x.astype(self.config.dtype)),
-                pattern,
-                rope=self.config.rope,
-                dual_chunk=self.config.dual_chunk,
-                lens=lens,
-                backend=backend,
-                window=window_under(pattern, self.window),
-                heads=self._shards.mine(self._shards.computed_heads),
-                all_heads=self.config.num_q_heads,
-            )
-            return self._output(out)
-
-        return self._shards.run(local, self, x)
-
-    def _step(
-        self, x: jax.Array, cache: LayerCache, batch: Batch, pattern: Pattern
-    ) -> tuple[jax.Array, LayerCache, jax.Array]:
-        """Attends the next tokens over the cache.
-
-        Also returns the pairs that each device computed, and could have: [devices, B, 2].
-        """
+    def forward(
+        self, x: jax.Array, context: AttentionContext, pattern: Pattern | None, cache: Any
+    ) -> AttentionOutput:
+        """Internal. The result's `out` is [B, T, hidden], and its report has an axis of devices."""
+        config, shards = self.config, self.shards
 
         def local(
-            self: Attention, cache: LayerCache, x: jax.Array, batch: Batch, pattern: Pattern
-        ) -> tuple[jax.Array, LayerCache, jax.Array]:
-            attended, cache = attend_cached(
-                *self._project(x),
-                cache,
-                batch,
-                pattern,
-                rope=self.config.rope,
-                window=window_under(pattern, self.window),
-                heads=self._shards.mine(self._shards.computed_heads),
+            self: Attention,
+            cache: Any,
+            x: jax.Array,
+            context: AttentionContext,
+            pattern: Pattern | None,
+        ) -> AttentionOutput:
+            layer = LayerSpec(
+                rope=config.rope,
+                dual_chunk=config.dual_chunk,
+                window=self.window,
+                heads=shards.mine(shards.computed_heads),
+                is_real_head=shards.mine(shards.q_heads != PADDING),
+                all_heads=config.num_q_heads,
             )
-            real = self._shards.mine(self._shards.q_heads) != PADDING
-            pairs = attended.pairs.sum(1, where=real[:, None])
-            return self._output(attended.out), cache, pairs[None]
+            out, cache, report = context.attend(self._project(x), cache, pattern, layer)
+            out = self.o_proj(out.reshape(*out.shape[:2], -1))
+            return AttentionOutput(out, cache, jax.tree.map(lambda part: part[None], report))
 
         cached = spec(*CACHE_AXES)
-        out_specs = (spec(), cached, spec("devices"))
-        return self._shards.run(
-            local, self, cache, x, batch, pattern, in_specs=(cached,), out_specs=out_specs
+        out_specs = AttentionOutput(spec(), cached, spec("devices"))  # type: ignore[arg-type]
+        x = x.astype(config.dtype)
+        return shards.run(
+            local, self, cache, x, context, pattern, in_specs=(cached,), out_specs=out_specs
         )
 
-    def _all_heads(self, x: jax.Array) -> QKV:
-        """Un-rotated q, k and v in the model's own head order, whole on every device."""
-        shards = self._shards
-
-        def local(self: Attention, x: jax.Array) -> tuple[jax.Array, ...]:
-            tables = (shards.computed_heads, shards.kv_heads, shards.kv_heads)
-            return tuple(
-                shards.join(part, 2)[:, :, np.unique(table, return_index=True)[1]]
-                for part, table in zip(self._project(x), tables, strict=True)
-            )
-
-        return shards.run(local, self, x)
-
-    def _from_all_heads(self, out: jax.Array) -> jax.Array:
-        """The module's output, given attention's for the heads of `_all_heads`."""
-
-        def local(self: Attention, out: jax.Array) -> jax.Array:
-            return self._output(out[:, :, self._shards.mine(self._shards.computed_heads)])
-
-        return self._shards.run(local, self, out)
+    def cache_shape(self, num_slots: int) -> LayerCache:
+        """Internal. The shapes, types and shardings of a cache for that many tokens."""
+        shards = self.shards
+        shape = (num_slots, shards.kv_heads.size, self.config.head_dim)
+        sharding = None if shards.mesh is None else shards.sharding(*CACHE_AXES)
+        array: Any = jax.ShapeDtypeStruct(shape, self.config.dtype, sharding=sharding)
+        return LayerCache(k=array, v=array)
 
     def _project(self, x: jax.Array) -> QKV:
-        local = self._shards.local
+        local = self.shards.local
         heads = self.qkv_proj(x).reshape(*x.shape[:2], -1, local.head_dim)
         q, k, v = jnp.split(heads, [local.num_q_heads, local.num_q_heads + local.num_kv_heads], 2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         return q, k, v
-
-    def _output(self, out: jax.Array) -> jax.Array:
-        return self.o_proj(out.reshape(*out.shape[:2], -1))

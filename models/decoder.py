@@ -1,19 +1,27 @@
 """The decoder-only transformer."""
 
+import functools
+import math
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
 from lcattn.attn.api import Lengths
-from lcattn.attn.cache import Batch, LayerCache
+from lcattn.attn.context import AttentionContext, WholeSequences
 from lcattn.attn.patterns import Pattern
 from lcattn.models.attention import Attention
 from lcattn.models.config import ModelConfig
 from lcattn.models.layers import MLP, RMSNorm, Vocabulary
 from lcattn.models.sharding import Shards
 
-type Cache = list[LayerCache]
+
+class LayerOutput(NamedTuple):
+    hidden: jax.Array
+    cache: Any
+    report: Any  # what the context asked of attention, from every device
 
 
 class DecoderLayer(nnx.Module):
@@ -24,6 +32,43 @@ class DecoderLayer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config)
         self.mlp = MLP(shards, rngs)
 
+    def __call__(
+        self,
+        x: jax.Array,
+        context: AttentionContext,
+        pattern: Pattern | None = None,
+        cache: Any = None,
+        mlp_slice: int | None = None,
+    ) -> LayerOutput:
+        """The one forward pass, for x [B, T, hidden]. `context` decides what the tokens attend.
+
+        The MLP's activations are the widest, so it takes about `mlp_slice` tokens at a time.
+        """
+        with jax.named_scope("attention"):
+            attended = self.self_attn.forward(self.input_layernorm(x), context, pattern, cache)
+            x = x + attended.out
+        with jax.named_scope("mlp"):
+            x = self._add_mlp_in_slices(x, mlp_slice or x.shape[1], context.num_tokens)
+        return LayerOutput(x, attended.cache, attended.report)
+
+    def _add_mlp_in_slices(
+        self, x: jax.Array, wanted: int, num_real: jax.Array | None
+    ) -> jax.Array:
+        length = x.shape[1]
+        if length < 2 * wanted or not length:
+            return self._add_mlp(x)
+        count = next(n for n in range(length // wanted, 0, -1) if length % n == 0)
+        size = length // count
+
+        def add_slice(n: jax.Array, x: jax.Array) -> jax.Array:
+            piece = lax.dynamic_slice_in_dim(x, n * size, size, axis=1)
+            return lax.dynamic_update_slice_in_dim(x, self._add_mlp(piece), n * size, axis=1)
+
+        return lax.fori_loop(0, count if num_real is None else -(-num_real // size), add_slice, x)
+
+    def _add_mlp(self, x: jax.Array) -> jax.Array:
+        return x + self.mlp(self.post_attention_layernorm(x))
+
 
 class Decoder(nnx.Module):
     """A language model with random weights. `lcattn.LLM(...).model` is one with a checkpoint's."""
@@ -32,7 +77,7 @@ class Decoder(nnx.Module):
         self, config: ModelConfig, *, rngs: nnx.Rngs, _shards: Shards | None = None
     ) -> None:
         self.config = config
-        self._shards = shards = _shards or Shards(config)
+        self.shards = shards = _shards or Shards(config)
         self.embed_tokens = Vocabulary(shards, rngs)
         self.layers = nnx.List([DecoderLayer(shards, n, rngs) for n in range(config.num_layers)])
         self.norm = RMSNorm(config.hidden_size, config)
@@ -48,46 +93,54 @@ class Decoder(nnx.Module):
     ) -> jax.Array:
         """Float32 logits [B, T, vocab] for whole sequences [B, T], with no cache."""
         x = self.embed_tokens.embed(jnp.asarray(tokens))
+        context = WholeSequences.checked(x, pattern, lens, backend)
         for layer in self.layers:
-            normed = layer.input_layernorm(x)
-            x += layer.self_attn(normed, pattern=pattern, lens=lens, backend=backend)
-            x = add_mlp(layer, x, x.shape[1], x.shape[1])
-        return logits(self, x)
+            x = layer(x, context, pattern).hidden
+        return OutputHead.of(self)(x)
 
 
-def layer_step(
-    layer: DecoderLayer,
-    x: jax.Array,
-    cache: LayerCache,
-    batch: Batch,
-    pattern: Pattern,
-    mlp_slice: int,
-) -> tuple[jax.Array, LayerCache, jax.Array]:
-    """Runs the next tokens x [B, T, hidden] through one layer. Returns as `Attention._step`."""
-    with jax.named_scope("attention"):
-        normed = layer.input_layernorm(x)
-        attended, cache, pairs = layer.self_attn._step(normed, cache, batch, pattern)
-    with jax.named_scope("mlp"):
-        return add_mlp(layer, x + attended, batch.q_lens.max(), mlp_slice), cache, pairs
+class OutputHead(NamedTuple):
+    """The part of a decoder that comes after its layers."""
+
+    norm: RMSNorm
+    vocabulary: Vocabulary
+
+    @classmethod
+    def of(cls, model: Decoder) -> "OutputHead":
+        return cls(model.norm, model.embed_tokens if model.lm_head is None else model.lm_head)
+
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        """Float32 logits [..., vocab] for hidden states [..., hidden]."""
+        return self.vocabulary.logits(self.norm(hidden))
 
 
-def add_mlp(layer: DecoderLayer, x: jax.Array, length: jax.Array | int, size: int) -> jax.Array:
-    """Adds the MLP's output for the first `length` tokens.
-
-    Its activations are the widest, so it takes `size` tokens at a time.
-    """
-    if x.shape[1] <= size:
-        return x + layer.mlp(layer.post_attention_layernorm(x))
-
-    def add_slice(n: jax.Array, x: jax.Array) -> jax.Array:
-        piece = lax.dynamic_slice_in_dim(x, n * size, size, axis=1)
-        return lax.dynamic_update_slice_in_dim(x, add_mlp(layer, piece, size, size), n * size, 1)
-
-    assert x.shape[1] % size == 0
-    return lax.fori_loop(0, -(-length // size), add_slice, x)
+def abstract_decoder(shards: Shards) -> Decoder:
+    """A new decoder with shapes for weights."""
+    return jax.tree.map(lambda shape: shape, _abstract_decoder(shards))
 
 
-def logits(model: Decoder, hidden: jax.Array) -> jax.Array:
-    """Float32 logits [..., vocab] for hidden states [..., hidden]."""
-    head = model.embed_tokens if model.lm_head is None else model.lm_head
-    return head.logits(model.norm(hidden))
+@functools.lru_cache(maxsize=64)
+def weight_bytes(shards: Shards) -> int:
+    """The weights that each device holds."""
+    total = 0
+    for _, node in nnx.iter_graph(_abstract_decoder(shards)):
+        if isinstance(node, nnx.Param):
+            is_split = any(axis is not None for axis in node.axes)
+            total += _bytes(node.get_value()) // (shards.count if is_split else 1)
+    return total
+
+
+@functools.lru_cache(maxsize=64)
+def cache_bytes_per_token(shards: Shards) -> int:
+    """What each device keeps for a token, over all layers."""
+    caches = [layer.self_attn.cache_shape(1) for layer in _abstract_decoder(shards).layers]
+    return sum(map(_bytes, jax.tree.leaves(caches))) // shards.count
+
+
+@functools.lru_cache(maxsize=8)
+def _abstract_decoder(shards: Shards) -> Decoder:
+    return nnx.eval_shape(lambda: Decoder(shards.config, rngs=nnx.Rngs(0), _shards=shards))
+
+
+def _bytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize

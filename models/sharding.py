@@ -117,6 +117,12 @@ class Shards:
         features = heads[..., None] * config.head_dim + np.arange(config.head_dim)
         return np.maximum(features, PADDING).reshape(self.count, -1)
 
+    @property
+    def local_devices(self) -> list[jax.Device]:
+        """Those of this process."""
+        assert self.mesh is not None
+        return list(self.mesh.local_devices)
+
     def sharding(self, *axes: str | None) -> NamedSharding:
         assert self.mesh is not None
         return NamedSharding(self.mesh, spec(*axes))

@@ -22,11 +22,18 @@ NO_SCORE = -1e30
 
 WORD_BITS = 32
 
+MAX_OVERHANG = 192
+"""No back end reads further than this past the keys that a query tile needs."""
+
 PROBE_ROWS = 64
 """Probes come in multiples of this."""
 
 PROBE_BLOCK = 128
 """The keys that a probe's attention is summed over."""
+
+
+type State = tuple[jax.Array, jax.Array]
+"""Attention's output and its lse."""
 
 
 @jax.tree_util.register_dataclass
@@ -136,6 +143,14 @@ class Probes:
     lo: jax.Array  # [B, R, n]
     hi: jax.Array  # [B, R, n]
     scale: float = static()
+
+
+class Differentiated(NamedTuple):
+    """The arrays of a walk that get a gradient, or those gradients."""
+
+    q: jax.Array
+    paged: tuple[jax.Array, ...]  # k and v
+    gathered: tuple[jax.Array, ...]  # the columns' k and v, if there are any
 
 
 def shared_index(array: Any, *index: Any) -> tuple[Any, ...]:

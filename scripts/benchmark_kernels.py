@@ -18,10 +18,11 @@ from workloads import HEAD_DIM, LENGTHS, NUM_Q_HEADS, draw_qkv
 
 import lcattn
 from lcattn.attn.attend import attend, tile_shape
+from lcattn.attn.backends.hopper import HOPPER
+from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.planner import make_plan
 from lcattn.attn.positions import Positions
-from lcattn.attn.step import Step
 from lcattn.pallas_kernels.plan import PagedKV, TilePlan
 
 ours = functools.partial(lcattn.attention, backend="pallas")
@@ -48,6 +49,17 @@ def dense() -> Iterator[Row]:
             "TFLOP/s": rate,
             "error": check_rows(run(), q, k, v),
         }
+
+
+def short() -> Iterator[Row]:
+    for batch, length in ((32, 512), (8, 2048)):
+        q, k, v = draw_qkv(length, length, batch)
+        run = functools.partial(ours, q, k, v)
+        times = medians(
+            {"lcattn": run, "cuDNN": functools.partial(cudnn, q, k, v, is_causal=True)}, 9, 50
+        )
+        error = check_rows(run()[-1:], q[-1:], k[-1:], v[-1:])
+        yield {"work": f"dense {batch} x {length:,}", **compared(times, "cuDNN"), "error": error}
 
 
 def decode() -> Iterator[Row]:
@@ -183,35 +195,35 @@ def _chained_medians(contenders: dict[str, tuple], q: jax.Array) -> dict[str, fl
     return {name: seconds / CHAIN for name, seconds in medians(runs, 15, 5).items()}
 
 
-def _step(q: jax.Array, k: jax.Array, v: jax.Array, kv_len: int) -> Step:
+def _step(q: jax.Array, k: jax.Array, v: jax.Array, kv_len: int) -> AttentionInputs:
     """What the model hands to a pattern, with keys as the cache holds them."""
     lens = jnp.full(1, kv_len, jnp.int32)
-    return Step(
+    return AttentionInputs(
         q=q,
         q_lens=jnp.full(1, q.shape[1], jnp.int32),
         kv=PagedKV.from_dense(k, v, lens),
         positions=Positions(rope=None, dual_chunk=None, prompt_lens=lens),
         scale=HEAD_DIM**-0.5,
-        backend="pallas",
+        backend=HOPPER,
     )
 
 
 @jax.jit
 def _rotated_step(
     q: jax.Array, k: jax.Array, v: jax.Array, chunks: lcattn.DualChunk | None
-) -> Step:
+) -> AttentionInputs:
     positions = Positions(rope=ROPE, dual_chunk=chunks, prompt_lens=jnp.full(1, k.shape[1]))
     k = positions.rotate_keys(k, jnp.arange(k.shape[1])[None])
     return dataclasses.replace(_step(q, k, v, k.shape[1]), positions=positions)
 
 
 @jax.jit
-def _decode(q: jax.Array, step: Step) -> jax.Array:
+def _decode(q: jax.Array, step: AttentionInputs) -> jax.Array:
     return attend(dataclasses.replace(step, q=q), lcattn.Dense()).out
 
 
 @jax.jit
-def _plan(step: Step, pattern: Pattern) -> TilePlan:
+def _plan(step: AttentionInputs, pattern: Pattern) -> TilePlan:
     (selection,) = pattern.select(step)
     return make_plan(step, selection, *tile_shape(step, selection))[1]
 
@@ -219,7 +231,8 @@ def _plan(step: Step, pattern: Pattern) -> TilePlan:
 if __name__ == "__main__":
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.7")  # Leaves room for PyTorch.
     cases = {
-        f.__name__: f for f in (dense, decode, merge, blocks, lines, estimation, dual_chunk, window)
+        f.__name__: f
+        for f in (dense, short, decode, merge, blocks, lines, estimation, dual_chunk, window)
     }
     arguments = timing.parser_for(__doc__, cases).parse_args()
     timing.report(cases, arguments.cases or list(cases), arguments.json)

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
@@ -21,7 +22,9 @@ from timing import Row, compared, medians
 from workloads import LENGTHS, prompt
 
 import lcattn
-from lcattn.generation import memory, programs
+from lcattn.engine import memory
+from lcattn.engine.request import Request
+from lcattn.models.decoder import cache_bytes_per_token, weight_bytes
 
 NEW_TOKENS = 128
 FIRST_TOKEN = lcattn.SamplingParams(max_tokens=1)
@@ -36,10 +39,7 @@ def fresh(length: int) -> np.ndarray:
 
 
 def dense() -> Iterator[Row]:
-    compilations = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, *_, **__: compilations.append(event) if "backend_compile" in event else None
-    )
+    compilations = timing.compilations()
     llm = _load(workloads.QWEN_7B, LENGTHS["128K"])
     first = _run(llm, [fresh(LENGTHS["32K"])], 2)
     compilations.clear()
@@ -67,11 +67,12 @@ def dense() -> Iterator[Row]:
 def million() -> Iterator[Row]:
     llm = _load(workloads.QWEN_7B_1M, 10**6, pattern=workloads.estimated_then_fixed(10**6))
     # The warm-up skips the middle of a prompt, whose steps have the shape of the first.
-    runner, started = llm._runner, time.perf_counter()
-    request = runner.request(fresh(10**6), lcattn.SamplingParams(max_tokens=2))
-    step = runner.engine.layout.prefill_step
-    for _ in runner.run([request], 1, whole_job=True):
-        request.position = max(request.position, 10**6 // step * step)
+    engine, started = llm._engine, time.perf_counter()
+    samples = engine.processor.to_generate(fresh(10**6), lcattn.SamplingParams(max_tokens=2))
+    step = engine.memory.prefill_step
+    for _ in engine.run([samples]):
+        for running in engine.scheduler.running.values():
+            running.position = max(running.position, 10**6 // step * step)
     yield {"work": "compile and warm up", "s": time.perf_counter() - started}
     run = _run(llm, [fresh(10**6)])
     yield {"work": "first token at 1M", "s": run.prefill, "density": run.results[0].density}
@@ -115,11 +116,31 @@ def batch() -> Iterator[Row]:
         row = _decode(llm, "decode 32 x 4K" + ", deterministic" * deterministic, run)
         row |= {"prefill_s": run.prefill, "checksum": zlib.crc32(repr(tokens).encode())}
         if deterministic:
-            llm._runner.engine.pool.forget_idle()
+            llm._engine.scheduler.pool.forget_idle()
             alone = [_run(llm, [prompts[n]]).results[0].token_ids for n in (0, 13, 31)]
             row["same_alone"] = alone == [tokens[n] for n in (0, 13, 31)]
         yield row
         del llm
+
+
+def mixed() -> Iterator[Row]:
+    """Many short unrelated prompts. Each run has new ones, of the same lengths."""
+    compilations = timing.compilations()
+    llm = lcattn.LLM(_model(workloads.QWEN_7B), max_model_len=8192, **OPTIONS)
+    lengths, params = workloads.mixed_batch()
+
+    def seconds() -> float:
+        prompts, started = list(map(fresh, lengths)), time.perf_counter()
+        llm.generate(prompts, params)
+        return time.perf_counter() - started
+
+    first, warm = seconds(), seconds()
+    yield {
+        "work": "mixed batch",
+        "s": warm,
+        "first_run_above_warm_s": first - warm,
+        "compilations": len(compilations),
+    }
 
 
 def analyze() -> Iterator[Row]:
@@ -148,39 +169,42 @@ def pattern_file(path: Path | None) -> Iterator[Row]:
 class _Run(NamedTuple):
     results: list[lcattn.Result]
     seconds: float
-    prefill: float  # until the first decode dispatch
+    prefill: float  # until every prompt has its first token
 
 
 def _run(llm: lcattn.LLM, prompts: Sequence[np.ndarray], new_tokens: int = NEW_TOKENS) -> _Run:
-    decode, dispatches = programs.decode, []
+    engine, first_tokens = llm._engine, []
+    step = engine.step
 
-    def timed(*arguments: Any) -> Any:
-        dispatches.append(time.perf_counter())
-        return decode(*arguments)
+    def timed() -> list[Request]:
+        changed = step()
+        if any(len(request.tokens) == 1 for request in changed):
+            first_tokens.append(time.perf_counter())
+        return changed
 
-    programs.decode, started = timed, time.perf_counter()  # type: ignore[assignment]
-    results = llm.generate(list(prompts), lcattn.SamplingParams(max_tokens=new_tokens))
-    programs.decode = decode
-    return _Run(results, time.perf_counter() - started, dispatches[0] - started)
+    with mock.patch.object(engine, "step", timed):
+        started = time.perf_counter()
+        results = llm.generate(list(prompts), lcattn.SamplingParams(max_tokens=new_tokens))
+    return _Run(results, time.perf_counter() - started, first_tokens[-1] - started)
 
 
 def _decode(llm: lcattn.LLM, work: str, run: _Run) -> Row:
     """The bandwidth is that of one device."""
-    local = llm._runner.setup.shards.local
+    shards = llm.model.shards
     seconds = (run.seconds - run.prefill) / (NEW_TOKENS - 1)
     # A decode step reads one row of the embedding table, and all of the other weights.
-    weights = memory.weight_bytes(local) - 2 * local.vocab_size * local.hidden_size
-    cache = sum(x.prompt_tokens for x in run.results) * memory.cache_bytes_per_token(local)
+    weights = weight_bytes(shards) - 2 * shards.local.vocab_size * shards.local.hidden_size
+    cache = sum(x.prompt_tokens for x in run.results) * cache_bytes_per_token(shards)
     return {"work": work, "ms": seconds * 1e3, **timing.bandwidth(weights + cache, seconds)}
 
 
 def _peak(llm: lcattn.LLM, work: str) -> Row:
-    layout, stats = llm._runner.engine.layout, jax.devices()[0].memory_stats()
+    plan, stats = llm._engine.memory, jax.devices()[0].memory_stats()
     return {
         "work": work,
         "peak_GiB": stats["peak_bytes_in_use"] / 2**30,
-        "predicted_GiB": layout.peak_bytes / 2**30,
-        "step": layout.prefill_step,
+        "predicted_GiB": plan.peak_bytes / 2**30,
+        "step": plan.prefill_step,
     }
 
 
@@ -199,6 +223,7 @@ if __name__ == "__main__":
         "questions": lambda: questions(sparse=False),
         "sparse_questions": lambda: questions(sparse=True),
         "batch": batch,
+        "mixed": mixed,
         "analyze": analyze,
         "pattern_file": lambda: pattern_file(arguments.patterns),
     }

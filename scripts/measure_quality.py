@@ -16,7 +16,8 @@ import numpy as np
 import lcattn
 from lcattn.analysis import calibration, layers, recall
 from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, Checkpoint
-from lcattn.generation.runner import Options, Runner
+from lcattn.engine.config import EngineArgs
+from lcattn.engine.engine import Engine
 
 SETTINGS = (
     "dense",
@@ -36,7 +37,7 @@ def reference_text() -> str:
 def reference_tokens(length: int) -> np.ndarray:
     tokenizer = Checkpoint.open(DEFAULT_MODEL).tokenizer
     assert tokenizer is not None
-    return tokenizer.encode(reference_text())[:length]
+    return np.array(tokenizer.encode(reference_text())[:length])
 
 
 def adaptive(folder: Path) -> None:
@@ -52,12 +53,15 @@ def adaptive(folder: Path) -> None:
 def calibrate(folder: Path, length: int = 4096) -> None:
     """Calibrated budgets on unseen text, beside the uniform budgets that do as well there."""
     seen, unseen = np.split(reference_tokens(2 * length), 2)
-    runner = Runner(DEFAULT_MODEL, Options(dtype="float32"))
-    runner.load(cache=False)
-    (patterns := calibration.calibrate(runner, seen, 0.95)).save(folder / "patterns.json")
-    _show(budgets="calibrated", **(own := _summary(recall.analyze(runner, unseen, patterns))))
+    engine = Engine(DEFAULT_MODEL, EngineArgs(dtype="float32"))
+    engine.load_weights()
+    (patterns := calibration.calibrate(engine, seen, 0.95)).save(folder / "patterns.json")
+    _show(budgets="calibrated", **(own := _summary(recall.analyze(engine, unseen, patterns))))
 
-    model, heads = list(layers.walk(runner, unseen, "Layers")), runner.policy.config.num_q_heads
+    model, heads = (
+        list(layers.walk(engine, unseen, "Layers")),
+        engine.config.policy.config.num_q_heads,
+    )
     for verticals, slashes in calibration.MIXES:
         lo, hi, reached = 64.0, float(length), {}
         while hi > 1.05 * lo:

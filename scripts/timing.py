@@ -35,6 +35,15 @@ def medians(
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def compilations() -> list[str]:
+    """A list that gains an entry for each XLA compilation from now on."""
+    seen: list[str] = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: seen.append(event) if "backend_compile" in event else None
+    )
+    return seen
+
+
 def compared(times: Mapping[str, float], peer: str) -> Row:
     """The columns that set our time beside a peer's."""
     ours, theirs = times["lcattn"], times[peer]

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import lcattn
+from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.planner import Selection
-from lcattn.attn.step import Step
 
 NUM_Q_HEADS, NUM_KV_HEADS, HEAD_DIM = 28, 4, 128
 LENGTHS = {"32K": 2**15, "128K": 2**17, "1M": 2**20}
 
 
-def draw_qkv(q_len: int, kv_len: int) -> list[jax.Array]:
-    """Standard normal q, k and v in bfloat16, for a batch of one."""
-    shapes = [(1, q_len, NUM_Q_HEADS, HEAD_DIM)] + [(1, kv_len, NUM_KV_HEADS, HEAD_DIM)] * 2
+def draw_qkv(q_len: int, kv_len: int, batch: int = 1) -> list[jax.Array]:
+    """Standard normal q, k and v in bfloat16."""
+    shapes = [(batch, q_len, NUM_Q_HEADS, HEAD_DIM)] + [(batch, kv_len, NUM_KV_HEADS, HEAD_DIM)] * 2
     return [normal(seed, shape) for seed, shape in enumerate(shapes)]
 
 
@@ -74,6 +74,16 @@ def prompt(length: int, seed: int = 0) -> np.ndarray:
     return np.random.default_rng(seed).integers(QWEN_7B["vocab_size"], size=length)
 
 
+def mixed_batch() -> tuple[list[int], list[lcattn.SamplingParams]]:
+    """The lengths and sampling of 512 prompts: 297,650 tokens in, and 158,524 out."""
+    rng = np.random.default_rng(0)
+    prompts, answers = rng.integers(100, 1025, 512).tolist(), rng.integers(100, 513, 512).tolist()
+    params = [
+        lcattn.SamplingParams(max_tokens=n, temperature=0.7, top_p=0.9, top_k=20) for n in answers
+    ]
+    return prompts, params
+
+
 class EstimatedThenFixed(lcattn.Lines):
     """Estimates and plans `VerticalSlash()` in full, and then attends these fixed lines instead.
 
@@ -82,8 +92,8 @@ class EstimatedThenFixed(lcattn.Lines):
 
     looks_ahead = True
 
-    def select(self, step: Step) -> list[Selection]:
-        (estimated,), (fixed,) = lcattn.VerticalSlash().select(step), super().select(step)
+    def select(self, inputs: AttentionInputs) -> list[Selection]:
+        (estimated,), (fixed,) = lcattn.VerticalSlash().select(inputs), super().select(inputs)
         assert estimated.tiles and estimated.columns and fixed.tiles
         # Never true, but the compiler cannot know, so it keeps all of the estimate's work.
         unlikely = (estimated.tiles.starts.max() > 0) & (estimated.columns.keep.sum() == 1)

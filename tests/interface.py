@@ -9,7 +9,7 @@ import typer.main
 
 import lcattn
 from lcattn.cli.main import app
-from lcattn.generation.stream import Stream
+from lcattn.engine.calls import Stream
 
 RELEASED = Path(__file__).parent / "fixtures" / "interface.json"
 

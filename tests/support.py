@@ -9,10 +9,19 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import lcattn
+from lcattn.attn.backends import BACKENDS
+from lcattn.attn.cache import AttentionMetadata, LayerCache, Rows
+from lcattn.attn.context import LayerSpec
+from lcattn.engine import programs
+from lcattn.engine.params import Sampling
+from lcattn.engine.sampling import Needs, SamplingMetadata
+from lcattn.engine.transfer import Bundle
+from lcattn.models.decoder import OutputHead
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -124,3 +133,59 @@ def add_tokenizer(folder, *, adds_bos=False, template=None):
         folder / "tokenizer_config.json", bos_token={"content": "<s>"}, chat_template=template
     )
     return folder
+
+
+def empty_cache(num_slots, num_kv_heads, head_dim, dtype):
+    return LayerCache(*(jnp.zeros((num_slots, num_kv_heads, head_dim), dtype) for _ in "kv"))
+
+
+@jax.jit(static_argnames=("backend", "dual_chunk"), donate_argnames="cache")
+def attend_cached(q, k, v, cache, rows, pattern, *, rope, backend, dual_chunk=None):
+    """Appends rows of k and v to the cache, and attends q over it, as a model's layer does."""
+    rows = Rows(**rows, row_len=q.shape[1])
+    metadata = AttentionMetadata(prefills=rows, backend=BACKENDS[backend], dual_chunk=dual_chunk)
+    cache = metadata.write(cache, rows, k, v, LayerSpec(rope))
+    return metadata.read(cache, rows, q, pattern, LayerSpec(rope)), cache
+
+
+def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=None):
+    """A step's programs, from abstract arrays: a prefill layer, and decode from end to end."""
+    config, shards = model.config, model.shards
+    whole = None if shards.mesh is None else shards.sharding()
+
+    def shape(*sizes, dtype=config.dtype):
+        return jax.ShapeDtypeStruct(sizes, dtype, sharding=whole)
+
+    def rows(count, row_len):
+        lens = dict.fromkeys(["q_lens", "kv_lens", "prompt_lens"], np.ones(count, np.int32))
+        return Rows(page_table=np.zeros((count, length // 256), np.int32), **lens, row_len=row_len)
+
+    options = {"backend": BACKENDS[backend], "dual_chunk": config.dual_chunk}
+    caches = [layer.self_attn.cache_shape(length) for layer in model.layers]
+    weights, structure = jax.tree.flatten([model.layers[0]])
+    prefill = programs.prefill_layers.trace(
+        programs.Layers(structure, mlp_slice),
+        weights,
+        shape(1, step, config.hidden_size),
+        caches[:1],
+        AttentionMetadata(prefills=rows(1, step), **options),
+        pattern,
+        None,
+    )
+
+    @jax.jit(donate_argnums=1)
+    def decode(model, caches, inputs, last_sampled, sampling):
+        weights, structure = jax.tree.flatten(model.embed_tokens)
+        x, metadata = programs.embed.__wrapped__(structure, weights, inputs, last_sampled, None)
+        weights, structure = jax.tree.flatten(list(model.layers))
+        static = programs.Layers(structure, None)
+        x, caches, _ = programs.run_layers(static, weights, x, caches, metadata, None, None)
+        weights, structure = jax.tree.flatten(OutputHead.of(model))
+        static = programs.Sampler(structure, Needs(), 2)
+        return programs.next_tokens.__wrapped__(static, weights, x, sampling, None), caches
+
+    ids = np.ones((2, 1), np.int32)
+    metadata = AttentionMetadata(decodes=rows(2, 1), shared=shared, **options)
+    inputs = Bundle.of((programs.StepTokens(ids, ids), metadata))
+    sampling = Bundle.of((SamplingMetadata.stack([Sampling()] * 2, [1, 1]), None))
+    return prefill, decode.trace(model, caches, inputs, shape(2, dtype="int32"), sampling)

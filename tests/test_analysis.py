@@ -13,7 +13,8 @@ from support import ALPHABET, WIDE, expected, load, random_prompt, shared_llm
 import lcattn
 from lcattn.analysis import calibration, evaluation, layers
 from lcattn.checkpoints.checkpoint import DEFAULT_MODEL
-from lcattn.generation.runner import Options, Runner
+from lcattn.engine.config import EngineArgs
+from lcattn.engine.engine import Engine
 from lcattn.models import Decoder
 
 PROMPT = random_prompt(1000)
@@ -84,7 +85,7 @@ def test_the_walk_through_the_layers_is_the_models_own(name):
     x = llm.model.embed_tokens.embed(np.array([prompt]))
     x += first.self_attn(first.input_layernorm(x), backend="xla")
     x += first.mlp(first.post_attention_layernorm(x))
-    want = second.self_attn._all_heads(second.input_layernorm(x))
+    want = second.self_attn._project(second.input_layernorm(x))
     for got, exact in zip(llm.qkv(prompt, 1), want, strict=True):
         np.testing.assert_allclose(got, exact, atol=1e-4)
 
@@ -124,7 +125,7 @@ def test_calibration_finds_the_cheapest_budget_that_reaches_the_target(run, mode
     llm = shared_llm("qwen3")
     found = llm.analyze(PROMPT, lcattn.load_patterns(tmp_path / "p.json"))
     assert found.recall.min() >= 0.8
-    first = next(layers.walk(llm._runner, np.array(PROMPT), ""))
+    first = next(layers.walk(llm._engine, np.array(PROMPT), ""))
     for budget in calibration.ladders(1000).reshape(-1, 2).tolist():
         recall, density, *_ = calibration.measure(first, np.array([budget] * 4))
         assert ((recall < 0.8) | (density >= found.density[0] - 1e-6)).all()
@@ -155,11 +156,11 @@ def test_perplexity_by_position(run, model, tmp_path):
 
 @pytest.mark.hub
 def test_the_needle_lies_where_it_is_asked_to():
-    runner = Runner(DEFAULT_MODEL, Options())
-    haystack = evaluation.Haystack(runner.prompts, None, 3000, seed=0)
+    engine = Engine(DEFAULT_MODEL, EngineArgs())
+    haystack = evaluation.Haystack(engine.processor.prompts, None, 3000, seed=0)
     for depth in (0, 0.3, 1):
         needle = haystack.hide(3000, depth, 0)
-        text = runner.checkpoint.tokenizer.decode(needle.prompt.tolist())
+        text = engine.checkpoint.tokenizer.decode(needle.prompt.tolist())
         assert 2950 < len(needle.prompt) <= 3000 - 32 and text.count(needle.key) == 1
         assert text.index(needle.key) / len(text) == pytest.approx(depth, abs=0.03)
         assert needle.key == haystack.hide(3000, depth, 0).key != haystack.hide(3000, depth, 1).key

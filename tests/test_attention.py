@@ -11,9 +11,10 @@ from oracle import assert_state, causal, draw, spoil_padding
 
 import lcattn
 from lcattn.attn.attend import attend
+from lcattn.attn.backends import BACKENDS
+from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.positions import Positions
 from lcattn.attn.reference import reference_attention
-from lcattn.attn.step import Step
 from lcattn.pallas_kernels.plan import PagedKV
 
 
@@ -76,7 +77,7 @@ def test_shuffled_pages_at_an_unaligned_offset(backend, dtype, q_len, page_size)
         spoil_padding(x, lens).reshape(-1, page_size, 2, 64)[np.argsort(table)].reshape(-1, 2, 64)
         for x in (k, v)
     )
-    step = Step(
+    step = AttentionInputs(
         q=q,
         q_lens=jnp.full(2, q_len),
         kv=PagedKV(
@@ -88,7 +89,7 @@ def test_shuffled_pages_at_an_unaligned_offset(backend, dtype, q_len, page_size)
         ),
         positions=Positions(rope=None, dual_chunk=None, prompt_lens=jnp.array(lens)),
         scale=1 / 8,
-        backend=backend,
+        backend=BACKENDS[backend],
     )
     assert_state(
         jax.jit(attend)(step, lcattn.Dense())[:2],

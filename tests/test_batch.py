@@ -61,7 +61,7 @@ def test_openai_lines_get_openai_results(job, model):
     requests = [
         {"custom_id": "a", **CHAT, "body": {"model": "gpt", "messages": messages, "n": 1}},
         {"custom_id": "b", "url": "/v1/completions", "body": {"prompt": "Hi:"}},
-        {"custom_id": "c", **CHAT, "body": {"messages": messages, "n": 2}},
+        {"custom_id": "c", **CHAT, "body": {"messages": messages, "best_of": 2}},
         "{broken",
     ]
     with pytest.warns(UserWarning, match="lines ask for model 'gpt'"):
@@ -71,7 +71,7 @@ def test_openai_lines_get_openai_results(job, model):
     assert a["body"]["choices"][0]["message"] == {"role": "assistant", "content": text}
     assert (b["body"]["choices"][0]["text"], b["body"]["usage"]["total_tokens"]) == (text, 9)
     assert [x["status_code"] for x in (a, b, c, broken)] == [200, 200, 400, 400]
-    assert c["body"]["error"]["message"] == "line 3: n=2 is not supported; leave it out"
+    assert c["body"]["error"]["message"] == "line 3: best_of=2 is not supported; leave it out"
 
 
 def test_bad_lines_get_one_error_each_without_the_weights(job, model, monkeypatch):

@@ -7,10 +7,12 @@ import pytest
 from support import FIXTURES, PUBLISHED, needs_published
 
 import lcattn
-from lcattn.generation import memory
-from lcattn.generation.params import Sampling
-from lcattn.generation.policy import Policy
+from lcattn.engine import memory
+from lcattn.engine.config import EngineConfig
+from lcattn.engine.params import Sampling
+from lcattn.engine.policy import Policy
 from lcattn.models import ModelConfig
+from lcattn.models.decoder import cache_bytes_per_token
 from lcattn.models.sharding import Shards
 
 BASE = {
@@ -105,14 +107,14 @@ def test_every_published_config_is_understood_or_refused():
     assert configs["Qwen3-4B-2507"].head_dim == configs["Mistral-Nemo-Base-2407"].head_dim == 128
     assert configs["Qwen2.5-7B-Instruct-YaRN.COMPOSITE"].max_position == 131072
     assert configs["Llama-3.1-8B"].num_parameters == 8_030_261_248
-    assert memory.cache_bytes_per_token(configs["Mistral-7B-v0.1"]) == 131072
+    assert cache_bytes_per_token(Shards(configs["Mistral-7B-v0.1"])) == 131072
 
     million = configs["Qwen2.5-7B-Instruct-1M.COMPOSITE"]
     assert million.num_parameters == 7_615_616_512
     assert million.dual_chunk == lcattn.DualChunk(262144, 8192, 262144)
     policy = Policy.choose(million, "auto", "auto", None)
-    layout = memory.Setup(policy=policy, shards=Shards(million), on_gpu=True).fit(
-        9000, None, 20 * 2**30
+    layout = memory.fit(
+        EngineConfig(policy=policy, shards=Shards(million), on_gpu=True), 9000, 20 * 2**30
     )
     assert 9000 * 57344 <= layout.cache_bytes < 9600 * 57344
     assert Policy.choose(million, "auto", "off", None).max_length == 262144

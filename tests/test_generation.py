@@ -18,7 +18,8 @@ from support import (
 )
 
 import lcattn
-from lcattn.generation import hosts, programs
+from lcattn import distributed
+from lcattn.engine.model_runner import ModelRunner
 
 PROMPT, GREEDY = (expected("qwen3")[key] for key in ("prompt", "greedy"))
 
@@ -113,19 +114,21 @@ def test_a_template_cannot_leave_its_sandbox(folder):
 
 def test_an_abandoned_stream_and_an_interrupt_leave_the_model_usable(folder, monkeypatch):
     llm = load(add_tokenizer(folder))
-    free = llm._runner.engine.pool.available
+    free = llm._engine.scheduler.pool.available
     stream = llm.stream(PROMPT, greedy(200))
     next(stream)
     assert tokens(llm.generate(PROMPT, greedy(24))) == [GREEDY]
     del stream
-    assert llm._runner.engine.pool.available == free
+    assert llm._engine.scheduler.pool.available == free
 
-    def interrupted(*args, decode=programs.decode):
-        decode(*args)
-        raise KeyboardInterrupt
+    def interrupted(runner, batch, execute=ModelRunner.execute):
+        pending = execute(runner, batch)
+        if batch.decodes:
+            raise KeyboardInterrupt
+        return pending
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(programs, "decode", interrupted)
+        patch.setattr(ModelRunner, "execute", interrupted)
         llm.generate([PROMPT] * 2, greedy(24))
     assert tokens(llm.generate(PROMPT, greedy(24))) == [GREEDY]
 
@@ -145,7 +148,7 @@ def test_nan_fails_loudly_and_does_not_reach_the_next_request():
 def test_the_cache_grows_for_a_batch():
     llm = load("qwen3")
     assert tokens(llm.generate([PROMPT] * 40, greedy(3))) == [GREEDY[:3]] * 40
-    assert llm._runner.engine.layout.num_pages >= 40
+    assert llm._engine.memory.num_pages >= 40
 
 
 @pytest.mark.parametrize(
@@ -179,7 +182,7 @@ def test_bad_requests_are_refused(call, message):
 def test_what_cannot_fit_in_memory_is_refused_before_the_weights_load(folder, monkeypatch):
     for shard in folder.glob("*.safetensors"):
         shard.unlink()
-    monkeypatch.setattr(hosts, "free_bytes", lambda devices: 2**28)
+    monkeypatch.setattr(distributed, "free_bytes", lambda devices: 2**28)
     with pytest.raises(
         ValueError, match=r"1,000,000 tokens need 0.48 GiB .* stay within 5\d\d,\d+ tokens"
     ):

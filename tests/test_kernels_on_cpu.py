@@ -13,10 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from oracle import assert_state, draw, spoil_padding
 
 import lcattn
-from lcattn.attn import xla_probes
-from lcattn.attn.api import make_step
-from lcattn.attn.shared_prefix import SharedPrefixes, attend_shared
-from lcattn.pallas_kernels.hopper import primitives, probes
+from lcattn.attn.api import whole_inputs
+from lcattn.attn.backends.hopper import HOPPER
+from lcattn.attn.backends.xla import probes as xla_probes
+from lcattn.attn.cascade import SharedPrefixes, attend_cascade
+from lcattn.pallas_kernels.hopper import attention, primitives, probes
 from lcattn.pallas_kernels.plan import PagedKV, Probes
 
 pytestmark = [
@@ -89,6 +90,16 @@ def test_interpreted_ragged_batch(q_len, heads):
     assert_state(got, oracle.attend(q, k, v, oracle.causal, **lens), "bfloat16")
 
 
+def test_interpreted_block_that_serves_several_heads(monkeypatch):
+    monkeypatch.setattr(attention, "_ENOUGH_BLOCKS", 1)
+    lens = {"q_lens": [120, 0], "kv_lens": [150, 0]}
+    q, k, v = draw(5, 2, 120, 150, 2, 1, dtype="float16")
+    with interpreted():
+        got = jax.block_until_ready(pallas(q, k, v, rope=ROPE, dual_chunk=CHUNKS, **lens))
+    want = oracle.attend(q, k, v, oracle.causal, theta=100, chunks=CHUNKS, **lens)
+    assert_state(got, want, "float16")
+
+
 def test_interpreted_decode_gives_every_head_the_same_window():
     q, k, v = draw(4, 1, 1, 40, 3, 1, dtype="float16")
     with interpreted():
@@ -103,15 +114,15 @@ def test_interpreted_decode_over_a_shared_prefix(members):
     k, v = (x.at[1, :256].set(x[0, :256]) for x in (k, v))
     lens = jnp.array([300, 512])
     options = {"rope": ROPE, "dual_chunk": None, "causal": True, "scale": 1 / 8}
-    step = make_step(q, k, v, jnp.array([1, 1]), lens, None, **options, backend="pallas")
+    step = whole_inputs(q, k, v, jnp.array([1, 1]), lens, None, **options, backend=HOPPER)
     shared = SharedPrefixes(
         members=jnp.zeros((1, members), int).at[0, -1].set(1),
         lens=jnp.array([256]),
-        seats=jnp.array([0, members - 1]),
+        places=jnp.array([0, members - 1]),
         busy_groups=66,
     )
     with interpreted():
-        got = jax.block_until_ready(jax.jit(attend_shared)(step, shared))
+        got = jax.block_until_ready(jax.jit(attend_cascade)(step, shared))
     want = oracle.attend(q, k, v, oracle.causal, kv_lens=[300, 512], theta=100)
     assert_state(got[:2], want, "float16")
 

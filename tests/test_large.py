@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from support import attend_cached, empty_cache
 
 import lcattn
-from lcattn.attn.cache import PAGE_SIZE, Batch, LayerCache, attend_cached
+from lcattn.attn.cache import PAGE_SIZE
 
 pytestmark = pytest.mark.gpu
 
@@ -28,16 +29,12 @@ def test_the_last_page_of_a_cache_over_4_gib(q_len):
     num_pages = 2**32 // (PAGE_SIZE * 4 * 128 * 2) + 2
     q, k, v = oracle.draw(1, 1, q_len, q_len, 28, 4, 128, "bfloat16")
     lens = np.int32([q_len])
-    batch = Batch(
-        page_table=np.int32([[num_pages - 1]]),
-        q_lens=lens,
-        kv_lens=lens,
-        prompt_lens=lens,
-        backend="pallas",
+    rows = dict.fromkeys(["q_lens", "kv_lens", "prompt_lens"], lens)
+    rows["page_table"] = np.int32([[num_pages - 1]])
+    cache = empty_cache(num_pages * PAGE_SIZE, 4, 128, "bfloat16")
+    got, _ = attend_cached(
+        q, k, v, cache, rows, lcattn.Dense(), rope=lcattn.Rope(1e4), backend="pallas"
     )
-    run = jax.jit(attend_cached, static_argnames="window", donate_argnames="cache")
-    cache = LayerCache.zeros((num_pages * PAGE_SIZE, 4, 128), "bfloat16")
-    got, _ = run(q, k, v, cache, batch, lcattn.Dense(), rope=lcattn.Rope(1e4), window=None)
     oracle.assert_state(got[:2], oracle.attend(q, k, v, oracle.causal, theta=1e4), "bfloat16")
 
 

@@ -144,7 +144,7 @@ def test_a_window_runs_in_constant_memory(tmp_path, pattern):
         "mistral-window", tmp_path / "model", max_position_embeddings=1024 if pattern else 10**6
     )
     llm, prompt = load(folder, pattern=pattern, prefill_step=256), random_prompt(40_000)
-    size = llm._runner.engine.layout.cache_bytes
+    size = llm._engine.memory.cache_bytes
     answer = llm.generate(prompt, greedy(600))[0].token_ids
-    assert llm._runner.engine.layout.cache_bytes == size < 10_000 * 256
+    assert llm._engine.memory.cache_bytes == size < 10_000 * 256
     assert (whole_sequence(llm.model, prompt + answer, pattern)[-601:-1].argmax(-1) == answer).all()

@@ -9,14 +9,22 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from flax import nnx
-from support import FIXTURES, WIDE, copy_model, expected, greedy, load, random_prompt, shared_llm
+from support import (
+    FIXTURES,
+    WIDE,
+    copy_model,
+    expected,
+    greedy,
+    load,
+    random_prompt,
+    shared_llm,
+    traced_steps,
+)
 
 import lcattn
-from lcattn.attn.cache import Batch, LayerCache
-from lcattn.generation import programs
-from lcattn.generation.params import Sampling
-from lcattn.generation.sampler import Sampler
+from lcattn.engine import programs
 from lcattn.models import Attention, Decoder
+from lcattn.models.decoder import OutputHead
 
 TINY = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
 
@@ -78,33 +86,18 @@ def test_the_engine_gives_the_same_scores_through_the_kernels(options):
 def test_programs_hold_one_cache_and_no_logits_for_the_whole_prompt():
     config = dataclasses.replace(WIDE, vocab_size=4096)
     model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
-    one, hidden = np.ones(1, np.int32), jax.ShapeDtypeStruct((1, 4096, 64), jnp.float32)
 
     def temporaries(length):
-        cache = jax.eval_shape(lambda: LayerCache.zeros((length, 2, 64), "float32"))
-        batch = Batch(
-            page_table=np.zeros((1, length // 256), np.int32),
-            q_lens=one,
-            kv_lens=one,
-            prompt_lens=one,
-            backend="xla",
-        )
-        rows = programs.Rows(one, one, np.zeros((1, 4096), bool))
-        lowered = (
-            programs.prefill_layer.lower(
-                model.layers[0], hidden, cache, batch, lcattn.Dense(), 1024
-            ),
-            programs.decode.lower(
-                model, [cache] * 2, batch, lcattn.Dense(), rows, Sampler.stack([Sampling()]), one
-            ),
-        )
-        stats = [program.compile().memory_analysis() for program in lowered]
+        steps = traced_steps(model, length, 4096, lcattn.Dense(), "xla", mlp_slice=1024)
+        stats = [program.lower().compile().memory_analysis() for program in steps]
         assert all(s.alias_size_in_bytes >= 2 * length * 2 * 64 * 4 for s in stats)
         return np.array([s.temp_size_in_bytes for s in stats])
 
     # A copy of one layer's keys would add 112 MiB.
     assert (temporaries(2**18) < temporaries(2**15) + 2**24).all()
-    scoring = programs.log_probabilities.lower(model, hidden, np.zeros(4096, np.int32)).compile()
+    weights, structure = jax.tree.flatten(OutputHead.of(model))
+    hidden = jax.ShapeDtypeStruct((4096, 1, 64), jnp.float32)
+    scoring = programs.score.lower(structure, weights, hidden, np.zeros(4096, np.int32)).compile()
     # All logits would take 64 MiB. A GPU adds 32 MiB of workspace.
     assert scoring.memory_analysis().temp_size_in_bytes < 48 * 2**20
 

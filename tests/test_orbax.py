@@ -55,7 +55,7 @@ def test_convert_makes_a_self_contained_folder(run, model, tmp_path):
     assert weights(llm) == {
         name: x.astype(llm.config.dtype).tobytes() for name, x in stored.items()
     }
-    assert isinstance(llm._runner.policy.pattern, lcattn.PatternSet)
+    assert isinstance(llm._engine.config.policy.pattern, lcattn.PatternSet)
 
 
 def test_an_interrupted_save_leaves_nothing(tmp_path, monkeypatch):

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from oracle import assert_state, causal, draw, spoil_padding
 
 import lcattn
-from lcattn.attn import probes, ranking
-from lcattn.attn.api import make_step
+from lcattn.attn import ranking
+from lcattn.attn.api import whole_inputs
+from lcattn.attn.backends import BACKENDS
+from lcattn.attn.patterns import probes
 
 MIXED = lcattn.PatternSet(
     [
@@ -189,8 +191,9 @@ def test_line_scores_equal_their_definition(backend, dtype):
     length = 20_000 if backend == "pallas" else 700
     q_lens, kv_lens = np.array([64, 9]), np.array([length, length // 3])
     q, k, v = draw(10, 2, 64, length, 14, 2, 128, dtype)
-    options = {"rope": None, "dual_chunk": None, "causal": True, "scale": 0.3, "backend": backend}
-    step = make_step(q, spoil_padding(k, kv_lens), v, q_lens, kv_lens, None, **options)
+    options = {"rope": None, "dual_chunk": None, "causal": True, "scale": 0.3}
+    options["backend"] = BACKENDS[backend]
+    step = whole_inputs(q, spoil_padding(k, kv_lens), v, q_lens, kv_lens, None, **options)
     columns, offsets = map(np.asarray, jax.jit(probes.line_scores)(step))
     for row, (q_len, kv_len) in enumerate(zip(q_lens, kv_lens, strict=True)):
         i, j = np.arange(kv_len - q_len, kv_len), np.arange(kv_len)

@@ -1,14 +1,16 @@
 """RoPE, dual chunk attention and sinks, against float64 formulas, on both back ends."""
 
-import jax
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
 from oracle import assert_state, causal, draw, spoil_padding
+from support import attend_cached
 
 import lcattn
-from lcattn.attn.cache import Batch, LayerCache, attend_cached
+from lcattn.attn.cache import LayerCache
 from lcattn.attn.rope import rotate
 
 ROPE = lcattn.Rope(1e3)
@@ -71,11 +73,11 @@ def test_short_prompts_on_the_long_path(backend, dtype, pattern):
 def test_steps_and_decode_over_a_cache_equal_one_shot(backend, dtype, pattern, chunks):
     prompt_lens, decoded = np.array([5, 49, 130, 400]), 20
     q, k, v = draw(2, 4, 420, 420, dtype=dtype)
-    run = jax.jit(attend_cached, static_argnames="window")
+    run = functools.partial(attend_cached, backend=backend, dual_chunk=chunks)
     table = np.random.default_rng(0).permutation(8).reshape(4, 2)
 
     def in_steps(size):
-        cache = LayerCache(*[jnp.full((8 * 256, 2, 64), jnp.nan, dtype)] * 2)
+        cache = LayerCache(*(jnp.full((8 * 256, 2, 64), jnp.nan, dtype) for _ in "kv"))
         out, lse = np.zeros(q.shape, q.dtype), np.full(q.shape[:3], -np.inf, np.float32)
         done = np.zeros(4, int)
         while (done < prompt_lens + decoded).any():
@@ -85,13 +87,11 @@ def test_steps_and_decode_over_a_cache_equal_one_shot(backend, dtype, pattern, c
                 np.arange(4)[:, None],
                 np.minimum(done[:, None] + np.arange(150 if prefilling else 1), 419),
             )
-            batch = Batch(
+            batch = dict(
                 page_table=table,
                 q_lens=counts,
                 kv_lens=done + counts,
                 prompt_lens=prompt_lens,
-                dual_chunk=chunks,
-                backend=backend,
             )
             got, cache = run(
                 *(np.asarray(x)[at] for x in (q, k, v)),
@@ -99,7 +99,6 @@ def test_steps_and_decode_over_a_cache_equal_one_shot(backend, dtype, pattern, c
                 batch,
                 pattern,
                 rope=ROPE,
-                window=None,
             )
             for row, (start, n) in enumerate(zip(done, counts, strict=True)):
                 out[row, start : start + n] = np.asarray(got.out)[row, :n]

@@ -6,14 +6,14 @@ import sys
 
 from support import ROOT
 
-LAYERS = [{"shapes", "checks", "files"}] + [
+LAYERS = [{"shapes", "checks", "files", "progress"}, {"distributed"}] + [
     {name}
     for name in (
         "pallas_kernels",
         "attn",
         "models",
         "checkpoints",
-        "generation",
+        "engine",
         "analysis",
         "batch",
         "cli",

@@ -12,7 +12,7 @@ from support import FIXTURES, ROOT, greedy, load
 
 import lcattn
 from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, Checkpoint
-from lcattn.generation.text import TextStream
+from lcattn.engine.detokenizer import Detokenizer
 
 
 @pytest.mark.hub
@@ -30,8 +30,8 @@ def test_the_default_model_equals_transformers():
 @pytest.mark.hub
 def test_the_real_tokenizer_streams_split_characters_whole():
     tokenizer, text = Checkpoint.open(DEFAULT_MODEL).tokenizer, " naïve 🦜 日本語."
-    stream = TextStream(tokenizer.decode, tokenizer.encode("A").tolist(), [])
-    for token in tokenizer.encode(text).tolist():
+    stream = Detokenizer(tokenizer.decode, tokenizer.encode("A"), [])
+    for token in tokenizer.encode(text):
         stream.add(token)
     assert "".join(stream.pieces) == text
 

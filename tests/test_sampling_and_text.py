@@ -8,11 +8,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lcattn.generation.params import Sampling
-from lcattn.generation.sampler import Sampler, sample
-from lcattn.generation.text import TextStream
+from lcattn.engine.detokenizer import Detokenizer
+from lcattn.engine.params import Sampling
+from lcattn.engine.sampling import Needs, SamplingMetadata, sample
 
 PROBABILITIES = np.array([0.15, 0.5, 0.05, 0.3])
+
+
+def draw(logits, n, first_seed=0, **fields):
+    rows = [Sampling(**{"temperature": 1} | fields, seed=first_seed + row // 2) for row in range(n)]
+    metadata = SamplingMetadata.stack(rows, np.arange(n) % 2)
+    logits = np.tile(np.float32(logits), (n, 1))
+    return np.asarray(jax.jit(sample, static_argnums=2)(logits, metadata, Needs.of(rows)))
 
 
 @pytest.mark.parametrize(
@@ -31,11 +38,7 @@ PROBABILITIES = np.array([0.15, 0.5, 0.05, 0.3])
 )
 def test_draws_follow_the_definition(fields, weights):
     n = 8000
-    sampler = Sampler.stack(
-        [Sampling(**{"temperature": 1} | fields, seed=seed // 2) for seed in range(n)]
-    )
-    logits = np.tile(np.log(PROBABILITIES), (n, 1)).astype(np.float32)
-    drawn = jax.jit(sample)(sampler, logits, np.zeros((n, 4), bool), np.arange(n) % 2)
+    drawn = draw(np.log(PROBABILITIES), n, **fields)
     shares, want = np.bincount(drawn, minlength=4) / n, np.array(weights) / np.sum(weights)
     np.testing.assert_allclose(shares, want, atol=0.02)
     assert not shares[want == 0].any()
@@ -43,7 +46,7 @@ def test_draws_follow_the_definition(fields, weights):
 
 def stream(pieces, stop=()):
     """Streams tokens that stand for the byte strings `pieces`."""
-    text = TextStream(
+    text = Detokenizer(
         lambda ids: b"".join(pieces[n] for n in ids).decode(errors="replace"), [], stop
     )
     for token in range(len(pieces)):

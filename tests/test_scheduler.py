@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from support import WIDE, greedy, load, random_prompt, shared_llm, tokens
 
 import lcattn
-from lcattn.generation import groups, memory
+from lcattn.engine import config as engine_config
+from lcattn.engine import step_inputs
 from lcattn.models import Decoder
 
 DOCUMENTS = [random_prompt(1500, seed) for seed in (100, 101)]
@@ -18,7 +19,7 @@ CHUNKS = lcattn.DualChunk(600, 88, 700)
 
 
 def alone(llm, prompt, params):
-    llm._runner.engine.pool.forget_idle()
+    llm._engine.scheduler.pool.forget_idle()
     (result,) = llm.generate(prompt, params)
     assert result.cached_tokens == 0
     return result.token_ids
@@ -26,15 +27,16 @@ def alone(llm, prompt, params):
 
 @pytest.fixture
 def shared_decodes(monkeypatch):
-    """Gains an entry for each decode dispatch that read a prefix by group."""
-    seen, find = [], groups.shared_prefixes
+    """Gains an entry for each step of decode alone that read a prefix by group."""
+    seen, build = [], step_inputs.for_forward
 
-    def watched(*arguments):
-        if (found := find(*arguments)) is not None:
-            seen.append(found)
-        return found
+    def watched(batch, memory):
+        inputs = build(batch, memory)
+        if inputs.metadata.shared is not None and not batch.chunks:
+            seen.append(inputs.metadata.shared)
+        return inputs
 
-    monkeypatch.setattr(groups, "shared_prefixes", watched)
+    monkeypatch.setattr(step_inputs, "for_forward", watched)
     return seen
 
 
@@ -51,9 +53,9 @@ def shared_decodes(monkeypatch):
 )
 def test_a_small_pool_serves_every_request_as_if_alone(options):
     llm = load("qwen3", max_model_len=2048, prefill_step=512, **options)
-    runner, hits = llm._runner, []
-    runner.engine.resize(dataclasses.replace(runner.engine.layout, num_pages=10), keep=False)
-    runner.sizer.make_room = lambda *_: None
+    engine, hits = llm._engine, []
+    engine.resize(dataclasses.replace(engine.memory, num_pages=10), keep=False)
+    engine.planner.make_room = lambda *_: None
     # The document, how much of it, the question's length, and the answer's.
     shared = st.sampled_from([0, 256, 700, 1400, 1500])
     job = st.tuples(st.integers(0, 1), shared, st.integers(1, 300), st.integers(1, 40))
@@ -70,8 +72,8 @@ def test_a_small_pool_serves_every_request_as_if_alone(options):
         hits.extend(result.cached_tokens for result in results)
         again = tokens(llm.generate(prompts[::-1], params[::-1]))[::-1]
         assert tokens(results) == again == list(map(alone, [llm] * len(jobs), prompts, params))
-        runner.engine.pool.forget_idle()
-        assert sorted(runner.engine.pool._free) == list(range(1, 11))
+        engine.scheduler.pool.forget_idle()
+        assert sorted(engine.scheduler.pool._free) == list(range(1, 11))
 
     check()
     assert any(hits)
@@ -81,7 +83,8 @@ def test_a_small_pool_serves_every_request_as_if_alone(options):
     "pattern", [None, lcattn.VerticalSlash(30, 50), lcattn.Adaptive(0.5)], ids=str
 )
 def test_questions_share_their_document_in_any_order(pattern, shared_decodes, monkeypatch):
-    monkeypatch.setattr(memory, "_GPU", memory._GPU._replace(worth_sharing=1024))
+    tuning = dataclasses.replace(engine_config.GPU_TUNING, worth_cascade=1024)
+    monkeypatch.setattr(engine_config, "GPU_TUNING", tuning)
     llm = load("qwen3", pattern=pattern, dual_chunk=CHUNKS, max_model_len=2048, prefill_step=512)
     prompts = [DOCUMENTS[n % 2] + random_prompt(5 + n, n) for n in range(6)]
     results = llm.generate(prompts, greedy(40))
@@ -126,7 +129,7 @@ def test_deterministic_tokens_ignore_the_batch_and_the_cache(backend, pattern, s
     solo = [alone(llm, prompt, params) for prompt in prompts]
     assert tokens(llm.generate(prompts, params)) == solo
     assert tokens(llm.generate(prompts[::-1], params)) == solo[::-1]
-    assert shared_decodes or (llm._runner.setup.on_gpu and backend == "xla")
+    assert shared_decodes or (llm._engine.config.on_gpu and backend == "xla")
 
 
 @pytest.mark.parametrize("dual_chunk", [None, lcattn.DualChunk(3000, 200, 4000)], ids=str)

@@ -1,6 +1,5 @@
 """Tensor parallelism, on simulated CPU devices."""
 
-import dataclasses
 import functools
 import math
 import re
@@ -13,17 +12,13 @@ import pytest
 import workloads
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
-from support import expected, greedy, load, needs_devices, random_prompt, tokens
+from support import expected, greedy, load, needs_devices, random_prompt, tokens, traced_steps
 
 import lcattn
-from lcattn.attn.cache import Batch, LayerCache
-from lcattn.attn.shared_prefix import SharedPrefixes
-from lcattn.checkpoints import tensors
-from lcattn.generation import hosts, memory, programs
-from lcattn.generation.params import Sampling
-from lcattn.generation.sampler import Sampler
+from lcattn.attn.cascade import SharedPrefixes
+from lcattn.engine.config import choose_shards
 from lcattn.models import Decoder, ModelConfig
-from lcattn.models.attention import CACHE_AXES
+from lcattn.models.decoder import abstract_decoder
 
 pytestmark = needs_devices
 PROMPT = random_prompt(900)
@@ -141,43 +136,18 @@ def test_attention_inside_the_callers_shard_map(pattern):
 
 
 def traced(config, count, backend, length, step, pattern):
-    """The prefill layer and the decode loop, from abstract arrays; also the model and a cache."""
-    shards = hosts.choose_shards(config, count, False)
-    model = tensors.abstract_decoder(shards)
+    """The prefill layer and a decode step, from abstract arrays; also the model and a cache."""
+    shards = choose_shards(config, count, False)
+    model = abstract_decoder(shards)
     for _, x in nnx.iter_graph(model):
         if isinstance(x, nnx.Param):
             x.set_value(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shards.sharding(*x.axes)))
-    shape = (length, count * shards.local.num_kv_heads, config.head_dim)
-    cache = LayerCache(
-        *[jax.ShapeDtypeStruct(shape, config.dtype, sharding=shards.sharding(*CACHE_AXES))] * 2
-    )
-
-    def batch(rows):
-        lens = dict.fromkeys(["q_lens", "kv_lens", "prompt_lens"], np.ones(rows, np.int32))
-        table = np.zeros((rows, length // 256), np.int32)
-        return Batch(page_table=table, **lens, backend=backend, dual_chunk=config.dual_chunk)
-
-    x = jax.ShapeDtypeStruct(
-        (1, step, config.hidden_size), config.dtype, sharding=shards.sharding()
-    )
     two = np.ones(2, np.int32)
     shared = SharedPrefixes(
-        members=np.ones((1, 16), np.int32), lens=two[:1], seats=two, busy_groups=1
+        members=np.ones((1, 16), np.int32), lens=two[:1], places=two, busy_groups=1
     )
-    with jax.set_mesh(shards.mesh):
-        prefill = programs.prefill_layer.trace(
-            model.layers[0], x, cache, batch(1), pattern, step // 2
-        )
-        decode = programs.decode.trace(
-            model,
-            [cache] * config.num_layers,
-            dataclasses.replace(batch(2), shared=shared),
-            lcattn.Dense(),
-            programs.Rows(two, two, np.zeros((2, config.vocab_size), bool)),
-            Sampler.stack([Sampling()] * 2),
-            two,
-        )
-    return prefill, decode, model, cache
+    steps = traced_steps(model, length, step, pattern, backend, mlp_slice=step // 2, shared=shared)
+    return *steps, model, model.layers[0].self_attn.cache_shape(length)
 
 
 def test_two_all_reduces_a_layer_and_no_gather_but_the_logits():
@@ -225,7 +195,7 @@ def test_large_models_lower_for_cuda(fields, count):
             math.prod(x.sharding.shard_shape(x.shape)) * jnp.dtype(x.dtype).itemsize for x in leaves
         )
 
-    assert 1 <= on_a_device(model) / (memory.weight_bytes(config) / count) < 1.05
+    assert 1 <= on_a_device(model) / (2 * config.num_parameters / count) < 1.05
     assert on_a_device(cache) == 2 * 2**20 * 128 * 2  # One KV head.
 
 

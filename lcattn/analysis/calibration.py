@@ -3,9 +3,10 @@
 import numpy as np
 
 from lcattn.analysis import layers
-from lcattn.attn.lines import FORCED_COLUMNS, FORCED_OFFSETS
-from lcattn.attn.pattern_files import VERTICAL_SLASH, HeadPattern, LayerPattern, PatternSet
-from lcattn.generation.runner import Runner
+from lcattn.attn.patterns import PatternSet
+from lcattn.attn.patterns.pattern_set import VERTICAL_SLASH, HeadPattern, LayerPattern
+from lcattn.attn.patterns.vertical_slash import FORCED_COLUMNS, FORCED_OFFSETS
+from lcattn.engine.engine import Engine
 
 MIXES = ((1, 1 / 32), (1, 1 / 4), (1 / 4, 1))
 """Verticals and slashes, as shares of a budget's size. Recall grows with the size in each."""
@@ -26,10 +27,10 @@ def measure(layer: layers.Layer, budgets: np.ndarray) -> layers.Measured:
     return layer.measure(LayerPattern(heads, min(length, _MAX_VERTICALS), length))
 
 
-def calibrate(runner: Runner, prompt: np.ndarray, recall: float) -> PatternSet:
+def calibrate(engine: Engine, prompt: np.ndarray, recall: float) -> PatternSet:
     """Each entry's score is the recall that its head reached on `prompt`."""
     budgets = ladders(len(prompt))
-    found = [_layer(x, budgets, recall) for x in layers.walk(runner, prompt, "Calibrating")]
+    found = [_layer(x, budgets, recall) for x in layers.walk(engine, prompt, "Calibrating")]
     return PatternSet(found, name="calibrated")
 
 

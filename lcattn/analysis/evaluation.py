@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from lcattn.generation.params import SamplingParams
-from lcattn.generation.prompts import Prompts
-from lcattn.generation.runner import Runner
+from lcattn.engine.calls import run_to_end
+from lcattn.engine.engine import Engine
+from lcattn.engine.params import SamplingParams
+from lcattn.engine.prompts import Prompts
 
-type Settings = Mapping[str, Runner]
+type Settings = Mapping[str, Engine]
 
 _ANSWER = SamplingParams(max_tokens=32, temperature=0, repetition_penalty=1)
 _PEOPLE = ("baker", "pilot", "farmer", "teacher", "sailor", "painter", "doctor", "gardener")
@@ -24,14 +25,16 @@ def perplexity(settings: Settings, tokens: np.ndarray, band: int) -> dict[str, A
     edges = np.r_[0 : len(tokens) : band, len(tokens)]
     edges = edges[edges != 1]  # The first token has no score.
     results = []
-    for name, runner in _loaded(settings, len(tokens)):
-        scores = runner.score(tokens).astype(np.float64)
+    for name, engine in _loaded(settings, len(tokens)):
+        run_to_end(engine, [request := engine.processor.to_score(tokens)])
+        request.raise_if_failed()
+        scores = request.scores.astype(np.float64)
         results.append(
             {
                 "name": name,
                 "perplexity": np.exp(-scores.mean()),
                 "by_position": [np.exp(-x.mean()) for x in np.split(scores, edges[1:-1] - 1)],
-                "cache_bytes": runner.engine.layout.cache_bytes,
+                "cache_bytes": engine.memory.cache_bytes,
             }
         )
     return {"edges": edges.tolist(), "settings": results}
@@ -75,7 +78,7 @@ class Haystack:
         return Needle(prompt, key)
 
     def _prompt(self, count: int, depth: float, key: str) -> np.ndarray:
-        text = self._tokenizer.decode(self._tokens[:count].tolist())
+        text = self._tokenizer.decode(self._tokens[:count], skip_special_tokens=True)
         at = round(depth * len(text))
         # After a sentence if one ends nearby, and otherwise after a word.
         at = next(
@@ -98,12 +101,13 @@ def needle(
     cells = list(itertools.product(depths, range(trials)))
     needles = [[haystack.hide(length, *cell) for cell in cells] for length in lengths]
     results = []
-    for name, runner in _loaded(settings, max(lengths)):
+    for name, engine in _loaded(settings, max(lengths)):
         answers = []
         for row in needles:
-            runner.finish(requests := [runner.request(x.prompt, _ANSWER) for x in row])
+            requests = [engine.processor.to_generate(x.prompt, _ANSWER)[0] for x in row]
+            run_to_end(engine, requests)
             answers += [
-                {"key": x.key, "answer": runner.result(request).text or ""}
+                {"key": x.key, "answer": engine.processor.result([request]).text or ""}
                 for x, request in zip(row, requests, strict=True)
             ]
         found = np.reshape([x["key"] in x["answer"] for x in answers], (-1, len(depths), trials))
@@ -111,14 +115,16 @@ def needle(
     return {"lengths": lengths, "depths": depths, "trials": trials, "settings": results}
 
 
-def _loaded(settings: Settings, longest: int) -> Iterator[tuple[str, Runner]]:
+def _loaded(settings: Settings, longest: int) -> Iterator[tuple[str, Engine]]:
     """Each setting in turn, with one copy of the weights and one cache at a time."""
-    for runner in settings.values():
-        runner.policy.check_length(longest, f"{longest:,} tokens", runner.max_model_len)
-        runner.sizer.check_fits(longest)
+    for engine in settings.values():
+        engine.config.policy.check_length(
+            longest, f"{longest:,} tokens", engine.config.max_model_len
+        )
+        engine.planner.check_fits(longest)
     weights = None
-    for name, runner in settings.items():
-        runner.load(longest, weights)
-        weights = runner.model
-        yield name, runner
-        del runner.engine
+    for name, engine in settings.items():
+        engine.load(longest, weights)
+        weights = engine.model
+        yield name, engine
+        del engine.runner

@@ -10,18 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcattn.attn.api import make_step
+from lcattn.attn.api import whole_inputs
 from lcattn.attn.attend import Attended, attend
-from lcattn.attn.patterns import Dense, Pattern, window_under
+from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.context import QKV, AttentionOutput, LayerSpec
+from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
 from lcattn.attn.spread import HEAD_AXIS, Spread, per_shard
-from lcattn.attn.step import Step
 from lcattn.checks import whole_number
-from lcattn.generation import memory, programs
-from lcattn.generation.runner import Runner
-from lcattn.models.attention import QKV
-from lcattn.models.decoder import DecoderLayer, add_mlp
+from lcattn.engine import memory, programs
+from lcattn.engine.engine import Engine
+from lcattn.models.decoder import DecoderLayer
+from lcattn.models.layers import Vocabulary
+from lcattn.progress import progress_bar
 from lcattn.shapes import bucket, round_up, static
 
 
@@ -35,11 +38,13 @@ class Inputs:
     rope: Rope = static()
     dual_chunk: DualChunk | None = static()
     window: int | None = static()
-    backend: str = static()
+    backend: Backend = static()
     mesh: jax.sharding.Mesh = static()
 
-    def step(self, qkv: QKV, lens: jax.Array, heads: jax.Array | None, pattern: Pattern) -> Step:
-        step = make_step(
+    def for_pattern(
+        self, qkv: QKV, lens: jax.Array, heads: jax.Array | None, pattern: Pattern
+    ) -> AttentionInputs:
+        inputs = whole_inputs(
             *qkv,
             None,
             lens,
@@ -49,9 +54,9 @@ class Inputs:
             causal=True,
             scale=qkv[0].shape[-1] ** -0.5,
             backend=self.backend,
-            window=window_under(pattern, self.window),
+            window=pattern.limiting_window(self.window),
         )
-        return dataclasses.replace(step, aligned=True)
+        return dataclasses.replace(inputs, aligned=True)
 
 
 class Measured(NamedTuple):
@@ -84,16 +89,20 @@ class Layer:
         return Measured(recall, density, error, seconds)
 
 
-def check(runner: Runner, length: int) -> None:
+def check(engine: Engine, length: int) -> None:
     """Raises ValueError unless `length` tokens suit the model, and fit in a single step."""
-    runner.policy.check_length(length, f"a prompt of {length:,} tokens", runner.max_model_len)
-    config = runner.policy.config
+    engine.config.policy.check_length(
+        length, f"a prompt of {length:,} tokens", engine.config.max_model_len
+    )
+    config = engine.config.policy.config
     # q, its rotations and two outputs; k and v twice; the hidden states twice.
-    heads = (8 if runner.policy.dual_chunk else 5) * config.num_q_heads + 4 * config.num_kv_heads
+    heads = (
+        8 if engine.config.policy.dual_chunk else 5
+    ) * config.num_q_heads + 4 * config.num_kv_heads
     per_token = (heads * config.head_dim + 2 * config.hidden_size) * jnp.dtype(
         config.dtype
     ).itemsize
-    free = memory.usable(runner.sizer.free_bytes())
+    free = memory.usable(engine.planner.free_bytes())
     if length * per_token > free:
         raise ValueError(
             f"analyzing {length:,} tokens needs {memory.gib(length * per_token)}, and "
@@ -101,31 +110,31 @@ def check(runner: Runner, length: int) -> None:
         )
 
 
-def walk(runner: Runner, prompt: np.ndarray, title: str) -> Iterator[Layer]:
+def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
     """Each layer in turn, fed by dense attention in the layers before it."""
-    check(runner, len(prompt))
-    model, mesh = runner.model, runner.setup.shards.mesh
+    check(engine, len(prompt))
+    model, mesh = engine.model, engine.config.shards.mesh
     assert mesh is not None
-    size = min(bucket(len(prompt)), runner.setup.tuning.mlp_slice)
+    size = min(bucket(len(prompt)), engine.config.tuning.mlp_slice)
     tokens = np.pad(prompt, (0, round_up(len(prompt), size) - len(prompt)))
-    x, lens = programs.embed(model.embed_tokens, tokens[None]), np.full(1, len(prompt), np.int32)
-    for module in runner.layer_bar(title):
+    x, lens = _embed(model.embed_tokens, tokens[None]), np.full(1, len(prompt), np.int32)
+    for module in progress_bar(engine.config.progress, list(model.layers), desc=title):
         inputs = Inputs(
             qkv=_project(module, x),
             lens=lens,  # type: ignore[arg-type]
             rope=model.config.rope,
-            dual_chunk=runner.policy.dual_chunk,
+            dual_chunk=engine.config.policy.dual_chunk,
             window=module.self_attn.window,
-            backend=runner.backend.name,
+            backend=engine.config.backend,
             mesh=mesh,
         )
         yield (layer := Layer(inputs))
         x = _finish(module, x, layer.dense[0].out, size)
 
 
-def inputs_of(runner: Runner, prompt: np.ndarray, layer: int) -> Inputs:
-    layer = whole_number("layer", layer, 0, runner.policy.config.num_layers - 1)
-    return next(x for n, x in enumerate(walk(runner, prompt, "Layers")) if n == layer).inputs
+def inputs_of(engine: Engine, prompt: np.ndarray, layer: int) -> Inputs:
+    layer = whole_number("layer", layer, 0, engine.config.policy.config.num_layers - 1)
+    return next(x for n, x in enumerate(walk(engine, prompt, "Layers")) if n == layer).inputs
 
 
 def _timed(program: Any, *arguments: Any) -> tuple[Any, float]:
@@ -136,20 +145,63 @@ def _timed(program: Any, *arguments: Any) -> tuple[Any, float]:
     return jax.block_until_ready(compiled(*arguments)), time.perf_counter() - started
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Projections:
+    """A context that reports q, k and v. The compiler drops the rest of the layer."""
+
+    num_tokens = None
+
+    def attend(
+        self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerSpec
+    ) -> AttentionOutput:
+        return AttentionOutput(out=qkv[0], report=qkv)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Given:
+    """A context whose attention has already been computed, for all heads."""
+
+    out: jax.Array
+    num_tokens = None
+
+    def attend(
+        self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerSpec
+    ) -> AttentionOutput:
+        return AttentionOutput(self.out[:, :, layer.heads])
+
+
 @programs.program
 def _project(layer: DecoderLayer, x: jax.Array) -> QKV:
-    return layer.self_attn._all_heads(layer.input_layernorm(x))
+    """q, k and v in the model's own head order, whole on every device."""
+    shards = layer.self_attn.shards
+
+    def in_order(by_device: jax.Array, heads: np.ndarray) -> jax.Array:
+        whole = jax.lax.with_sharding_constraint(by_device, shards.sharding())
+        _, first_copies = np.unique(heads, return_index=True)
+        return jnp.concatenate(list(whole), axis=2)[:, :, first_copies]
+
+    q, k, v = layer(x, _Projections()).report
+    return (
+        in_order(q, shards.computed_heads),
+        in_order(k, shards.kv_heads),
+        in_order(v, shards.kv_heads),
+    )
 
 
 @functools.partial(programs.program, static_argnums=3, donate_argnums=1)
 def _finish(layer: DecoderLayer, x: jax.Array, out: jax.Array, mlp_slice: int) -> jax.Array:
-    return add_mlp(layer, x + layer.self_attn._from_all_heads(out), x.shape[1], mlp_slice)
+    return layer(x, _Given(out), mlp_slice=mlp_slice).hidden
+
+
+_embed = programs.program(Vocabulary.embed)
 
 
 @programs.program
 def _attend(inputs: Inputs, pattern: Pattern) -> Attended:
     def local(q: Any, k: Any, v: Any, lens: Any, heads: Any, pattern: Pattern) -> Attended:
-        attended = attend(inputs.step((q, k, v), lens, heads, pattern), pattern)
+        attended = attend(inputs.for_pattern((q, k, v), lens, heads, pattern), pattern)
         return attended._replace(pairs=attended.pairs[:, None])
 
     divides = inputs.qkv[0].shape[2] % inputs.mesh.size == 0

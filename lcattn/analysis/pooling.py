@@ -57,10 +57,10 @@ def _sums(inputs: Inputs, pattern: Pattern, heads: jax.Array, size: int, first: 
         q, k, _ = inputs.qkv
         cell = jnp.arange(q.shape[1]) // size
         qkv = (q, k, jax.nn.one_hot(cell - first, q.shape[-1], dtype=q.dtype)[None, :, None])
-        mass = attend(inputs.step(qkv, inputs.lens, heads, Dense()), Dense()).out
-        step, kept = inputs.step(qkv, inputs.lens, heads, pattern), jnp.zeros(q.shape)
-        for selection in pattern.select(step):
-            out, lse, _ = walk(dataclasses.replace(step, q=jnp.zeros_like(q)), selection)
+        mass = attend(inputs.for_pattern(qkv, inputs.lens, heads, Dense()), Dense()).out
+        planned, kept = inputs.for_pattern(qkv, inputs.lens, heads, pattern), jnp.zeros(q.shape)
+        for selection in pattern.select(planned):
+            out, lse, _ = walk(dataclasses.replace(planned, q=jnp.zeros_like(q)), selection)
             mine = True if selection.heads is None else selection.heads[0]
             kept += jnp.where(mine, out * jnp.exp(lse)[..., None], 0)
         return tuple(

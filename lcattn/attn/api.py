@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from lcattn.attn import backends, xla
+from lcattn.attn import backends
 from lcattn.attn.attend import attend, tile_shape
+from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.mask import plan_mask
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.planner import make_plan
 from lcattn.attn.positions import DualChunk, Positions
 from lcattn.attn.rope import Rope
 from lcattn.attn.spread import Spread, per_shard, spread_of
-from lcattn.attn.step import Step
 from lcattn.checks import as_array, check_dtypes, real_number
-from lcattn.pallas_kernels.plan import PagedKV
+from lcattn.pallas_kernels.plan import PagedKV, State
 
 type Lengths = ArrayLike | Sequence[int] | None
 
@@ -82,7 +83,7 @@ def self_attention(
     backend: str,
     heads: jax.Array | None = None,
     all_heads: int | None = None,
-) -> xla.State:
+) -> jax.Array:
     """`attention` for a model's layer, whose own `window` limits the pattern.
 
     On one device of several, `heads` says which of the layer's `all_heads` query heads are here.
@@ -90,7 +91,8 @@ def self_attention(
     arrays, options = _check(
         q, k, v, pattern, rope, dual_chunk, True, None, lens, None, backend, all_heads
     )
-    return _attention(*arrays, heads, return_lse=True, window=window, **options)
+    window = options["pattern"].limiting_window(window)
+    return _attention(*arrays, heads, return_lse=False, window=window, **options)
 
 
 def attention_mask(
@@ -130,8 +132,8 @@ def _attention(
     spread: Spread | None,
     **options: Any,
 ) -> Any:
-    def local(*arrays: Any) -> xla.State:
-        return attend(make_step(*arrays[:-1], **options), arrays[-1])[:2]
+    def local(*arrays: Any) -> State:
+        return attend(whole_inputs(*arrays[:-1], **options), arrays[-1])[:2]
 
     if q.size == 0:
         out, lse = q, jnp.zeros(q.shape[:-1], jnp.float32)
@@ -150,10 +152,10 @@ def _attention_mask(
     **options: Any,
 ) -> jax.Array:
     def local(q: jax.Array, *arrays: Any) -> jax.Array:
-        step = make_step(q, *arrays[:-1], **options)
+        inputs = whole_inputs(q, *arrays[:-1], **options)
         mask = jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
-        for selection in arrays[-1].select(step):
-            _, plan = make_plan(step, selection, *tile_shape(step, selection))
+        for selection in arrays[-1].select(inputs):
+            _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
             mask |= plan_mask(plan, selection.column_keys, q.shape[1], k.shape[1])
         return mask.swapaxes(1, 2)
 
@@ -162,7 +164,7 @@ def _attention_mask(
     return per_shard(spread, local, (q, k, *arrays), pattern).swapaxes(1, 2)
 
 
-def make_step(
+def whole_inputs(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -174,10 +176,10 @@ def make_step(
     dual_chunk: DualChunk | None,
     causal: bool,
     scale: float,
-    backend: str,
+    backend: Backend,
     window: int | None = None,
-) -> Step:
-    """The step for whole arrays, with no cache."""
+) -> AttentionInputs:
+    """The inputs for whole arrays, with no cache."""
     batch, q_len, kv_len = *q.shape[:2], k.shape[1]
     aligned = q_lens is None and kv_lens is None and (kv_len - q_len) % 128 == 0
     if q_lens is None:
@@ -189,7 +191,7 @@ def make_step(
     kv_lens = jnp.clip(kv_lens.astype(jnp.int32), 0, kv_len)
     positions = Positions(rope=rope, dual_chunk=dual_chunk, prompt_lens=kv_lens)
     k = positions.rotate_keys(k, jnp.arange(kv_len, dtype=jnp.int32)[None])
-    return Step(
+    return AttentionInputs(
         q=q,
         q_lens=q_lens,
         kv=PagedKV.from_dense(k, v, kv_lens),
@@ -233,16 +235,9 @@ def _check(
             "The layout is [batch, tokens, heads, head size]"
         )
     pattern = Dense() if pattern is None else pattern
-    for name, value, kind in (
-        ("pattern", pattern, Pattern),
-        ("rope", rope, Rope),
-        ("dual_chunk", dual_chunk, DualChunk),
-    ):
-        if value is not None and not isinstance(value, kind):
-            example = "Dense" if kind is Pattern else kind.__name__
-            raise ValueError(
-                f"{name}={value!r} must be None or an object like lcattn.{example}(...)"
-            )
+    check_kind("pattern", pattern, Pattern)
+    check_kind("rope", rope, Rope)
+    check_kind("dual_chunk", dual_chunk, DualChunk)
     pattern.check_shape(q_len, all_heads or num_q_heads)
     if pattern.causal_only and not causal:
         raise ValueError(f"{pattern} needs causal=True; only Dense and Blocks work without it")
@@ -254,7 +249,10 @@ def _check(
         )
     if isinstance(scale, jax.core.Tracer):
         raise ValueError("scale must be a Python number; multiply q by a traced factor instead")
-    lens = (_lengths("q_lens", q_lens, batch, q_len), _lengths("kv_lens", kv_lens, *k.shape[:2]))
+    lens = (
+        check_lengths("q_lens", q_lens, batch, q_len),
+        check_lengths("kv_lens", kv_lens, *k.shape[:2]),
+    )
     return (q, k, v, *lens), {
         "pattern": pattern,
         "rope": rope,
@@ -266,7 +264,13 @@ def _check(
     }
 
 
-def _lengths(name: str, lens: Lengths, batch: int, limit: int) -> Any:
+def check_kind(name: str, value: Any, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        example = "Dense" if kind is Pattern else kind.__name__
+        raise ValueError(f"{name}={value!r} must be None or an object like lcattn.{example}(...)")
+
+
+def check_lengths(name: str, lens: Lengths, batch: int, limit: int) -> Any:
     if lens is None:
         return None
     array: Any = lens if isinstance(lens, jax.core.Tracer) else np.asarray(lens)

@@ -1,22 +1,19 @@
-"""Runs one attention step: select, plan, walk."""
+"""Runs one attention call: select, plan, walk."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn import xla
-from lcattn.attn.backends import default_device
+from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.gradients import differentiable
+from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.planner import Selection, make_plan, split_keys, visited_keys
-from lcattn.attn.step import Step
-from lcattn.pallas_kernels.hopper import attention as kernels
-from lcattn.pallas_kernels.hopper.primitives import ROWS
-from lcattn.pallas_kernels.plan import PagedKV, TilePlan
-from lcattn.shapes import round_up
+from lcattn.distributed import default_device
+from lcattn.pallas_kernels.plan import PagedKV, State, TilePlan
 
-_MULTIPROCESSORS = 132  # H100 SXM and H200
+_WAVES = 4
 
 
 class Attended(NamedTuple):
@@ -25,13 +22,13 @@ class Attended(NamedTuple):
     pairs: jax.Array  # [B, H, 2]: query-key pairs computed, and what dense causal attention would
 
 
-def attend(step: Step, pattern: Pattern) -> Attended:
+def attend(inputs: AttentionInputs, pattern: Pattern) -> Attended:
     """Attends with `pattern`. One that mixes kinds of heads takes a walk for each kind."""
-    first, *others = pattern.select(step)
-    result = walk(step, first)
+    first, *others = pattern.select(inputs)
+    result = walk(inputs, first)
     for selection in others:
         assert selection.heads is not None
-        mine, new = selection.heads, walk(step, selection)
+        mine, new = selection.heads, walk(inputs, selection)
         result = Attended(
             jnp.where(mine[:, None], new.out, result.out),
             jnp.where(mine, new.lse, result.lse),
@@ -40,54 +37,43 @@ def attend(step: Step, pattern: Pattern) -> Attended:
     return result
 
 
-def tile_shape(step: Step, selection: Selection) -> tuple[int, int]:
-    """`(block_q, block_kv)`. Where a pattern does not fix them, they change only the speed."""
-    if selection.tiles is not None:
-        return selection.tiles.block_q, selection.tiles.block_kv
-    if step.backend == "xla":
-        return min(step.q.shape[1], 128), min(round_up(step.kv.capacity, 16), 256)
-    return kernels.DECODE_TILE if _is_decode(step, selection) else kernels.PREFILL_TILE
-
-
-def _is_decode(step: Step, selection: Selection) -> bool:
-    """Whether there is one query per sequence, and all heads see the same keys."""
-    _, q_len, num_q_heads, _ = step.q.shape
-    per_head = selection.tiles is not None or selection.heads is not None
-    return q_len == 1 and not per_head and num_q_heads // step.kv.k.shape[1] <= ROWS
-
-
-def backend_of(step: Step) -> Any:
-    """The module with `prefill` and `decode`."""
-    return kernels if step.backend == "pallas" else xla
-
-
-def multiprocessors(step: Step) -> int:
-    """The walks that the device runs side by side; a CPU gains nothing from splitting one."""
-    device = default_device()
-    if step.backend == "xla" and device.platform == "cpu":
-        return 0
-    return getattr(device, "core_count", _MULTIPROCESSORS)
-
-
-def _num_splits(step: Step, block_kv: int) -> int:
-    """Enough walks for every multiprocessor to stream keys."""
-    # One sequence fills the card exactly once. A batch gets shorter walks, in several waves, so
-    # that a long sequence among short ones is still spread out.
-    batch = step.q.shape[0]
-    wanted = min(batch, 4) * multiprocessors(step) // (batch * step.kv.k.shape[1])
-    return max(1, min(wanted, step.kv.capacity // block_kv))
-
-
-def walk(step: Step, selection: Selection) -> Attended:
+def walk(inputs: AttentionInputs, selection: Selection) -> Attended:
     """Plans one selection and attends it."""
-    q, plan = make_plan(step, selection, *tile_shape(step, selection))
-    pairs = jnp.broadcast_to(visited_keys(step, plan), (q.shape[1], q.shape[3], 2))
-    backend, scale = backend_of(step), step.scale
-    num_splits = _num_splits(step, plan.block_kv) if _is_decode(step, selection) else 0
+    q, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
+    pairs = jnp.broadcast_to(visited_keys(inputs, plan), (q.shape[1], q.shape[3], 2))
+    backend, scale = inputs.backend, inputs.scale
+    num_splits = _num_splits(inputs, plan.block_kv) if _is_decode(inputs, selection) else 0
 
-    def forward(q: jax.Array, kv: PagedKV, plan: TilePlan) -> xla.State:
+    def forward(q: jax.Array, kv: PagedKV, plan: TilePlan) -> State:
         if num_splits:
             return backend.decode(q, kv, split_keys(plan, num_splits), scale)
         return backend.prefill(q, kv, plan, scale)
 
-    return Attended(*differentiable(forward, q, step.kv, plan, scale), pairs)
+    out, lse = differentiable(forward, backend, q, inputs.kv, plan, scale)
+    return Attended(out, lse, pairs)
+
+
+def tile_shape(inputs: AttentionInputs, selection: Selection) -> Tile:
+    """Where a pattern does not fix the tile, it changes only the speed."""
+    if selection.tiles is not None:
+        return selection.tiles.block_q, selection.tiles.block_kv
+    if _is_decode(inputs, selection):
+        return inputs.backend.decode_tile(inputs.kv.capacity)
+    return inputs.backend.prefill_tile(inputs.q.shape[1], inputs.kv.capacity)
+
+
+def _is_decode(inputs: AttentionInputs, selection: Selection) -> bool:
+    """Whether there is one query per sequence, and all heads see the same keys."""
+    _, q_len, num_q_heads, _ = inputs.q.shape
+    per_head = selection.tiles is not None or selection.heads is not None
+    group_size = num_q_heads // inputs.kv.k.shape[1]
+    return q_len == 1 and not per_head and group_size <= inputs.backend.max_decode_heads
+
+
+def _num_splits(inputs: AttentionInputs, block_kv: int) -> int:
+    """Split-KV: enough walks for every multiprocessor to stream keys."""
+    # One sequence fills the card exactly once. A batch gets shorter walks, in several waves, so
+    # that a long sequence among short ones is still spread out.
+    batch, num_kv_heads = inputs.q.shape[0], inputs.kv.k.shape[1]
+    walks = min(batch, _WAVES) * inputs.backend.parallel_walks(default_device())
+    return max(1, min(walks // (batch * num_kv_heads), inputs.kv.capacity // block_kv))

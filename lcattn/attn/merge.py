@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
-from lcattn.attn import backends, spread, xla
+from lcattn.attn import backends, spread
+from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.backends.xla import XLA
 from lcattn.checks import as_array, check_dtypes
-from lcattn.pallas_kernels.hopper import merge as kernel
+from lcattn.pallas_kernels.plan import State
 
 type _Arrays = list[jax.Array]
 
@@ -35,35 +37,17 @@ def merge_states(
                 f"{list(shape)} like the first, and every lse that without its last axis"
             )
     sharding = spread.sharding_of(arrays[0])
-    # XLA's merge is elementwise, so it follows any sharding without being told which.
-    backend = "xla" if backend == "auto" and sharding else backends.for_arrays(backend, arrays)
-    return _merge(arrays, logs, backend, sharding)
+    chosen = XLA if backend == "auto" and sharding else backends.for_arrays(backend, arrays)
+    if chosen is XLA or not arrays[0].size:
+        # XLA's merge is elementwise, so it follows any sharding without being told which.
+        return _merge(arrays, logs, XLA, None)
+    return _merge(arrays, logs, chosen, sharding)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _merge(outs: _Arrays, lses: _Arrays, backend: str, sharding: NamedSharding | None) -> xla.State:
+def _merge(outs: _Arrays, lses: _Arrays, backend: Backend, sharding: NamedSharding | None) -> State:
     lses = [lse.astype(jnp.float32) for lse in lses]
-    if backend == "xla" or not outs[0].size:
-        return _with_xla(outs, lses)
     if sharding is None:
-        return _with_kernel(outs, lses)
+        return backend.merge(outs, lses)
     spec = jax.P(*tuple(sharding.spec)[: lses[0].ndim])
-    return spread.on_mesh(sharding.mesh, _with_kernel, (spec, spec), spec)(outs, lses)
-
-
-def _with_xla(outs: _Arrays, lses: _Arrays) -> xla.State:
-    out, lse = xla.merge(jnp.stack(outs), jnp.stack(lses))
-    return out.astype(outs[0].dtype), lse
-
-
-@jax.custom_vjp
-def _with_kernel(outs: _Arrays, lses: _Arrays) -> xla.State:
-    shape = outs[0].shape
-    out, lse = kernel.merge([x.reshape(-1, shape[-1]) for x in outs], [x.ravel() for x in lses])
-    return out.reshape(shape), lse.reshape(shape[:-1])
-
-
-_with_kernel.defvjp(
-    lambda *states: (_with_kernel(*states), states),
-    lambda states, cotangents: jax.vjp(_with_xla, *states)[1](cotangents),
-)
+    return spread.on_mesh(sharding.mesh, backend.merge, (spec, spec), spec)(outs, lses)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.ranking import count_below
-from lcattn.attn.step import Step
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, Columns, Segment, TilePlan
 from lcattn.shapes import UNBOUNDED
 
@@ -47,27 +47,27 @@ class Selection:
 
 
 def make_plan(
-    step: Step, selection: Selection, block_q: int, block_kv: int
+    inputs: AttentionInputs, selection: Selection, block_q: int, block_kv: int
 ) -> tuple[jax.Array, TilePlan]:
     """Returns the rotations of q that the plan calls for, [R, B, T, H, D], and the plan."""
     rotated: dict[tuple[int | None, int], jax.Array] = {}
     segments = []
     for band in selection.bands:
-        seen_from = step.q_index
+        seen_from = inputs.q_index
         if band.position_cap is not None:
             seen_from = jnp.minimum(seen_from, band.position_cap)
-        for n, part in enumerate(_chunk_parts(step, seen_from, block_q)):
+        for n, part in enumerate(_chunk_parts(inputs, seen_from, block_q)):
             name = (band.position_cap, n)
             if name not in rotated:
-                rotated[name] = step.positions.rotate_queries(
-                    step.q, step.q_index, seen_from, part.chunks_back
+                rotated[name] = inputs.positions.rotate_queries(
+                    inputs.q, inputs.q_index, seen_from, part.chunks_back
                 )
             rotation = list(rotated).index(name)
-            segments.append(_bounds(step, band, part, rotation, block_q))
+            segments.append(_bounds(inputs, band, part, rotation, block_q))
     bounds = jnp.stack(jnp.broadcast_arrays(*(segment.pack() for segment in segments)), axis=3)
     plan = TilePlan(
         segments=_with_tiles(Segment.unpack(bounds), selection, block_kv).pack(),
-        q_lens=step.q_lens,
+        q_lens=inputs.q_lens,
         starts=None if selection.tiles is None else selection.tiles.starts,
         columns=selection.columns,
         block_q=block_q,
@@ -89,12 +89,12 @@ def split_keys(plan: TilePlan, num_splits: int) -> TilePlan:
     return dataclasses.replace(plan, segments=split.pack())
 
 
-def visited_keys(step: Step, plan: TilePlan) -> jax.Array:
+def visited_keys(inputs: AttentionInputs, plan: TilePlan) -> jax.Array:
     """The query-key pairs in the plan's tiles, and in dense causal attention's: [B, H or 1, 2]."""
     segment = Segment.unpack(plan.segments)
     first_column, last_column = segment.column_tiles(plan.block_kv)
     tiles = (segment.last - segment.first + last_column - first_column).sum(-1)
-    lo, hi = (bound[:, None].astype(jnp.float32) for bound in step.tile_ranges(plan.block_q))
+    lo, hi = (bound[:, None].astype(jnp.float32) for bound in inputs.tile_ranges(plan.block_q))
     keys = jnp.broadcast_arrays(jnp.minimum((tiles * plan.block_kv).astype(hi.dtype), hi), hi)
     return jnp.stack([((hi - lo) * count).sum(-1) for count in keys], axis=-1)
 
@@ -107,18 +107,18 @@ class _Part(NamedTuple):
     chunks_back: jax.Array | int  # [B, T]
 
 
-def _chunk_parts(step: Step, seen_from: jax.Array, block_q: int) -> list[_Part]:
+def _chunk_parts(inputs: AttentionInputs, seen_from: jax.Array, block_q: int) -> list[_Part]:
     """Cuts the keys of each query tile at the dual chunk boundaries that change its rotation.
 
     All chunks two or more before the tile's first query form one part. Every later chunk is a part
     of its own, so a tile that itself crosses a boundary still reads each key once.
     """
-    chunks, q_len = step.positions.dual_chunk, seen_from.shape[1]
-    if chunks is None or step.kv.capacity <= chunks.chunk_len:
+    chunks, q_len = inputs.positions.dual_chunk, seen_from.shape[1]
+    if chunks is None or inputs.kv.capacity <= chunks.chunk_len:
         return [_Part(0, UNBOUNDED, 0)]
     size = chunks.chunk_len
     crossings = -(-(min(block_q, q_len) - 1) // size)
-    if step.aligned and size % block_q == 0 and 128 % block_q == 0:
+    if inputs.aligned and size % block_q == 0 and 128 % block_q == 0:
         crossings = 0
     tile_chunk = seen_from[:, ::block_q] // size
     ahead = seen_from // size - jnp.repeat(tile_chunk, block_q, axis=1)[:, :q_len]
@@ -128,12 +128,14 @@ def _chunk_parts(step: Step, seen_from: jax.Array, block_q: int) -> list[_Part]:
     ]
 
 
-def _bounds(step: Step, band: Band, part: _Part, rotation: int, block_q: int) -> Segment:
+def _bounds(
+    inputs: AttentionInputs, band: Band, part: _Part, rotation: int, block_q: int
+) -> Segment:
     """One band and part as a segment with no tiles yet. Fields broadcast to [B, H, query tiles]."""
-    q_lo, q_hi = (bound[:, None] for bound in step.tile_ranges(block_q))
-    band_lo = q_lo + 1 - jnp.minimum(band.farthest, step.window or UNBOUNDED)
-    band_hi = q_lo + 1 - band.nearest if step.causal else jnp.full_like(q_lo, UNBOUNDED)
-    limits = (band_hi + q_hi - q_lo - 1, part.hi, band.key_limit, step.kv.lens[:, None, None])
+    q_lo, q_hi = (bound[:, None] for bound in inputs.tile_ranges(block_q))
+    band_lo = q_lo + 1 - jnp.minimum(band.farthest, inputs.window or UNBOUNDED)
+    band_hi = q_lo + 1 - band.nearest if inputs.causal else jnp.full_like(q_lo, UNBOUNDED)
+    limits = (band_hi + q_hi - q_lo - 1, part.hi, band.key_limit, inputs.kv.lens[:, None, None])
     return Segment.read(lambda _: jnp.int32(0))._replace(
         rotation=jnp.int32(rotation),
         key_lo=jnp.maximum(jnp.maximum(band_lo, part.lo), band.first_key),

@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from lcattn.pallas_kernels.plan import WORD_BITS
 from lcattn.shapes import UNBOUNDED, bucket, pad_axis, round_up
@@ -26,30 +27,31 @@ def top_mask(scores: jax.Array, valid: jax.Array, budget: jax.Array, max_budget:
     # those groups about as long as the search within them.
     size = bucket(math.isqrt(bits.shape[-1] // max_budget), smallest=1)
     if size < _MIN_GROUP:
-        return bits > _best_left_out(bits, budget)
+        return bits > best_left_out(bits, budget)
     groups = pad_axis(bits, -1, round_up(bits.shape[-1], size)).reshape(*bits.shape[:-1], -1, size)
     maxima = groups.max(-1)
-    outside = _best_left_out(maxima, budget)
+    outside = best_left_out(maxima, budget)
     chosen = true_indices(maxima > outside, max_budget)
     candidates = jnp.take_along_axis(groups, chosen[..., None], axis=-2, mode="fill", fill_value=0)
-    inside = _best_left_out(candidates.reshape(*bits.shape[:-1], -1), budget)
+    inside = best_left_out(candidates.reshape(*bits.shape[:-1], -1), budget)
     return bits > jnp.maximum(outside, inside)
 
 
-def _best_left_out(bits: jax.Array, budget: jax.Array) -> jax.Array:
+def best_left_out(bits: jax.Array, budget: jax.Array, weights: ArrayLike = 1) -> jax.Array:
     """The largest of uint32 `bits` [..., n] after the `budget` largest, or 0 if none is: [..., 1].
 
     It is found digit by digit, as the highest value that more than `budget` entries reach.
+    With `weights` [..., n], each entry counts for its weight.
     """
     digits = range(1, 2**_DIGIT_BITS)
 
     def next_digit(n: jax.Array, cut: jax.Array) -> jax.Array:
         shift = (32 - _DIGIT_BITS * (n + 1)).astype(jnp.uint32)
         # One reduction with many outputs reads the entries once.
-        reached = [(bits >= cut[..., None] + (d << shift)).astype(jnp.int32) for d in digits]
+        reached = [jnp.where(bits >= cut[..., None] + (d << shift), weights, 0) for d in digits]
         counts = lax.reduce(
             reached,
-            [jnp.int32(0)] * len(digits),
+            [jnp.zeros((), reached[0].dtype)] * len(digits),
             lambda a, b: [x + y for x, y in zip(a, b, strict=True)],
             (bits.ndim - 1,),
         )

@@ -10,26 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lcattn.engine.params import SamplingParams
+from lcattn.engine.prompts import Prompts
 from lcattn.files import read_text
-from lcattn.generation.params import SamplingParams
-from lcattn.generation.prompts import Prompts
 
 PLAIN, CHAT, COMPLETION = "plain", "/v1/chat/completions", "/v1/completions"
 
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_WHOLE_NUMBERS = ("max_tokens", "top_k", "seed", "n", "logprobs")
 _SOURCES = ("prompt", "messages", "prompt_file")
 _ENVELOPE = ("custom_id", "method", "url", "body")
 _LABELS = ("model", "user", "metadata")  # These do not change an answer.
 _OFF = {  # OpenAI's fields that are accepted only where they ask for nothing.
-    "n": 1,
-    "best_of": 1,
     "stream": False,
     "store": False,
     "echo": False,
-    "logprobs": False,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logit_bias": {},
     "response_format": {"type": "text"},
 }
 
@@ -96,7 +91,10 @@ class Encoder:
         if not isinstance(fields.get("body"), dict):
             raise ValueError(f"body={fields.get('body')!r:.60} must be an object")
         body, source = _given(fields["body"]), "messages" if style == CHAT else "prompt"
-        _check_names(body, (source, "max_completion_tokens", *_SAMPLING, *_LABELS, *_OFF))
+        others = ("max_completion_tokens", "best_of", *(["top_logprobs"] if style == CHAT else []))
+        _check_names(body, (source, *others, *_SAMPLING, *_LABELS, *_OFF))
+        if body.get("best_of", body.get("n", 1)) != body.get("n", 1):
+            raise ValueError(f"best_of={body['best_of']!r:.60} is not supported; leave it out")
         for name, off in _OFF.items():
             if body.get(name, off) != off:
                 raise ValueError(f"{name}={body[name]!r:.60} is not supported; leave it out")
@@ -109,7 +107,7 @@ class Encoder:
             ids = self._prompts.chat(_conversation(body[source], ""))
         else:
             ids = self._prompts.plain(body[source])
-        return Item(ids, _sampling(body), body.get("model"))
+        return Item(ids, _sampling(body | _logprobs(body, style)), body.get("model"))
 
     def _file(self, fields: dict[str, Any], name: str) -> str:
         if not isinstance(fields[name], str):
@@ -129,10 +127,26 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _sampling(fields: dict[str, Any]) -> dict[str, Any]:
     given = {name: fields[name] for name in _SAMPLING if name in fields}
-    for name in ("max_tokens", "top_k", "seed"):  # Such a table also writes 64 as 64.0.
+    for name in _WHOLE_NUMBERS:  # Such a table also writes 64 as 64.0.
         if isinstance(value := given.get(name), float) and value.is_integer():
             given[name] = int(value)
     return given
+
+
+def _logprobs(body: dict[str, Any], style: str) -> dict[str, Any]:
+    """`SamplingParams.logprobs`, if the body says. Chat has a switch, and the count beside it."""
+    switch, count = body.get("logprobs"), body.get("top_logprobs")
+    if style == COMPLETION:
+        return {"logprobs": None} if switch is False else {}
+    if switch not in (None, True, False):
+        raise ValueError(
+            f"logprobs={switch!r:.60} must be true or false; the count is top_logprobs"
+        )
+    if count and not switch:
+        raise ValueError(f"top_logprobs={count!r:.60} needs logprobs to be true")
+    if switch is None:
+        return {}
+    return {"logprobs": (0 if count is None else count) if switch else None}
 
 
 def _check_names(fields: Mapping[str, Any], known: Collection[str]) -> None:

@@ -3,27 +3,39 @@
 import contextlib
 import dataclasses
 import hashlib
-import itertools
 import json
 import os
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from lcattn import distributed
 from lcattn.batch import items, lines, records
 from lcattn.batch.index import Entry, Index
 from lcattn.batch.output import Output
 from lcattn.checkpoints.checkpoint import DEFAULT_MODEL
-from lcattn.generation import hosts
-from lcattn.generation.params import SamplingParams
-from lcattn.generation.request import Request
-from lcattn.generation.runner import Options, Runner
+from lcattn.engine.config import EngineArgs
+from lcattn.engine.engine import Engine
+from lcattn.engine.params import Sampling, SamplingParams
+from lcattn.engine.request import Request
+from lcattn.progress import progress_bar
 
 type _Path = str | os.PathLike[str]
+
+_ALWAYS_HASHED = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "repetition_penalty",
+    "seed",
+    "stop",
+)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -72,8 +84,8 @@ def run_batch(
         contextlib.closing(Output(Path(output).expanduser())) as results,
         contextlib.closing(Index()) as index,
     ):
-        hosts.on_first(lambda: results.claim(source))
-        job = _Job(Runner(model, Options(**options)), params or SamplingParams(), index, results)
+        distributed.on_first(lambda: results.claim(source))
+        job = _Job(Engine(model, EngineArgs(**options)), params or SamplingParams(), index, results)
         job.check(source, raw)
         job.resume()
         job.run()
@@ -82,19 +94,25 @@ def run_batch(
 
 class _Job:
     def __init__(
-        self, runner: Runner, params: SamplingParams, index: Index, output: Output
+        self, engine: Engine, params: SamplingParams, index: Index, output: Output
     ) -> None:
-        assert runner.checkpoint is not None
-        self._runner, self._params, self._index, self._output = runner, params, index, output
-        self._model, self._settings = runner.checkpoint.name, runner.describe()
+        assert engine.checkpoint is not None
+        self._engine, self._params, self._index, self._output = engine, params, index, output
+        self._model, self._settings = engine.checkpoint.name, engine.processor.describe()
         self._longest, self._style = 0, items.PLAIN
         self._other_model: Any = None
+        self._running: dict[Request, tuple[Entry, list[Request]]] = {}
         self.summary = BatchSummary()
 
     def check(self, source: Path, raw: bool) -> None:
-        encoder, digest = items.Encoder(self._runner.prompts, source.parent, raw), hashlib.sha256()
+        encoder, digest = (
+            items.Encoder(self._engine.processor.prompts, source.parent, raw),
+            hashlib.sha256(),
+        )
         entry = None
-        for line in self._runner.bar(lines.read(source), desc="Checking", unit=" lines"):
+        for line in progress_bar(
+            self._engine.config.progress, lines.read(source), desc="Checking", unit=" lines"
+        ):
             entry, prompt = Entry(line=line.number), None
             try:
                 entry.style = items.style_of(fields := line.parse())
@@ -107,7 +125,7 @@ class _Job:
             digest.update(repr((entry.id, entry.digest)).encode())
         if entry is None:
             raise ValueError(f'{source} has no requests; write lines like {{"prompt": "Hi"}}')
-        hosts.check_same("inputs or options", [self._settings, digest.hexdigest()])
+        distributed.check_same("inputs or options", [self._settings, digest.hexdigest()])
         if self._other_model is not None:
             warnings.warn(
                 f"lines ask for model {self._other_model!r:.80}, and {self._model} answers them",
@@ -116,9 +134,9 @@ class _Job:
 
     def resume(self) -> None:
         index = self._index
-        hosts.on_first(lambda: self._output.resume(index, self._settings))
+        distributed.on_first(lambda: self._output.resume(index, self._settings))
         if jax.process_count() > 1:
-            for name in hosts.from_all([entry.id for entry in index.entries("done")])[0]:
+            for name in distributed.from_all([entry.id for entry in index.entries("done")])[0]:
                 index.mark_done(name)
         self.summary.resumed = index.count("done")
         for entry in index.entries("error"):
@@ -127,62 +145,91 @@ class _Job:
     def run(self) -> None:
         if not (total := self._index.count("waiting")):
             return
-        runner, waiting, running = self._runner, self._index.waiting(), dict[Request, Entry]()
+        engine = self._engine
         # Sized for the lines that are done too, so that a rerun uses the same programs.
-        runner.load(self._longest)
-        group, started = runner.setup.max_running, time.perf_counter()
-        with runner.bar(total=total, desc="Answering", unit="req", smoothing=0, miniters=0) as bar:
-            while True:
-                if len(running) <= group and (more := list(itertools.islice(waiting, group))):
-                    new = {runner.request(x, SamplingParams(**e.sampling)): e for e, x in more}
-                    runner.submit(list(new))
-                    running |= new
-                if not running:
-                    return
-                runner.engine.step()
-                finished = [request for request in running if request.finish_reason]
-                for request in finished:
-                    self._finish(running.pop(request), request)
-                bar.set_postfix_str(self._rates(running, started), refresh=False)
-                bar.update(len(finished))
+        engine.load(self._longest)
+        started = time.perf_counter()
+        options: dict[str, Any] = {
+            "desc": "Answering",
+            "unit": "req",
+            "smoothing": 0,
+            "miniters": 0,
+        }
+        with (
+            progress_bar(engine.config.progress, total=total, **options) as bar,
+            contextlib.closing(engine.run(self._start_lines())) as steps,
+        ):
+            for ended in steps:
+                finished = sum(map(self._finish, ended))
+                bar.set_postfix_str(self._rates(started), refresh=False)
+                bar.update(finished)
+
+    def _start_lines(self) -> Iterator[list[Request]]:
+        for entry, prompt in self._index.waiting():
+            samples = self._engine.processor.to_generate(prompt, SamplingParams(**entry.sampling))
+            self._running |= dict.fromkeys(samples, (entry, samples))
+            yield samples
 
     def _prepare(self, entry: Entry, item: items.Item) -> np.ndarray:
         """Checks the item against the model and the memory, and settles its sampling."""
-        runner, fields, seed = self._runner, item.sampling, self._params.seed
-        if "seed" not in fields and (seed is not None or runner.setup.deterministic):
+        engine, fields, seed = self._engine, item.sampling, self._params.seed
+        if "seed" not in fields and (seed is not None or engine.config.deterministic):
             # A seed for each line, so that a repeated prompt is sampled afresh.
             own = hashlib.sha256(json.dumps([seed or 0, entry.id]).encode()).digest()
             fields = fields | {"seed": int.from_bytes(own[:8])}
-        request = runner.request(item.prompt, dataclasses.replace(self._params, **fields))
-        if request.max_length > self._longest:
-            runner.sizer.check_fits(request.max_length)
-            self._longest = request.max_length
-        entry.sampling = vars(request.sampling) | {"seed": fields.get("seed")}
-        content = json.dumps([entry.style, entry.sampling], sort_keys=True).encode()
-        entry.digest = hashlib.sha256(content + item.prompt.astype("<i4").tobytes()).hexdigest()[
-            :16
-        ]
+        params = dataclasses.replace(self._params, **fields)
+        sampling = engine.processor.sampling(item.prompt, params, engine.config.policy)
+        if (length := len(item.prompt) + sampling.max_tokens) > self._longest:
+            engine.planner.check_fits(length)
+            self._longest = length
+        entry.sampling = dataclasses.asdict(sampling) | {"seed": fields.get("seed")}
+        entry.digest = _digest(entry, item.prompt, engine.processor.defaults)
         if item.model not in (None, self._model):
             self._other_model = item.model
         return item.prompt
 
-    def _finish(self, entry: Entry, request: Request) -> None:
-        if request.error is not None:
-            self._fail(dataclasses.replace(entry, error=str(request.error)))
-            return
-        result, summary = self._runner.result(request), self.summary
-        self._output.append(records.answer(entry, result, self._model, self._settings))
+    def _finish(self, request: Request) -> bool:
+        """Writes the result of the request's line, if this is the last of its samples to end."""
+        entry, samples = self._running.pop(request)
+        if any(sample in self._running for sample in samples):
+            return False
+        if error := next((sample.error for sample in samples if sample.error), None):
+            self._fail(dataclasses.replace(entry, error=str(error)))
+            return True
+        processor, summary = self._engine.processor, self.summary
+        result, token_bytes = processor.result(samples), processor.prompts.token_bytes
+        self._output.append(records.answer(entry, result, self._model, self._settings, token_bytes))
         summary.answered += 1
         summary.prompt_tokens += result.prompt_tokens
         summary.cached_tokens += result.cached_tokens
-        summary.completion_tokens += len(result.token_ids)
+        summary.completion_tokens += sum(len(sample.tokens) for sample in samples)
+        return True
 
     def _fail(self, entry: Entry) -> None:
         self._output.append(records.failure(entry, self._style))
         self.summary.failed += 1
 
-    def _rates(self, running: dict[Request, Entry], started: float) -> str:
-        read = self.summary.prompt_tokens + sum(min(r.position, len(r.prompt)) for r in running)
-        written = self.summary.completion_tokens + sum(len(r.tokens) for r in running)
+    def _rates(self, started: float) -> str:
+        read, written = self.summary.prompt_tokens, self.summary.completion_tokens
+        for request, (_, samples) in self._running.items():
+            written += len(request.tokens)
+            if request is samples[0]:
+                read += min(request.progress, len(request.prompt))
         seconds = time.perf_counter() - started
         return f"{read / seconds:,.0f} tok/s in, {written / seconds:,.0f} out"
+
+
+def _digest(entry: Entry, prompt: np.ndarray, defaults: Sampling) -> str:
+    """A hash of what a line asks for.
+
+    Fields that the first release lacked count only where they are set, so its outputs resume.
+    """
+    fields = {
+        name: value
+        for name, value in entry.sampling.items()
+        if name in _ALWAYS_HASHED or value != getattr(defaults, name)
+    }
+    if entry.style == items.COMPLETION and fields.get("logprobs") == 0:
+        del fields["logprobs"]  # That release accepted this too.
+    content = json.dumps([entry.style, fields], sort_keys=True).encode()
+    return hashlib.sha256(content + prompt.astype("<i4").tobytes()).hexdigest()[:16]

@@ -12,7 +12,8 @@ from typing import Any
 import huggingface_hub
 from tqdm.auto import tqdm
 
-from lcattn.attn.pattern_files import PatternSet, load_patterns
+from lcattn.attn.patterns import PatternSet, load_patterns
+from lcattn.attn.patterns.pattern_set import to_json
 from lcattn.checkpoints import orbax_folder, safetensors_files
 from lcattn.checkpoints.orbax_folder import Manifest
 from lcattn.checkpoints.tensors import Read
@@ -152,7 +153,7 @@ def companions(
         files, fields = checkpoint.companions(), read_json(checkpoint.folder / "config.json")
         fields.pop("torch_dtype", None)
     files["config.json"] = json.dumps(fields | {"dtype": config.dtype}, indent=2).encode()
-    return files | ({} if patterns is None else {_PATTERNS: patterns._json().encode()})
+    return files | ({} if patterns is None else {_PATTERNS: to_json(patterns).encode()})
 
 
 class _NoBar(tqdm):

@@ -24,6 +24,7 @@ from lcattn.checkpoints import tensors
 from lcattn.checkpoints.tensors import Read, Stored
 from lcattn.files import read_json
 from lcattn.models.config import ModelConfig
+from lcattn.progress import progress_bar
 
 MANIFEST, WEIGHTS = "lcattn.json", "orbax"
 FORMAT_VERSION = 1
@@ -110,7 +111,7 @@ def write(
     (staging / WEIGHTS).mkdir(parents=True)
     entries: dict[str, Any] = {}
     try:
-        for group, members in tensors.progress_bar(groups, "Saving weights", progress):
+        for group, members in progress_bar(progress, groups, desc="Saving weights"):
             arrays = {name: read(name).astype(config.dtype, copy=False) for name in members}
             for name, x in arrays.items():
                 entries[name] = {"shape": x.shape, "dtype": config.dtype, "crc32": _checksum(x)}

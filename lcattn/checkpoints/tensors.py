@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
-from tqdm.auto import tqdm
 
 from lcattn.models.config import ModelConfig
-from lcattn.models.decoder import Decoder
+from lcattn.models.decoder import Decoder, abstract_decoder
 from lcattn.models.sharding import PADDING, Shards
+from lcattn.progress import progress_bar
 
 type Shape = tuple[int, ...]
 type Read = Callable[[str], np.ndarray]
@@ -25,11 +25,6 @@ _FLOAT_TYPES = ("bf16", "f16", "f32", "f64", "bfloat16", "float16", "float32")
 class Stored(NamedTuple):
     shape: Shape
     dtype: str
-
-
-def abstract_decoder(shards: Shards) -> Decoder:
-    """A decoder with shapes for weights."""
-    return nnx.eval_shape(lambda: Decoder(shards.config, rngs=nnx.Rngs(0), _shards=shards))
 
 
 def shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -61,14 +56,16 @@ def check(stored: dict[str, Stored], config: ModelConfig) -> None:
 def place(read: Read, shards: Shards, progress: bool) -> Decoder:
     """A decoder on `shards.mesh`. Each device is sent only its own part of each tensor."""
     model = abstract_decoder(shards)
-    for parameter, parts in progress_bar(list(_parameters(model)), "Loading weights", progress):
+    for parameter, parts in progress_bar(
+        progress, list(_parameters(model)), desc="Loading weights"
+    ):
         parameter.set_value(_distribute([read(name) for name in parts], parameter, shards))
     return model
 
 
 def moved(model: Decoder, shards: Shards, progress: bool) -> Decoder:
     """`model` on `shards.mesh`. Weights that are already in place are shared and not copied."""
-    if model._shards.count != shards.count:
+    if model.shards.count != shards.count:
         return place(reader(model), shards, progress)
     new = abstract_decoder(shards)
     for (target, _), (source, _) in zip(_parameters(new), _parameters(model), strict=True):
@@ -87,17 +84,13 @@ def reader(model: Decoder) -> Read:
         whole = np.asarray(multihost_utils.process_allgather(copy, tiled=True))
         for axis, logical in enumerate(parameter.axes):
             if logical is not None:
-                index, first = np.unique(model._shards.sources(logical), return_index=True)
+                index, first = np.unique(model.shards.sources(logical), return_index=True)
                 whole = _take(whole, first[index != PADDING], axis)
         if len(parts) == 1:
             return whole
         return np.split(whole, np.cumsum(list(parts.values())))[list(parts).index(name)]
 
     return read
-
-
-def progress_bar[T](items: list[T], title: str, progress: bool) -> Iterator[T]:
-    return iter(tqdm(items, title, disable=not progress, delay=0.5, leave=False))
 
 
 def _parameters(model: Decoder) -> Iterator[tuple[nnx.Param, dict[str, int]]]:

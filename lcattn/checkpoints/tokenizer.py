@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,13 +12,23 @@ import jinja2
 import jinja2.sandbox
 import numpy as np
 import tokenizers
+from jax.typing import ArrayLike
 
 from lcattn.files import read_json, read_text
 
 type Conversation = Sequence[Mapping[str, Any]]
 
+# Byte-level vocabularies write a printable byte as itself, and the others in order from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + n): byte for n, byte in enumerate(_UNPRINTABLE)
+}
+
 
 class Tokenizer:
+    """What `LLM.tokenizer` returns."""
+
     FILES = (
         "tokenizer.json",
         "tokenizer_config.json",
@@ -45,16 +56,19 @@ class Tokenizer:
     def eos_ids(self) -> list[int]:
         return self._special_ids("eos_token")
 
-    def encode(self, text: str) -> np.ndarray:
-        """Adds the tokenizer's own special tokens, but never a second BOS."""
-        ids, bos = self._encode(text, add_special_tokens=True), self._special_ids("bos_token")
-        if bos and ids[:2].tolist() == bos * 2:
-            added = self._encode("", add_special_tokens=True)[:1].tolist()
-            return ids[1:] if added == bos else ids
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids that `generate` gives `text`, with the tokenizer's own BOS but never a second."""
+        if not isinstance(text, str):
+            raise ValueError(f"text={text!r:.80} must be a string")
+        ids = self._encode(text, add_special_tokens=add_special_tokens)
+        bos = self._special_ids("bos_token")
+        if add_special_tokens and bos and ids[:2] == bos * 2:
+            adds_bos = self._encode("", add_special_tokens=True)[:1] == bos
+            return ids[1:] if adds_bos else ids
         return ids
 
-    def encode_chat(self, messages: Conversation) -> np.ndarray:
-        """The conversation, ready for the assistant's turn. The template writes any BOS itself."""
+    def apply_chat_template(self, messages: Conversation) -> list[int]:
+        """The ids that `chat` gives a conversation, ready for the assistant's turn."""
         if self.chat_template is None:
             raise ValueError("this model has no chat template; use generate() with plain text")
         if not messages:
@@ -75,18 +89,34 @@ class Tokenizer:
             ) from None
         return self._encode(text, add_special_tokens=False)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=True)
+    def decode(self, ids: Sequence[int] | ArrayLike, skip_special_tokens: bool = False) -> str:
+        """The text of some ids. One that the tokenizer does not know has none."""
+        listed = ids if isinstance(ids, list) else np.atleast_1d(np.asarray(ids)).tolist()
+        try:
+            return self._tokenizer.decode(listed, skip_special_tokens=skip_special_tokens)
+        except (TypeError, OverflowError):
+            raise ValueError(f"ids={ids!r:.80} must be a list of token ids") from None
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> np.ndarray:
+    def token_bytes(self, token: int) -> bytes:
+        """Internal. What a token adds to a text, which may be part of a character."""
+        # A decoder may drop the space at the start of a text, so the token goes second.
+        lead = self._encode("a", add_special_tokens=False)
+        text = self.decode([*lead, token]).removeprefix(self.decode(lead))
+        piece = self._tokenizer.id_to_token(token)
+        if "\ufffd" not in text or "\ufffd" in piece:
+            return text.encode()
+        if byte := re.fullmatch(r"<0x(\w\w)>", piece):
+            return bytes.fromhex(byte[1])
+        return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(
                 f"the text is not valid Unicode at character {error.start:,}"
             ) from None
-        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-        return np.array(ids, np.int32)
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _special_ids(self, name: str) -> list[int]:
         token = self._tokenizer.token_to_id(self._special[name]) if name in self._special else None

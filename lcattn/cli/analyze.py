@@ -9,8 +9,8 @@ from typer import Option
 from lcattn.analysis import calibration, layers, recall, report
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
+from lcattn.engine.engine import Engine
 from lcattn.files import check_writable, read_text
-from lcattn.generation.runner import Runner
 
 _DEFAULT_CALIBRATION_LENGTH = 32768
 _MIN_CALIBRATION_LENGTH = 256
@@ -28,14 +28,14 @@ def analyze(
 ) -> None:
     """Measure what a pattern keeps and saves, in every layer and head."""
     report.plots()
-    runner = Runner(model.model, model.options(pattern=attention.pattern()))
-    pattern = recall.chosen(runner, None if attention.attention == "auto" else attention.attention)
-    heads = [_head(text, runner) for text in head or []]
-    prompt = runner.prompts.plain(read_text(prompt_file))
-    layers.check(runner, len(prompt))
+    engine = Engine(model.model, model.options(pattern=attention.pattern()))
+    pattern = recall.chosen(engine, None if attention.attention == "auto" else attention.attention)
+    heads = [_head(text, engine) for text in head or []]
+    prompt = engine.processor.prompts.plain(read_text(prompt_file))
+    layers.check(engine, len(prompt))
     check_writable(output / "analysis.json")
-    runner.load(cache=False)
-    analysis = recall.analyze(runner, prompt, pattern)
+    engine.load_weights()
+    analysis = recall.analyze(engine, prompt, pattern)
     print(analysis)
     analysis.save(output)
     for layer, number in heads:
@@ -57,10 +57,12 @@ def calibrate(
 ) -> None:
     """Find each head's cheapest vertical-slash budget, and test it on the text that follows."""
     target = real_number("--recall", target, at_most=1)
-    runner = Runner(model.model, model.options(pattern="dense"))
-    tokens = runner.prompts.plain(read_text(text_file))
+    engine = Engine(model.model, model.options(pattern="dense"))
+    tokens = engine.processor.prompts.plain(read_text(text_file))
     if length is None:
-        most = runner.max_model_len or min(runner.policy.max_length, _DEFAULT_CALIBRATION_LENGTH)
+        most = engine.config.max_model_len or min(
+            engine.config.policy.max_length, _DEFAULT_CALIBRATION_LENGTH
+        )
         length = max(min(len(tokens) // 2, most), _MIN_CALIBRATION_LENGTH)
     length = whole_number("--length", length, _MIN_CALIBRATION_LENGTH)
     if len(tokens) < 2 * length:
@@ -68,26 +70,26 @@ def calibrate(
             f"{text_file} has {len(tokens):,} tokens, but calibrating on {length:,} and testing on "
             f"as many takes {2 * length:,}; give a longer text"
         )
-    layers.check(runner, length)
+    layers.check(engine, length)
     if output.exists():
         raise ValueError(f"{output} already exists, and is never overwritten; name a new file")
     check_writable(output)
     # The second part starts as a prompt does, with any BOS token.
-    start = runner.prompts.tokenizer("calibration").encode("")[:1]
-    unseen = runner.prompts.plain([*start, *tokens[length : 2 * length - len(start)]])
+    start = engine.processor.prompts.tokenizer("calibration").encode("")[:1]
+    unseen = engine.processor.prompts.plain([*start, *tokens[length : 2 * length - len(start)]])
     print(f"Using the first {2 * length:,} of {len(tokens):,} tokens", file=sys.stderr)
-    runner.load(cache=False)
-    patterns = calibration.calibrate(runner, tokens[:length], target)
+    engine.load_weights()
+    patterns = calibration.calibrate(engine, tokens[:length], target)
     patterns.save(output)
-    analysis = recall.analyze(runner, unseen, patterns)
+    analysis = recall.analyze(engine, unseen, patterns)
     print(
         f"On {length:,} unseen tokens: mean recall {analysis.recall.mean():.3f}, lowest head "
         f"{analysis.recall.min():.3f}, density {analysis.density.mean():.3f}"
     )
 
 
-def _head(text: str, runner: Runner) -> tuple[int, int]:
-    config, (layer, _, head) = runner.policy.config, text.partition(",")
+def _head(text: str, engine: Engine) -> tuple[int, int]:
+    config, (layer, _, head) = engine.config.policy.config, text.partition(",")
     if not (layer.strip().isdecimal() and head.strip().isdecimal()):
         raise ValueError(f"--head {text} must be LAYER,HEAD, as in 3,0")
     return (

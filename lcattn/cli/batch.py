@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from lcattn import distributed
 from lcattn.batch.job import run_batch
 from lcattn.cli import options
-from lcattn.generation import hosts
 
 
 def batch(
@@ -28,7 +28,7 @@ def batch(
     chosen = model.options(pattern=attention.pattern(), deterministic=deterministic)
     processes.join()
     summary = run_batch(input, output, model.model, params, raw=raw, **vars(chosen))
-    if hosts.is_first():
+    if distributed.is_first():
         print(summary, flush=True)
         if summary.failed:
             print(f'Each failure has its cause under "error" in {output}', file=sys.stderr)

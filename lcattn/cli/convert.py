@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lcattn.attn.pattern_files import load_patterns
+from lcattn.attn.patterns import load_patterns
 from lcattn.checkpoints import orbax_folder
 from lcattn.checkpoints.checkpoint import Checkpoint, companions
 from lcattn.cli import options

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 from typer import Option
 
 from lcattn.analysis import evaluation, report
-from lcattn.attn.pattern_files import load_patterns
+from lcattn.attn.patterns import load_patterns
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
+from lcattn.engine.engine import Engine
+from lcattn.engine.policy import Policy
 from lcattn.files import check_writable, read_text
-from lcattn.generation.policy import Policy
-from lcattn.generation.runner import Runner
 
 _Output = Annotated[Path, Option(help="A folder for the JSON and the plot.")]
 
@@ -33,8 +33,8 @@ class Settings:
         list[Path] | None, Option(help="A per-head pattern file to compare; repeatable.")
     ] = None
 
-    def runners(self, model: options.Model) -> dict[str, Runner]:
-        """A runner for each setting. None refuses a length, since failing is a result here."""
+    def engines(self, model: options.Model) -> dict[str, Engine]:
+        """A engine for each setting. None refuses a length, since failing is a result here."""
         checkpoint, chosen = Checkpoint.open(model.model), dict[str, tuple[Any, str]]()
         for name in self.attention or ([] if self.patterns else ["auto"]):
             pattern, has_chunks, chunks = name.partition("dual-chunk:")
@@ -42,13 +42,13 @@ class Settings:
             chosen[name] = (pattern, chunks if has_chunks else model.dual_chunk)
         for path in self.patterns or []:
             chosen[str(path)] = (load_patterns(path), model.dual_chunk)
-        config, runners = checkpoint.config.with_dtype(model.dtype), {}
+        config, engines = checkpoint.config.with_dtype(model.dtype), {}
         for name, choice in chosen.items():
             policy = dataclasses.replace(
                 Policy.choose(config, *choice, checkpoint), any_length=True
             )
-            runners[name] = Runner(checkpoint, model.options(), policy)
-        return runners
+            engines[name] = Engine(checkpoint, model.options(), policy)
+        return engines
 
 
 def perplexity(
@@ -63,9 +63,9 @@ def perplexity(
     model: options.Model,
 ) -> None:
     """Measure perplexity by position."""
-    runners = _start(settings, model, output / "perplexity.json")
-    first = next(iter(runners.values()))
-    tokens = first.prompts.plain(read_text(text_file))
+    engines = _start(settings, model, output / "perplexity.json")
+    first = next(iter(engines.values()))
+    tokens = first.processor.prompts.plain(read_text(text_file))
     length = max(len(tokens), 2) if length is None else whole_number("--length", length, 2)
     if len(tokens) < length:
         raise ValueError(
@@ -73,10 +73,15 @@ def perplexity(
         )
     band = max(length // 16, 2) if band is None else whole_number("--band", band, 1)
     print(f"Scoring {length:,} of {len(tokens):,} tokens", file=sys.stderr)
-    results = evaluation.perplexity(runners, tokens[:length], band)
+    results = evaluation.perplexity(engines, tokens[:length], band)
     rows = [[x["name"], f"{x['perplexity']:.3f}"] for x in results["settings"]]
     print(report.as_text([["setting", "perplexity"], *rows]))
-    _save("perplexity", results | {"trained_length": first.policy.trained_length}, model, output)
+    _save(
+        "perplexity",
+        results | {"trained_length": first.config.policy.trained_length},
+        model,
+        output,
+    )
 
 
 def needle(
@@ -99,12 +104,12 @@ def needle(
         for x in _numbers("--depths", depths, float)
     ]
     trials = whole_number("--trials", trials, 1)
-    runners = _start(settings, model, output / "needle.json")
-    for runner in runners.values():
-        runner.sizer.check_fits(max(sizes))
+    engines = _start(settings, model, output / "needle.json")
+    for engine in engines.values():
+        engine.planner.check_fits(max(sizes))
     text = None if text_file is None else read_text(text_file)
-    haystack = evaluation.Haystack(runner.prompts, text, max(sizes), seed)
-    results = evaluation.needle(runners, haystack, sizes, places, trials)
+    haystack = evaluation.Haystack(engine.processor.prompts, text, max(sizes), seed)
+    results = evaluation.needle(engines, haystack, sizes, places, trials)
     rows = [
         [x["name"], *(f"{sum(row)}/{len(row) * trials}" for row in x["found"])]
         for x in results["settings"]
@@ -113,10 +118,10 @@ def needle(
     _save("needle", results | {"seed": seed}, model, output)
 
 
-def _start(settings: Settings, model: options.Model, path: Path) -> dict[str, Runner]:
+def _start(settings: Settings, model: options.Model, path: Path) -> dict[str, Engine]:
     report.plots()
     check_writable(path)
-    return settings.runners(model)
+    return settings.engines(model)
 
 
 def _numbers[T](flag: str, text: str, kind: Callable[[str], T]) -> list[T]:

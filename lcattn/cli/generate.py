@@ -1,5 +1,6 @@
 """`lcattn generate`."""
 
+import json
 import sys
 import time
 import zlib
@@ -9,11 +10,13 @@ from typing import Annotated
 import jax
 from typer import Option
 
+from lcattn import distributed
+from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.cli import options
+from lcattn.engine.calls import Stream
+from lcattn.engine.engine import Engine
+from lcattn.engine.params import Result
 from lcattn.files import read_text
-from lcattn.generation import hosts
-from lcattn.generation.runner import Runner
-from lcattn.generation.stream import Stream
 
 
 def generate(
@@ -34,25 +37,48 @@ def generate(
         raise ValueError("give exactly one of --prompt TEXT and --prompt-file FILE")
     params, pattern = sampling.params(), attention.pattern()
     processes.join()
-    text = hosts.on_first(lambda: prompt if prompt_file is None else read_text(prompt_file))
-    runner = Runner(model.model, model.options(pattern=pattern, deterministic=deterministic))
-    request = runner.request(runner.prompts.question(text, raw), params)
+    text = distributed.on_first(lambda: prompt if prompt_file is None else read_text(prompt_file))
+    engine = Engine(model.model, model.options(pattern=pattern, deterministic=deterministic))
+    processor = engine.processor
+    ids, tokenizer = processor.prompts.question(text, raw), processor.prompts.tokenizer("generate")
+    samples = processor.to_generate(ids, params)
     if jax.process_count() > 1:  # Describing the model reads from all of its files.
-        job = [runner.describe(), repr(params), zlib.crc32(request.prompt.data)]
-        hosts.check_same("options", job)
-    runner.load(request.max_length)
-
-    started, answer = time.perf_counter(), Stream(runner, request)
-    for piece in answer:
-        if hosts.is_first():
-            print(piece, end="", flush=True)
-    if hosts.is_first():
-        result = answer.result
-        ending = " (cut at --max-tokens)" if result.finish_reason == "length" else ""
-        print(flush=True)
-        print(
-            f"{result.prompt_tokens:,} tokens in, {len(result.token_ids):,} out{ending}, "
-            f"{time.perf_counter() - started:.1f} s; {result.pattern} at density "
-            f"{result.density:.2f} on {result.backend}",
-            file=sys.stderr,
+        distributed.check_same(
+            "options", [processor.describe(), repr(params), zlib.crc32(ids.data)]
         )
+    engine.load(samples[0].max_length)
+
+    started, answer = time.perf_counter(), Stream(engine, samples)
+    for piece in answer:
+        if distributed.is_first():
+            print(piece, end="", flush=True)
+    if distributed.is_first():
+        _print_the_rest(answer.result, tokenizer, time.perf_counter() - started)
+
+
+def _print_the_rest(result: Result, tokenizer: Tokenizer, seconds: float) -> None:
+    for number, sample in enumerate(result.samples, 1):
+        print("" if number == 1 else f"\n--- Sample {number} ---\n{sample.text}", flush=True)
+        if sample.logprobs is not None:
+            _print_logprobs(sample, tokenizer)
+    generated = sum(len(sample.token_ids) for sample in result.samples)
+    was_cut = any(sample.finish_reason == "length" for sample in result.samples)
+    print(
+        f"{result.prompt_tokens:,} tokens in, {generated:,} out"
+        f"{' (cut at --max-tokens)' if was_cut else ''}, {seconds:.1f} s; "
+        f"{result.pattern} at density {result.density:.2f} on {result.backend}",
+        file=sys.stderr,
+    )
+
+
+def _print_logprobs(sample: Result, tokenizer: Tokenizer) -> None:
+    """A line for each token: itself, and then the likeliest ones, with tabs between."""
+
+    def cell(token: int, logprob: float) -> str:
+        text = tokenizer.token_bytes(token).decode(errors="replace")
+        return f"{json.dumps(text, ensure_ascii=False)} {logprob:.3f}"
+
+    assert sample.logprobs is not None and sample.top_logprobs is not None
+    print()
+    for token, own, top in zip(sample.token_ids, sample.logprobs, sample.top_logprobs, strict=True):
+        print(cell(token, own), *(cell(*other) for other in top.items()), sep="\t", flush=True)

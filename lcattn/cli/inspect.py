@@ -6,13 +6,16 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from lcattn import distributed
 from lcattn.attn import backends
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
-from lcattn.generation import hosts, memory
-from lcattn.generation.memory import Setup, gib
-from lcattn.generation.policy import MAX_LENGTH, Policy
+from lcattn.engine import memory
+from lcattn.engine.config import EngineConfig
+from lcattn.engine.memory import gib
+from lcattn.engine.policy import MAX_LENGTH, Policy
+from lcattn.models.decoder import cache_bytes_per_token
 from lcattn.models.sharding import Shards, valid_counts
 
 _CARDS_GIB = {"H100": 79.1, "H200": 139.8}  # What CUDA reports, less its own context.
@@ -40,18 +43,22 @@ def inspect(
     if prefill_step is not None:
         whole_number("--prefill-step", prefill_step, 1)
 
-    device = backends.default_device()
-    name, on_gpu, budget = device.device_kind, device.platform == "gpu", hosts.free_bytes([device])
+    device = distributed.default_device()
+    name, on_gpu, budget = (
+        device.device_kind,
+        device.platform == "gpu",
+        distributed.free_bytes([device]),
+    )
     if memory_gib is not None:
         name, on_gpu = f"a GPU of {memory_gib:g} GiB", True
         budget = _share_of(real_number("--memory-gib", memory_gib))
-    setup = Setup(policy=policy, shards=shards, on_gpu=on_gpu)
-    fitting = setup.fit(length, prefill_step, budget)
-    layout = fitting or list(setup.layouts(length, prefill_step))[-1]
-    longest = {name: setup.longest_fit(prefill_step, budget)}
-    on_cards = dataclasses.replace(setup, on_gpu=True)
+    engine = EngineConfig(policy=policy, shards=shards, on_gpu=on_gpu, prefill_step=prefill_step)
+    fitting = memory.fit(engine, length, budget)
+    plan = fitting or list(memory.plans(engine, length))[-1]
+    longest = {name: memory.longest_fit(engine, budget)}
+    on_cards = dataclasses.replace(engine, on_gpu=True)
     for card, size in _CARDS_GIB.items():
-        longest[card] = on_cards.longest_fit(prefill_step, _share_of(size))
+        longest[card] = memory.longest_fit(on_cards, _share_of(size))
     even = [n for n in valid_counts(config) if (Shards(config, n).q_heads >= 0).all()]
     report = {
         "model": model.model,
@@ -69,12 +76,12 @@ def inspect(
         "tensor_parallel": shards.count,
         "valid_tensor_parallel": list(valid_counts(config)),
         "unpadded_tensor_parallel": even,
-        "weight_bytes": setup.weight_bytes,
-        "cache_bytes_per_token": memory.cache_bytes_per_token(shards.local),
+        "weight_bytes": plan.weight_bytes,
+        "cache_bytes_per_token": cache_bytes_per_token(shards),
         "max_model_len": length,
-        "prefill_step": layout.prefill_step,
-        "cache_bytes": layout.cache_bytes,
-        "peak_bytes": layout.peak_bytes,
+        "prefill_step": plan.prefill_step,
+        "cache_bytes": plan.cache_bytes,
+        "peak_bytes": plan.peak_bytes,
         "device": name,
         "available_bytes": memory.usable(budget),
         "fits": fitting is not None,

@@ -11,7 +11,8 @@ import typer
 
 from lcattn.cli import analyze, batch, convert, evaluate, generate, inspect
 from lcattn.cli.options import with_groups
-from lcattn.generation.memory import FULL_MEMORY_FRACTION, MEMORY_FRACTION_VARIABLES
+from lcattn.engine import program_cache
+from lcattn.engine.memory import FULL_MEMORY_FRACTION, MEMORY_FRACTION_VARIABLES
 
 app = typer.Typer(
     help="Long-context attention for JAX on GPUs.",
@@ -68,3 +69,6 @@ def _configure_process() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(root / "lcattn" / "jax"))
+    folder = jax.config.jax_compilation_cache_dir
+    if folder and "://" not in folder and jax.config.jax_enable_compilation_cache:
+        program_cache.use_folder(Path(folder) / "programs")

@@ -12,11 +12,11 @@ from typing import Annotated, Any
 import jax
 from typer import Option
 
-from lcattn.attn.pattern_files import PatternSet, load_patterns
+from lcattn import distributed
+from lcattn.attn.patterns import PatternSet, load_patterns
 from lcattn.checkpoints.checkpoint import DEFAULT_MODEL
-from lcattn.generation import hosts
-from lcattn.generation.params import SamplingParams
-from lcattn.generation.runner import Options
+from lcattn.engine.config import EngineArgs
+from lcattn.engine.params import SamplingParams
 
 PATTERNS_HELP = (
     "auto, dense, adaptive, vertical-slash, block-sparse, a-shape or sliding-window, with any "
@@ -49,8 +49,8 @@ class Model(Source):
     tensor_parallel: Annotated[int, Option(help="The devices to split the model over.")] = 1
     backend: Annotated[str, Option(help="auto, pallas or xla.")] = "auto"
 
-    def options(self, **others: Any) -> Options:
-        return Options(**{k: v for k, v in vars(self).items() if k != "model"} | others)
+    def options(self, **others: Any) -> EngineArgs:
+        return EngineArgs(**{k: v for k, v in vars(self).items() if k != "model"} | others)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,9 +81,41 @@ class Sampling:
     stop: Annotated[list[str] | None, Option(help="A string that ends the answer; repeatable.")] = (
         None
     )
+    n: Annotated[int, Option(help="The number of answers to a prompt, on one prefill.")] = 1
+    logprobs: Annotated[
+        int | None, Option(help="Give each token's log-probability, and this many of the top ones.")
+    ] = None
+    min_p: Annotated[
+        float | None, Option(help="Drop tokens less likely than this share of the likeliest.")
+    ] = None
+    presence_penalty: Annotated[
+        float | None, Option(help="Lowers the logit of each token that the answer has.")
+    ] = None
+    frequency_penalty: Annotated[
+        float | None, Option(help="Lowers it once for each time that the answer has it.")
+    ] = None
+    logit_bias: Annotated[
+        list[str] | None, Option(help="ID=AMOUNT to add to a token's logit; repeatable.")
+    ] = None
+    stop_token_ids: Annotated[
+        list[int] | None, Option(help="A token id that ends the answer; repeatable.")
+    ] = None
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Go on past the model's end-of-text tokens.")
+    ] = False
 
     def params(self) -> SamplingParams:
-        return SamplingParams(**vars(self))
+        bias = None if self.logit_bias is None else dict(map(_bias_entry, self.logit_bias))
+        fields: dict[str, Any] = vars(self) | {"logit_bias": bias}
+        return SamplingParams(**fields)
+
+
+def _bias_entry(text: str) -> tuple[int, float]:
+    token, _, amount = text.partition("=")
+    try:
+        return int(token), float(amount)
+    except ValueError:
+        raise ValueError(f"--logit-bias {text} must be ID=AMOUNT, as in 42=-100") from None
 
 
 Deterministic = Annotated[
@@ -100,7 +132,7 @@ class Hosts:
     process_id: Annotated[int | None, Option(help="With a HOST:PORT, this one's, from 0.")] = None
 
     def join(self) -> None:
-        hosts.join(self.coordinator, self.num_processes, self.process_id)
+        distributed.join(self.coordinator, self.num_processes, self.process_id)
         if jax.process_count() > 1 and jax.default_backend() == "cpu":
             # Gloo reports its connections on standard output, so Python's moves to a copy of it.
             sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)

@@ -16,10 +16,20 @@ from lcattn.shapes import pad_axis, round_up
 
 # Measured on an H100. Two stages of 192 keys fill shared memory, and a compute warpgroup needs all
 # the registers that it can get to hold one tile's scores beside the last one's weights.
-PREFILL_TILE = (128, 192)
+MAX_ROWS = 2 * ROWS
+_LONG_TILE = (MAX_ROWS, 192)
 DECODE_TILE = (1, 128)
 _STAGES = 2
-_COMPUTE_REGISTERS, _LOADER_REGISTERS = 240, 24
+
+
+# A short sequence, or a tile of a packed batch, wastes less of a narrower tile at its diagonal.
+_SHORT_TILE = (MAX_ROWS, 128)
+_MAX_SHORT_LEN = 4096
+_ENOUGH_BLOCKS = 384  # about three for each multiprocessor
+
+
+def prefill_tile(q_len: int) -> tuple[int, int]:
+    return _SHORT_TILE if q_len <= _MAX_SHORT_LEN else _LONG_TILE
 
 
 def prefill(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[jax.Array, jax.Array]:
@@ -30,7 +40,7 @@ def prefill(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[ja
 
 
 def decode(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[jax.Array, jax.Array]:
-    """Attends one query per sequence, q [R, B, 1, H, D], with the keys split over N blocks.
+    """Attends one query per sequence, q [R, B, 1, H, D], with split-KV over N blocks.
 
     The plan's query tiles are the splits. The query heads of a KV head become the rows of one
     tile, so its keys are read once. Returns out [B, 1, H, D] and lse [B, 1, H].
@@ -39,8 +49,22 @@ def decode(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[jax
     group_size = num_q_heads // kv.k.shape[1]
     rows = q.reshape(num_rotations, batch, -1, group_size, head_dim).swapaxes(2, 3)
     outs, lses = _launch(rows, kv, plan, scale, split_keys=True)
-    out, lse = merge_splits(outs, lses, group_size, q.dtype)
+    if len(outs) == 1:  # A large batch fills the card with no splits, and has nothing to merge.
+        out, lse = outs[0, :, :group_size].swapaxes(1, 2).astype(q.dtype), lses[0, ..., :group_size]
+    else:
+        out, lse = merge_splits(outs, lses, group_size, q.dtype)
     return out.reshape(q.shape[1:]), lse.reshape(q.shape[1:-1])
+
+
+def _heads_per_block(kv: PagedKV, plan: TilePlan, num_heads: int) -> int:
+    """A short walk is mostly start-up, which a block hides by serving several heads in turn."""
+    batch, plans_per_tile, num_tiles = plan.segments.shape[:3]
+    is_short = max(kv.capacity, num_tiles * plan.block_q) <= _MAX_SHORT_LEN
+    heads_alike = plans_per_tile == 1 and plan.starts is None and plan.columns is None
+    if not (is_short and heads_alike and (plan.block_q, plan.block_kv) == _SHORT_TILE):
+        return 1
+    group_size, most = num_heads // kv.k.shape[1], batch * num_heads * num_tiles // _ENOUGH_BLOCKS
+    return max((n for n in range(1, min(most, group_size) + 1) if group_size % n == 0), default=1)
 
 
 def _launch(
@@ -55,12 +79,20 @@ def _launch(
     num_states = num_tiles if split_keys else 1
     out_dtype = jnp.dtype(jnp.float32) if split_keys else q.dtype
     heads_per_kv_head = num_heads // kv.k.shape[1]
+    heads_per_block = 1 if split_keys else _heads_per_block(kv, plan, num_heads)
+    # Blocks that run together then read the same keys, which stay in L2.
+    grid = {"row": batch, "head": num_heads // heads_per_block, "tile": num_tiles}
+    if heads_per_block > 1:  # These blocks are few and long, so the longest of all go first.
+        grid = {"tile": num_tiles} | grid
+    # A loop over heads has a narrower tile, so the loader can have the registers that it needs.
+    compute_registers, loader_registers = (240, 24) if heads_per_block == 1 else (232, 40)
     inputs, structure = jax.tree.flatten((q, kv, plan))
 
     def tile_walk(*refs: Ref) -> None:
         *input_refs, out_ref, lse_ref, smem = refs
         q_ref, kv_refs, plan_refs = jax.tree.unflatten(structure, input_refs)
-        row, head, group = (lax.axis_index(name) for name in ("row", "head", "group"))
+        row, group = lax.axis_index("row"), lax.axis_index("group")
+        head = lax.axis_index("head") * heads_per_block
         # Under a causal mask the last query tiles have the most work, so they start first.
         q_tile = num_tiles - 1 - lax.axis_index("tile")
         state = q_tile if split_keys else 0
@@ -77,27 +109,32 @@ def _launch(
             kv_head=lax.div(head, jnp.int32(heads_per_kv_head)),
             q_tile=q_tile,
             q_start=q_start,
+            num_heads=heads_per_block,
         )
 
-        @pl.when(group == num_groups)
-        def _() -> None:
-            if num_groups > 1:
-                plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
-            load_tiles(walk)
-
-        @pl.when(group < num_groups)
-        def _() -> None:
-            if num_groups > 1:
-                plgpu.set_max_registers(_COMPUTE_REGISTERS, action="increase")
-            num_rows = jnp.int32(q_len) if split_keys else plan_refs.q_lens[row] - q_start
-            out, lse = attend(walk, group, scale, num_rows)
+        def store(head: jax.Array, out: jax.Array, lse: jax.Array) -> None:
             out_smem = (smem.q.tiles if smem.out is None else smem.out).at[group]
+            if heads_per_block > 1:  # The last head's result must have left these buffers.
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             out_smem[...] = out.astype(out_dtype)
             smem.lse[group] = lse
             plgpu.commit_smem()
             rows = pl.ds(pl.multiple_of(q_start + group * ROWS, ROWS), ROWS)
             plgpu.copy_smem_to_gmem(out_smem, out_ref.at[state, row, rows, head])
             plgpu.copy_smem_to_gmem(smem.lse.at[group], lse_ref.at[state, row, head, rows])
+
+        @pl.when(group == num_groups)
+        def _() -> None:
+            if num_groups > 1:
+                plgpu.set_max_registers(loader_registers, action="decrease")
+            load_tiles(walk)
+
+        @pl.when(group < num_groups)
+        def _() -> None:
+            if num_groups > 1:
+                plgpu.set_max_registers(compute_registers, action="increase")
+            num_rows = jnp.int32(q_len) if split_keys else plan_refs.q_lens[row] - q_start
+            attend(walk, group, scale, num_rows, store)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     key_ring = Ring(
@@ -105,6 +142,7 @@ def _launch(
         plgpu.Barrier(num_barriers=_STAGES),
         plgpu.Barrier(num_arrivals=num_groups, num_barriers=_STAGES),
     )
+    has_out_buffer = split_keys or heads_per_block > 1
     per_group = plgpu.Barrier(num_arrivals=num_groups)
     scratch = Scratch(
         q=Ring(tile_buffer((num_groups, ROWS, head_dim), q.dtype), per_group, per_group),
@@ -112,7 +150,7 @@ def _launch(
         v=key_ring,
         pieces=plgpu.Barrier(num_arrivals=2 * plan.block_kv // KEY_ALIGNMENT),
         turn=plgpu.Barrier(num_barriers=num_groups),
-        out=tile_buffer((num_groups, ROWS, head_dim), out_dtype) if split_keys else None,
+        out=tile_buffer((num_groups, ROWS, head_dim), out_dtype) if has_out_buffer else None,
         lse=plgpu.SMEM((num_groups, ROWS), jnp.float32),
     )
     # A copy of plain consecutive bytes is not clipped to its array, so lse holds whole tiles.
@@ -124,9 +162,8 @@ def _launch(
             jax.ShapeDtypeStruct((num_states, batch, num_heads, lse_len), jnp.float32),
         ),
         scratch_types=(scratch,),
-        # Blocks that run together then read the same keys, which stay in L2.
-        grid=(batch, num_heads, num_tiles),
-        grid_names=("row", "head", "tile"),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
         num_threads=num_groups + 1,
         thread_name="group",
         # The rings' own barriers order every access to shared memory.

@@ -17,10 +17,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.hopper import primitives
 from lcattn.pallas_kernels.hopper.primitives import ROWS, along_rows, filled, iota
-from lcattn.pallas_kernels.hopper.walk import Walk
+from lcattn.pallas_kernels.hopper.walk import NO_ROTATION, Walk
 from lcattn.pallas_kernels.plan import NO_SCORE, WORD_BITS, Segment
 
 type _Mask = Callable[[jax.Array], jax.Array]
+type _Store = Callable[[jax.Array, jax.Array, jax.Array], None]
+"""Called with the head, float32 out [ROWS, D] and lse [ROWS]."""
 
 
 class _Softmax(NamedTuple):
@@ -31,10 +33,8 @@ class _Softmax(NamedTuple):
     last_stage: jax.Array  # where the last tile's values are
 
 
-def attend(
-    walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Returns float32 out [ROWS, D] and lse [ROWS]. Rows from `num_rows` on come out empty."""
+def attend(walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array, store: _Store) -> None:
+    """Gives `store` the result of each head. Rows from `num_rows` on come out empty."""
     smem, block_kv = walk.smem, walk.plan.block_kv
     num_groups, _, head_dim = smem.q.tiles.shape
     first_row = group * ROWS
@@ -74,8 +74,11 @@ def attend(
         acc *= along_rows(decay, acc)
         return _Softmax(row_max, row_sum, acc, weights.astype(smem.v.tiles.dtype), stage)
 
-    def await_queries(_: jax.Array) -> None:
-        plgpu.barrier_arrive(smem.q.free)
+    def release_queries(rotation: jax.Array) -> None:
+        pl.when(rotation != NO_ROTATION)(lambda: plgpu.barrier_arrive(smem.q.free))
+
+    def await_queries(rotation: jax.Array, _: jax.Array) -> None:
+        release_queries(rotation)
         plgpu.barrier_wait(smem.q.full)
 
     def keys(segment: Segment, start: jax.Array, stage: jax.Array, state: _Softmax) -> _Softmax:
@@ -84,31 +87,44 @@ def attend(
     def columns(segment: Segment, start: jax.Array, stage: jax.Array, state: _Softmax) -> _Softmax:
         return fold_in(state, stage, _column_mask(walk, segment, start))
 
-    # The walk starts as if after a tile of zero weights, whose values the loader has zeroed.
-    state = _Softmax(
-        row_max=filled((ROWS,), NO_SCORE),
-        row_sum=filled((ROWS,), 0),
-        acc=filled((ROWS, head_dim), 0),
-        last_weights=filled((ROWS, block_kv), 0, smem.v.tiles.dtype),
-        last_stage=jnp.int32(walk.stages - 1),
-    )
+    def stage_before(stage: jax.Array) -> jax.Array:
+        return jnp.where(stage == 0, walk.stages - 1, stage - 1)
+
+    def attend_head(head: jax.Array, stage: jax.Array) -> jax.Array:
+        # A walk starts as if after a tile of zero weights. Its values are the last head's last
+        # tile, which this head also reads, or at first the zeros that the loader has written.
+        state = _Softmax(
+            row_max=filled((ROWS,), NO_SCORE),
+            row_sum=filled((ROWS,), 0),
+            acc=filled((ROWS, head_dim), 0),
+            last_weights=filled((ROWS, block_kv), 0, smem.v.tiles.dtype),
+            last_stage=stage_before(stage),
+        )
+        rotation, stage, state = walk.run(
+            stage, state, rotate=await_queries, keys=keys, columns=columns
+        )
+        release_queries(rotation)  # The next head's queries and keys load while this one ends.
+        values = smem.v.tiles.at[state.last_stage]
+        acc = primitives.matmul_add(state.acc, state.last_weights, values)
+
+        row_sum = jnp.where(iota((ROWS,), 0) + first_row < num_rows, state.row_sum, 0.0)
+        out = acc * along_rows(1 / row_sum, acc)
+        out = jnp.where(along_rows(row_sum, out) == 0, 0.0, out)
+        lse = jnp.where(row_sum == 0, -jnp.inf, state.row_max * math.log(2) + jnp.log(row_sum))
+        store(head, out, lse)
+        return stage
+
+    plgpu.barrier_arrive(smem.q.free)
     for stage in range(walk.stages):
         plgpu.barrier_arrive(smem.k.free.at[stage])
     for stage in range(walk.stages - 1):
         plgpu.barrier_arrive(smem.v.free.at[stage])
     plgpu.barrier_wait(smem.v.full.at[walk.stages - 1])
-
     pl.when(group == 1)(pass_turn)
-    state = walk.run(state, rotate=await_queries, keys=keys, columns=columns)
-    pl.when(group == 0)(take_turn)  # Every barrier phase must be awaited before the block ends.
-    values = smem.v.tiles.at[state.last_stage]
-    acc = primitives.matmul_add(state.acc, state.last_weights, values)
-    plgpu.barrier_arrive(smem.v.free.at[state.last_stage])
 
-    row_sum = jnp.where(iota((ROWS,), 0) + first_row < num_rows, state.row_sum, 0.0)
-    out = acc * along_rows(1 / row_sum, acc)
-    out = jnp.where(along_rows(row_sum, out) == 0, 0.0, out)
-    return out, jnp.where(row_sum == 0, -jnp.inf, state.row_max * math.log(2) + jnp.log(row_sum))
+    next_stage = walk.each_head(attend_head)
+    plgpu.barrier_arrive(smem.v.free.at[stage_before(next_stage)])
+    pl.when(group == 0)(take_turn)  # Every barrier phase must be awaited before the block ends.
 
 
 def _key_mask(segment: Segment, start: jax.Array, first_row: jax.Array, block_kv: int) -> _Mask:

@@ -1,5 +1,7 @@
 """The loader warpgroup: copies queries and key tiles from global to shared memory."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -23,11 +25,11 @@ def load_tiles(walk: Walk) -> None:
         page = kv.page_table[walk.row, lax.div(key, page_size)]
         return page * page_size + lax.rem(key, page_size)
 
-    def load_queries(rotation: jax.Array) -> None:
+    def load_queries(head: jax.Array, _: jax.Array, rotation: jax.Array) -> None:
         plgpu.barrier_wait(smem.q.free)
         for group in range(smem.q.tiles.shape[0]):
             rows = _aligned(walk.q_start + group * ROWS, ROWS)
-            source = walk.q.at[rotation, walk.row, rows, walk.head]
+            source = walk.q.at[rotation, walk.row, rows, head]
             plgpu.copy_gmem_to_smem(source, smem.q.tiles.at[group], smem.q.full)
 
     def load_whole(k: Ref, v: Ref, stage: jax.Array) -> None:
@@ -79,8 +81,13 @@ def load_tiles(walk: Walk) -> None:
     plgpu.commit_smem()
     plgpu.barrier_arrive(smem.v.full.at[walk.stages - 1])
 
-    walk.run(None, rotate=load_queries, keys=load_keys, columns=load_columns)
+    def load_head(head: jax.Array, stage: jax.Array) -> jax.Array:
+        rotate = functools.partial(load_queries, head)
+        return walk.run(stage, None, rotate=rotate, keys=load_keys, columns=load_columns)[1]
+
+    walk.each_head(load_head)
     # Every barrier phase must be awaited before the block ends.
+    plgpu.barrier_wait(smem.q.free)
     for stage in range(walk.stages):
         plgpu.barrier_wait(smem.k.free.at[stage])
         plgpu.barrier_wait(smem.v.free.at[stage])

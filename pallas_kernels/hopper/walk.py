@@ -1,7 +1,8 @@
 """The walk over a tile plan, as seen from one thread block.
 
-A block serves one query tile of one head. Its loader warpgroup and its compute warpgroups all run
-`Walk.run`, so they meet the same tiles in the same order, and differ only in what they do there.
+A block serves one query tile, of one head or of several in turn. Its loader warpgroup and its
+compute warpgroups all run `Walk.run`, so they meet the same tiles in the same order, and differ
+only in what they do there.
 """
 
 import dataclasses
@@ -37,6 +38,11 @@ class Scratch(NamedTuple):
     lse: Ref
 
 
+NO_ROTATION = -1
+
+type Rotate = Callable[[jax.Array, jax.Array], None]
+"""Called with the rotation of q that is in shared memory, and the one that is needed."""
+
 type Visit[C] = Callable[[Segment, jax.Array, jax.Array, C], C]
 """Called with the segment, the tile's first key or column, its stage, and the carry."""
 
@@ -54,15 +60,25 @@ class Walk:
     kv_head: jax.Array
     q_tile: jax.Array
     q_start: jax.Array
+    num_heads: int  # from `head` on; they have one KV head and one plan
 
     @property
     def stages(self) -> int:
         return self.smem.k.tiles.shape[0]
 
+    def each_head(self, walk_head: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+        """Calls `walk_head(head, stage)`, which returns the stage that the rings have reached."""
+        if self.num_heads == 1:
+            return walk_head(self.head, jnp.int32(0))
+        return lax.fori_loop(self.head, self.head + self.num_heads, walk_head, jnp.int32(0))
+
     def run[C](
-        self, carry: C, *, rotate: Callable[[jax.Array], None], keys: Visit[C], columns: Visit[C]
-    ) -> C:
-        """Visits every tile, calling `rotate` first wherever another rotation of q is needed."""
+        self, stage: jax.Array, carry: C, *, rotate: Rotate, keys: Visit[C], columns: Visit[C]
+    ) -> tuple[jax.Array, jax.Array, C]:
+        """Visits every tile, calling `rotate` first wherever another rotation of q is needed.
+
+        Returns the last rotation, the next stage and the carry.
+        """
         plan = self.plan
         here = (self.row, self.head, self.q_tile)
 
@@ -71,7 +87,7 @@ class Walk:
             at = shared_index(plan.segments, *here, n)
             segment = Segment.read(lambda field: plan.segments[*at, field])
             wanted = jnp.where(segment.is_empty(), rotation, segment.rotation)
-            pl.when(wanted != rotation)(lambda: rotate(wanted))
+            pl.when(wanted != rotation)(lambda: rotate(rotation, wanted))
 
             def key_start(tile: jax.Array) -> jax.Array:
                 if plan.starts is None:
@@ -92,7 +108,7 @@ class Walk:
                 state = loop(columns, lambda tile: tile * plan.block_kv, tiles, state)
             return wanted, *state
 
-        state = (jnp.int32(-1), jnp.int32(0), carry)
+        state = (jnp.int32(NO_ROTATION), stage, carry)
         if plan.segments.shape[3] == 1:
-            return visit_segment(jnp.int32(0), state)[2]
-        return lax.fori_loop(0, plan.segments.shape[3], visit_segment, state)[2]
+            return visit_segment(jnp.int32(0), state)
+        return lax.fori_loop(0, plan.segments.shape[3], visit_segment, state)

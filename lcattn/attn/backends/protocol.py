@@ -1,0 +1,67 @@
+"""What a back end declares, and the walks that it implements."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import jax
+from jax.typing import DTypeLike
+
+from lcattn.pallas_kernels.plan import Differentiated, PagedKV, Probes, State, TilePlan
+
+type Tile = tuple[int, int]
+"""`(block_q, block_kv)`."""
+
+
+class Backend(Protocol):
+    """A hashable object, since it is a static argument of compiled programs."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def max_decode_heads(self) -> int:
+        """The query heads of one KV head that `decode` takes for one sequence."""
+
+    @property
+    def max_cascade_heads(self) -> int:
+        """Likewise for all the sequences that read a shared prefix together."""
+
+    def obstacle(self, device: jax.Device | None, dtype: DTypeLike, head_dim: int) -> str | None:
+        """Why it cannot serve, if it cannot. With no `device`, the program may run elsewhere."""
+
+    def prefill_tile(self, q_len: int, kv_capacity: int) -> Tile:
+        """The fastest tile for these lengths. It never changes which keys are attended."""
+
+    def decode_tile(self, kv_capacity: int) -> Tile: ...
+
+    def parallel_walks(self, device: jax.Device) -> int:
+        """The walks that `device` runs side by side; 0 if splitting one gains nothing."""
+
+    def is_batch_invariant(self, device: jax.Device) -> bool:
+        """Whether a sequence's bits stay the same in a batch of another size."""
+
+    def prefill(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+        """Attends q [R, B, T, H, D]. Returns out [B, T, H, D] in q's type, and lse [B, T, H]."""
+
+    def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+        """Split-KV attention for q [R, B, 1, H, D]. The plan's query tiles are the splits."""
+
+    def backward(
+        self,
+        inputs: Differentiated,
+        kv: PagedKV,
+        plan: TilePlan,
+        scale: float,
+        state: State,
+        cotangents: State,
+    ) -> Differentiated:
+        """The gradients of a walk that returned `state`."""
+
+    def merge(self, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
+        """Merges states, each out [..., D] and float32 lse [...], into one of their type."""
+
+    def block_lse(self, probes: Probes, kv: PagedKV) -> jax.Array:
+        """The log-sum-exp of each probe over each block of keys: [B, H, key blocks, n]."""
+
+    def line_sums(self, probes: Probes, kv: PagedKV, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The weights of 64 consecutive probes, summed by column and by diagonal: [B, H, keys]."""

@@ -1,0 +1,49 @@
+"""The XLA back end, which runs on any device."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from lcattn.attn.backends.protocol import Tile
+from lcattn.attn.backends.xla import backward, forward, probes
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, State
+from lcattn.shapes import round_up
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaBackend:
+    name = "xla"
+    max_decode_heads = 64
+    max_cascade_heads = 128
+
+    prefill = staticmethod(forward.prefill)
+    decode = staticmethod(forward.decode)
+    backward = staticmethod(backward.backward)
+    block_lse = staticmethod(probes.block_lse)
+    line_sums = staticmethod(probes.line_sums)
+
+    def obstacle(self, device: jax.Device | None, dtype: DTypeLike, head_dim: int) -> str | None:
+        return None
+
+    def prefill_tile(self, q_len: int, kv_capacity: int) -> Tile:
+        return min(q_len, 128), min(round_up(kv_capacity, KEY_ALIGNMENT), 256)
+
+    def decode_tile(self, kv_capacity: int) -> Tile:
+        return self.prefill_tile(1, kv_capacity)
+
+    def parallel_walks(self, device: jax.Device) -> int:
+        return 0 if device.platform == "cpu" else getattr(device, "core_count", 1)
+
+    def is_batch_invariant(self, device: jax.Device) -> bool:
+        # A CPU walks one tile at a time. An accelerator batches their products.
+        return device.platform == "cpu"
+
+    def merge(self, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
+        out, lse = forward.merge(jnp.stack(outs), jnp.stack(lses))
+        return out.astype(outs[0].dtype), lse
+
+
+XLA = XlaBackend()

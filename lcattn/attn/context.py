@@ -1,0 +1,76 @@
+"""How a model's layer reaches attention, whether it trains, generates or is analyzed."""
+
+import dataclasses
+from typing import Any, NamedTuple, Protocol, Self
+
+import jax
+
+from lcattn.attn.api import Lengths, check_kind, check_lengths, self_attention
+from lcattn.attn.patterns import Pattern
+from lcattn.attn.positions import DualChunk
+from lcattn.attn.rope import Rope
+from lcattn.shapes import static
+
+type QKV = tuple[jax.Array, jax.Array, jax.Array]
+"""Un-rotated q [B, T, H, D], and k and v [B, T, K, D], for the heads of one device."""
+
+
+class LayerSpec(NamedTuple):
+    """What a layer declares about its attention on one device."""
+
+    rope: Rope
+    dual_chunk: DualChunk | None = None
+    window: int | None = None
+    heads: jax.Array | None = None  # [H]: the model's numbers for this device's query heads
+    is_real_head: jax.Array | None = None  # [H]: false for those that pad the device's share
+    all_heads: int | None = None
+
+
+class AttentionOutput(NamedTuple):
+    out: jax.Array  # [B, T, H, D]
+    cache: Any = None
+    report: Any = None  # arrays for whoever made the context, which gets them from every device
+
+
+class AttentionContext(Protocol):
+    """Where the tokens of a forward pass stand, and what they attend. It is a pytree."""
+
+    @property
+    def num_tokens(self) -> jax.Array | None:
+        """Later tokens of the pass are padding. None means that any may be real."""
+
+    def attend(
+        self, qkv: QKV, cache: Any, pattern: Pattern | None, layer: LayerSpec
+    ) -> AttentionOutput: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WholeSequences:
+    """Sequences with no cache, padded on the right past `lens` [B]."""
+
+    lens: Lengths
+    backend: str = static()
+    num_tokens = None
+
+    @classmethod
+    def checked(cls, x: jax.Array, pattern: Pattern | None, lens: Lengths, backend: str) -> Self:
+        """For tokens x [B, T, ...]. The arguments are checked before a layer traces them."""
+        check_kind("pattern", pattern, Pattern)
+        return cls(check_lengths("lens", lens, *x.shape[:2]), backend)
+
+    def attend(
+        self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerSpec
+    ) -> AttentionOutput:
+        out = self_attention(
+            *qkv,
+            pattern,
+            rope=layer.rope,
+            dual_chunk=layer.dual_chunk,
+            lens=self.lens,
+            backend=self.backend,
+            window=layer.window,
+            heads=layer.heads,
+            all_heads=layer.all_heads,
+        )
+        return AttentionOutput(out)

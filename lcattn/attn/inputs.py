@@ -1,0 +1,50 @@
+"""One attention call, as the patterns and the planner see it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.positions import Positions
+from lcattn.pallas_kernels.plan import PagedKV
+from lcattn.shapes import static
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionInputs:
+    """Queries that are the last `q_lens` tokens of their sequences, and the keys so far."""
+
+    q: jax.Array  # [B, T, H, D], not rotated
+    q_lens: jax.Array  # [B]
+    kv: PagedKV  # rotated
+    positions: Positions
+    heads: jax.Array | None = None  # [H]: the global numbers of one device's query heads
+    scale: float = static()
+    backend: Backend = static()
+    causal: bool = static(default=True)
+    window: int | None = static(default=None)  # the layer's own; it limits any pattern
+    aligned: bool = static(default=False)  # the first query's index is a multiple of 128
+
+    @property
+    def offsets(self) -> jax.Array:
+        """The token index of each sequence's first query, [B]."""
+        return self.kv.lens - self.q_lens
+
+    @property
+    def q_index(self) -> jax.Array:
+        """The token index of every query, [B, T]."""
+        return self.offsets[:, None] + jnp.arange(self.q.shape[1], dtype=jnp.int32)
+
+    def per_head(self, x: ArrayLike | Sequence[int]) -> jax.Array:
+        """This device's entries of a setting that is a scalar, or has a row for each query head."""
+        x = jnp.asarray(x)
+        return x if self.heads is None or x.ndim == 0 else x[self.heads]
+
+    def tile_ranges(self, block_q: int) -> tuple[jax.Array, jax.Array]:
+        """The token indices that each query tile holds, as two arrays [B, query tiles]."""
+        lo = self.q_index[:, ::block_q]
+        return lo, jnp.clip(self.kv.lens[:, None], lo, lo + block_q)

@@ -1,0 +1,154 @@
+"""What every pattern is: a pytree that yields selections to plan, and declares what it needs."""
+
+import abc
+import dataclasses
+import zlib
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.planner import Band, Selection
+from lcattn.checks import set_fields
+from lcattn.shapes import UNBOUNDED
+
+
+class Window(NamedTuple):
+    """The last `size` keys and the first `sinks`."""
+
+    size: int
+    sinks: int = 0
+
+
+class Workload(NamedTuple):
+    """The sizes of one attention call on one device."""
+
+    q_len: int
+    kv_len: int
+    num_q_heads: int
+    head_bytes: int  # of one key or value in one head
+
+
+class ModelPattern:
+    """What the engine asks of the pattern of a whole model."""
+
+    looks_ahead: bool = False
+    """Whether the keys of a query depend on the last queries of its step."""
+
+    def for_layer(self, layer: int) -> "Pattern":
+        raise NotImplementedError
+
+    def check_model(self, num_layers: int, num_q_heads: int) -> None:
+        """Raises ValueError unless the pattern can serve such a model."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """Equal for patterns that attend the same keys. Batch outputs store it."""
+        raise NotImplementedError
+
+    @property
+    def decode_pattern(self) -> "Pattern":
+        """The pattern of the tokens after the prompt."""
+        return Dense()
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it thins out a prompt's attention in a way that decode does not."""
+        return self.decode_pattern != self
+
+    @property
+    def cache_window(self) -> Window | None:
+        """The only keys that are ever read, if the cache may forget the others."""
+        return None
+
+    def workspace_bytes(self, work: Workload) -> int:
+        """The memory that estimation and the plan take."""
+        return 0
+
+
+class Pattern(ModelPattern, abc.ABC):
+    """The base of all patterns. In a model, one serves every layer."""
+
+    causal_only: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def select(self, inputs: AttentionInputs) -> list[Selection]:
+        """The keys to attend: one selection, or one for each disjoint set of heads."""
+
+    def check_shape(self, q_len: int, num_q_heads: int) -> None:
+        """Raises ValueError if the pattern was made for other queries."""
+
+    def limiting_window(self, layer_window: int | None) -> int | None:
+        """A layer's own window limits every pattern, except a window that replaces it."""
+        return layer_window if self.cache_window is None else None
+
+    def for_layer(self, layer: int) -> "Pattern":
+        return self
+
+    def check_model(self, num_layers: int, num_q_heads: int) -> None:
+        self.check_shape(0, num_q_heads)
+
+    def fingerprint(self) -> str:
+        arrays = [np.asarray(x).tobytes() for x in jax.tree.leaves(self)]
+        return f"{self}({zlib.crc32(b'|'.join(arrays)):08x})" if arrays else str(self)
+
+    def __str__(self) -> str:
+        return repr(self)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Dense(Pattern):
+    """Every key."""
+
+    causal_only = False
+
+    def select(self, inputs: AttentionInputs) -> list[Selection]:
+        return [Selection(bands=(Band(),))]
+
+
+class ArrayPattern(Pattern):
+    """A pattern whose arrays are traced, so that other contents compile nothing."""
+
+    arrays: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    def _flatten(self) -> tuple[list[Any], tuple]:
+        rest = tuple((name, x) for name, x in vars(self).items() if name not in self.arrays)
+        return [getattr(self, name) for name in self.arrays], rest
+
+    @classmethod
+    def _unflatten(cls, rest: tuple, arrays: Any) -> Self:
+        pattern = object.__new__(cls)  # JAX passes placeholders, which would fail the checks.
+        set_fields(pattern, **dict(rest), **dict(zip(cls.arrays, arrays, strict=True)))
+        return pattern
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+def check_heads(what: str, found: int, num_q_heads: int) -> None:
+    if found != num_q_heads:
+        raise ValueError(
+            f"{what}: {found} heads given, but there are {num_q_heads} query heads; "
+            "give one entry for each"
+        )
+
+
+def index_array(name: str, value: Any, shape: str) -> jax.Array:
+    """Checks a list of indices. Repeats, any order and indices past the end are all harmless."""
+    array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    is_integer = array.size == 0 or jnp.issubdtype(array.dtype, jnp.integer)
+    if array.ndim != shape.count(",") + 1 or not is_integer:
+        raise ValueError(f"{name} must be integers {shape}, not {array.dtype} {list(array.shape)}")
+    if array.size == 0:
+        return jnp.full((*array.shape[:-1], 1), -1, jnp.int32)
+    if isinstance(array, np.ndarray):
+        if array.min() < -1:
+            raise ValueError(f"{name} holds {array.min()}; use indices from 0, and -1 for padding")
+        array = np.minimum(array.astype(np.int64), UNBOUNDED)
+    return jnp.asarray(array, jnp.int32)

@@ -1,0 +1,129 @@
+"""Block-sparse patterns with a fixed number of blocks, estimated or given."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from lcattn.attn import ranking
+from lcattn.attn.backends.xla.forward import einsum
+from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.patterns import block_lists, probes
+from lcattn.attn.patterns.base import (
+    ArrayPattern,
+    Pattern,
+    Workload,
+    check_heads,
+    index_array,
+)
+from lcattn.attn.planner import Selection
+from lcattn.checks import set_fields, whole_number
+from lcattn.shapes import pad_axis, round_up
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class BlockSparse(Pattern):
+    """For each query block, the `top_k` key blocks whose mean best matches its own mean.
+
+    The first block and the diagonal are always kept, and count against `top_k`.
+    """
+
+    top_k: int = 50
+    block_size: int = 128
+
+    def __post_init__(self) -> None:
+        top_k = whole_number("top_k", self.top_k, 1)
+        set_fields(self, top_k=top_k, block_size=_block_size(self.block_size))
+
+    def select(self, inputs: AttentionInputs) -> list[Selection]:
+        return [estimate_top_k(inputs, self.top_k, self.block_size)]
+
+    def workspace_bytes(self, work: Workload) -> int:
+        # The keys in float32, and the scores of the blocks' means.
+        return 16 * work.kv_len * work.num_q_heads
+
+
+class Blocks(ArrayPattern):
+    """The caller's own key blocks for each query block: `indices` [H, query blocks, n]; -1 pads.
+
+    Query blocks count from the first query, and key blocks from the first key.
+    """
+
+    arrays = ("indices",)
+    causal_only = False
+
+    def __init__(self, indices: ArrayLike | Sequence, block_size: int = 128) -> None:
+        self.indices = index_array("indices", indices, "[H, query blocks, n]")
+        self.block_size = _block_size(block_size)
+
+    def check_shape(self, q_len: int, num_q_heads: int) -> None:
+        check_heads("Blocks' indices", len(self.indices), num_q_heads)
+        if self.indices.shape[1] != (needed := -(-q_len // self.block_size)):
+            raise ValueError(
+                f"Blocks' indices has lists for {self.indices.shape[1]} query blocks, but {q_len} "
+                f"queries make {needed} blocks of {self.block_size}; give one list for each"
+            )
+
+    def check_model(self, num_layers: int, num_q_heads: int) -> None:
+        raise ValueError("Blocks lists the blocks of one attention call; give a model BlockSparse")
+
+    def select(self, inputs: AttentionInputs) -> list[Selection]:
+        return [_given(inputs, inputs.per_head(self.indices), self.block_size)]
+
+
+def _given(inputs: AttentionInputs, indices: jax.Array, block_size: int) -> Selection:
+    """The selection for block lists [H, query blocks, n] in any order."""
+    indices = ranking.sorted_unique(indices, -(-inputs.kv.capacity // block_size))
+    return block_lists.select(
+        jnp.broadcast_to(indices, (inputs.q.shape[0], *indices.shape)), block_size
+    )
+
+
+def estimate_top_k(inputs: AttentionInputs, top_k: int, block_size: int) -> Selection:
+    """The `top_k` key blocks by the product of block means."""
+    batch, q_len, num_q_heads, head_dim = inputs.q.shape
+    keys = jnp.arange(round_up(inputs.kv.capacity, block_size))
+    k = inputs.kv.k[inputs.kv.slots(jnp.arange(batch)[:, None], keys)]
+    k_means = _block_means(k, keys < inputs.kv.lens[:, None], block_size)
+    is_query = jnp.arange(q_len) < inputs.q_lens[:, None]
+    q_means = [
+        _block_means(
+            inputs.positions.rotate_probes(inputs.q, inputs.q_index, n), is_query, block_size
+        )
+        for n in range(probes.num_rotations(inputs))
+    ]
+
+    def choose(q_blocks: jax.Array) -> jax.Array:
+        key_lo, _ = probes.key_ranges(inputs, inputs.q_index[:, q_blocks * block_size])
+        scores = jnp.float32(0)
+        for n, means in reversed(list(enumerate(q_means))):
+            grouped = means[:, q_blocks].reshape(batch, len(q_blocks), k.shape[2], -1, head_dim)
+            products = einsum("btkgd,bskd->bkgts", grouped, k_means)
+            products = products.reshape(batch, num_q_heads, len(q_blocks), -1)
+            reached = keys[::block_size] + block_size > key_lo[:, n, None, :, None]
+            scores = jnp.where(reached, products, scores)
+        order, _, grid = block_lists.rank(inputs, q_blocks, scores, block_size)
+        count = jnp.maximum(top_k, (grid.diagonal | grid.first).sum(-1))
+        return block_lists.take(order, jnp.minimum(count, grid.visible.sum(-1)), max(top_k, 3))
+
+    return block_lists.select(
+        block_lists.in_slabs(inputs, choose, block_size, floats_per_block=1), block_size
+    )
+
+
+def _block_means(x: jax.Array, valid: jax.Array, block_size: int) -> jax.Array:
+    """Means of x [B, n, heads, D] over each block's valid [B, n] rows, in float32."""
+    x = jnp.where(valid[..., None, None], x, 0).astype(jnp.float32)
+    size = round_up(x.shape[1], block_size)
+    sums = pad_axis(x, 1, size).reshape(len(x), -1, block_size, *x.shape[2:]).sum(2)
+    counts = pad_axis(valid, 1, size).reshape(len(x), -1, block_size).sum(2)
+    return sums / jnp.maximum(counts, 1)[..., None, None]
+
+
+def _block_size(value: int) -> int:
+    if value not in (64, 128):
+        raise ValueError(f"block_size={value!r} must be 64 or 128")
+    return int(value)

@@ -1,0 +1,93 @@
+"""Devices, and what keeps several processes in step.
+
+Every process runs the same host code on the same input. The few facts that could differ between
+them, such as random seeds and free memory, are agreed here.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
+
+from lcattn.checks import whole_number
+
+
+def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
+    """Connects to the other processes, if there is a `coordinator`: HOST:PORT or "slurm"."""
+    if coordinator in (None, "slurm"):
+        if (num_processes, process_id) != (None, None):
+            raise ValueError("--num-processes and --process-id need --coordinator HOST:PORT")
+        if coordinator is not None and "SLURM_PROCID" not in os.environ:
+            raise ValueError("--coordinator slurm needs Slurm's variables; start it with srun")
+        if coordinator is not None:
+            jax.distributed.initialize(cluster_detection_method="slurm")
+        return
+    host, _, port = coordinator.rpartition(":")
+    if not host or not port.isdecimal():
+        raise ValueError(f"--coordinator {coordinator} must be HOST:PORT or slurm")
+    num_processes = whole_number("--num-processes", num_processes, 1)
+    jax.distributed.initialize(
+        coordinator,
+        num_processes,
+        whole_number("--process-id", process_id, 0, num_processes - 1),
+        cluster_detection_method="deactivate",
+        # A job on one machine is not opened to the network.
+        coordinator_bind_address=coordinator if host in ("localhost", "127.0.0.1") else None,
+    )
+
+
+def default_device() -> jax.Device:
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def free_bytes(devices: list[jax.Device]) -> int:
+    """What JAX can still allocate on the fullest of `devices`, over all processes."""
+
+    def on(device: jax.Device) -> int:
+        if (stats := device.memory_stats()) and stats.get("bytes_limit"):
+            return stats["bytes_limit"] - stats["bytes_in_use"]
+        return psutil.virtual_memory().available // len(devices)
+
+    return min(from_all(min(map(on, devices))))
+
+
+def is_first() -> bool:
+    """Whether this is the process that prints and writes."""
+    return jax.process_index() == 0
+
+
+def from_all(value: Any) -> list[Any]:
+    """Every process's `value`, which is JSON content."""
+    if jax.process_count() == 1:
+        return [value]
+    data = json.dumps(value).encode()
+    with jax.set_mesh(None):
+        size = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+        rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size), np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]
+
+
+def check_same(what: str, digest: Any) -> None:
+    if any(other != digest for other in from_all(digest)):
+        raise ValueError(f"the processes were given different {what}; give all of them the same")
+
+
+def on_first(action: Callable[[], Any]) -> Any:
+    """Runs `action` in the first process. All get its result, or its complaint about the input."""
+    if jax.process_count() == 1:
+        return action()
+    result = complaint = None
+    try:
+        result = action() if is_first() else None
+    except (ValueError, OSError) as error:
+        complaint = str(error)
+    result, complaint = from_all([result, complaint])[0]
+    if complaint is not None:
+        raise ValueError(complaint)
+    return result

@@ -1,0 +1,166 @@
+"""The engine's settings: as the user gives them, and resolved for a model and its devices."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from lcattn.attn import backends
+from lcattn.attn.backends import BackendChoice
+from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.patterns import ModelPattern
+from lcattn.attn.positions import DualChunk
+from lcattn.attn.spread import HEAD_AXIS
+from lcattn.checks import whole_number
+from lcattn.distributed import default_device, is_first
+from lcattn.engine.policy import Policy
+from lcattn.models.config import ModelConfig
+from lcattn.models.sharding import Shards, valid_counts
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineArgs:
+    """The keyword arguments of `LLM`."""
+
+    dtype: DTypeLike = "auto"
+    pattern: ModelPattern | str | None = "auto"
+    dual_chunk: DualChunk | str | None = "auto"
+    max_model_len: int | None = None
+    prefill_step: int | None = None
+    tensor_parallel: int | Mesh = 1
+    deterministic: bool = False
+    backend: str = "auto"
+    progress: bool = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Sizes that suit one kind of device. They count tokens, unless their names say otherwise."""
+
+    dense_step: int  # It fills the device. A window's cache grows with it.
+    sparse_step: int  # Estimation is paid once a step, so this one is longer.
+    mlp_slice: int  # This is also the budget of a packed step.
+    max_running: int  # requests
+    decode_layers: int  # to a compiled program; more cost compilation, and fewer cost dispatches
+    worth_cascade: int  # the key reads that cascade attention must save
+    # In deterministic mode each kind of step has one shape, whatever the work:
+    exact_step: int
+    exact_last_pages: int  # the tokens of a step of prompts' last pages
+    exact_running: int
+    exact_cascade_grain: int
+
+    def __post_init__(self) -> None:
+        for name, size in vars(self).items():
+            if size.bit_count() != 1:
+                raise ValueError(f"{name}={size} must be a power of two, as compiled shapes are")
+
+
+GPU_TUNING = Tuning(  # Measured on an H100.
+    dense_step=16384,
+    sparse_step=65536,
+    mlp_slice=8192,
+    max_running=512,
+    decode_layers=8,
+    worth_cascade=32768,
+    exact_step=4096,
+    exact_last_pages=1024,
+    exact_running=32,
+    exact_cascade_grain=2048,
+)
+CPU_TUNING = Tuning(
+    dense_step=1024,
+    sparse_step=8192,
+    mlp_slice=1024,
+    max_running=64,
+    decode_layers=1,
+    worth_cascade=1024,
+    exact_step=512,
+    exact_last_pages=256,
+    exact_running=8,
+    exact_cascade_grain=256,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """What decides how a model runs, whatever the lengths."""
+
+    policy: Policy
+    shards: Shards
+    on_gpu: bool
+    backend_choice: BackendChoice = BackendChoice("xla", "the default")  # noqa: RUF009
+    max_model_len: int | None = None
+    prefill_step: int | None = None
+    deterministic: bool = False
+    progress: bool = False
+
+    @classmethod
+    def resolve(cls, args: EngineArgs, policy: Policy) -> "EngineConfig":
+        """Checks `args`, and chooses the devices and the back end."""
+        if not isinstance(args.deterministic, bool):
+            raise ValueError(f"deterministic={args.deterministic!r} must be True or False")
+        max_model_len, prefill_step = args.max_model_len, args.prefill_step
+        if max_model_len is not None:
+            max_model_len = whole_number("max_model_len", max_model_len, 2)
+            policy.check_length(max_model_len, f"max_model_len={max_model_len:,}")
+        if prefill_step is not None:
+            prefill_step = whole_number("prefill_step", prefill_step, 1)
+        model = policy.config
+        shards = choose_shards(model, args.tensor_parallel, args.deterministic)
+        device = shards.local_devices[0]
+        choice = backends.resolve(args.backend, model.dtype, model.head_dim, device)
+        backends.warn_if_slow(args.backend, choice, device)
+        return cls(
+            policy=policy,
+            shards=shards,
+            on_gpu=device.platform == "gpu",
+            backend_choice=choice,
+            max_model_len=max_model_len,
+            prefill_step=prefill_step,
+            deterministic=args.deterministic,
+            progress=args.progress and is_first(),
+        )
+
+    @property
+    def backend(self) -> Backend:
+        return backends.BACKENDS[self.backend_choice.name]
+
+    @property
+    def tuning(self) -> Tuning:
+        return GPU_TUNING if self.on_gpu else CPU_TUNING
+
+    @property
+    def max_running(self) -> int:
+        """The most requests that run together, memory allowing."""
+        return self.tuning.exact_running if self.deterministic else self.tuning.max_running
+
+
+def choose_shards(config: ModelConfig, tensor_parallel: int | Mesh, ordered_sums: bool) -> Shards:
+    """The split of a model over that many devices, or over a mesh's."""
+    if isinstance(tensor_parallel, Mesh):
+        if sum(size > 1 for size in tensor_parallel.shape.values()) > 1:
+            raise ValueError(
+                f"the mesh has shape {dict(tensor_parallel.shape)}, and a model is split along one "
+                "axis; pass a mesh of just that axis"
+            )
+        devices = list(tensor_parallel.devices.flat)
+    else:
+        count = whole_number("tensor_parallel", tensor_parallel, 1)
+        Shards(config, count)
+        alone = count == 1 and jax.process_count() == 1
+        devices = [default_device()] if alone else jax.devices(default_device().platform)
+        if count > len(devices):
+            most = min(len(devices), valid_counts(config)[-1])
+            raise ValueError(
+                f"tensor_parallel={count} needs {count} devices, and JAX has {len(devices)} "
+                f"({devices[0].device_kind}); use {'1' if most == 1 else f'1 to {most}'}"
+            )
+        devices = devices[:count]
+    if len({device.process_index for device in devices}) != jax.process_count():
+        raise ValueError(
+            f"tensor_parallel={len(devices)} leaves some of the {jax.process_count()} processes "
+            f"with no device; use {jax.device_count()}"
+        )
+    return Shards(config, len(devices), Mesh(np.array(devices), (HEAD_AXIS,)), ordered_sums)

@@ -1,0 +1,191 @@
+"""The host's side of the paged KV cache: pages, their hashes, and prefix reuse."""
+
+import collections
+import dataclasses
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lcattn.attn.cache import PAGE_SIZE
+from lcattn.attn.patterns.base import Window
+from lcattn.pallas_kernels.plan import MAX_OVERHANG
+
+RESERVED = 1
+"""Page 0 is never written. Table entries with no page of their own point to it."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def most_pages(length: int, window: Window | None, step: int) -> int:
+    """The most pages that a sequence of `length` tokens holds at once."""
+    if window is None:
+        return pages_for(length)
+    # The slots that a tile overhangs must stay the sequence's own, or another sequence's NaN could
+    # reach it through a weight of zero.
+    recent = MAX_OVERHANG + window.size + step
+    return min(pages_for(length), _sink_pages(window) + pages_for(recent) + 1)
+
+
+def _sink_pages(window: Window) -> int:
+    return pages_for(window.sinks + MAX_OVERHANG) if window.sinks else 0
+
+
+class PairCount(NamedTuple):
+    """The query-key pairs of a prompt so far, as a chain with a link for each chunk.
+
+    A chunk's pages are offered to other requests before the device has counted its pairs.
+    """
+
+    before: "PairCount | None"
+    of_chunk: np.ndarray  # [2]: computed and possible; filled in when the step's results arrive
+    share: float = 1.0  # how much of the chunk is meant
+
+    def density(self) -> float:
+        total = np.zeros(2)
+        link: PairCount | None = self
+        while link is not None:
+            total += link.of_chunk * link.share
+            link = link.before
+        return float(total[0] / total[1])
+
+
+class Origin(NamedTuple):
+    """How a page was filled."""
+
+    start: int  # the first token of that chunk
+    last_place: int  # its last whole page
+    last_hash: bytes
+    pairs: PairCount  # up to this page's end
+
+
+@dataclasses.dataclass
+class _Page:
+    hash: bytes | None
+    users: int = 1
+    origin: Origin | None = None
+
+
+class PagePool:
+    """Counts each page's users. A filled page with none is kept until its room is needed."""
+
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = 0
+        self._free: list[int] = []
+        self._pages: dict[int, _Page] = {}
+        self._by_hash: dict[bytes | None, int] = {}
+        self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()
+        self.grow(num_pages)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def grow(self, num_pages: int) -> None:
+        self._free += range(RESERVED + self.num_pages, RESERVED + num_pages)
+        self.num_pages = num_pages
+
+    def cost(self, hashes: Sequence[bytes | None]) -> int:
+        """How much `acquire` would take from `available`. Idle hits cost as much as misses."""
+        pages = map(self._by_hash.get, hashes)
+        return sum(page is None or page in self._idle for page in pages)
+
+    def origin(self, page_hash: bytes) -> Origin | None:
+        """None unless a step that fills the page with this hash has been scheduled."""
+        page = self._by_hash.get(page_hash)
+        return None if page is None else self._pages[page].origin
+
+    def mark_filled(self, page_hash: bytes, origin: Origin) -> None:
+        self._pages[self._by_hash[page_hash]].origin = origin
+
+    def acquire(self, hashes: Sequence[bytes | None]) -> list[int]:
+        """The page with each hash, or a new one. None asks for a private page."""
+        found = [self._by_hash.get(page_hash) for page_hash in hashes]
+        for page in filter(None, found):
+            self._idle.pop(page, None)
+            self._pages[page].users += 1
+        missing = found.count(None)
+        while len(self._free) < missing:
+            self._forget(self._idle.popitem(last=False)[0])
+        # The lowest first, which keeps a prompt's pages adjacent and its tiles in one piece.
+        return [page or self._new(x) for page, x in zip(found, hashes, strict=True)]
+
+    def release(self, page: int) -> None:
+        self._pages[page].users -= 1
+        if self._pages[page].users == 0:
+            if self._pages[page].origin is None:
+                self._forget(page)
+            else:
+                self._idle[page] = None
+
+    def forget_idle(self) -> None:
+        while self._idle:
+            self._forget(self._idle.popitem()[0])
+
+    def _new(self, page_hash: bytes | None) -> int:
+        page = heapq.heappop(self._free)
+        self._pages[page] = _Page(page_hash)
+        if page_hash is not None:
+            self._by_hash[page_hash] = page
+        return page
+
+    def _forget(self, page: int) -> None:
+        self._by_hash.pop(self._pages.pop(page).hash, None)
+        heapq.heappush(self._free, page)
+
+
+class PageTable:
+    """The pages of one sequence, by their place in it. The first of them have `hashes`."""
+
+    def __init__(
+        self, pool: PagePool, window: Window | None, hashes: Sequence[bytes], length: int
+    ) -> None:
+        self._pool, self._window, self._hashes = pool, window, hashes
+        self.pages = np.zeros(pages_for(length), np.int32)
+        self.num_held = 0
+
+    def forgotten(self, start: int) -> range:
+        """The places that no token from `start` on reads."""
+        if self._window is None:
+            return range(0)
+        first = _sink_pages(self._window)
+        return range(first, max(first, (start - self._window.size - MAX_OVERHANG) // PAGE_SIZE))
+
+    def cost(self, end: int) -> int:
+        """What it would take from the pool to hold every page up to token `end`."""
+        return self._pool.cost(self._hashes_at(self._missing(0, end)))
+
+    def hold(self, start: int, end: int) -> bool:
+        """Takes what tokens `[start, end)` read and write, unless the pool has too little.
+
+        Pages that have left the window are freed first.
+        """
+        gap = self.forgotten(start)
+        self._drop(gap.start + np.flatnonzero(self.pages[gap.start : gap.stop]))
+        places = self._missing(start, end)
+        hashes = self._hashes_at(places)
+        if self._pool.cost(hashes) > self._pool.available:
+            return False
+        self.pages[places] = self._pool.acquire(hashes)
+        self.num_held += len(places)
+        return True
+
+    def release(self) -> None:
+        # Pages are evicted in this order, so a document loses its end before its start.
+        self._drop(np.flatnonzero(self.pages)[::-1])
+
+    def _missing(self, start: int, end: int) -> np.ndarray:
+        places, gap = np.flatnonzero(self.pages[: pages_for(end)] == 0), self.forgotten(start)
+        return places[(places < gap.start) | (places >= gap.stop)]
+
+    def _hashes_at(self, places: np.ndarray) -> list[bytes | None]:
+        return [self._hashes[n] if n < len(self._hashes) else None for n in places.tolist()]
+
+    def _drop(self, places: np.ndarray) -> None:
+        for page in self.pages[places].tolist():
+            self._pool.release(page)
+        self.pages[places] = 0
+        self.num_held -= len(places)

@@ -1,0 +1,192 @@
+"""Predicts a device's memory from the config alone, and finds sizes that fit it."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+
+import jax.numpy as jnp
+
+from lcattn.attn.cache import PAGE_SIZE
+from lcattn.attn.patterns.base import Workload
+from lcattn.engine import kv_cache
+from lcattn.engine.config import EngineConfig
+from lcattn.engine.prefill_plan import PrefillPlan
+from lcattn.engine.request import Request
+from lcattn.models.decoder import cache_bytes_per_token, weight_bytes
+from lcattn.shapes import bucket
+
+MEMORY_FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+FULL_MEMORY_FRACTION = 0.97
+"""As much of a card as JAX can take while CUDA keeps enough for its own needs."""
+
+SCORE_SLICE = 512
+"""Scoring holds the logits of this many tokens at a time."""
+
+_MIN_STEP = 128
+_FIRST_RUNNING = 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    """The sizes that an engine is built and compiled for. Bytes are those of one device."""
+
+    config: EngineConfig
+    max_length: int
+    num_pages: int
+    max_running: int
+    prefill_step: int
+    mlp_slice: int
+    min_working_bytes: int = 0  # for running requests that have another pattern
+
+    def step_for(self, plan: PrefillPlan) -> int:
+        """The most tokens in a chunk of that prompt. Looking ahead makes results depend on it."""
+        return plan.step if plan.pattern.looks_ahead else min(plan.step, self.prefill_step)
+
+    def most_pages(self, request: Request) -> int:
+        """The most pages that `request` holds at once."""
+        plan = request.plan
+        return kv_cache.most_pages(request.max_length, plan.policy.window, self.step_for(plan))
+
+    def pages_needed(self, requests: Sequence[Request]) -> int:
+        """The most pages that `requests` hold when they run side by side."""
+        plans = [request.plan for request in requests if request.plan.policy.window is None]
+        shared = sum(len(plan.page_hashes) for plan in plans)
+        distinct = set().union(*(plan.page_hashes for plan in set(plans)))
+        return sum(map(self.most_pages, requests)) - shared + len(distinct)
+
+    @property
+    def num_slots(self) -> int:
+        return (self.num_pages + kv_cache.RESERVED) * PAGE_SIZE
+
+    @property
+    def weight_bytes(self) -> int:
+        return weight_bytes(self.config.shards)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.num_slots * cache_bytes_per_token(self.config.shards)
+
+    @property
+    def working_bytes(self) -> int:
+        """The temporaries of a step at their largest, and the penalties' tables."""
+        policy, shards = self.config.policy, self.config.shards
+        model, vocab_size = shards.local, policy.config.vocab_size
+        itemsize = jnp.dtype(model.dtype).itemsize
+        step, head_bytes = (
+            min(self.prefill_step, bucket(self.max_length)),
+            model.head_dim * itemsize,
+        )
+
+        rotations = 1
+        if policy.dual_chunk is not None and self.max_length > policy.dual_chunk.chunk_len:
+            rotations *= 4
+        if policy.window is not None and policy.window.sinks:
+            rotations *= 2
+
+        def attention(tokens: int, row_tokens: int) -> int:
+            projected = tokens * (model.num_q_heads + 2 * model.num_kv_heads)
+            return (projected + row_tokens * (rotations + 1) * model.num_q_heads) * head_bytes
+
+        work = Workload(step, self.max_length, model.num_q_heads, head_bytes)
+        estimation = policy.for_prompt(self.max_length).workspace_bytes(work)
+        packed = min(self.prefill_step, self.mlp_slice)  # Its rows hold up to twice its tokens.
+        mlp_token = (3 * model.mlp_size + 2 * model.hidden_size) * itemsize
+        largest = max(
+            attention(step, step) + estimation,
+            attention(packed, 2 * packed),
+            (packed + self.max_running) * mlp_token,
+            min(step, SCORE_SLICE) * vocab_size * 8,
+            self.max_running * vocab_size * 12,  # sampling
+        )
+        copies = 2 + (shards.count if shards.ordered_sums else 0)
+        hidden = copies * max(step, packed) * model.hidden_size * itemsize
+        penalties = self.max_running * vocab_size * 8
+        return max(hidden + largest + penalties, self.min_working_bytes)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.working_bytes
+
+
+def plans(config: EngineConfig, max_length: int) -> Iterator[MemoryPlan]:
+    """Plans for one sequence of `max_length` tokens, from the fastest to the smallest."""
+    tuning = config.tuning
+    for step in _steps(config):
+        if config.deterministic:  # The free memory must not choose a shape.
+            mlp_slices = [min(bucket(step), tuning.mlp_slice // 4)]
+        else:
+            widest = min(bucket(step), tuning.mlp_slice)
+            mlp_slices = [widest, widest // 2, widest // 4]
+        for mlp_slice in mlp_slices:
+            yield MemoryPlan(
+                config=config,
+                max_length=max_length,
+                num_pages=kv_cache.most_pages(max_length, config.policy.window, step),
+                max_running=min(_FIRST_RUNNING, config.max_running),
+                prefill_step=step,
+                mlp_slice=mlp_slice,
+            )
+
+
+def fit(config: EngineConfig, max_length: int, budget: int) -> MemoryPlan | None:
+    """The fastest plan whose peak, with a little to spare, is within `budget` bytes."""
+    fitting = (plan for plan in plans(config, max_length) if plan.peak_bytes <= usable(budget))
+    return next(fitting, None)
+
+
+def longest_fit(config: EngineConfig, budget: int) -> int:
+    """The longest sequence that both the model and the budget allow; 0 if there is none."""
+    lo, hi = 0, config.policy.max_length
+    while lo < hi:
+        middle = (lo + hi + 1) // 2
+        lo, hi = (middle, hi) if fit(config, middle, budget) else (lo, middle - 1)
+    return lo
+
+
+def refusal(config: EngineConfig, length: int, budget: int, device: str) -> ValueError:
+    """Says why `length` tokens do not fit, and what to change."""
+    *_, least = plans(config, length)
+    longest = longest_fit(config, budget)
+    ways = [f"stay within {longest:,} tokens (max_model_len)" if longest else "use a smaller model"]
+    if least.prefill_step > _MIN_STEP:
+        ways.append(f"set prefill_step below {least.prefill_step}")
+    if config.policy.config.dtype == "float32":
+        ways.append("use dtype bfloat16")
+    if config.on_gpu:
+        ways.append("use more GPUs (tensor_parallel)")
+    if config.on_gpu and (fraction := _memory_fraction()) < 0.95:
+        ways.append(
+            f"set {MEMORY_FRACTION_VARIABLES[0]}={FULL_MEMORY_FRACTION} before JAX starts, "
+            f"since it now takes only {fraction:.0%} of the card"
+        )
+    return ValueError(
+        f"{length:,} tokens need {gib(least.peak_bytes)} of memory (weights "
+        f"{gib(least.weight_bytes)}, cache {gib(least.cache_bytes)}, working "
+        f"{gib(least.working_bytes)}), but {gib(usable(budget))} is available on {device}; "
+        + ", or ".join(ways)
+    )
+
+
+def usable(budget: int) -> int:
+    """Leaves room for library workspaces and the allocator's gaps."""
+    return budget - min(budget // 50, 2**30)
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB"
+
+
+def _steps(config: EngineConfig) -> list[int]:
+    """The prefill steps to try, longest first."""
+    tuning, pattern = config.tuning, config.policy.pattern
+    if config.prefill_step is not None:
+        return [config.prefill_step]
+    if config.deterministic:
+        return [tuning.sparse_step if pattern.looks_ahead else tuning.exact_step]
+    longest = tuning.sparse_step if pattern.is_sparse else tuning.dense_step
+    return [longest >> n for n in range((longest // _MIN_STEP).bit_length())]
+
+
+def _memory_fraction() -> float:
+    """The share of a GPU that JAX was told to take."""
+    return float(next(filter(None, map(os.environ.get, MEMORY_FRACTION_VARIABLES)), 0.75))

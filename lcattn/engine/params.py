@@ -1,0 +1,245 @@
+"""What a request asks for, and what it gets."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lcattn.checks import real_number, set_fields, signed_number, whole_number
+
+DEFAULT_MAX_TOKENS = 256
+MAX_SAMPLES = 16384
+
+_NOT_IMPLEMENTED = {  # Fields of generation_config.json that change the text, and their off value.
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "suppress_tokens": [],
+    "typical_p": 1,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to pick tokens. A field left at None comes from the checkpoint's generation config.
+
+    Attributes:
+        max_tokens: the most tokens to generate.
+        temperature: 0 picks the likeliest token.
+        top_p: keeps the fewest likeliest tokens whose probabilities reach this, after `top_k`.
+        top_k: keeps this many likeliest tokens; 0 keeps all.
+        repetition_penalty: above 1, makes tokens of the prompt and the answer less likely.
+        seed: fixes the random draws; fresh ones by default, unless the model is deterministic.
+        stop: strings that end the answer. They are not part of its text.
+        n: the number of answers, which share one prefill.
+        logprobs: asks for each token's log-probability, and for this many of the likeliest.
+        min_p: drops tokens less likely than this share of the likeliest, after `top_p`.
+        presence_penalty: is taken from the logit of each token that the answer has.
+        frequency_penalty: is taken from it once for every time that the answer has it.
+        logit_bias: maps token ids to amounts that are added to their logits.
+        stop_token_ids: more tokens that end the answer. They are not part of its text.
+        ignore_eos: goes on past the model's own end-of-text tokens.
+    """
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    n: int = 1
+    logprobs: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        checks = {
+            "max_tokens": lambda name, x: whole_number(name, x, 1),
+            "temperature": lambda name, x: real_number(name, x, above=None),
+            "top_p": lambda name, x: real_number(name, x, at_most=1),
+            "top_k": lambda name, x: whole_number(name, x, 0),
+            "repetition_penalty": real_number,
+            "seed": lambda name, x: whole_number(name, x, 0, 2**64 - 1),
+            "stop": _stop_strings,
+            "n": lambda name, x: whole_number(name, x, 1, MAX_SAMPLES),
+            "logprobs": lambda name, x: whole_number(name, x, 0),
+            "min_p": lambda name, x: real_number(name, x, above=None, at_most=1),
+            "presence_penalty": signed_number,
+            "frequency_penalty": signed_number,
+            "logit_bias": _logit_bias,
+            "stop_token_ids": _token_ids,
+            "ignore_eos": _flag,
+        }
+        for name, check in checks.items():
+            if (value := getattr(self, name)) is not None:
+                set_fields(self, **{name: check(name, value)})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """One answer.
+
+    Attributes:
+        text: the answer without special tokens or a stop string; None with no tokenizer.
+        token_ids: the generated tokens, up to the one that ended the answer.
+        finish_reason: "stop" for an end-of-text token or a stop string, or "length".
+        prompt_tokens: the length of the prompt.
+        cached_tokens: how many of them were taken from the cache, and not computed.
+        pattern: the attention pattern that the prompt ran with.
+        backend: "pallas" or "xla".
+        density: the share of dense causal attention's tiles that were computed for the prompt.
+        logprobs: if asked for, each token's log-probability, before temperature and penalties.
+        top_logprobs: likewise, for each token a dict from the likeliest ids to theirs.
+    """
+
+    text: str | None
+    token_ids: list[int]
+    finish_reason: str
+    prompt_tokens: int
+    cached_tokens: int
+    pattern: str
+    backend: str
+    density: float
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    _other_samples: tuple["Result", ...] = dataclasses.field(default=(), repr=False)
+
+    @property
+    def samples(self) -> list["Result"]:
+        """The `n` answers to the prompt. The first is this one."""
+        return [self, *self._other_samples]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class ScoredContinuation:
+    """What `LLM.score_continuations` says of one continuation.
+
+    Attributes:
+        token_ids: its tokens.
+        logprobs: float32 [n], each token's log-probability given the context and those before it.
+        is_greedy: whether each was the likeliest token in its place.
+    """
+
+    token_ids: list[int]
+    logprobs: np.ndarray
+    is_greedy: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """`SamplingParams` with every field decided."""
+
+    max_tokens: int = DEFAULT_MAX_TOKENS
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    n: int = 1
+    logprobs: int | None = None
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+
+    @functools.cached_property
+    def penalizes(self) -> bool:
+        """Whether anything changes the logits before the temperature does."""
+        additive = self.presence_penalty or self.frequency_penalty or self.logit_bias
+        return self.repetition_penalty != 1 or bool(additive)
+
+    def check_vocabulary(self, vocab_size: int) -> None:
+        for name, ids in (("logit_bias", self.logit_bias), ("stop_token_ids", self.stop_token_ids)):
+            if max(ids, default=0) >= vocab_size:
+                raise ValueError(
+                    f"{name} has token id {max(ids)}, which is outside the vocabulary; ids run "
+                    f"from 0 to {vocab_size - 1:,}"
+                )
+        if (self.logprobs or 0) > vocab_size:
+            raise ValueError(
+                f"logprobs={self.logprobs} must be {vocab_size:,} or less, the vocabulary's size"
+            )
+
+    @classmethod
+    def from_generation_config(cls, fields: Mapping[str, Any]) -> "Sampling":
+        """A checkpoint's defaults."""
+        unused = [k for k, off in _NOT_IMPLEMENTED.items() if fields.get(k) not in (None, off)]
+        if unused:
+            warnings.warn(
+                f"generation_config.json sets {', '.join(unused)}, which lcattn does not apply",
+                stacklevel=3,
+            )
+        try:
+            params = SamplingParams(
+                max_tokens=fields.get("max_new_tokens"),
+                temperature=fields.get("temperature") if fields.get("do_sample") else 0,
+                top_p=fields.get("top_p"),
+                top_k=None if fields.get("top_k") == -1 else fields.get("top_k"),
+                repetition_penalty=fields.get("repetition_penalty"),
+                stop=fields.get("stop_strings"),
+                min_p=fields.get("min_p"),
+            )
+        except ValueError as error:
+            raise ValueError(f"generation_config.json: {error}") from None
+        return cls(temperature=1.0)._under(params)
+
+    def for_request(self, params: SamplingParams, room: int, seed: int) -> "Sampling":
+        """These defaults under a request's own fields. A default length shrinks to fit `room`."""
+        max_tokens = max(1, min(self.max_tokens, room))
+        return dataclasses.replace(self, max_tokens=max_tokens, seed=seed)._under(params)
+
+    def _under(self, params: SamplingParams) -> "Sampling":
+        given = {name: value for name, value in vars(params).items() if value is not None}
+        return dataclasses.replace(self, **given)
+
+
+def _stop_strings(name: str, stop: Any) -> tuple[str, ...]:
+    strings = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ValueError(f"{name}={stop!r} must be a non-empty string, or a list of them")
+    return strings
+
+
+def _logit_bias(name: str, bias: Any) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise ValueError(f"{name}={bias!r:.60} must map token ids to numbers, like {{42: -100}}")
+    checked = {}
+    for token, amount in bias.items():
+        if isinstance(token, str) and token.isdecimal():  # JSON's keys are strings.
+            token = int(token)
+        checked[whole_number(f"{name}'s token id", token, 0)] = signed_number(
+            f"{name}[{token}]", amount
+        )
+    return checked
+
+
+def _token_ids(name: str, ids: Any) -> tuple[int, ...]:
+    if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
+        raise ValueError(f"{name}={ids!r:.60} must be a list of token ids")
+    return tuple(whole_number(f"an id in {name}", token, 0) for token in ids)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name}={value!r:.60} must be True or False")
+    return value

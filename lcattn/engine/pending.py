@@ -1,0 +1,52 @@
+"""The results of a step that the device may still be running."""
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from lcattn.engine.batch import ScheduledBatch, StepOutput
+from lcattn.engine.programs import Sampled
+from lcattn.engine.request import Logprobs
+from lcattn.engine.step_inputs import rows_of
+
+
+class PendingOutput:
+    def __init__(
+        self,
+        batch: ScheduledBatch,
+        sampled: Sampled | None,
+        scores: tuple[jax.Array, jax.Array] | None,
+        pairs: jax.Array | None,
+    ) -> None:
+        self.batch, self._sampled, self._scores, self._pairs = batch, sampled, scores, pairs
+        jax.copy_to_host_async((sampled, scores))
+
+    def wait(self) -> StepOutput:
+        scores, is_likeliest = np.zeros(0), np.zeros(0, bool)
+        if self._scores is not None:
+            scores, is_likeliest = map(np.asarray, self._scores)
+        tokens = [] if self._sampled is None else np.asarray(self._sampled.tokens).tolist()
+        return StepOutput(tokens, self._logprobs(), self._pairs_by_chunk(), scores, is_likeliest)
+
+    def _logprobs(self) -> dict[int, Logprobs]:
+        if self._sampled is None or not self._sampled.logprobs:
+            return {}
+        own, top, top_ids = map(np.asarray, self._sampled.logprobs)
+        found = {}
+        for row, running in enumerate(self.batch.samplers):
+            sampling = None if running is None else running.request.sampling
+            if sampling is not None and (count := sampling.logprobs) is not None:
+                likeliest = zip(
+                    top_ids[row, :count].tolist(), top[row, :count].tolist(), strict=True
+                )
+                found[row] = (float(own[row]), dict(likeliest))
+        return found
+
+    def _pairs_by_chunk(self) -> list[np.ndarray]:
+        shape = self.batch.prefill_shape
+        if shape is None:
+            return []
+        by_device = multihost_utils.process_allgather(self._pairs, tiled=True)
+        by_row = np.asarray(by_device, np.float64).sum(0)
+        ends = np.cumsum([len(rows_of(chunk, shape)) for chunk in self.batch.chunks])
+        return [rows.sum(0) for rows in np.split(by_row, ends)[:-1]]

@@ -1,0 +1,165 @@
+"""The programs of a step: embed, run the layers, and sample or score.
+
+Each takes its static settings first. Weights come as flat lists, because flattening Flax modules
+for every dispatch would take longer than a decode step.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import PyTreeDef
+
+from lcattn.attn.cache import PAGE_SIZE, AttentionMetadata, LayerCache
+from lcattn.attn.patterns import Pattern
+from lcattn.engine import penalties, sampling
+from lcattn.engine.memory import SCORE_SLICE
+from lcattn.engine.penalties import PenaltyTables
+from lcattn.engine.request import BROKEN
+from lcattn.engine.sampling import Needs
+from lcattn.engine.transfer import Bundle
+from lcattn.models.decoder import DecoderLayer
+from lcattn.shapes import pad_axis
+
+type Weights = list[jax.Array]
+
+# XLA would time several algorithms for each product and keep the fastest, so two processes could
+# round differently. cuBLAS's own choice depends on the shapes alone.
+_FIXED_ALGORITHMS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# Decode's kernels are too short to fill the card, so those that are independent run side by side.
+_SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+
+program = functools.partial(jax.jit, compiler_options=_FIXED_ALGORITHMS)
+
+
+class StepTokens(NamedTuple):
+    ids: Any  # [1, tokens], or [rows, 1] for decode alone
+    sample_rows: Any  # likewise: where the step before sampled each; -1 for one in `ids`
+
+
+type Embedded = tuple[jax.Array, AttentionMetadata]
+
+
+@program(static_argnums=0, donate_argnums=4, keep_unused=True)
+def embed(
+    structure: PyTreeDef,
+    weights: Weights,
+    inputs: Bundle,
+    last_sampled: jax.Array,
+    reused: Embedded | None,
+) -> Embedded:
+    """Opens a step's tokens and metadata for the layers.
+
+    The results take the buffers of `reused`. A CUDA graph must be recorded again whenever an
+    address changes, and that takes the host as long as a decode step takes the device.
+    """
+    tokens, metadata = inputs.open()
+    ids = jnp.where(tokens.sample_rows < 0, tokens.ids, last_sampled[tokens.sample_rows])
+    return jax.tree.unflatten(structure, weights).embed(ids), metadata
+
+
+class Layers(NamedTuple):
+    structure: PyTreeDef  # of a list of layers
+    mlp_slice: int | None
+
+
+def run_layers(
+    static: Layers,
+    weights: Weights,
+    x: jax.Array,
+    caches: Sequence[LayerCache],
+    metadata: AttentionMetadata,
+    pattern: Pattern | None,
+    pairs: jax.Array | None,
+) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
+    """Runs some consecutive layers, and adds their prefill rows' pairs to [devices, B, 2]."""
+    new_caches = []
+    for layer, cache in zip(jax.tree.unflatten(static.structure, weights), caches, strict=True):
+        x, cache, counted = _layer(layer, x, metadata, pattern, cache, static.mlp_slice)
+        new_caches.append(cache)
+        pairs = None if pairs is None else pairs + counted
+    return x, new_caches, pairs
+
+
+_layer = jax.jit(DecoderLayer.__call__, static_argnums=5)  # Layers alike are traced once.
+prefill_layers = program(run_layers, static_argnums=0, donate_argnums=(2, 3))
+decode_layers = jax.jit(
+    run_layers,
+    static_argnums=0,
+    donate_argnums=(2, 3),
+    compiler_options=_FIXED_ALGORITHMS | _SIDE_BY_SIDE,
+)
+
+
+@program(static_argnums=0)
+def gather_hidden(_: None, x: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The hidden states [n, 1, hidden] of some of a step's tokens."""
+    return x.reshape(-1, 1, x.shape[-1])[tokens]
+
+
+class Sampler(NamedTuple):
+    structure: PyTreeDef  # of the output head
+    needs: Needs
+    max_running: int
+
+
+class Sampled(NamedTuple):
+    tokens: jax.Array  # [max_running], so that the next step takes them in one shape
+    logprobs: tuple[jax.Array, ...]  # if asked: the tokens' own, the top ones, and the top ids
+
+
+@program(static_argnums=0, donate_argnums=4)
+def next_tokens(
+    static: Sampler,
+    weights: Weights,
+    hidden: jax.Array,
+    settings: Bundle,
+    tables: PenaltyTables | None,
+) -> tuple[Sampled, PenaltyTables | None]:
+    """Samples from hidden states [B, 1, hidden], with the rows' sampling and penalty metadata."""
+    metadata, penalty_metadata = settings.open()
+    logits = jax.tree.unflatten(static.structure, weights)(hidden[:, 0])
+    if tables is None:
+        tokens = sampling.sample(logits, metadata, static.needs)
+    else:
+        penalized = penalties.penalize(logits, tables, penalty_metadata)
+        tokens = sampling.sample(penalized, metadata, static.needs)
+        tables = penalties.count(tables, penalty_metadata, tokens)
+    logprobs: tuple[jax.Array, ...] = ()
+    if static.needs.top_logprobs:
+        lse = jax.nn.logsumexp(logits, axis=1)
+        top, top_ids = sampling.largest(logits, static.needs.top_logprobs)
+        logprobs = (logits[jnp.arange(len(logits)), tokens] - lse, top - lse[:, None], top_ids)
+    tokens = jnp.where(jnp.isfinite(logits).all(-1), tokens, BROKEN)
+    return Sampled(pad_axis(tokens, 0, static.max_running), logprobs), tables
+
+
+@program(static_argnums=0)
+def score(
+    structure: PyTreeDef, weights: Weights, hidden: jax.Array, targets: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The log-probability of `targets` [n] after hidden [n, 1, hidden], and if none is likelier."""
+    head = jax.tree.unflatten(structure, weights)
+
+    def of_slice(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        logits = head(pair[0])
+        chosen = logits[jnp.arange(len(logits)), pair[1]]
+        return chosen - jax.nn.logsumexp(logits, axis=1), chosen == logits.max(1)
+
+    targets = targets.reshape(-1, min(len(targets), SCORE_SLICE))
+    scores, is_likeliest = lax.map(of_slice, (hidden.reshape(*targets.shape, -1), targets))
+    return scores.ravel(), is_likeliest.ravel()
+
+
+@program(static_argnums=0, donate_argnums=1)
+def copy_pages(_: None, cache: LayerCache, sources: jax.Array, targets: jax.Array) -> LayerCache:
+    """Padding has a target past the end."""
+
+    def copy(slots: jax.Array) -> jax.Array:
+        pages = slots.reshape(-1, PAGE_SIZE, *slots.shape[1:])
+        return pages.at[targets].set(pages[sources], mode="drop").reshape(slots.shape)
+
+    return jax.tree.map(copy, cache)

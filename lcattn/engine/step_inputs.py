@@ -1,0 +1,193 @@
+"""Turns a scheduled batch into the host arrays that the programs take."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lcattn.attn.cache import PAGE_SIZE, AttentionMetadata, Packing, Rows
+from lcattn.attn.patterns import Dense, Pattern
+from lcattn.engine import cascade
+from lcattn.engine.batch import Chunk, Decode, PrefillShape, ScheduledBatch
+from lcattn.engine.memory import SCORE_SLICE, MemoryPlan
+from lcattn.engine.params import Sampling
+from lcattn.engine.penalties import PenaltyMetadata
+from lcattn.engine.prefill_plan import QUERY_TILE
+from lcattn.engine.programs import StepTokens
+from lcattn.engine.running import RunningRequest
+from lcattn.engine.sampling import Needs, SamplingMetadata
+from lcattn.engine.token_budget import row_bucket, table_width
+from lcattn.engine.transfer import Bundle
+from lcattn.shapes import UNBOUNDED, bucket
+
+_IDLE = Sampling()
+_MIN_MIXED_ROWS = 16
+
+
+class ForwardInputs(NamedTuple):
+    tokens: StepTokens
+    metadata: AttentionMetadata
+
+
+class SampleInputs(NamedTuple):
+    hidden_rows: np.ndarray  # the step's tokens to sample after
+    needs: Needs
+    penalizes: bool
+    settings: Bundle
+
+
+def for_forward(batch: ScheduledBatch, memory: MemoryPlan) -> ForwardInputs:
+    shape = batch.prefill_shape
+    if shape is None:
+        num_rows = row_bucket(len(batch.decodes), memory)
+        return for_decode(batch.decodes, num_rows, batch.decode_pattern, memory)
+
+    ids = np.zeros(shape.num_tokens, np.int32)
+    for chunk in batch.chunks:
+        tokens = chunk.running.request.token_ids(chunk.start, chunk.end)
+        ids[chunk.offset : chunk.offset + len(tokens)] = tokens
+    sample_rows = np.full_like(ids, -1)
+    parts: dict[str, Any] = {"prefills": _prefill_rows(batch.chunks, shape, memory)}
+    if batch.decodes:
+        # Sized for all that run, so that a wave of prompts needs one program as they start.
+        num_rows = row_bucket(max(batch.num_running, _MIN_MIXED_ROWS), memory)
+        first, metadata = for_decode(batch.decodes, num_rows, batch.decode_pattern, memory)
+        ids = np.concatenate([first.ids[:, 0], ids])
+        sample_rows = np.concatenate([first.sample_rows[:, 0], sample_rows])
+        parts |= {"decodes": metadata.decodes, "shared": metadata.shared}
+        parts |= {"decode_pattern": batch.decode_pattern}
+    return ForwardInputs(StepTokens(ids[None], sample_rows[None]), _metadata(memory, **parts))
+
+
+def for_decode(
+    decodes: Sequence[Decode], num_rows: int, pattern: Pattern, memory: MemoryPlan
+) -> ForwardInputs:
+    """A step of `decodes` alone, padded with idle rows."""
+    owners = [decode.running for decode in decodes]
+    rows = Rows(
+        page_table=_page_table(owners, num_rows, table_width(memory)),
+        q_lens=_padded([1] * len(decodes), num_rows),
+        kv_lens=_padded([decode.position + 1 for decode in decodes], num_rows),
+        prompt_lens=_padded([running.plan.scale_length for running in owners], num_rows),
+    )
+    ids = _padded([decode.token or 0 for decode in decodes], num_rows)
+    sample_rows = [decode.sample_row if decode.token is None else -1 for decode in decodes]
+    tokens = StepTokens(ids[:, None], _padded(sample_rows, num_rows, -1)[:, None])
+    shared = None
+    if pattern == Dense():
+        shared = cascade.shared_prefixes(decodes, np.asarray(rows.page_table), memory.config)
+    return ForwardInputs(
+        tokens, _metadata(memory, decodes=rows, shared=shared, decode_pattern=pattern)
+    )
+
+
+def for_sampling(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) -> SampleInputs:
+    size = row_bucket(len(batch.samplers), memory)
+    rows = [_IDLE] * size
+    for row, running in enumerate(batch.samplers):
+        if running is not None and running.request.sampling is not None:
+            rows[row] = running.request.sampling
+    positions = [decode.position + 1 for decode in batch.decodes]
+    positions += [chunk.end for chunk in batch.endings]
+    hidden_rows = list(range(len(batch.decodes)))
+    hidden_rows += [num_decode_rows + x.offset + x.end - x.start - 1 for x in batch.endings]
+    penalizes = any(row.penalizes for row in rows)
+    metadata = SamplingMetadata.stack(rows, _padded(positions, size))
+    penalties = PenaltyMetadata.stack(rows, batch.samplers) if penalizes else None
+    settings = Bundle.of((metadata, penalties))
+    return SampleInputs(_padded(hidden_rows, size), Needs.of(rows), penalizes, settings)
+
+
+def expected_sampling(requests: Sequence[Sampling], size: int) -> SampleInputs:
+    """Inputs like those of `size` rows, if each kind of request is among them."""
+    rows, zeros = [_IDLE] * size, _padded([], size)
+    penalizes = any(request.penalizes for request in requests)
+    penalties = PenaltyMetadata.stack(rows, []) if penalizes else None
+    settings = Bundle.of((SamplingMetadata.stack(rows, zeros), penalties))
+    return SampleInputs(zeros, Needs.of(requests), penalizes, settings)
+
+
+def for_scoring(
+    batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The step's tokens to score after, and the token that follows each."""
+    hidden_rows, targets = [], []
+    for chunk in batch.all_chunks:
+        if scored := chunk.scored:
+            first = num_decode_rows + chunk.offset + scored.start - 1 - chunk.start
+            hidden_rows.append(np.arange(first, first + len(scored)))
+            targets.append(chunk.running.request.token_ids(scored.start, scored.stop))
+    if not targets:
+        return None
+    smallest = SCORE_SLICE if memory.config.deterministic else PAGE_SIZE
+    size = bucket(sum(map(len, targets)), smallest)
+    return _padded(np.concatenate(hidden_rows), size), _padded(np.concatenate(targets), size)
+
+
+def for_forks(batch: ScheduledBatch) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The pages to copy from and to, in lists of one length."""
+
+    def page(chunk: Chunk) -> int:
+        return chunk.running.table.pages[chunk.start // PAGE_SIZE]
+
+    size, copies = 16, []
+    for first in range(0, len(batch.forks), size):
+        forks = batch.forks[first : first + size]
+        sources = _padded([page(fork.source) for fork in forks], size)
+        copies.append((sources, _padded([page(fork.chunk) for fork in forks], size, UNBOUNDED)))
+    return copies
+
+
+def rows_of(chunk: Chunk, shape: PrefillShape) -> range:
+    """The first token of each of the chunk's rows, in its sequence."""
+    return range(chunk.start, chunk.end, shape.row_len)
+
+
+def _prefill_rows(chunks: Sequence[Chunk], shape: PrefillShape, memory: MemoryPlan) -> Rows:
+    owners: list[RunningRequest] = []
+    q_lens, kv_lens, query_starts = [], [], []
+    places: Any = np.zeros(shape.num_tokens, np.int32)
+    for chunk in chunks:
+        length = chunk.end - chunk.start
+        first_place = len(owners) * shape.row_len
+        places[chunk.offset : chunk.offset + length] = first_place + np.arange(length)
+        for start in rows_of(chunk, shape):
+            end = min(start + shape.row_len, chunk.end)
+            owners.append(chunk.running)
+            q_lens.append(end - start)
+            kv_lens.append(end)
+            query_starts.append(chunk.offset + start - chunk.start)
+    # Only dual chunk gains from knowing this, so without it one program serves either way.
+    aligned = (
+        memory.config.policy.dual_chunk is not None
+        and shape.row_len % QUERY_TILE == 0
+        and all(chunk.start % QUERY_TILE == 0 for chunk in chunks)
+    )
+    return Rows(
+        page_table=_page_table(owners, shape.num_rows, shape.table_width),
+        q_lens=_padded(q_lens, shape.num_rows),
+        kv_lens=_padded(kv_lens, shape.num_rows),
+        prompt_lens=_padded([running.plan.scale_length for running in owners], shape.num_rows),
+        packing=Packing(_padded(query_starts, shape.num_rows), places) if shape.packed else None,
+        row_len=shape.row_len,
+        aligned=aligned,
+    )
+
+
+def _metadata(memory: MemoryPlan, **parts: Any) -> AttentionMetadata:
+    config = memory.config
+    return AttentionMetadata(backend=config.backend, dual_chunk=config.policy.dual_chunk, **parts)
+
+
+def _page_table(owners: Sequence[RunningRequest], num_rows: int, width: int) -> Any:
+    table = np.zeros((num_rows, width), np.int32)
+    for row, running in enumerate(owners):
+        pages = running.table.pages[:width]
+        table[row, : len(pages)] = pages
+    return table
+
+
+def _padded(values: Sequence[int] | np.ndarray, size: int, padding: int = 0) -> Any:
+    array = np.full(size, padding, np.int32)
+    array[: len(values)] = values
+    return array

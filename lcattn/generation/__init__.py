@@ -1,1 +1,0 @@
-"""From prompts to text: sampling, paging, the engine, and the runner in front. Internal."""
