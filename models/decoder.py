@@ -74,12 +74,19 @@ class Decoder(nnx.Module):
     """A language model with random weights. `lcattn.LLM(...).model` is one with a checkpoint's."""
 
     def __init__(
-        self, config: ModelConfig, *, rngs: nnx.Rngs, _shards: Shards | None = None
+        self,
+        config: ModelConfig,
+        *,
+        rngs: nnx.Rngs,
+        _shards: Shards | None = None,
+        _layers: list[DecoderLayer] | None = None,
     ) -> None:
         self.config = config
         self.shards = shards = _shards or Shards(config)
         self.embed_tokens = Vocabulary(shards, rngs)
-        self.layers = nnx.List([DecoderLayer(shards, n, rngs) for n in range(config.num_layers)])
+        if _layers is None:
+            _layers = [DecoderLayer(shards, n, rngs) for n in range(config.num_layers)]
+        self.layers = nnx.List(_layers)
         self.norm = RMSNorm(config.hidden_size, config)
         self.lm_head = None if config.tied_embeddings else Vocabulary(shards, rngs)
 
@@ -116,7 +123,7 @@ class OutputHead(NamedTuple):
 
 def abstract_decoder(shards: Shards) -> Decoder:
     """A new decoder with shapes for weights."""
-    return jax.tree.map(lambda shape: shape, _abstract_decoder(shards))
+    return _copy(_abstract_decoder(shards))
 
 
 @functools.lru_cache(maxsize=64)
@@ -139,7 +146,20 @@ def cache_bytes_per_token(shards: Shards) -> int:
 
 @functools.lru_cache(maxsize=8)
 def _abstract_decoder(shards: Shards) -> Decoder:
-    return nnx.eval_shape(lambda: Decoder(shards.config, rngs=nnx.Rngs(0), _shards=shards))
+    """Tracing every layer would slow each start, and layers differ only in their window."""
+    config = shards.config
+
+    @functools.cache
+    def layer(number: int) -> DecoderLayer:
+        return nnx.eval_shape(lambda: DecoderLayer(shards, number, nnx.Rngs(0)))
+
+    model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), _shards=shards, _layers=[]))
+    model.layers = nnx.List([_copy(layer(config.windows.index(x))) for x in config.windows])
+    return model
+
+
+def _copy[M: nnx.Module](module: M) -> M:
+    return jax.tree.map(lambda shape: shape, module)
 
 
 def _bytes(array: Any) -> int:

@@ -105,6 +105,13 @@ class Shards:
 
         An entry is an index into the whole model's axis, or PADDING for a zero.
         """
+        return self._sources[axis]
+
+    @functools.cached_property
+    def _sources(self) -> dict[str, np.ndarray]:
+        return {axis: self._find_sources(axis) for axis in ("qkv", "heads", "mlp", "vocab")}
+
+    def _find_sources(self, axis: str) -> np.ndarray:
         config = self.config
         if axis in ("mlp", "vocab"):
             size, local = (getattr(x, f"{axis}_size") for x in (config, self.local))

@@ -1,5 +1,6 @@
 """The command line's entry point: process-wide settings, and mistakes as one message."""
 
+import gc
 import os
 import sys
 import traceback
@@ -63,6 +64,7 @@ def _report(error: Exception) -> int:
 
 def _configure_process() -> None:
     """Takes nearly the whole card and keeps compiled programs, unless the user has chosen."""
+    gc.freeze()  # Collecting among the imported modules costs half a second, mostly at exit.
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if not any(name in os.environ for name in MEMORY_FRACTION_VARIABLES):
         os.environ[MEMORY_FRACTION_VARIABLES[0]] = str(FULL_MEMORY_FRACTION)

@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
@@ -95,7 +94,7 @@ class ModelRunner:
             if old and len(old[0].k) == memory.num_slots:
                 self.cache.append(old.pop(0))
                 continue
-            cache = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+            cache = self._compiler.run(programs.zeros, shapes)
             self.cache.append(_with_first_slots(cache, old.pop(0)) if old else cache)
         if not keep:
             self._forwards = {}
@@ -176,9 +175,7 @@ class ModelRunner:
                 continue
             shapes = self._penalty_shapes()
             if self._penalties is None:
-                self._penalties = PenaltyTables(
-                    *(jnp.zeros(x.shape, x.dtype, device=self._replicated) for x in shapes)
-                )
+                self._penalties = self._compiler.run(programs.zeros, shapes)
             elif len(self._penalties.bias) < len(shapes.bias):
                 self._penalties = PenaltyTables(
                     *(pad_axis(x, 0, len(shapes.bias)) for x in self._penalties)
@@ -259,7 +256,12 @@ class ModelRunner:
     def _penalty_shapes(self) -> PenaltyTables:
         held = 0 if self._penalties is None else len(self._penalties.bias)
         shape = (max(self.memory.max_running, held), self.model.config.vocab_size)
-        return PenaltyTables(*(jax.ShapeDtypeStruct(shape, x) for x in (np.int32, np.float32)))
+        return PenaltyTables(
+            *(
+                jax.ShapeDtypeStruct(shape, x, sharding=self._replicated)
+                for x in (np.int32, np.float32)
+            )
+        )
 
 
 def _has_failed(future: Future[Compiled]) -> bool:

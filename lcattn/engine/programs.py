@@ -163,3 +163,13 @@ def copy_pages(_: None, cache: LayerCache, sources: jax.Array, targets: jax.Arra
         return pages.at[targets].set(pages[sources], mode="drop").reshape(slots.shape)
 
     return jax.tree.map(copy, cache)
+
+
+@program(static_argnums=0)
+def zeros(shapes: Any) -> Any:
+    """Arrays with the shapes, types and shardings of a tree's leaves."""
+
+    def like(shape: jax.ShapeDtypeStruct) -> jax.Array:
+        return lax.with_sharding_constraint(jnp.zeros(shape.shape, shape.dtype), shape.sharding)
+
+    return jax.tree.map(like, shapes)
