@@ -8,10 +8,19 @@ from pathlib import Path
 import typer.main
 
 import lcattn
+from lcattn.attn.patterns import Pattern
+from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.cli.main import app
 from lcattn.engine.calls import Stream
+from lcattn.engine.params import ScoredContinuation
 
 RELEASED = Path(__file__).parent / "fixtures" / "interface.json"
+INTERNAL = {
+    *("select", "check_shape", "causal_only", "looks_ahead", "arrays", "for_layer", "fingerprint"),
+    *("decode_pattern", "is_sparse", "cache_window", "limiting_window", "workspace_bytes"),
+    *("forward", "cache_shape", "FILES", "eos_ids", "token_bytes"),
+}
+"""What the engine asks of patterns, modules and the tokenizer. Users are not promised these."""
 
 
 def current():
@@ -20,7 +29,8 @@ def current():
     A `*` marks those that cannot be given by position.
     """
     found = dict(_commands("$ lcattn", typer.main.get_command(app)))
-    found |= {"Stream": [], **_members("Stream", Stream)}  # Returned to users, never made by them.
+    for kind in (Stream, Tokenizer, ScoredContinuation):  # Returned to users, never made by them.
+        found |= {kind.__name__: [], **_members(kind.__name__, kind)}
     exported = {name: getattr(x, name) for x in (lcattn, lcattn.models) for name in x.__all__}
     del exported["models"]
     for name, value in exported.items():
@@ -36,11 +46,12 @@ def _members(name, kind):
     for base in kind.__mro__:
         if base.__module__.startswith("lcattn"):
             members |= {key: getattr(kind, key) for key in vars(base) if key not in fields}
-    internal = ("select", "check_shape", "causal_only", "looks_ahead", "arrays")
+    if issubclass(kind, Pattern):
+        del members["check_model"]
     return {
         f"{name}.{key}": _arguments(value) if inspect.isroutine(value) else []
         for key, value in members.items()
-        if (key == "__call__" or not key.startswith("_")) and key not in internal
+        if (key == "__call__" or not key.startswith("_")) and key not in INTERNAL
     }
 
 

@@ -74,6 +74,64 @@ def test_openai_lines_get_openai_results(job, model):
     assert c["body"]["error"]["message"] == "line 3: best_of=2 is not supported; leave it out"
 
 
+def test_samples_and_logprobs_come_in_openais_shapes(job, model):
+    messages = [{"role": "user", "content": "Hi"}]
+    fields = {
+        "n": 2,
+        "temperature": 1,
+        "top_k": 9,
+        "seed": 3,
+        "logit_bias": {"4": 2.5},
+        "presence_penalty": 1,
+    }
+    chat = {"messages": messages, "logprobs": True, "top_logprobs": 2}
+    requests = [
+        {"custom_id": "chat", **CHAT, "body": fields | chat},
+        {
+            "custom_id": "text",
+            "url": "/v1/completions",
+            "body": fields | {"prompt": "Hi:", "logprobs": 0},
+        },
+        {"id": "plain", "prompt": "Hi", "logprobs": 2} | fields,
+        {"custom_id": "bad", **CHAT, "body": {"messages": messages, "top_logprobs": 2}},
+    ]
+    summary, records = job(requests)
+    by_id = {record.get("custom_id", record["id"]): record for record in records}
+    (want,) = load(model).generate("Hi:", lcattn.SamplingParams(max_tokens=6, logprobs=2, **fields))
+    names = [*ALPHABET, "<s>", "</s>"]
+    chat, text = (by_id[name]["response"]["body"] for name in ("chat", "text"))
+    assert (summary.answered, summary.completion_tokens, chat["usage"]["completion_tokens"]) == (
+        3,
+        36,
+        12,
+    )
+    for n, sample in enumerate(want.samples):
+        pieces, logprobs = (
+            [names[x] for x in sample.token_ids],
+            pytest.approx(sample.logprobs, abs=1e-4),
+        )
+        choice = chat["choices"][n]
+        content = choice["logprobs"]["content"]
+        assert (choice["index"], choice["message"]["content"]) == (n, sample.text)
+        assert [(x["token"], bytes(x["bytes"]).decode()) for x in content] == [
+            (x, x) for x in pieces
+        ]
+        assert [x["logprob"] for x in content] == logprobs
+        assert [x["token"] for x in content[0]["top_logprobs"]] == [
+            names[x] for x in sample.top_logprobs[0]
+        ]
+        legacy = text["choices"][n]["logprobs"]
+        assert (legacy["tokens"], legacy["token_logprobs"]) == (pieces, logprobs)
+        assert [list(top) for top in legacy["top_logprobs"]] == [[x] for x in pieces]
+        assert legacy["text_offset"] == [len("".join(pieces[:at])) for at in range(6)]
+        plain = by_id["plain"]["samples"][n]
+        assert (plain["token_ids"], plain["logprobs"]) == (sample.token_ids, logprobs)
+    assert "needs logprobs to be true" in by_id["bad"]["error"]["message"]
+    assert job(requests)[0].resumed == 3
+    with pytest.raises(ValueError, match="another prompt or sampling"):
+        job([*requests[:2], requests[2] | {"n": 3}])
+
+
 def test_bad_lines_get_one_error_each_without_the_weights(job, model, monkeypatch):
     monkeypatch.setattr(lines, "MAX_CHARACTERS", 300_000)
     cases = [

@@ -1,6 +1,7 @@
 """The command line."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -67,6 +68,14 @@ def test_reading_past_the_trained_length(run, model, flag, value, options):
     assert (status, out) == (0, answer(model, prompt, 5, max_model_len=2048, **options))
 
 
+def test_samples_and_logprobs_are_printed_after_the_answer(run, model):
+    flags = ["--n=2", "--logprobs=1", "--logit-bias=0=100", "--max-tokens=2", "--ignore-eos"]
+    status, out, error = run("generate", "--model", model, "--prompt=Hi", "--backend=xla", *flags)
+    row = r'"a" -\d+\.\d{3}\t"\S+" -\d\.\d{3}\n'
+    assert re.fullmatch(rf"aa\n\n{row}{row}\n--- Sample 2 ---\naa\n\n{row}{row}", out)
+    assert status == 0 and "3 tokens in, 4 out" in error
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -82,6 +91,7 @@ def test_reading_past_the_trained_length(run, model, flag, value, options):
         (["--prompt", "a", "--attention", "dense", "--patterns", "p.json"], "give one"),
         (["--prompt", "a", "--dual-chunk", "64"], "CHUNK_SIZE,LOCAL_SIZE"),
         (["--prompt", "a", "--temperature", "nan"], "temperature=nan"),
+        (["--prompt", "a", "--logit-bias", "a:1"], "must be ID=AMOUNT"),
     ],
 )
 def test_a_mistake_is_one_message_before_the_weights_load(run, model, arguments, message):

@@ -1,24 +1,48 @@
 """The package's structure, and the examples in its documents."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
 from support import ROOT
 
-LAYERS = [{"shapes", "checks", "files", "progress"}, {"distributed"}] + [
-    {name}
-    for name in (
-        "pallas_kernels",
-        "attn",
-        "models",
-        "checkpoints",
-        "engine",
-        "analysis",
-        "batch",
-        "cli",
-    )
+LAYERS = [
+    "shapes",
+    "checks",
+    "files",
+    "progress",
+    "distributed",
+    "pallas_kernels",
+    "attn",
+    "models",
+    "checkpoints",
+    "engine",
+    "analysis",
+    "batch",
+    "llm",
+    "cli",
 ]
+SOURCES = {
+    ".".join((folder / name).relative_to(ROOT).with_suffix("").parts).removesuffix(
+        ".__init__"
+    ): ast.parse((folder / name).read_text())
+    for folder, _, names in (ROOT / "lcattn").walk(follow_symlinks=True)
+    for name in names
+    if name.endswith(".py")
+}
+
+
+def imports(module):
+    """The modules that `module` imports, or takes a name from."""
+    found = set()
+    for node in ast.walk(SOURCES[module]):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            found |= {name if name in SOURCES else node.module for name in names}
+    return found
 
 
 def python(code):
@@ -26,27 +50,40 @@ def python(code):
 
 
 def test_imports_point_one_way():
-    allowed = set()
-    for layer in LAYERS:
-        allowed |= layer
-        paths = [path for name in layer for path in (ROOT / "lcattn" / name).rglob("*.py")]
-        paths += [path for name in layer for path in (ROOT / "lcattn").glob(f"{name}.py")]
-        assert paths
-        for path in paths:
-            for node in ast.walk(ast.parse(path.read_text())):
-                names = [
-                    alias.name
-                    for alias in getattr(node, "names", [])
-                    if isinstance(alias, ast.alias)
-                ]
-                for name in (
-                    [f"{node.module}.{n}" for n in names]
-                    if isinstance(node, ast.ImportFrom)
-                    else names
-                ):
-                    top, *rest = name.split(".")
-                    assert top not in ("models", "pallas_kernels", "torch"), (path, name)
-                    assert top != "lcattn" or (rest and rest[0] in allowed), (path, name)
+    for module in SOURCES.keys() - {"lcattn", "lcattn.__main__"}:
+        allowed = LAYERS[: LAYERS.index(module.split(".")[1]) + 1]
+        for name in imports(module):
+            top, *rest = name.split(".")
+            assert top not in ("models", "pallas_kernels", "torch"), (module, name)
+            assert top != "lcattn" or (rest and rest[0] in allowed), (module, name)
+
+
+def test_imports_make_no_circle():
+    graph = {module: imports(module) & SOURCES.keys() for module in SOURCES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
+
+
+def test_no_module_uses_anothers_private_names():
+    def is_private(name):
+        return name.startswith("_") and not name.startswith("__")
+
+    of_libraries = {"_replace", "_asdict", "_fields", "_exit"}
+    for module, tree in SOURCES.items():
+        nodes = list(ast.walk(tree))
+        attributes = [x for x in nodes if isinstance(x, ast.Attribute)]
+        own = {x.attr for x in attributes if isinstance(x.ctx, ast.Store)} | of_libraries
+        own |= {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
+        own |= {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+        used = {x.attr for x in attributes} | {x.name for x in nodes if isinstance(x, ast.alias)}
+        assert set(filter(is_private, used)) <= own, module
+
+
+def test_the_scheduler_needs_nothing_that_runs_a_model():
+    reached, new = set(), {"lcattn.engine.scheduler"}
+    while new:
+        reached |= new
+        new = set().union(*map(imports, new)) & SOURCES.keys() - reached
+    assert not reached & {"lcattn.engine.model_runner", "lcattn.engine.programs"}
 
 
 def test_a_bare_import_of_models_is_refused():

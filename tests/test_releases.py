@@ -5,7 +5,7 @@ import shutil
 
 import interface
 import pytest
-from support import FIXTURES, expected, greedy, load
+from support import FIXTURES, expected, greedy, load, read_lines, write_lines
 
 import lcattn
 from lcattn.attn.rope import YarnScaling
@@ -40,6 +40,14 @@ def test_a_batch_output_of_format_version_1_resumes(name, tmp_path):
     options = {"backend": "xla"} | JOBS[name]
     summary = lcattn.run_batch(BATCH / "in.jsonl", output, FIXTURES / "qwen3", **options)
     assert (summary.resumed, summary.answered, summary.failed) == (2, 0, 0)
+
+
+def test_fields_that_the_first_release_took_as_off_still_resume(tmp_path):
+    first, second = read_lines(BATCH / "in.jsonl")
+    second["body"] |= {"n": 1, "logprobs": 0, "presence_penalty": 0, "logit_bias": {}, "best_of": 1}
+    source = write_lines(tmp_path / "in", [first, second])
+    output = shutil.copy(BATCH / "out.jsonl", tmp_path)
+    assert lcattn.run_batch(source, output, FIXTURES / "qwen3", backend="xla").resumed == 2
 
 
 def test_an_orbax_folder_of_format_version_1_opens():

@@ -1,15 +1,12 @@
 """The plots. They bypass pyplot, so they choose no back end and open no window."""
 
 import io
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib import colors, figure, lines, ticker
 
 from lcattn.analysis.pooling import Pooled
-
-if TYPE_CHECKING:
-    from lcattn.analysis.report import Analysis
 
 _KEPT = "#00c8e0"
 
@@ -28,27 +25,27 @@ def canvas(title: str, width: float, height: float, columns: int = 1) -> tuple[F
     return picture, picture.subplots(1, columns, squeeze=False)[0]
 
 
-def heads(analysis: "Analysis") -> Figure:
-    picture, panels = canvas(analysis._title(), 9, 6, columns=2)
-    for axes, name in zip(panels, ("recall", "density"), strict=True):
-        picture.colorbar(axes.imshow(getattr(analysis, name), aspect="auto"))
+def heads(title: str, recall: np.ndarray, density: np.ndarray) -> Figure:
+    picture, panels = canvas(title, 9, 6, columns=2)
+    for axes, name, values in zip(panels, ("recall", "density"), (recall, density), strict=True):
+        picture.colorbar(axes.imshow(values, aspect="auto"))
         axes.set(title=name, xlabel="head", ylabel="layer")
         axes.locator_params(integer=True)
     return picture
 
 
-def tradeoff(analysis: "Analysis") -> Figure:
-    picture, (axes,) = canvas(analysis._title(), 7, 5)
-    layer = np.indices(analysis.recall.shape)[0]
-    dots = axes.scatter(analysis.density, analysis.recall, c=layer, s=16)
+def tradeoff(title: str, recall: np.ndarray, density: np.ndarray) -> Figure:
+    picture, (axes,) = canvas(title, 7, 5)
+    layer = np.indices(recall.shape)[0]
+    dots = axes.scatter(density, recall, c=layer, s=16)
     picture.colorbar(dots, label="layer", ticks=ticker.MaxNLocator(integer=True))
     axes.set(xlabel="density", ylabel="recall", xlim=0, title="one dot for each head")
     axes.grid(alpha=0.3)
     return picture
 
 
-def attention(analysis: "Analysis", layer: int, head: int, pooled: Pooled) -> Figure:
-    picture, (axes,) = canvas(analysis._title(), 7.5, 6.6)
+def attention(title: str, subtitle: str, pooled: Pooled) -> Figure:
+    picture, (axes,) = canvas(title, 7.5, 6.6)
     edge = len(pooled.mass) * pooled.cell_size
     future = ~np.tri(len(pooled.mass), dtype=bool)
     mass = np.ma.array(np.maximum(pooled.mass, 1e-5), mask=future)
@@ -64,9 +61,7 @@ def attention(analysis: "Analysis", layer: int, head: int, pooled: Pooled) -> Fi
         ["kept; cells mostly dropped are pale"],
         loc="upper right",
     )
-    recall, density = analysis.recall[layer, head], analysis.density[layer, head]
-    title = f"layer {layer}, head {head}: recall {recall:.3f} at density {density:.2f}"
-    axes.set(title=title, xlabel="key", ylabel="query", xlim=(0, edge), ylim=(edge, 0))
+    axes.set(title=subtitle, xlabel="key", ylabel="query", xlim=(0, edge), ylim=(edge, 0))
     return picture
 
 

@@ -64,11 +64,11 @@ class Analysis:
 
     def plot_heads(self) -> Any:
         """A matplotlib figure of recall and density, by layer and head."""
-        return plots().heads(self)
+        return plots().heads(self._title(), self.recall, self.density)
 
     def plot_tradeoff(self) -> Any:
         """A figure of each head's recall against its density."""
-        return plots().tradeoff(self)
+        return plots().tradeoff(self._title(), self.recall, self.density)
 
     def plot_attention(self, layer: int | None = None, head: int | None = None) -> Any:
         """A figure of one head's pooled attention under its kept tiles.
@@ -82,7 +82,9 @@ class Analysis:
             layer = int((self.recall.min(1) if head is None else self.recall[:, head]).argmin())
         layer = whole_number("layer", layer, 0, num_layers - 1)
         head = int(self.recall[layer].argmin()) if head is None else head
-        return draw(self, layer, head, self._pool(layer, head))
+        recall, density = self.recall[layer, head], self.density[layer, head]
+        subtitle = f"layer {layer}, head {head}: recall {recall:.3f} at density {density:.2f}"
+        return draw(self._title(), subtitle, self._pool(layer, head))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `analysis.json`, and the three plots as PNG files."""

@@ -9,7 +9,6 @@ import functools
 import hashlib
 import os
 import pickle
-import platform
 import secrets
 import zlib
 from pathlib import Path
@@ -24,6 +23,9 @@ from jax.stages import Compiled
 
 type Serialized = tuple[bytes, Any, Any]
 
+PLATFORMS = ("gpu",)
+"""A CPU program that came from JAX's cache loses its machine code if it is written out again."""
+
 _folder: Path | None = None
 
 
@@ -34,12 +36,10 @@ def use_folder(folder: Path | None) -> None:
 
 def name_of(program: Any, static: Any, structure: Any, shapes: Any, mesh: Mesh) -> Path | None:
     """The file for a program, or None if programs are not kept."""
-    if _folder is None or jax.process_count() > 1:
+    if _folder is None or jax.process_count() > 1 or mesh.devices.flat[0].platform not in PLATFORMS:
         return None
     devices = [(x.id, x.device_kind, x.client.platform_version) for x in mesh.devices.flat]
-    # A CPU's kind does not say which instructions it has.
-    host = platform.node() if mesh.devices.flat[0].platform == "cpu" else None
-    environment = (_source_hash(), devices, host, os.environ.get("XLA_FLAGS"), jax.config.values)
+    environment = (_source_hash(), devices, os.environ.get("XLA_FLAGS"), jax.config.values)
     description = repr((environment, program.__name__, static, structure, shapes))
     return _folder / hashlib.sha256(description.encode()).hexdigest()
 

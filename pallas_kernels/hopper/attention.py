@@ -85,7 +85,7 @@ def _launch(
     if heads_per_block > 1:  # These blocks are few and long, so the longest of all go first.
         grid = {"tile": num_tiles} | grid
     # A loop over heads has a narrower tile, so the loader can have the registers that it needs.
-    compute_registers, loader_registers = (240, 24) if heads_per_block == 1 else (232, 40)
+    compute_registers, loader_registers = (240, 24) if heads_per_block == 1 else (224, 56)
     inputs, structure = jax.tree.flatten((q, kv, plan))
 
     def tile_walk(*refs: Ref) -> None:
@@ -113,7 +113,7 @@ def _launch(
         )
 
         def store(head: jax.Array, out: jax.Array, lse: jax.Array) -> None:
-            out_smem = (smem.q.tiles if smem.out is None else smem.out).at[group]
+            out_smem = smem.q.tiles.at[0, group] if smem.out is None else smem.out.at[group]
             if heads_per_block > 1:  # The last head's result must have left these buffers.
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             out_smem[...] = out.astype(out_dtype)
@@ -143,9 +143,10 @@ def _launch(
         plgpu.Barrier(num_arrivals=num_groups, num_barriers=_STAGES),
     )
     has_out_buffer = split_keys or heads_per_block > 1
-    per_group = plgpu.Barrier(num_arrivals=num_groups)
+    q_stages = min(heads_per_block, 2)  # The next head's queries load during this one's walk.
+    per_group = plgpu.Barrier(num_arrivals=num_groups, num_barriers=q_stages)
     scratch = Scratch(
-        q=Ring(tile_buffer((num_groups, ROWS, head_dim), q.dtype), per_group, per_group),
+        q=Ring(tile_buffer((q_stages, num_groups, ROWS, head_dim), q.dtype), per_group, per_group),
         k=key_ring,
         v=key_ring,
         pieces=plgpu.Barrier(num_arrivals=2 * plan.block_kv // KEY_ALIGNMENT),

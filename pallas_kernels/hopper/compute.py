@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.hopper import primitives
-from lcattn.pallas_kernels.hopper.primitives import ROWS, along_rows, filled, iota
+from lcattn.pallas_kernels.hopper.primitives import ROWS, Ref, along_rows, filled, iota
 from lcattn.pallas_kernels.hopper.walk import NO_ROTATION, Walk
 from lcattn.pallas_kernels.plan import NO_SCORE, WORD_BITS, Segment
 
@@ -36,7 +36,7 @@ class _Softmax(NamedTuple):
 def attend(walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array, store: _Store) -> None:
     """Gives `store` the result of each head. Rows from `num_rows` on come out empty."""
     smem, block_kv = walk.smem, walk.plan.block_kv
-    num_groups, _, head_dim = smem.q.tiles.shape
+    _, num_groups, _, head_dim = smem.q.tiles.shape
     first_row = group * ROWS
     log2_scale = scale * math.log2(math.e)
 
@@ -48,7 +48,7 @@ def attend(walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array, stor
         if num_groups == 2:
             plgpu.barrier_arrive(smem.turn.at[1 - group])
 
-    def fold_in(state: _Softmax, stage: jax.Array, mask: _Mask) -> _Softmax:
+    def fold_in(state: _Softmax, q: Ref, stage: jax.Array, mask: _Mask) -> _Softmax:
         def softmax(scores: jax.Array) -> tuple[jax.Array, ...]:
             plgpu.barrier_arrive(smem.k.free.at[stage])
             scores = mask(scores)
@@ -65,7 +65,7 @@ def attend(walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array, stor
         plgpu.barrier_wait(smem.k.full.at[stage])
         take_turn()
         (row_max, row_sum, decay, weights), acc = primitives.overlapped_matmuls(
-            (smem.q.tiles.at[group], smem.k.tiles.at[stage]),
+            (q, smem.k.tiles.at[stage]),
             (state.acc, state.last_weights, smem.v.tiles.at[state.last_stage]),
             on_issue=pass_turn,
             on_first=softmax,
@@ -74,23 +74,26 @@ def attend(walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array, stor
         acc *= along_rows(decay, acc)
         return _Softmax(row_max, row_sum, acc, weights.astype(smem.v.tiles.dtype), stage)
 
-    def release_queries(rotation: jax.Array) -> None:
-        pl.when(rotation != NO_ROTATION)(lambda: plgpu.barrier_arrive(smem.q.free))
-
-    def await_queries(rotation: jax.Array, _: jax.Array) -> None:
-        release_queries(rotation)
-        plgpu.barrier_wait(smem.q.full)
-
-    def keys(segment: Segment, start: jax.Array, stage: jax.Array, state: _Softmax) -> _Softmax:
-        return fold_in(state, stage, _key_mask(segment, start, first_row, block_kv))
-
-    def columns(segment: Segment, start: jax.Array, stage: jax.Array, state: _Softmax) -> _Softmax:
-        return fold_in(state, stage, _column_mask(walk, segment, start))
-
     def stage_before(stage: jax.Array) -> jax.Array:
         return jnp.where(stage == 0, walk.stages - 1, stage - 1)
 
     def attend_head(head: jax.Array, stage: jax.Array) -> jax.Array:
+        q_stage = walk.q_stage(head)
+        q = smem.q.tiles.at[q_stage, group]
+
+        def release_queries(rotation: jax.Array) -> None:
+            pl.when(rotation != NO_ROTATION)(lambda: plgpu.barrier_arrive(smem.q.free.at[q_stage]))
+
+        def await_queries(rotation: jax.Array, _: jax.Array) -> None:
+            release_queries(rotation)
+            plgpu.barrier_wait(smem.q.full.at[q_stage])
+
+        def keys(segment: Segment, start: jax.Array, at: jax.Array, state: _Softmax) -> _Softmax:
+            return fold_in(state, q, at, _key_mask(segment, start, first_row, block_kv))
+
+        def columns(segment: Segment, start: jax.Array, at: jax.Array, state: _Softmax) -> _Softmax:
+            return fold_in(state, q, at, _column_mask(walk, segment, start))
+
         # A walk starts as if after a tile of zero weights. Its values are the last head's last
         # tile, which this head also reads, or at first the zeros that the loader has written.
         state = _Softmax(
@@ -103,7 +106,7 @@ def attend(walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array, stor
         rotation, stage, state = walk.run(
             stage, state, rotate=await_queries, keys=keys, columns=columns
         )
-        release_queries(rotation)  # The next head's queries and keys load while this one ends.
+        release_queries(rotation)
         values = smem.v.tiles.at[state.last_stage]
         acc = primitives.matmul_add(state.acc, state.last_weights, values)
 
@@ -114,7 +117,8 @@ def attend(walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array, stor
         store(head, out, lse)
         return stage
 
-    plgpu.barrier_arrive(smem.q.free)
+    for stage in range(walk.q_stages):
+        plgpu.barrier_arrive(smem.q.free.at[stage])
     for stage in range(walk.stages):
         plgpu.barrier_arrive(smem.k.free.at[stage])
     for stage in range(walk.stages - 1):

@@ -26,11 +26,12 @@ def load_tiles(walk: Walk) -> None:
         return page * page_size + lax.rem(key, page_size)
 
     def load_queries(head: jax.Array, _: jax.Array, rotation: jax.Array) -> None:
-        plgpu.barrier_wait(smem.q.free)
-        for group in range(smem.q.tiles.shape[0]):
+        stage = walk.q_stage(head)
+        plgpu.barrier_wait(smem.q.free.at[stage])
+        for group in range(smem.q.tiles.shape[1]):
             rows = _aligned(walk.q_start + group * ROWS, ROWS)
             source = walk.q.at[rotation, walk.row, rows, head]
-            plgpu.copy_gmem_to_smem(source, smem.q.tiles.at[group], smem.q.full)
+            plgpu.copy_gmem_to_smem(source, smem.q.tiles.at[stage, group], smem.q.full.at[stage])
 
     def load_whole(k: Ref, v: Ref, stage: jax.Array) -> None:
         for source, ring in ((k, smem.k), (v, smem.v)):
@@ -87,7 +88,8 @@ def load_tiles(walk: Walk) -> None:
 
     walk.each_head(load_head)
     # Every barrier phase must be awaited before the block ends.
-    plgpu.barrier_wait(smem.q.free)
+    for stage in range(walk.q_stages):
+        plgpu.barrier_wait(smem.q.free.at[stage])
     for stage in range(walk.stages):
         plgpu.barrier_wait(smem.k.free.at[stage])
         plgpu.barrier_wait(smem.v.free.at[stage])

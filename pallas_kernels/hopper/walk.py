@@ -29,7 +29,7 @@ class Ring(NamedTuple):
 class Scratch(NamedTuple):
     """A block's shared memory."""
 
-    q: Ring  # one stage, with one tile per compute warpgroup
+    q: Ring  # a stage has a tile for each compute warpgroup
     k: Ring
     v: Ring
     pieces: Ref  # all pieces of an irregular key tile and its values have landed
@@ -65,6 +65,14 @@ class Walk:
     @property
     def stages(self) -> int:
         return self.smem.k.tiles.shape[0]
+
+    @property
+    def q_stages(self) -> int:
+        return self.smem.q.tiles.shape[0]
+
+    def q_stage(self, head: jax.Array) -> jax.Array | int:
+        """Heads take the queries' buffers in turn."""
+        return 0 if self.q_stages == 1 else lax.rem(head, jnp.int32(self.q_stages))
 
     def each_head(self, walk_head: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
         """Calls `walk_head(head, stage)`, which returns the stage that the rings have reached."""

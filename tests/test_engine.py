@@ -1,0 +1,287 @@
+"""The engine as others drive it: adding, aborting and being interrupted at any time."""
+
+import dataclasses
+import gc
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from support import (
+    ROOT,
+    WIDE,
+    add_tokenizer,
+    copy_model,
+    expected,
+    greedy,
+    load,
+    random_prompt,
+    shared_llm,
+    tokens,
+)
+
+import lcattn
+from lcattn.engine import program_cache, programs
+from lcattn.engine.compiler import Compiler
+from lcattn.engine.model_runner import ModelRunner
+from lcattn.engine.pending import PendingOutput
+from lcattn.models import Decoder
+
+DOCUMENT = random_prompt(700, 100)
+
+
+def with_pages(llm, num_pages):
+    engine = llm._engine
+    engine.resize(dataclasses.replace(engine.memory, num_pages=num_pages), keep=False)
+    engine.planner.make_room = lambda *_: None
+    return engine
+
+
+def assert_no_page_leaks(engine):
+    pool = engine.scheduler.pool
+    pool.forget_idle()
+    assert sorted(pool._free) == list(range(1, pool.num_pages + 1))
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    seen, execute = [], ModelRunner.execute
+    monkeypatch.setattr(ModelRunner, "execute", lambda self, x: seen.append(x) or execute(self, x))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("options", "seeds"),
+    [
+        ({}, range(1)),
+        pytest.param({}, range(1, 8), marks=pytest.mark.slow),
+        pytest.param({"deterministic": True}, range(4), marks=pytest.mark.slow),
+        pytest.param(
+            {"pattern": "a-shape:4,100", "dual_chunk": "300,44"}, range(4), marks=pytest.mark.slow
+        ),
+    ],
+    ids=["quick", "more", "deterministic", "sparse"],
+)
+def test_packing_preemption_samples_and_aborts_leave_each_answer_as_if_alone(
+    options, seeds, batches
+):
+    llm = load("qwen3", prefill_step=256, **options)
+    engine, preemptions = with_pages(llm, 7), 0
+    for seed in seeds:
+        rng, jobs, aborted = random.Random(seed), [], []
+        for number in range(6):
+            is_long = number == 0  # Its samples outgrow the pool.
+            prompt = DOCUMENT[: rng.choice([0, 0, 256])] + random_prompt(
+                250 if is_long else rng.choice([20, 240]), number
+            )
+            params = lcattn.SamplingParams(
+                max_tokens=270 if is_long else rng.choice([2, 40]),
+                n=3 if is_long else rng.choice([1, 1, 3]),
+                temperature=1,
+                top_k=20,
+                seed=number,
+                frequency_penalty=0.1,
+            )
+            engine.add_requests(samples := engine.processor.to_generate(np.int32(prompt), params))
+            jobs.append((prompt, params, samples))
+            for _ in range(rng.choice([0, 0, 3])):
+                engine.step()
+            if number == 3:
+                engine.abort(aborted := rng.choice(jobs[1:])[2][-1:])
+        while engine.scheduler.running or engine.scheduler.waiting:
+            engine.step()
+        preemptions += engine.scheduler.num_preemptions
+        assert_no_page_leaks(engine)
+
+        for prompt, _, samples in jobs:
+            for request in samples:
+                own = lcattn.SamplingParams(**dataclasses.asdict(request.sampling) | {"n": 1})
+                (want,) = tokens(llm.generate(prompt, own))
+                assert request.tokens == want[: len(request.tokens) if request in aborted else None]
+                engine.scheduler.pool.forget_idle()
+        engine.scheduler.num_preemptions = 0
+    assert preemptions and any(batch.forks for batch in batches)
+    assert any(batch.chunks and batch.decodes for batch in batches) != bool(
+        options.get("deterministic")
+    )
+    assert "pattern" in options or any(len(batch.chunks) > 1 for batch in batches)
+
+
+def lines_run(call, stop_at=None):
+    """The lines of lcattn that `call` runs. Ctrl-C comes before the one numbered `stop_at`."""
+    lines, root = [], str(ROOT / "lcattn")
+
+    def on_line(frame, event, _):
+        if event == "line":
+            if len(lines) == stop_at:
+                raise KeyboardInterrupt
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+        return on_line
+
+    sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.startswith(root) else None)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return None
+    finally:
+        sys.settrace(None)
+    return lines
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("method", "stride"),
+    [
+        ("generate", 37),
+        *(pytest.param(x, 1, marks=pytest.mark.slow) for x in ("generate", "stream")),
+    ],
+)
+def test_an_interrupt_at_any_line_leaves_the_model_whole(tmp_path, method, stride, request):
+    """Another stream is open meanwhile, and the call grows the cache, forks and shares pages."""
+    if stride == 1:
+        request.getfixturevalue("optimized")
+    llm = load(add_tokenizer(copy_model("qwen3", tmp_path / "model")), prefill_step=256)
+    engine, small = llm._engine, dataclasses.replace(llm._engine.memory, num_pages=2)
+    params = greedy(3, n=2, logprobs=1, presence_penalty=1)
+    other = greedy(12, logprobs=1, stop="never")
+
+    def call():
+        if method == "generate":
+            return tokens(llm.generate([DOCUMENT[:260], DOCUMENT[:270]], params))
+        return "".join(llm.stream(DOCUMENT[:260], params))
+
+    def trial(stop_at):
+        engine.resize(small, keep=False)
+        stream = llm.stream([1, 2, 3], other)
+        text = next(stream)
+        lines = lines_run(call, stop_at)
+        if sum(not request.finished for request in engine._requests) > 1:
+            gc.collect()  # A stream that was dropped, and is still held by the traceback.
+        assert sum(not request.finished for request in engine._requests) <= 1
+        text += "".join(stream)
+        answer = call()
+        assert not engine._requests
+        assert_no_page_leaks(engine)
+        return lines, (text, stream.result.token_ids, len(stream.result.logprobs), answer)
+
+    trial(None)
+    lines, want = trial(None)
+    assert want[0] == llm.generate([1, 2, 3], other)[0].text
+    # The first and the last time that each line runs.
+    points = sorted(
+        {lines.index(x) for x in set(lines)} | set(dict(map(reversed, enumerate(lines))).values())
+    )
+    assert len(points) > 800
+    for point in points[::stride]:
+        interrupted, got = trial(point)
+        assert interrupted is None or method == "stream", lines[point]
+        assert got == want, lines[point]
+
+
+def test_an_interrupt_while_waiting_for_the_device_keeps_the_cache(monkeypatch):
+    llm = load("qwen3")
+    want = tokens(llm.generate(DOCUMENT, greedy(5)))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(PendingOutput, "wait", mock.Mock(side_effect=KeyboardInterrupt))
+        llm.generate([1, 2], greedy(5))
+    (result,) = llm.generate(DOCUMENT, greedy(5))
+    assert ([result.token_ids], result.cached_tokens) == (want, 512)
+
+
+def test_threads_share_one_engine():
+    llm, case = shared_llm("qwen3"), expected("qwen3")
+    with ThreadPoolExecutor(3) as pool:
+        answers = pool.map(lambda n: tokens(llm.generate(case["prompt"], greedy(n))), (24, 5, 17))
+    assert list(answers) == [[case["greedy"][:n]] for n in (24, 5, 17)]
+
+
+def test_weights_updated_under_an_open_stream_leave_no_old_pages(tmp_path):
+    llm = load(add_tokenizer(copy_model("qwen3", tmp_path / "model")))
+    next(stream := llm.stream(DOCUMENT, greedy(50)))
+    weight = llm.model.layers[0].self_attn.qkv_proj.weight
+    weight[...] = -weight[...]
+    stream.close()
+    assert tokens(llm.generate(DOCUMENT, greedy(9))) == tokens(
+        load(llm.model).generate(DOCUMENT, greedy(9))
+    )
+
+
+def test_the_cache_and_the_rows_follow_the_work():
+    llm = load("qwen3")
+    engine, first = llm._engine, llm._engine.memory
+
+    def make_room(count):
+        prompts = (np.int32(random_prompt(300, n)) for n in range(count))
+        engine.make_room([engine.processor.to_generate(x, greedy(300))[0] for x in prompts])
+        return engine.memory
+
+    assert make_room(1) == first
+    assert (make_room(500).max_running, engine.memory.num_pages) == (64, 64 * 3)
+
+
+def test_a_batch_larger_than_the_memory_gets_what_there_is(monkeypatch):
+    monkeypatch.setattr("lcattn.distributed.free_bytes", lambda devices: 2**24)
+    engine = load("qwen3")._engine
+    prompts = (np.int32(random_prompt(700, n)) for n in range(64))
+    engine.make_room([engine.processor.to_generate(x, greedy(300))[0] for x in prompts])
+    assert 32 < engine.memory.num_pages < 64 * 4
+
+
+@pytest.fixture
+def traces(tmp_path, monkeypatch):
+    """Runs a program in a new compiler that keeps programs on disk, and counts its traces."""
+    monkeypatch.setattr(program_cache, "_folder", tmp_path)
+    monkeypatch.setattr(program_cache, "PLATFORMS", ("cpu", "gpu"))
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("model",))
+
+    def traces(factor, length, copy=0):
+        seen, x = [], np.arange(length, dtype=np.float32)
+        program = programs.program(lambda n, x: seen.append(n) or x * n, static_argnums=0)
+        compiler = Compiler(mesh, progress=False)
+        (compiled,) = compiler.wait([compiler.start(program, factor, x, copy=copy)])
+        np.testing.assert_array_equal(compiled(x), factor * x)
+        return len(seen)
+
+    return traces
+
+
+def test_a_kept_program_is_not_traced_again(traces, tmp_path):
+    assert [traces(17, 5, copy=1), traces(17, 5), traces(17, 5, copy=1)] == [1, 0, 0]
+    assert [traces(17, 6), traces(19, 5)] == [1, 1]
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+    assert traces(17, 5) == 1
+
+
+@pytest.mark.gpu
+def test_a_program_from_jaxs_cache_can_be_copied_and_kept(traces, tmp_path):
+    traces(23, 5)
+    for path in tmp_path.iterdir():
+        path.unlink()
+    assert [traces(23, 5, copy=1), traces(23, 5)] == [1, 0]
+
+
+@pytest.mark.gpu
+def test_a_mixed_batch_through_the_kernels():
+    """Packed and mixed steps, preemption and forks, with two groups of layers in decode."""
+    config = dataclasses.replace(WIDE, dtype="float16", num_layers=10, vocab_size=5000)
+    model = Decoder(config, rngs=nnx.Rngs(0))
+    llm = load(model, backend="pallas", max_model_len=1024, prefill_step=512)
+    engine = with_pages(llm, 24)
+    lengths = [5, 700, 250, 9, 129, 511, 20, 300, 256, 1] * 2
+    prompts = [random_prompt(n, seed, 5000) for seed, n in enumerate(lengths)]
+    results = llm.generate(prompts, greedy(300, n=2, logprobs=0))
+    assert engine.scheduler.num_preemptions
+    logits_of = nnx.jit(lambda model, ids: jax.nn.log_softmax(model(ids, backend="xla")[0]))
+    for prompt, result in zip(prompts, results, strict=True):
+        for sample in result.samples:
+            ids = np.pad(prompt + sample.token_ids, (0, 724 - len(prompt)))
+            want = np.asarray(logits_of(model, ids[None]))[len(prompt) - 1 :][:300]
+            chosen = want[np.arange(300), sample.token_ids]
+            np.testing.assert_allclose(sample.logprobs, chosen, atol=0.05)
+            assert (want.max(-1) - chosen).max() < 0.05
+    assert_no_page_leaks(engine)

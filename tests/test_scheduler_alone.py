@@ -1,0 +1,261 @@
+"""The scheduler with no model: a stand-in for the device stores token ids as keys."""
+
+import dataclasses
+import random
+import zlib
+
+import numpy as np
+import pytest
+from support import WIDE, random_prompt
+
+import lcattn
+from lcattn.attn.cache import PAGE_SIZE
+from lcattn.engine.batch import StepOutput
+from lcattn.engine.config import EngineConfig
+from lcattn.engine.memory import MemoryPlan
+from lcattn.engine.params import Sampling
+from lcattn.engine.policy import Policy
+from lcattn.engine.prefill_plan import PrefillPlan
+from lcattn.engine.request import Request
+from lcattn.engine.scheduler import Scheduler
+from lcattn.models.sharding import Shards
+
+DOCUMENTS = [random_prompt(1500, seed) for seed in (100, 101)]
+PATTERNS = [
+    lcattn.Dense(),
+    lcattn.SlidingWindow(200, 4),
+    lcattn.Adaptive(),
+    lcattn.VerticalSlash(),
+]
+STOP = 0
+
+
+def policy(pattern):
+    return Policy.choose(WIDE, pattern, None, None)
+
+
+def make_scheduler(num_pages, *, max_running=8, step=512, deterministic=False):
+    config = EngineConfig(
+        policy=policy(None), shards=Shards(WIDE), on_gpu=False, deterministic=deterministic
+    )
+    sizes = {"max_length": 4096, "prefill_step": step, "mlp_slice": 512}
+    return Scheduler(
+        MemoryPlan(config=config, num_pages=num_pages, max_running=max_running, **sizes)
+    )
+
+
+def make_requests(prompt, max_tokens, *, n=1, pattern=None, step=512, stops=False, **fields):
+    plan = PrefillPlan(np.int32(prompt), policy(pattern), step, shares=True, exact=False)
+    return [
+        Request(
+            plan=plan,
+            sampling=Sampling(max_tokens=max_tokens, seed=seed),
+            stop_ids=frozenset([STOP] if stops else []),
+            **fields,
+        )
+        for seed in range(n)
+    ]
+
+
+def visible(request, length):
+    window, places = request.plan.policy.window, np.arange(length)
+    if window is None:
+        return places
+    return places[(places < window.sinks) | (places >= length - window.size)]
+
+
+def next_token(keys, request):
+    """Depends on every key that a model would attend."""
+    return zlib.crc32(np.int32(keys).tobytes(), request.sampling.seed) % 199
+
+
+def solo(request):
+    tokens = np.resize(request.prompt, request.max_length)
+    for length in range(len(request.prompt), request.max_length):
+        tokens[length] = next_token(tokens[visible(request, length)], request)
+        if tokens[length] in request.stop_ids:
+            break
+    return tokens[len(request.prompt) : length + 1].tolist()
+
+
+class Device:
+    """Runs each batch through the page tables, and gives its results a step late."""
+
+    def __init__(self, scheduler):
+        self.scheduler, self.batches = scheduler, []
+        self.cache = np.full((scheduler.pool.num_pages + 1) * PAGE_SIZE, -1)
+        self.in_flight, self.sampled = None, []
+
+    def step(self):
+        scheduler = self.scheduler
+        self.batches.append(batch := scheduler.schedule())
+        previous, self.in_flight = self.in_flight, (batch, self.run(batch))
+        for request in scheduler.update(*previous) if previous else []:
+            if request.finished:
+                scheduler.remove(request)
+
+    def finish(self):
+        for _ in range(100_000):
+            if not self.scheduler.running and not self.scheduler.waiting:
+                return
+            self.step()
+        raise AssertionError("the scheduler makes no progress")
+
+    def slots(self, running, places):
+        pages = running.table.pages[places // PAGE_SIZE]
+        assert pages.all()
+        return pages * PAGE_SIZE + places % PAGE_SIZE
+
+    def run(self, batch):
+        for running, position, token, row in batch.decodes:
+            token = self.sampled[row] if token is None else token
+            self.cache[self.slots(running, np.array(position))] = token
+        for running, start, end, *_ in batch.chunks:
+            self.cache[self.slots(running, np.arange(start, end))] = running.request.token_ids(
+                start, end
+            )
+        for chunk, source in batch.forks:
+            places = np.arange(chunk.start // PAGE_SIZE * PAGE_SIZE, chunk.end)
+            self.cache[self.slots(chunk.running, places)] = self.cache[
+                self.slots(source.running, places)
+            ]
+        if batch.chunks:
+            shape, last = batch.prefill_shape, batch.chunks[-1]
+            assert last.offset + last.end - last.start <= shape.num_tokens
+            rows = sum(-(-(x.end - x.start) // shape.row_len) for x in batch.chunks)
+            assert rows <= shape.num_rows
+
+        ends = [decode.position + 1 for decode in batch.decodes] + [x.end for x in batch.endings]
+        tokens = [
+            running
+            and next_token(
+                self.cache[self.slots(running, visible(running.request, end))], running.request
+            )
+            for running, end in zip(batch.samplers, ends, strict=True)
+        ]
+        self.sampled = tokens or self.sampled
+        return StepOutput(tokens, {}, [np.ones(2)] * len(batch.chunks), np.zeros(0), np.zeros(0))
+
+
+def run(scheduler, requests):
+    scheduler.add(requests)
+    (device := Device(scheduler)).finish()
+    return device.batches
+
+
+def random_job(seed):
+    """Requests arrive and are aborted at random steps. Returns what the scheduler went through."""
+    rng = random.Random(seed)
+    step, deterministic = rng.choice([100, 256, 512]), rng.random() < 0.3
+    scheduler = make_scheduler(
+        rng.randint(10, 16), max_running=rng.choice([4, 8]), step=step, deterministic=deterministic
+    )
+    device, requests, aborted, call = Device(scheduler), [], [], object()
+    patterns = rng.sample(PATTERNS, rng.choice([1, 1, 4]))
+    for number in range(rng.randint(4, 10)):
+        prompt = rng.choice(DOCUMENTS)[: rng.choice([0, 0, 256, 700, 1500])]
+        prompt += random_prompt(rng.choice([1, 20, 255, 300]), number)
+        call = rng.choice([call, object()])
+        options = {"n": rng.choice([1, 1, 3, 9]), "pattern": rng.choice(patterns), "call": call}
+        count, stops = rng.choice([1, 2, 30, 300, 600]), rng.random() < 0.5
+        scheduler.add(new := make_requests(prompt, count, step=step, stops=stops, **options))
+        requests += new
+        for _ in range(rng.choice([0, 0, 1, 5])):
+            device.step()
+        if rng.random() < 0.3 and not (victim := rng.choice(requests)).finished:
+            victim.fail(RuntimeError())
+            scheduler.remove(victim)
+            aborted.append(victim)
+    device.finish()
+
+    for request in requests:
+        want = solo(request)
+        assert request.tokens == (want[: len(request.tokens)] if request in aborted else want), seed
+    scheduler.pool.forget_idle()
+    assert sorted(scheduler.pool._free) == list(range(1, scheduler.pool.num_pages + 1)), seed
+    if deterministic:
+        assert not any(batch.chunks and batch.decodes for batch in device.batches)
+    return {
+        "packed": any(len(batch.chunks) > 1 for batch in device.batches),
+        "mixed": any(batch.chunks and batch.decodes for batch in device.batches),
+        "forked": any(batch.forks for batch in device.batches),
+        "preempted": scheduler.num_preemptions > 0,
+        "replayed": any(None in batch.samplers for batch in device.batches),
+        "aborted": bool(aborted),
+        "reused": any(request.cached_tokens > PAGE_SIZE for request in requests),
+    }
+
+
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.slow)])
+def test_each_answer_is_its_solo_run_and_no_page_leaks(seeds):
+    jobs = list(map(random_job, seeds))
+    assert [name for name in jobs[0] if not any(job[name] for job in jobs)] == []
+
+
+def test_prompts_lie_end_to_end_and_join_running_decodes():
+    scheduler = make_scheduler(32)
+    device = Device(scheduler)
+    scheduler.add(make_requests([1], 10))
+    device.step()
+    for length in (70, 200, 33, 150, 100):
+        scheduler.add(make_requests(random_prompt(length), 1))
+    device.step()
+    batch = device.batches[-1]
+    assert [chunk.offset for chunk in batch.chunks] == [0, 70, 270, 303]
+    assert (len(batch.decodes), batch.prefill_shape.num_tokens) == (1, 512)
+
+
+def test_a_long_prompt_holds_up_no_other_call():
+    short, long = make_requests([1], 6), make_requests(DOCUMENTS[0] * 2, 1)
+    batches = run(make_scheduler(32), long + short)
+    assert all(batch.chunks and batch.decodes for batch in batches[1:6])
+
+
+def test_samples_take_one_prefill():
+    batches = run(make_scheduler(32), make_requests(DOCUMENTS[0][:700], 3, n=6))
+    assert sum(x.end - x.start for batch in batches for x in batch.chunks) == 700
+
+
+def test_pages_are_taken_as_they_are_needed():
+    """Each could grow to four pages of the six, and they still start together."""
+    scheduler, requests = make_scheduler(6), make_requests([1], 1000, n=3)
+    batches = run(scheduler, requests)
+    assert len(batches[1].decodes) == 3 and scheduler.num_preemptions
+    assert [request.tokens for request in requests] == list(map(solo, requests))
+
+
+def test_a_repeated_call_is_batched_as_before_whatever_the_cache_holds():
+    scheduler = make_scheduler(128, max_running=4)
+    device = Device(scheduler)
+
+    def from_last_pages_on():
+        call, first = object(), len(device.batches)
+        prompts = [random_prompt(100 + 211 * n % 900, n) for n in range(12)]
+        requests = [make_requests(x, 200, stops=True, call=call)[0] for x in prompts]
+        scheduler.add(requests)
+        device.finish()
+        steps = [
+            (
+                [requests.index(decode.running.request) for decode in batch.decodes],
+                [(requests.index(x.running.request), x.start, x.end) for x in batch.chunks],
+                batch.prefill_shape,
+            )
+            for batch in device.batches[first:]
+            if batch.samplers
+        ]
+        return steps, sum(request.cached_tokens for request in requests)
+
+    (cold, none), (warm, many) = from_last_pages_on(), from_last_pages_on()
+    assert cold == warm and none == 0 < many
+
+
+def test_a_request_that_can_never_fit_raises():
+    for prompt, max_tokens in ((DOCUMENTS[0], 1), ([1], 1000)):
+        with pytest.raises(RuntimeError, match=r"cannot go on.* 2 pages"):
+            run(make_scheduler(2), make_requests(prompt, max_tokens))
+
+
+def test_tuning_checks_itself():
+    tuning = make_scheduler(1).memory.config.tuning
+    with pytest.raises(ValueError, match="mlp_slice=1000 must be a power of two"):
+        dataclasses.replace(tuning, mlp_slice=1000)
