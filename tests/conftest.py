@@ -7,8 +7,8 @@ os.environ.setdefault("PJRT_NPROC", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
-# XLA's older CPU code generator compiles in two thirds of the time. CI runs the slow tests, and
-# those that depend on rounding, with the one that users get.
+# Compilation is most of the suite's time, and XLA's older CPU code generator takes half as long.
+# CI runs the slow tests, and those that depend on rounding, with the one that users get.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
 )
@@ -25,10 +25,6 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
-# Compilation is most of the suite's time on a CPU, and this halves it.
-QUICK_COMPILATION = jax.default_backend() == "cpu"
-jax.config.update("jax_disable_most_optimizations", QUICK_COMPILATION)
-
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_programs(tmp_path_factory):
@@ -39,21 +35,8 @@ def shared_programs(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-@pytest.fixture
-def optimized():
-    """Compiles as for a user, where a test runs long or depends on how the compiler rounds."""
-    if QUICK_COMPILATION:
-        jax.clear_caches()
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", QUICK_COMPILATION)
-
-
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "optimized" in item.fixturenames:
-            item.add_marker("optimized")
         if item.get_closest_marker("gpu") and not ON_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 

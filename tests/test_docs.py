@@ -18,7 +18,6 @@ def blocks(page, language):
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, "python")], ids=lambda x: x.name)
-@pytest.mark.usefixtures("optimized")
 def test_the_python_examples_run(page):
     exec("\n".join(blocks(page, "python")), {"__name__": __name__})
 
@@ -35,7 +34,6 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.hub
-@pytest.mark.usefixtures("optimized")
 def test_the_commands_run(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = ROOT / "docs" / "commands.md"

@@ -140,10 +140,8 @@ def lines_run(call, stop_at=None):
         *(pytest.param(x, 1, marks=pytest.mark.slow) for x in ("generate", "stream")),
     ],
 )
-def test_an_interrupt_at_any_line_leaves_the_model_whole(tmp_path, method, stride, request):
+def test_an_interrupt_at_any_line_leaves_the_model_whole(tmp_path, method, stride):
     """Another stream is open meanwhile, and the call grows the cache, forks and shares pages."""
-    if stride == 1:
-        request.getfixturevalue("optimized")
     llm = load(add_tokenizer(copy_model("qwen3", tmp_path / "model")), prefill_step=256)
     engine, small = llm._engine, dataclasses.replace(llm._engine.memory, num_pages=2)
     params = greedy(3, n=2, logprobs=1, presence_penalty=1)
@@ -268,7 +266,7 @@ def test_a_program_from_jaxs_cache_can_be_copied_and_kept(traces, tmp_path):
 @pytest.mark.gpu
 def test_a_mixed_batch_through_the_kernels():
     """Packed and mixed steps, preemption and forks, with two groups of layers in decode."""
-    config = dataclasses.replace(WIDE, dtype="float16", num_layers=10, vocab_size=5000)
+    config = dataclasses.replace(WIDE, dtype="float16", num_layers=10, windows=(), vocab_size=5000)
     model = Decoder(config, rngs=nnx.Rngs(0))
     llm = load(model, backend="pallas", max_model_len=1024, prefill_step=512)
     engine = with_pages(llm, 24)

@@ -16,7 +16,7 @@ from lcattn.engine.detokenizer import Detokenizer
 
 
 @pytest.mark.hub
-@pytest.mark.usefixtures("optimized")
+@pytest.mark.rounding
 def test_the_default_model_equals_transformers():
     llm = lcattn.LLM(dtype="float32", max_model_len=256, backend="xla", progress=False)
     cases = json.loads((FIXTURES / "smollm2.json").read_text())

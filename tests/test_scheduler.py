@@ -116,7 +116,7 @@ def test_a_nan_fails_one_request_and_the_others_finish():
 @pytest.mark.parametrize(
     "pattern", [None, pytest.param(lcattn.VerticalSlash(30, 50), marks=pytest.mark.slow)], ids=str
 )
-@pytest.mark.usefixtures("optimized")
+@pytest.mark.rounding
 def test_deterministic_tokens_ignore_the_batch_and_the_cache(backend, pattern, shared_decodes):
     """A random bfloat16 model that samples turns any difference in rounding into other tokens."""
     config = dataclasses.replace(WIDE, dtype="bfloat16", max_position=16384)

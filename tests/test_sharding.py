@@ -80,9 +80,7 @@ def test_scores_equal_one_devices(heads, count, setting):
 
 
 @pytest.mark.parametrize("deterministic", [False, slow(True)])
-def test_a_batch_with_a_shared_document_on_the_callers_mesh(deterministic, request):
-    if deterministic:
-        request.getfixturevalue("optimized")
+def test_a_batch_with_a_shared_document_on_the_callers_mesh(deterministic):
     options = {"dual_chunk": "600,88", "max_model_len": 2048, "deterministic": deterministic}
     prompts = [[*random_prompt(1300), n] for n in range(3)] + [[5]]
     sharded = load(awkward(14, 2), tensor_parallel=Mesh(jax.devices()[2:6], ("tp",)), **options)
