@@ -190,6 +190,13 @@ def test_an_interrupt_while_waiting_for_the_device_keeps_the_cache(monkeypatch):
     assert ([result.token_ids], result.cached_tokens) == (want, 512)
 
 
+def test_many_tiny_prompts_share_one_small_step(batches):
+    prompts = [DOCUMENT[: 1 + 3 * n] for n in range(12)]
+    answers = tokens(shared_llm("qwen3").generate(prompts, greedy(1)))
+    assert [batch.prefill_shape.num_tokens for batch in batches] == [256]
+    assert answers == [tokens(shared_llm("qwen3").generate(x, greedy(1)))[0] for x in prompts]
+
+
 def test_threads_share_one_engine():
     llm, case = shared_llm("qwen3"), expected("qwen3")
     with ThreadPoolExecutor(3) as pool:
@@ -274,6 +281,8 @@ def test_a_mixed_batch_through_the_kernels():
     prompts = [random_prompt(n, seed, 5000) for seed, n in enumerate(lengths)]
     results = llm.generate(prompts, greedy(300, n=2, logprobs=0))
     assert engine.scheduler.num_preemptions
+    tiny = [random_prompt(1 + 3 * n, n, 5000) for n in range(14)]  # These get short rows.
+    prompts, results = prompts + tiny, results + llm.generate(tiny, greedy(300, logprobs=0))
     logits_of = nnx.jit(lambda model, ids: jax.nn.log_softmax(model(ids, backend="xla")[0]))
     for prompt, result in zip(prompts, results, strict=True):
         for sample in result.samples:

@@ -96,6 +96,7 @@ class ModelRunner:
                 continue
             cache = self._compiler.run(programs.zeros, shapes)
             self.cache.append(_with_first_slots(cache, old.pop(0)) if old else cache)
+        self._spacers = self._leave_gaps() if memory.config.on_gpu else ()
         if not keep:
             self._forwards = {}
             self._last_sampled: Any = np.zeros(memory.config.max_running, np.int32)
@@ -136,6 +137,15 @@ class ModelRunner:
             arguments = (self._head.arrays, self._gather(hidden, hidden_rows), targets)
             scores = self._compiler.run(programs.score, self._head.structure, *arguments)
         return PendingOutput(batch, sampled, scores, pairs)
+
+    def _leave_gaps(self) -> Sequence[jax.Array]:
+        """Allocates buffers with small gaps between them, for the short-lived arrays of a step.
+
+        Those would otherwise shift a decode program's temporaries from one step to the next, and
+        its CUDA graph would be recorded again each time.
+        """
+        buffer = jax.ShapeDtypeStruct((2**20,), np.int8, sharding=self._replicated)
+        return jax.block_until_ready(self._compiler.run(programs.zeros, (buffer,) * 8))[1::2]
 
     def _run_forward(
         self, forward: _Forward, inputs: ForwardInputs, bundle: Bundle

@@ -160,7 +160,8 @@ def copy_pages(_: None, cache: LayerCache, sources: jax.Array, targets: jax.Arra
 
     def copy(slots: jax.Array) -> jax.Array:
         pages = slots.reshape(-1, PAGE_SIZE, *slots.shape[1:])
-        return pages.at[targets].set(pages[sources], mode="drop").reshape(slots.shape)
+        copied = lax.optimization_barrier(pages[sources])  # Fused, XLA would copy the whole cache.
+        return pages.at[targets].set(copied, mode="drop").reshape(slots.shape)
 
     return jax.tree.map(copy, cache)
 

@@ -13,6 +13,7 @@ from lcattn.shapes import bucket
 
 _ROW_BUCKETS = (1, 4, 16)  # and then every power of two
 _SHORT_ROW = 32
+_SHORT_ROW_KEYS = 1024
 _SPARSE_PAGE_ROWS = 4  # A sparse plan takes memory for each row.
 
 
@@ -65,7 +66,9 @@ class TokenBudget:
         if len(candidates) == 1 or wanted > limit:
             return cls._one_row(wanted, width)
         lengths = [wanted_tokens(running, memory) for running in candidates]
-        are_short = max(lengths) <= PAGE_SIZE and sum(lengths) <= _SHORT_ROW * len(lengths)
+        # Short rows let more prompts into a step, but each row reads all of its keys.
+        few_keys = max(running.prefill_end for running in candidates) <= _SHORT_ROW_KEYS
+        are_short = few_keys and sum(lengths) <= _SHORT_ROW * len(lengths)
         return cls._packed(limit, _SHORT_ROW if are_short else QUERY_TILE, width, fixed=False)
 
     def fitting(self, wanted: int, *, divisible: bool) -> int:
