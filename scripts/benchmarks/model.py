@@ -89,9 +89,8 @@ def questions(sparse: bool) -> Iterator[Row]:
     def ask(document: np.ndarray, count: int, new_tokens: int = NEW_TOKENS) -> _Run:
         return _run(llm, [np.r_[document, fresh(50)] for _ in range(count)], new_tokens)
 
-    document = fresh(length)
     for count in (64, 1):
-        ask(document, count, 2)
+        ask(fresh(length), count, 2)
     one, many = ask(fresh(length), 1), ask(fresh(length), 64)
     yield {
         "work": f"64 questions at 128K, {'sparse' if sparse else 'dense'}",
