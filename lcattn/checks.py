@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from lcattn.shapes import UNBOUNDED
 
 DTYPES = ("bfloat16", "float16", "float32")
+_DTYPE_OBJECTS = frozenset(map(jnp.dtype, DTYPES))  # Finding a type's name takes 10 us.
 
 
 def whole_number(name: str, value: Any, minimum: int, maximum: int = UNBOUNDED - 1) -> int:
@@ -54,7 +55,7 @@ def as_array(x: ArrayLike) -> jax.Array:
 
 def check_dtypes(arrays: dict[str, jax.Array]) -> None:
     dtypes = {x.dtype for x in arrays.values()}
-    if len(dtypes) > 1 or jnp.dtype(dtypes.pop()).name not in DTYPES:
+    if len(dtypes) > 1 or dtypes.pop() not in _DTYPE_OBJECTS:
         found = ", ".join(f"{name} is {x.dtype}" for name, x in arrays.items())
         raise ValueError(f"{found}; cast them all to one of bfloat16, float16 and float32")
 

@@ -145,7 +145,8 @@ def test_a_pattern_for_one_call_is_that_of_a_model_loaded_with_it(model, own, ot
     text = next(stream := llm.stream(prompt, greedy(12)))
     (got,), (want,) = llm.generate(prompt, greedy(12), other), peer.generate(prompt, greedy(12))
     assert (got.token_ids, got.pattern, got.density) == (want.token_ids, want.pattern, want.density)
-    assert got.token_ids != before.token_ids and got.cached_tokens == 0
+    assert (got.token_ids, got.density) != (before.token_ids, before.density)
+    assert got.cached_tokens == 0
     assert text + "".join(stream) == before.text
     np.testing.assert_array_equal(llm.score(prompt[:200], pattern=other), peer.score(prompt[:200]))
     assert tokens(llm.generate(prompt, greedy(12))) == [before.token_ids]

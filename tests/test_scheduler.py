@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import WIDE, greedy, load, random_prompt, shared_llm, tokens
 
@@ -61,6 +61,7 @@ def test_a_small_pool_serves_every_request_as_if_alone(options):
     job = st.tuples(st.integers(0, 1), shared, st.integers(1, 300), st.integers(1, 40))
 
     @settings(max_examples=8)
+    @example([(0, 1400, 20, 5), (0, 1400, 22, 30), (1, 0, 9, 2)])
     @given(st.lists(job, min_size=3, max_size=6))
     def check(jobs):
         prompts, params = [], []

@@ -4,8 +4,8 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from lcattn.pallas_kernels.plan import WORD_BITS
 from lcattn.shapes import UNBOUNDED, bucket, pad_axis, round_up
@@ -37,7 +37,9 @@ def top_mask(scores: jax.Array, valid: jax.Array, budget: jax.Array, max_budget:
     return bits > jnp.maximum(outside, inside)
 
 
-def best_left_out(bits: jax.Array, budget: jax.Array, weights: ArrayLike = 1) -> jax.Array:
+def best_left_out(
+    bits: jax.Array, budget: jax.Array, weights: jax.Array | None = None
+) -> jax.Array:
     """The largest of uint32 `bits` [..., n] after the `budget` largest, or 0 if none is: [..., 1].
 
     It is found digit by digit, as the highest value that more than `budget` entries reach.
@@ -45,13 +47,16 @@ def best_left_out(bits: jax.Array, budget: jax.Array, weights: ArrayLike = 1) ->
     """
     digits = range(1, 2**_DIGIT_BITS)
 
+    def weigh(mask: jax.Array) -> jax.Array:
+        return mask.astype(jnp.int32) if weights is None else jnp.where(mask, weights, 0)
+
     def next_digit(n: jax.Array, cut: jax.Array) -> jax.Array:
         shift = (32 - _DIGIT_BITS * (n + 1)).astype(jnp.uint32)
         # One reduction with many outputs reads the entries once.
-        reached = [jnp.where(bits >= cut[..., None] + (d << shift), weights, 0) for d in digits]
+        reached = [weigh(bits >= cut[..., None] + (d << shift)) for d in digits]
         counts = lax.reduce(
             reached,
-            [jnp.zeros((), reached[0].dtype)] * len(digits),
+            [np.zeros((), reached[0].dtype)] * len(digits),
             lambda a, b: [x + y for x, y in zip(a, b, strict=True)],
             (bits.ndim - 1,),
         )

@@ -64,6 +64,8 @@ class ModelRunner:
         self._compiler = Compiler(memory.config.shards.mesh, memory.config.progress)
         self._forwards: dict[Hashable, _Forward] = {}
         self._copies_decode = memory.config.on_gpu and jax.process_count() == 1
+        # Simulated devices share a few threads, and deadlock with many collectives queued.
+        self._is_simulated = not memory.config.on_gpu and memory.config.shards.count > 1
         self._expected: Sequence[Request] = ()
         self._weights = _Flat([], jax.tree.structure(None))
         self.read_weights()
@@ -161,6 +163,8 @@ class ModelRunner:
             x, self.cache[layers], pairs = compiled[n](
                 group.arrays, x, self.cache[layers], metadata, forward.patterns[n], pairs
             )
+            if self._is_simulated:
+                x.block_until_ready()
         if forward.buffers is not None:
             forward.buffers = (x, metadata)
         return x, pairs
