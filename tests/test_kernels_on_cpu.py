@@ -203,6 +203,11 @@ def test_every_grid_is_within_cudas_limits(monkeypatch):
     assert len(grids) == 3 and all(max(grid[:-1]) < 2**16 <= grid[-1] for grid in grids)
     with pytest.raises(NotImplementedError, match=r"65,536 sequences .* split the call"):
         jax.eval_shape(pallas, wide, wide, wide)
+    mask = functools.partial(
+        lcattn.attention_mask, pattern=lcattn.VerticalSlash(), backend="pallas"
+    )
+    with pytest.raises(NotImplementedError, match=r"65,536 sequences .* split the call"):
+        jax.eval_shape(mask, wide, wide)
 
 
 @pytest.mark.parametrize(("states", "head_dim"), [(2, 128), (7, 64)])

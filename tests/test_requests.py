@@ -159,6 +159,7 @@ def test_the_tokenizer_gives_the_ids_that_the_model_gets(tmp_path):
     assert tokenizer.encode("ab") == [BOS, 0, 1]
     assert tokenizer.apply_chat_template([{"role": "user", "content": "ab"}]) == [BOS, 0, 1, colon]
     assert tokenizer.decode(np.array([BOS, 0, 1])) == "<s>ab"
+    assert tokenizer.decode(list(np.int32([0, 1]))) == "ab"
     assert tokenizer.decode([BOS, 0, 1], skip_special_tokens=True) == "ab"
     assert llm.score_continuations("ab", ["cd"])[0].token_ids == [2, 3]
     with pytest.raises(ValueError, match="must be a list of token ids"):

@@ -89,6 +89,27 @@ def test_a_batch_with_a_shared_document_on_the_callers_mesh(deterministic):
     assert sum(result.cached_tokens for result in results) == 2 * 1280
 
 
+def test_samples_and_penalties_survive_growth_under_the_callers_own_mesh():
+    params = greedy(6, n=2, logprobs=1, frequency_penalty=1, logit_bias={3: 2})
+    prompts = [[n, 5] for n in range(20)]
+
+    def answers(**options):
+        engine = load(awkward(14, 2), max_model_len=256, **options)._engine
+        requests = [engine.processor.to_generate(np.int32(x), params) for x in prompts]
+        engine.add_requests(requests[0])
+        engine.step()
+        for _ in engine.run(requests[1:]):  # These need more rows and more pages.
+            pass
+        assert engine.memory.max_running == 64
+        return [request.tokens for samples in requests for request in samples]
+
+    with jax.set_mesh(jax.make_mesh((4,), ("mine",))):
+        got = answers(tensor_parallel=2)
+    assert (
+        got == answers() and got[0] == tokens(load(awkward(14, 2)).generate(prompts[0], params))[0]
+    )
+
+
 def test_a_checkpoint_loads_shard_by_shard_and_can_be_analyzed():
     llm, want = load("qwen2", tensor_parallel=4), expected("qwen2")
     np.testing.assert_allclose(llm.score(want["prompt"]), want["log_probabilities"], atol=1e-3)

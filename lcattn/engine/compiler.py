@@ -47,7 +47,8 @@ class Compiler:
             future = _threads.submit(lambda: self._load(serialize(first.result())))
         else:
             self._count_one_more()
-            lowered = program.trace(static, *jax.tree.unflatten(structure, shapes)).lower()
+            with jax.set_mesh(self._mesh):  # The caller may have set another.
+                lowered = program.trace(static, *jax.tree.unflatten(structure, shapes)).lower()
             future = _threads.submit(_compile, lowered, name)
         self._programs[key] = future
         return future

@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from lcattn.attn.cache import LayerCache
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern
-from lcattn.engine import penalties, programs, step_inputs
+from lcattn.engine import programs, step_inputs
 from lcattn.engine.batch import ScheduledBatch
 from lcattn.engine.compiler import Compiler
 from lcattn.engine.memory import MemoryPlan
@@ -25,7 +25,6 @@ from lcattn.engine.step_inputs import ForwardInputs, SampleInputs
 from lcattn.engine.token_budget import row_bucket
 from lcattn.engine.transfer import Bundle
 from lcattn.models.decoder import Decoder, OutputHead
-from lcattn.shapes import pad_axis
 
 _MAX_REMEMBERED_STEPS = 256
 
@@ -67,7 +66,6 @@ class ModelRunner:
         # Simulated devices share a few threads, and deadlock with many collectives queued.
         self._is_simulated = not memory.config.on_gpu and memory.config.shards.count > 1
         self._expected: Sequence[Request] = ()
-        self._weights = _Flat([], jax.tree.structure(None))
         self.read_weights()
         self.allocate(memory, keep=False)
 
@@ -93,17 +91,15 @@ class ModelRunner:
         old, self.cache, self.memory = (self.cache if keep else []), [], memory
         for layer in self.model.layers:
             shapes = layer.self_attn.cache_shape(memory.num_slots)
-            if old and len(old[0].k) == memory.num_slots:
-                self.cache.append(old.pop(0))
-                continue
-            cache = self._compiler.run(programs.zeros, shapes)
-            self.cache.append(_with_first_slots(cache, old.pop(0)) if old else cache)
+            self.cache.append(self._enlarged(old.pop(0) if old else None, shapes))
         self._spacers = self._leave_gaps() if memory.config.on_gpu else ()
         if not keep:
             self._forwards = {}
             self._last_sampled: Any = np.zeros(memory.config.max_running, np.int32)
             self._penalties: PenaltyTables | None = None
             self._slot_owners: dict[int, RunningRequest] = {}
+        elif self._penalties is not None:
+            self._penalties = self._enlarged(self._penalties, self._penalty_shapes())
 
     def expect(self, requests: Sequence[Request]) -> None:
         """The next step that has to compile also starts the programs to decode `requests`."""
@@ -139,6 +135,15 @@ class ModelRunner:
             arguments = (self._head.arrays, self._gather(hidden, hidden_rows), targets)
             scores = self._compiler.run(programs.score, self._head.structure, *arguments)
         return PendingOutput(batch, sampled, scores, pairs)
+
+    def _enlarged[T](self, old: T | None, shapes: T) -> T:
+        """Arrays of `shapes` that start with the rows of `old`, and are zero beyond."""
+        if old is not None and jax.tree.leaves(old)[0].shape == jax.tree.leaves(shapes)[0].shape:
+            return old
+        new = self._compiler.run(programs.zeros, shapes)
+        if old is None:
+            return new
+        return self._compiler.run(programs.overwrite, None, new, old, np.int32(0))
 
     def _leave_gaps(self) -> Sequence[jax.Array]:
         """Allocates buffers with small gaps between them, for the short-lived arrays of a step.
@@ -187,17 +192,14 @@ class ModelRunner:
             sampling = running.request.sampling
             if sampling is None or not sampling.penalizes:
                 continue
+            if self._slot_owners.get(running.slot) is running:
+                continue
             shapes = self._penalty_shapes()
-            if self._penalties is None:
-                self._penalties = self._compiler.run(programs.zeros, shapes)
-            elif len(self._penalties.bias) < len(shapes.bias):
-                self._penalties = PenaltyTables(
-                    *(pad_axis(x, 0, len(shapes.bias)) for x in self._penalties)
-                )
-            if self._slot_owners.get(running.slot) is not running:
-                row = PenaltyTables.row_for(running.request, shapes.bias.shape[1])
-                self._penalties = penalties.with_row(self._penalties, running.slot, row)
-                self._slot_owners[running.slot] = running
+            tables = self._enlarged(self._penalties, shapes)
+            row = PenaltyTables.row_for(running.request, shapes.bias.shape[1])
+            slot = np.int32(running.slot)
+            self._penalties = self._compiler.run(programs.overwrite, None, tables, row, slot)
+            self._slot_owners[running.slot] = running
 
     def _start_forward(
         self, inputs: ForwardInputs, bundle: Bundle, pattern: ModelPattern
@@ -280,8 +282,3 @@ class ModelRunner:
 
 def _has_failed(future: Future[Compiled]) -> bool:
     return future.done() and future.exception() is not None
-
-
-@jax.jit(donate_argnums=0)
-def _with_first_slots(new: LayerCache, old: LayerCache) -> LayerCache:
-    return jax.tree.map(lambda a, b: jax.lax.dynamic_update_slice_in_dim(a, b, 0, 0), new, old)

@@ -28,7 +28,7 @@ class PenaltyTables(NamedTuple):
         counts[tokens] = times
         for token, amount in request.sampling.logit_bias.items():
             bias[token] = amount
-        return cls(counts, bias)
+        return cls(counts[None], bias[None])
 
 
 class PenaltyMetadata(NamedTuple):
@@ -72,8 +72,3 @@ def count(tables: PenaltyTables, metadata: PenaltyMetadata, tokens: jax.Array) -
     entries = tables.counts.at[metadata.slot, tokens]
     times = jnp.maximum(entries.get(mode="fill", fill_value=0), 0) + 1
     return tables._replace(counts=entries.set(times, mode="drop"))
-
-
-@jax.jit(donate_argnums=0)
-def with_row(tables: PenaltyTables, slot: int, row: PenaltyTables) -> PenaltyTables:
-    return jax.tree.map(lambda table, entries: table.at[slot].set(entries), tables, row)

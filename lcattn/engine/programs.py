@@ -174,3 +174,11 @@ def zeros(shapes: Any) -> Any:
         return lax.with_sharding_constraint(jnp.zeros(shape.shape, shape.dtype), shape.sharding)
 
     return jax.tree.map(like, shapes)
+
+
+@program(static_argnums=0, donate_argnums=1)
+def overwrite(_: None, arrays: Any, rows: Any, first: jax.Array) -> Any:
+    """A tree of arrays, each with `rows` in place of its own from row `first` on."""
+    return jax.tree.map(
+        lambda x, new: lax.dynamic_update_slice_in_dim(x, new, first, 0), arrays, rows
+    )

@@ -144,7 +144,7 @@ def _gumbel(keys: jax.Array, ids: jax.Array) -> jax.Array:
 
     def one(key: jax.Array, token: jax.Array) -> jax.Array:
         # The default mode stops at 16, so it would never draw a token rarer than 1e-7.
-        return jax.random.gumbel(jax.random.fold_in(key, token), mode="high")
+        return jax.random.gumbel(jax.random.fold_in(key, token), (), jnp.float32, mode="high")
 
     return jax.vmap(jax.vmap(one, in_axes=(None, 0)))(keys, ids)
 
