@@ -25,7 +25,7 @@ from support import (
 )
 
 import lcattn
-from lcattn.engine import program_cache, programs
+from lcattn.engine import pending, program_cache, programs
 from lcattn.engine.compiler import Compiler
 from lcattn.engine.model_runner import ModelRunner
 from lcattn.engine.pending import PendingOutput
@@ -195,6 +195,18 @@ def test_many_tiny_prompts_share_one_small_step(batches):
     answers = tokens(shared_llm("qwen3").generate(prompts, greedy(1)))
     assert [batch.prefill_shape.num_tokens for batch in batches] == [256]
     assert answers == [tokens(shared_llm("qwen3").generate(x, greedy(1)))[0] for x in prompts]
+
+
+def test_a_step_that_is_never_read_ends_before_python_does(monkeypatch):
+    finished = []
+    monkeypatch.setattr(pending, "_finish", lambda *arrays: finished.append(arrays))
+    llm = load("qwen3")
+    (first,), *_ = tokens(llm.generate([1], greedy(1)))
+    llm.generate([1], greedy(9, stop_token_ids=[first]))
+    (unread,) = llm._engine._in_flight
+    assert unread._finalizer.atexit and not finished
+    del llm, unread
+    assert len(finished) == 1
 
 
 def test_threads_share_one_engine():

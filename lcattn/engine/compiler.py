@@ -56,7 +56,7 @@ class Compiler:
     def wait(self, futures: Iterable[Future[Compiled]]) -> list[Compiled]:
         futures = list(futures)
         try:
-            while self._bar is not None and concurrent.futures.wait(futures, 0.1).not_done:
+            while self._bar is not None and concurrent.futures.wait(futures, 0.5).not_done:
                 self._refresh()
             return [future.result() for future in futures]
         except Exception:  # Memory may have run out, which need not happen the next time.

@@ -1,5 +1,8 @@
 """The results of a step that the device may still be running."""
 
+import weakref
+from typing import Any
+
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
@@ -20,13 +23,17 @@ class PendingOutput:
     ) -> None:
         self.batch, self._sampled, self._scores, self._pairs = batch, sampled, scores, pairs
         jax.copy_to_host_async((sampled, scores))
+        # The step after a stop token is never read, and XLA aborts if Python exits while it runs.
+        self._finalizer = weakref.finalize(self, _finish, pairs, (sampled, scores))
 
     def wait(self) -> StepOutput:
         scores, is_likeliest = np.zeros(0), np.zeros(0, bool)
         if self._scores is not None:
             scores, is_likeliest = map(np.asarray, self._scores)
         tokens = [] if self._sampled is None else np.asarray(self._sampled.tokens).tolist()
-        return StepOutput(tokens, self._logprobs(), self._pairs_by_chunk(), scores, is_likeliest)
+        output = StepOutput(tokens, self._logprobs(), self._pairs_by_chunk(), scores, is_likeliest)
+        self._finalizer.detach()
+        return output
 
     def _logprobs(self) -> dict[int, Logprobs]:
         if self._sampled is None or not self._sampled.logprobs:
@@ -50,3 +57,8 @@ class PendingOutput:
         by_row = np.asarray(by_device, np.float64).sum(0)
         ends = np.cumsum([len(rows_of(chunk, shape)) for chunk in self.batch.chunks])
         return [rows.sum(0) for rows in np.split(by_row, ends)[:-1]]
+
+
+def _finish(pairs: jax.Array | None, copied: Any) -> None:
+    jax.block_until_ready(pairs)
+    jax.device_get(copied)
