@@ -1,5 +1,6 @@
 """Turns a scheduled batch into the host arrays that the programs take."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -131,8 +132,7 @@ def for_forks(batch: ScheduledBatch) -> list[tuple[np.ndarray, np.ndarray]]:
         return chunk.running.table.pages[chunk.start // PAGE_SIZE]
 
     size, copies = 16, []
-    for first in range(0, len(batch.forks), size):
-        forks = batch.forks[first : first + size]
+    for forks in itertools.batched(batch.forks, size):
         sources = _padded([page(fork.source) for fork in forks], size)
         copies.append((sources, _padded([page(fork.chunk) for fork in forks], size, UNBOUNDED)))
     return copies

@@ -28,9 +28,8 @@ class HopperBackend:
     line_sums = staticmethod(probes.line_sums)
 
     def obstacle(self, device: jax.Device | None, dtype: DTypeLike, head_dim: int) -> str | None:
-        if device is not None and not str(getattr(device, "compute_capability", "")).startswith(
-            "9."
-        ):
+        capability = str(getattr(device, "compute_capability", ""))
+        if device is not None and not capability.startswith("9."):
             return f"the kernels need a Hopper GPU (H100, H200), not {device.device_kind}"
         if jnp.dtype(dtype) not in primitives.DTYPES:
             return f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype)}"

@@ -42,7 +42,7 @@ class BlockSparse(Pattern):
         return [estimate_top_k(inputs, self.top_k, self.block_size)]
 
     def workspace_bytes(self, work: Workload) -> int:
-        # The keys in float32, and the scores of the blocks' means.
+        # A rough allowance for the block means and their scores.
         return 16 * work.kv_len * work.num_q_heads
 
 
