@@ -19,7 +19,8 @@ from lcattn.attn.patterns import (
 )
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
-from lcattn.batch.job import BatchSummary, run_batch
+from lcattn.batch.api import run_batch
+from lcattn.batch.summary import BatchSummary
 from lcattn.engine.params import Result, SamplingParams
 from lcattn.llm import LLM
 

@@ -48,9 +48,17 @@ def signed_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def host_or_traced(x: Any) -> Any:
+    """A NumPy array, unless `x` is traced, or is a list that holds traced values."""
+    try:
+        return np.asarray(x)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(x)
+
+
 def as_array(x: ArrayLike) -> jax.Array:
     """Unlike `jnp.asarray`, compiles nothing."""
-    return x if isinstance(x, jax.Array) else jax.device_put(np.asarray(x))
+    return x if isinstance(x, jax.Array) else jax.device_put(host_or_traced(x))
 
 
 def check_dtypes(arrays: dict[str, jax.Array]) -> None:

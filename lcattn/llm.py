@@ -1,9 +1,9 @@
 """`LLM`: a loaded model, to generate with, score with, analyze and save."""
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,18 +18,23 @@ from lcattn.attn.backends import BackendChoice
 from lcattn.attn.patterns import Pattern, PatternSet
 from lcattn.attn.positions import DualChunk
 from lcattn.checkpoints import orbax_folder, tensors
-from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, companions
-from lcattn.checkpoints.tokenizer import Conversation, Tokenizer
+from lcattn.checkpoints.chat_template import ChatOptions, Conversation, Tools
+from lcattn.checkpoints.checkpoint import companions
+from lcattn.checkpoints.hub import DEFAULT_MODEL
+from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.engine.calls import Stream, run_to_end
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
 from lcattn.engine.params import Result, SamplingParams, ScoredContinuation
 from lcattn.engine.prompts import Prompt, as_list
+from lcattn.files import local_path
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder
 
 type _Params = SamplingParams | Sequence[SamplingParams] | None
 type _Pattern = Pattern | PatternSet | str | None
+
+_SETTINGS = {field.name for field in dataclasses.fields(EngineArgs)}
 
 
 class LLM:
@@ -37,6 +42,8 @@ class LLM:
 
     Args:
         model: a hub id, a Hugging Face folder, a folder from `save`, or a `models.Decoder`.
+        revision: a hub model's branch, tag or commit.
+        tokenizer: a hub id or a folder, to take the tokenizer and chat template from there.
         dtype: "bfloat16", "float16" or "float32"; "auto" is the checkpoint's.
         pattern: the attention pattern for every prompt, or a `PatternSet`. "auto" uses the
             checkpoint's pattern file, if it has one, for prompts past its threshold.
@@ -57,6 +64,8 @@ class LLM:
         self,
         model: str | os.PathLike[str] | Decoder = DEFAULT_MODEL,
         *,
+        revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
         dtype: DTypeLike = "auto",
         pattern: Pattern | PatternSet | str | None = "auto",
         dual_chunk: DualChunk | str | None = "auto",
@@ -68,6 +77,8 @@ class LLM:
         progress: bool = True,
     ) -> None:
         args = EngineArgs(
+            revision=revision,
+            tokenizer=tokenizer,
             dtype=dtype,
             pattern=pattern,
             dual_chunk=dual_chunk,
@@ -81,6 +92,14 @@ class LLM:
         self._engine = Engine(model, args)
         self._processor, self._prompts = self._engine.processor, self._engine.processor.prompts
         self._engine.load()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS:
+            ways = ", or pass pattern= to one call" if name == "pattern" else ""
+            raise AttributeError(
+                f"{name} is fixed when a model loads; use LLM(llm.model, {name}=...){ways}"
+            )
+        super().__setattr__(name, value)
 
     @property
     def model(self) -> Decoder:
@@ -111,36 +130,65 @@ class LLM:
         finite, the other prompts still finish, and the FloatingPointError has their answers as
         `.results`.
         """
-        return self._generate(list(map(self._prompts.plain, as_list(prompts))), params, pattern)
+        ids = list(map(self._prompts.plain, as_list(prompts)))
+        return self._generate(ids, params, pattern, is_chat=False)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         params: _Params = None,
         pattern: _Pattern = None,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        allow_special_tokens: bool = False,
     ) -> list[Result]:
-        """Answers one conversation or several, through the checkpoint's chat template."""
+        """Answers one conversation or several, through the checkpoint's chat template.
+
+        The template is given `tools`, as JSON schemas, and `chat_template_kwargs`. Special tokens
+        inside the messages stay text, unless `allow_special_tokens` makes them control tokens.
+        """
+        options = ChatOptions(
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            allow_special_tokens=allow_special_tokens,
+        )
         if not isinstance(messages, list | tuple):
             raise ValueError("messages must be a list like [{'role': 'user', 'content': 'Hi'}]")
         several = all(isinstance(item, list | tuple) for item in messages)
         conversations: Any = messages if several else [messages]
-        return self._generate(list(map(self._prompts.chat, conversations)), params, pattern)
+        ids = [self._prompts.chat(conversation, options) for conversation in conversations]
+        return self._generate(ids, params, pattern, is_chat=True)
 
     def stream(
         self,
         prompt: Prompt | Conversation,
         params: SamplingParams | None = None,
         pattern: _Pattern = None,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        allow_special_tokens: bool = False,
     ) -> Stream:
         """An iterator over the answer to one prompt or conversation, in pieces of text.
 
-        Of `n` samples it gives the first, and its `result` has them all.
+        Of `n` samples it gives the first, and its `result` has them all. The keyword arguments
+        are those of `chat`.
         """
         self._prompts.tokenizer("stream()")
-        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        encode: Any = self._prompts.chat if is_chat else self._prompts.plain
+        options = ChatOptions(
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            allow_special_tokens=allow_special_tokens,
+        )
+        given: Any = prompt
+        is_chat = isinstance(given, list | tuple) and any(isinstance(x, Mapping) for x in given[:1])
+        if not is_chat:
+            options.check_unused("this prompt is not a conversation")
+        ids = self._prompts.chat(given, options) if is_chat else self._prompts.plain(given)
         policy = self._processor.policy(pattern)
-        return Stream(self._engine, self._processor.to_generate(encode(prompt), params, policy))
+        samples = self._processor.to_generate(ids, params, policy, is_chat=is_chat)
+        return Stream(self._engine, samples)
 
     def score(self, prompt: Prompt, pattern: _Pattern = None) -> np.ndarray:
         """Each token's log-probability given those before it: float32 [n - 1]."""
@@ -183,8 +231,11 @@ class LLM:
         return q, k, v
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the model to a new folder with Orbax. `LLM(folder)` restores it on any mesh."""
-        config, target = self._engine.config, Path(folder).expanduser()
+        """Writes the model to a new folder with Orbax. `LLM(folder)` restores it on any mesh.
+
+        Its dual chunk setting and any pattern file go with it.
+        """
+        config, target = self._engine.config, local_path(folder)
         distributed.on_first(lambda: orbax_folder.check_target(target))
         patterns = config.policy.pattern if isinstance(config.policy.pattern, PatternSet) else None
         files = companions(self._engine.checkpoint, self.config, patterns)
@@ -192,7 +243,7 @@ class LLM:
         distributed.from_all(None)  # No process goes on before the folder is there.
 
     def _generate(
-        self, prompts: list[np.ndarray], params: _Params, pattern: _Pattern
+        self, prompts: list[np.ndarray], params: _Params, pattern: _Pattern, *, is_chat: bool
     ) -> list[Result]:
         each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
@@ -201,7 +252,8 @@ class LLM:
             )
         policy = self._processor.policy(pattern)
         samples = [
-            self._processor.to_generate(*job, policy) for job in zip(prompts, each, strict=True)
+            self._processor.to_generate(*job, policy, is_chat=is_chat)
+            for job in zip(prompts, each, strict=True)
         ]
         run_to_end(self._engine, list(itertools.chain(*samples)))
         errors = [next((x.error for x in requests if x.error), None) for requests in samples]

@@ -52,6 +52,8 @@ class ModelConfig:
     sparse_threshold: int = 32768
     """Prompts up to this length stay dense, even with the checkpoint's pattern file."""
     dtype: str = "float32"
+    dual_chunk_extends: bool = False
+    """Whether `dual_chunk` was added to the checkpoint, so that it reads past `max_position`."""
 
     def __post_init__(self) -> None:
         set_fields(self, **{name: whole_number(name, getattr(self, name), 1) for name in _SIZES})
@@ -77,10 +79,14 @@ class ModelConfig:
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Reads the content of a `config.json`. Raises ValueError for anything unsupported."""
-        if config.get("model_type") != own_config.MODEL_TYPE:
-            return cls(**hf_config.translate(config))
+        is_own = config.get("model_type") == own_config.MODEL_TYPE
+        result = None if is_own else cls(**hf_config.translate(config))
         try:
-            return cls(**own_config.translate(config))
+            result = result or cls(**own_config.translate(config))
+            if own_config.DUAL_CHUNK not in config:
+                return result
+            chunks = config[own_config.DUAL_CHUNK]
+            return with_dual_chunk(result, chunks and DualChunk(**chunks))
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"the config is not as lcattn wrote it: {error!r}") from None
 
@@ -102,3 +108,21 @@ class ModelConfig:
         biases += self.mlp_bias * (2 * self.mlp_size + self.hidden_size)
         embeddings = (2 - self.tied_embeddings) * self.vocab_size * self.hidden_size
         return self.num_layers * (matrices + norms + biases) + embeddings + self.hidden_size
+
+
+def trained_length(config: ModelConfig) -> int:
+    """The longest sequence for plain RoPE. A dual chunk checkpoint's limit assumes dual chunk."""
+    if (chunks := config.dual_chunk) is None or config.dual_chunk_extends:
+        return config.max_position
+    return min(config.max_position, max(chunks.original_max_position, chunks.chunk_size))
+
+
+def with_dual_chunk(config: ModelConfig, chunks: DualChunk | None) -> ModelConfig:
+    if chunks == config.dual_chunk:
+        return config
+    return dataclasses.replace(
+        config,
+        dual_chunk=chunks,
+        dual_chunk_extends=chunks is not None,
+        max_position=trained_length(config),
+    )

@@ -1,5 +1,6 @@
 """The decoder-only transformer."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -70,6 +71,16 @@ class DecoderLayer(nnx.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a decoder was loaded from, for its tokenizer and end tokens.
+
+    All compare equal, so that decoders of one config are the same kind of pytree.
+    """
+
+    checkpoint: Any = dataclasses.field(default=None, compare=False)
+
+
 class Decoder(nnx.Module):
     """A language model with random weights. `lcattn.LLM(...).model` is one with a checkpoint's."""
 
@@ -82,6 +93,7 @@ class Decoder(nnx.Module):
         _layers: list[DecoderLayer] | None = None,
     ) -> None:
         self.config = config
+        self.origin = Origin()
         self.shards = shards = _shards or Shards(config)
         self.embed_tokens = Vocabulary(shards, rngs)
         if _layers is None:

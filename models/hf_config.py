@@ -27,7 +27,7 @@ _ROPE_KEYS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (
         *("factor", "attention_factor", "beta_fast", "beta_slow"),
-        *("mscale", "mscale_all_dim", "truncate", "finetuned"),
+        *("mscale", "mscale_all_dim", "truncate", "finetuned", "attn_factor"),
     ),
 }
 _ANY_ROPE_KEYS = (
@@ -149,6 +149,8 @@ def _rope(config: _Fields) -> tuple[Rope, int]:
         return real_number(f"{kind} RoPE: {key}", fields.get(key, default))
 
     trained = _size(fields, "original_max_position_embeddings", length)
+    if kind != "linear":  # As in Transformers, a value at the top level comes first.
+        trained = _size(config, "original_max_position_embeddings", trained)
     if kind == "linear":
         stretched = max(length, int(trained * number("factor")))
         return Rope(theta, scaling=LinearScaling(factor=number("factor"))), stretched
@@ -164,7 +166,7 @@ def _rope(config: _Fields) -> tuple[Rope, int]:
     scaling = YarnScaling(
         factor=factor,
         original_max_position=trained,
-        gain=number("attention_factor", gain),
+        gain=number("attention_factor", gain) * number("attn_factor", 1),
         beta_fast=number("beta_fast", 32),
         beta_slow=number("beta_slow", 1),
         truncate=bool(fields.get("truncate", True)),

@@ -11,7 +11,8 @@ import numpy as np
 import safetensors.numpy
 from measure_quality import reference_tokens
 
-from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, Checkpoint
+from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checkpoints.hub import DEFAULT_MODEL
 
 NUM_LAYERS, NUM_TOKENS = 4, 1500
 

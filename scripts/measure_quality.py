@@ -15,7 +15,8 @@ import numpy as np
 
 import lcattn
 from lcattn.analysis import calibration, layers, recall
-from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, Checkpoint
+from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
 

@@ -135,6 +135,32 @@ def add_tokenizer(folder, *, adds_bos=False, template=None):
     return folder
 
 
+EARLIER_JOB = [
+    {"prompt": "Hi</s>"},
+    {"prompt": "Who?", "context_file": "doc.txt"},
+    {"prompt": "Who?", "context_file": "empty.txt"},
+    {"messages": [{"role": "user", "content": "HiZ", "name": None}]},
+    {"prompt": [1, 2, 3]},
+]
+"""The input of `fixtures/batch-v1/text.jsonl`."""
+
+
+def earlier_model(folder):
+    """Writes that job's files, and returns its model, which has all that is now read otherwise."""
+    (folder / "doc.txt").write_text("a<s>b")
+    (folder / "empty.txt").write_text("")
+    model = copy_model("qwen3", folder / "model", max_new_tokens=3, repetition_penalty=1.5)
+    (model / "generation_config.json").unlink()
+    heads = {str(n): ["vertical_and_slash", 30, 100, 1] for n in range(4)}
+    (model / "sparse_attention_config.json").write_text(json.dumps([heads] * 2))
+    template = (
+        "{{ 'a' * (strftime_now('%d') | int) }}{{ messages[0] | length }}{{ messages[0].content }}"
+    )
+    add_tokenizer(model, template=template)
+    edit_json(model / "tokenizer_config.json", eos_token="Z")
+    return model
+
+
 def empty_cache(num_slots, num_kv_heads, head_dim, dtype):
     return LayerCache(*(jnp.zeros((num_slots, num_kv_heads, head_dim), dtype) for _ in "kv"))
 

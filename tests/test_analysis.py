@@ -12,7 +12,7 @@ from support import ALPHABET, WIDE, expected, load, random_prompt, shared_llm
 
 import lcattn
 from lcattn.analysis import calibration, evaluation, layers
-from lcattn.checkpoints.checkpoint import DEFAULT_MODEL
+from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
 from lcattn.models import Decoder

@@ -202,3 +202,28 @@ def test_auto_says_when_it_passes_over_the_kernels():
     assert lcattn.choose_backend("bfloat16", 128).name == "pallas"
     with pytest.warns(UserWarning, match="head sizes 64 and 128, not 32"):
         lcattn.attention(*draw(0, 1, 4, 4, head_dim=32, dtype="bfloat16"))
+
+
+def test_lengths_and_indices_may_be_lists_under_jit():
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(2, 8, 1, 16)), "float32")
+
+    def attend(lens, columns):
+        pattern = lcattn.Lines(columns, [[0]])
+        return lcattn.attention(x, x, x, pattern, kv_lens=lens, backend="xla")
+
+    np.testing.assert_allclose(jax.jit(attend)([8, 3], [[1]]), attend([8, 3], [[1]]), atol=1e-6)
+
+
+def test_q_lens_alone_warns_of_the_padding():
+    x = jnp.ones((1, 8, 1, 16))
+    with pytest.warns(UserWarning, match="pass the lengths as kv_lens") as seen:
+        lcattn.attention(x, x, x, q_lens=[3], backend="xla")
+    assert seen[0].filename == __file__
+
+
+@pytest.mark.parametrize("kind", ["blocks", "lines"])
+def test_indices_that_a_function_closes_over_are_not_sorted_by_the_compiler(kind):
+    indices = np.random.default_rng(0).integers(8, size=(1, 8, 4))
+    pattern = lcattn.Blocks(indices) if kind == "blocks" else lcattn.Lines(indices[0, :1], [[9]])
+    attend = jax.jit(lambda x: lcattn.attention(x, x, x, pattern, backend="xla"))
+    assert " sort(" in attend.lower(jnp.ones((1, 1024, 1, 16))).compile().as_text()

@@ -274,3 +274,59 @@ def test_ten_times_the_lines_take_ten_times_the_time_and_no_more_memory(model, t
 
     _, small, large = measure(256, "warm"), measure(256, "small"), measure(2560, "large")
     assert large[0] < 13 * small[0] and large[1] < 1.5 * small[1]
+
+
+def test_no_line_ends_the_job(job, model, tmp_path):
+    template = "{{ messages[0].content }}{{ 1 + messages[0].get('n', 1) }}"
+    edit_json(model / "tokenizer_config.json", chat_template=template)
+    (tmp_path / "~draft.txt").write_text("Draft")
+    (tmp_path / "blank.txt").write_text(" \n", "utf-16")
+    cases = [
+        ({"messages": [{"role": "user", "content": "a", "n": "x"}]}, "TypeError"),
+        ({"messages": [{"role": "user", "content": "a", "n": None}]}, None),
+        ({"prompt": "a", "context_file": "~draft.txt"}, None),
+        ({"prompt": "a", "context_file": "blank.txt"}, "blank.txt is empty"),
+        ({"prompt": "a", "context_file": "a\0b"}, "is not a file"),
+        ({"prompt": "a", "context_file": "s3://bucket/x"}, "s3://bucket/x is a URL"),
+        ({"prompt": "a", "context_file": "x" * 5000}, "line 7"),
+        ({"prompt": "a", "temperature": 10**400}, "temperature="),
+        ({"prompt": [10**30]}, "token ids"),
+        ({"prompt": "a", "stop": 5, "seed": -1}, "stop=5"),
+        ({"prompt": "a", "logit_bias": {"x": 1}}, "token id"),
+    ]
+    records = sorted(job([line for line, _ in cases])[1], key=lambda record: record["line"])
+    for record, (_, message) in zip(records, cases, strict=True):
+        assert message in record["error"] if message else record["error"] is None
+
+
+def test_a_data_sets_own_columns(job, tmp_path):
+    own = {"answer": "42", "url": "x", "metadata": {"a": [1]}}
+    requests = [{"prompt": "a"} | own, {"prompt": "a", "max_token": 1} | own]
+    failed, answered = job(requests, keep_fields=["answer", "url"])[1]
+    assert own.items() <= answered.items() and own.items() <= failed.items()
+    assert answered["error"] is None and "did you mean max_tokens?" in failed["error"]
+    (tmp_path / "out.jsonl").unlink()
+    assert "--keep-field" in job([{"prompt": "a", "index": 1}])[1][0]["error"]
+    with pytest.raises(ValueError, match="'text' cannot be kept"):
+        job(requests, keep_fields=["text"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[\n{"prompt": "a",\n{"prompt": "b"},\n{"prompt": "c"},\n{"prompt": "d"}\n]',
+        '[\n{"prompt": "a},\n{"prompt": "b"}]',
+        '[\n{"prompt": [1, 2},\n{"prompt": "b"}]',
+        '\n{\n"prompt": "a"\n{\n"prompt": "b"\n}',
+    ],
+)
+def test_a_request_that_would_swallow_the_rest_is_named_before_any_work(job, tmp_path, text):
+    with pytest.raises(ValueError, match=r"on line 2 .* is never closed"):
+        job([text])
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_an_array_that_is_cut_short_spoils_only_its_last_value(tmp_path):
+    (tmp_path / "in").write_text('[{"a": 1},\n{"messages": [{"role": "us')
+    first, last = lines.read(tmp_path / "in")
+    assert (first.parse(), last.number) == ({"a": 1}, 2)

@@ -36,10 +36,10 @@ def test_links_lead_somewhere(page):
 @pytest.mark.hub
 def test_the_commands_run(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = ROOT / "docs" / "commands.md"
+    pages = [ROOT / "docs" / name for name in ("batch.md", "commands.md")]
     (tmp_path / "book.txt").write_text(reference_text()[:3000])
-    (tmp_path / "questions.jsonl").write_text(blocks(page, "jsonl")[0])
-    for line in "".join(blocks(page, "console")).splitlines():
+    (tmp_path / "questions.jsonl").write_text(blocks(pages[0], "jsonl")[0])
+    for line in "".join(x for page in pages for x in blocks(page, "console")).splitlines():
         status, _, error = run(*shlex.split(line)[2:])
         assert status == 0, (line, error)
     assert len(read_lines(tmp_path / "answers.jsonl")) == 3

@@ -110,3 +110,17 @@ def test_the_backward_pass_takes_linear_memory():
 
     # One head's scores would take 16 GiB at the greater length.
     assert temporaries(2**16) < 4.2 * temporaries(2**14) < 2**30
+
+
+@pytest.mark.parametrize("size", [3_000, 100_000])
+def test_very_large_scores(backend, size):
+    """Each query's weights add to 1, so each column of v's gradient adds to the queries' number."""
+    dtype = "float32" if backend == "xla" else "bfloat16"
+    q, k, v = jnp.asarray(np.random.default_rng(0).normal(size=(3, 1, 40, 1, 128)), dtype)
+
+    def total(arrays):
+        return lcattn.attention(*arrays, backend=backend).astype("float32").sum()
+
+    value, grads = jax.value_and_grad(total)((q * size, k * size, v))
+    assert all(jnp.isfinite(x).all() for x in (value, *grads))
+    np.testing.assert_allclose(np.float32(grads[2]).sum(1), 40, rtol=1e-5)

@@ -1,19 +1,33 @@
-"""The package as a user installs it: from a wheel or a git URL, on the oldest and newest JAX."""
+"""The package as a user installs it: from a wheel or a git URL, on the oldest versions
+that it declares and on the newest JAX.
+"""
 
 import os
 import subprocess
 import sys
+import tomllib
 
 import huggingface_hub.constants
-import jax
 import pytest
 from support import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub, pytest.mark.timeout(1200)]
 
 
-@pytest.mark.parametrize("jax_version", ["0.11.2", "0.12.1"])
-def test_it_runs_beside_the_users_own_models_module(tmp_path, jax_version):
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+FLOORS = [
+    requirement.replace(">=", "==")
+    for requirement in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["plot"]
+]
+USES_EACH_LIBRARY = ["accidents", "batch", "chat", "cli", "orbax", "protocol", "text"]
+
+
+@pytest.mark.parametrize(
+    ("versions", "tests"),
+    [(FLOORS, USES_EACH_LIBRARY), (["jax==0.12.1"], ["kernels_on_cpu"])],  # Pallas changes quickly.
+    ids=["floors", "newest JAX"],
+)
+def test_it_runs_beside_the_users_own_models_module(tmp_path, versions, tests):
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
     environment["XDG_CACHE_HOME"] = str(tmp_path)
     environment.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
@@ -32,10 +46,10 @@ def test_it_runs_beside_the_users_own_models_module(tmp_path, jax_version):
     )
     run(pip, "wheel", "--no-deps", url := f"git+{ROOT.as_uri()}")
     for source in (next(tmp_path.glob("*.whl")), url):
-        run(pip, "install", "--no-compile", source, f"jax=={jax_version}")
+        run(pip, "install", "--no-compile", source, *versions)
         assert "Paris" in run(command, "generate", "--prompt=What is the capital of France?")
         run(python, "-c", "import lcattn, models; assert models.MINE and lcattn.models.Decoder")
         run(pip, "uninstall", "--yes", "lcattn")
-    if jax_version != jax.__version__:  # Pallas changes quickly.
-        run(pip, "install", "--no-compile", "hypothesis", "pytest", "pytest-timeout")
-        run(python, "-m", "pytest", ROOT / "tests" / "test_kernels_on_cpu.py")
+    tools = ["hypothesis", "openai", "pytest", "pytest-timeout"]
+    run(pip, "install", "--no-compile", *tools, *versions)
+    run(python, "-m", "pytest", *(ROOT / "tests" / f"test_{name}.py" for name in tests))

@@ -19,6 +19,7 @@ LAYERS = [
     "checkpoints",
     "engine",
     "analysis",
+    "protocol",
     "batch",
     "llm",
     "cli",

@@ -11,7 +11,8 @@ import pytest
 from support import FIXTURES, ROOT, greedy, load
 
 import lcattn
-from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, Checkpoint
+from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.detokenizer import Detokenizer
 
 

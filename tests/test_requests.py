@@ -23,7 +23,8 @@ from support import (
 )
 
 import lcattn
-from lcattn.checkpoints.checkpoint import DEFAULT_MODEL, Checkpoint
+from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.scheduler import Scheduler
 
 PROMPT, GREEDY = (expected("qwen3")[key] for key in ("prompt", "greedy"))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lcattn.checkpoints.chat_template import ChatOptions
 from lcattn.engine.calls import run_to_end
 from lcattn.engine.engine import Engine
 from lcattn.engine.params import SamplingParams
@@ -59,7 +60,7 @@ class Haystack:
                 for _ in itertools.count()
             )
             text = " ".join(itertools.islice(sentences, longest // 6 + 1))
-        self._tokens = self._tokenizer.encode(text)
+        self._tokens = self._tokenizer.encode(self._tokenizer.as_text(text))
         if len(self._tokens) < longest:
             raise ValueError(
                 f"the text has {len(self._tokens):,} tokens, and the longest length is "
@@ -87,7 +88,10 @@ class Haystack:
         needle = f" The secret code of the vault is {key}. Remember it. "
         question = "\n\nWhat is the secret code of the vault?"
         question += "" if self._prompts.can_chat else " The secret code of the vault is"
-        return self._prompts.question(text[:at] + needle + text[at:].lstrip() + question, raw=False)
+        whole = self._tokenizer.as_text(text[:at] + needle + text[at:].lstrip() + question)
+        thinks = self._prompts.template_reads("enable_thinking")
+        options = ChatOptions(chat_template_kwargs={"enable_thinking": False} if thinks else None)
+        return self._prompts.question(whole, False, options)
 
 
 def needle(

@@ -19,9 +19,14 @@ class Figure(figure.Figure):
         return data.getvalue()
 
 
+def _as_text(name: str) -> str:
+    """Matplotlib reads math between dollars, and leaves a leading underscore out of a legend."""
+    return (" " if name.startswith("_") else "") + name.replace("$", r"\$")
+
+
 def canvas(title: str, width: float, height: float, columns: int = 1) -> tuple[Figure, Any]:
     picture = Figure((width, height), dpi=110, layout="constrained")
-    picture.suptitle(title, wrap=True)
+    picture.suptitle(_as_text(title), wrap=True)
     return picture, picture.subplots(1, columns, squeeze=False)[0]
 
 
@@ -70,7 +75,13 @@ def perplexity(results: dict[str, Any]) -> Figure:
     edges = np.array(results["edges"])
     for setting, marker in zip(results["settings"], "osD^v<>" * 99, strict=False):
         middles = (edges[1:] + edges[:-1]) / 2
-        axes.plot(middles, setting["by_position"], f"{marker}-", mfc="none", label=setting["name"])
+        axes.plot(
+            middles,
+            setting["by_position"],
+            f"{marker}-",
+            mfc="none",
+            label=_as_text(setting["name"]),
+        )
     if edges[-1] > results["trained_length"]:
         axes.axvline(results["trained_length"], color="gray", ls=":", label="trained length")
     axes.set(xlabel="position", ylabel="perplexity", yscale="log", xlim=(0, edges[-1]))
@@ -93,5 +104,5 @@ def needle(results: dict[str, Any]) -> Figure:
             axes.text(column, row, count, ha="center", va="center", weight="bold")
         axes.set_xticks(range(len(lengths)), [f"{n:,}" for n in lengths], rotation=30)
         axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
-        axes.set(title=setting["name"], xlabel="tokens", ylabel="depth", aspect="auto")
+        axes.set(title=_as_text(setting["name"]), xlabel="tokens", ylabel="depth", aspect="auto")
     return picture

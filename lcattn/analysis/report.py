@@ -12,6 +12,7 @@ import numpy as np
 
 from lcattn.analysis.pooling import Pooled
 from lcattn.checks import whole_number
+from lcattn.files import local_path, writing
 
 FORMAT_VERSION = 1
 """Of the JSON that `analyze` and `eval` write."""
@@ -27,9 +28,15 @@ def plots() -> Any:
 
 
 def write(folder: Path, name: str, fields: dict[str, Any]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     content = json.dumps({"version": FORMAT_VERSION} | fields, indent=1, default=np.ndarray.tolist)
-    (folder / f"{name}.json").write_text(content + "\n", encoding="utf-8")
+    with writing(path := folder / f"{name}.json"):
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(content + "\n", encoding="utf-8")
+
+
+def save_plot(picture: Any, path: Path) -> None:
+    with writing(path):
+        picture.savefig(path)
 
 
 def as_text(rows: Sequence[Sequence[str]]) -> str:
@@ -88,10 +95,10 @@ class Analysis:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `analysis.json`, and the three plots as PNG files."""
-        folder = Path(folder).expanduser()
+        folder = local_path(folder)
         write(folder, "analysis", {k: v for k, v in vars(self).items() if k != "_pool"})
         for name in ("heads", "tradeoff", "attention"):
-            getattr(self, f"plot_{name}")().savefig(folder / f"{name}.png")
+            save_plot(getattr(self, f"plot_{name}")(), folder / f"{name}.png")
 
     def __repr__(self) -> str:
         return f"{self._title()}\n{as_text(self._rows())}"

@@ -1,6 +1,7 @@
 """The public attention functions: they check their input, then hand it to a back end."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from lcattn.attn.planner import make_plan
 from lcattn.attn.positions import DualChunk, Positions
 from lcattn.attn.rope import Rope
 from lcattn.attn.spread import Spread, per_shard, spread_of
-from lcattn.checks import as_array, check_dtypes, real_number
+from lcattn.checks import as_array, check_dtypes, host_or_traced, real_number
 from lcattn.pallas_kernels.plan import PagedKV, State
 
 type Lengths = ArrayLike | Sequence[int] | None
@@ -253,6 +254,8 @@ def _check(
         check_lengths("q_lens", q_lens, batch, q_len),
         check_lengths("kv_lens", kv_lens, *k.shape[:2]),
     )
+    if causal and q_lens is not None and kv_lens is None and q_len == k.shape[1]:
+        _warn_of_padded_keys(lens[0], q_len)
     return (q, k, v, *lens), {
         "pattern": pattern,
         "rope": rope,
@@ -264,6 +267,15 @@ def _check(
     }
 
 
+def _warn_of_padded_keys(q_lens: Any, length: int) -> None:
+    if not isinstance(q_lens, np.ndarray) or (q_lens < length).any():
+        warnings.warn(
+            f"q_lens is given without kv_lens, so the queries stand at the end of all {length:,} "
+            "keys and attend any padding; for self-attention, pass the lengths as kv_lens",
+            stacklevel=4,
+        )
+
+
 def check_kind(name: str, value: Any, kind: type) -> None:
     if value is not None and not isinstance(value, kind):
         example = "Dense" if kind is Pattern else kind.__name__
@@ -273,7 +285,7 @@ def check_kind(name: str, value: Any, kind: type) -> None:
 def check_lengths(name: str, lens: Lengths, batch: int, limit: int) -> Any:
     if lens is None:
         return None
-    array: Any = lens if isinstance(lens, jax.core.Tracer) else np.asarray(lens)
+    array = host_or_traced(lens)
     if array.shape != (batch,) or not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(
             f"{name} must be integers [{batch}], not {array.dtype} {list(array.shape)}"

@@ -21,7 +21,10 @@ class Entry:
     style: str | None = None
     error: str | None = None
     sampling: dict[str, Any] = dataclasses.field(default_factory=dict)
+    is_chat: bool = False
+    kept: dict[str, Any] = dataclasses.field(default_factory=dict)  # to copy to the result
     digest: str | None = None  # of the tokens and the sampling fields
+    earlier_digest: str | None = None  # what an earlier release made of the same line
 
 
 class Index:
@@ -29,6 +32,7 @@ class Index:
         self._database = sqlite3.connect("")  # On disk, and gone with the process.
         self._run("CREATE TABLE lines (id TEXT UNIQUE, entry TEXT, state TEXT, prefix BLOB)")
         self._run("CREATE TABLE prompts (tokens BLOB)")
+        self._run("CREATE TABLE earlier (id TEXT UNIQUE, digest TEXT)")
 
     def close(self) -> None:
         self._database.close()
@@ -48,6 +52,14 @@ class Index:
         )
         self._run("INSERT INTO lines VALUES (?, ?, ?, ?)", *values)
         self._run("INSERT INTO prompts VALUES (?)", prompt.tobytes())
+
+    def add_earlier(self, id: Any, digest: Any) -> None:
+        """Notes an answer that an earlier release wrote."""
+        self._run("INSERT OR IGNORE INTO earlier VALUES (?, ?)", json.dumps(id), str(digest))
+
+    def earlier_digest(self, id: Any) -> str | None:
+        row = self._run("SELECT digest FROM earlier WHERE id = ?", json.dumps(id)).fetchone()
+        return row and row[0]
 
     def find(self, id: Any) -> Entry | None:
         row = self._run("SELECT entry FROM lines WHERE id = ?", json.dumps(id)).fetchone()

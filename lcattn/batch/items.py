@@ -1,45 +1,72 @@
 """Turns the JSON of a line into token ids and sampling fields."""
 
 import dataclasses
-import difflib
 import functools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+import pydantic
 
-from lcattn.engine.params import SamplingParams
+from lcattn.checkpoints.chat_template import ChatOptions
 from lcattn.engine.prompts import Prompts
-from lcattn.files import read_text
+from lcattn.files import local_path, read_text
+from lcattn.protocol.fields import Fields, NoEffect, SamplingFields
+from lcattn.protocol.requests import CHAT_URL as CHAT
+from lcattn.protocol.requests import COMPLETION_URL as COMPLETION
+from lcattn.protocol.requests import ChatRequest, CompletionRequest, Object, with_system_role
 
-PLAIN, CHAT, COMPLETION = "plain", "/v1/chat/completions", "/v1/completions"
+PLAIN = "plain"
 
-_SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
-_WHOLE_NUMBERS = ("max_tokens", "top_k", "seed", "n", "logprobs")
 _SOURCES = ("prompt", "messages", "prompt_file")
-_ENVELOPE = ("custom_id", "method", "url", "body")
-_LABELS = ("model", "user", "metadata")  # These do not change an answer.
-_OFF = {  # OpenAI's fields that are accepted only where they ask for nothing.
-    "stream": False,
-    "store": False,
-    "echo": False,
-    "response_format": {"type": "text"},
-}
+_KEEP = "To copy it to the result, pass --keep-field with its name (keep_fields)"
+
+
+class PlainLine(SamplingFields):
+    other_way = _KEEP
+
+    id: NoEffect = None
+    prompt: Any = None  # text or token ids, which the engine checks
+    messages: list[Object] | None = None
+    prompt_file: str | None = None
+    context_file: str | None = None
+    tools: list[Object] | None = None
+    chat_template_kwargs: Object | None = None
+    metadata: NoEffect = None
+
+    @pydantic.model_validator(mode="after")
+    def _check_source(self) -> Self:
+        if len(named := [name for name in _SOURCES if name in self.model_fields_set]) != 1:
+            raise ValueError(
+                f"it has {' and '.join(named) or 'no prompt'}; give one of {', '.join(_SOURCES)}"
+            )
+        return self
+
+
+class OpenAILine(Fields):
+    other_way = _KEEP
+
+    custom_id: NoEffect = None
+    method: Literal["POST"] = "POST"
+    url: Literal["/v1/chat/completions", "/v1/completions"]
+    body: Object
+    metadata: NoEffect = None
 
 
 class Item(NamedTuple):
     prompt: np.ndarray
     sampling: dict[str, Any]
+    is_chat: bool
     model: Any = None
 
 
-def style_of(fields: Any) -> str:
+def style_of(fields: Any, keep: Collection[str]) -> str:
     """The kind of result that the line gets, even if the rest of it is wrong."""
     if not isinstance(fields, dict):
         raise ValueError(f'it is {fields!r:.60}, and must be an object like {{"prompt": "Hi"}}')
-    if fields.keys().isdisjoint(_ENVELOPE):
+    if (fields.keys() - set(keep)).isdisjoint(["custom_id", "method", "url", "body"]):
         return PLAIN
     return COMPLETION if fields.get("url") == COMPLETION else CHAT
 
@@ -53,126 +80,93 @@ def id_of(fields: dict[str, Any], style: str, default: str) -> str | float:
     return value  # type: ignore[return-value]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Encoder:
-    def __init__(self, prompts: Prompts, folder: Path, raw: bool) -> None:
-        """Files are looked for in `folder`, and then in the working directory."""
-        self._prompts, self._folder, self._raw = prompts, folder, raw
-        self._read = functools.lru_cache(maxsize=8)(read_text)
+    prompts: Prompts
+    folder: Path  # Files are looked for here, and then in the working directory.
+    raw: bool
+    chat: ChatOptions  # the job's own, which a line adds to
+    keep: Collection[str]  # fields that are the user's own
+    allows_empty_files = False
 
     def encode(self, fields: dict[str, Any], style: str) -> Item:
-        return (
-            self._plain(_given(fields)) if style == PLAIN else self._openai(_given(fields), style)
+        kind = PlainLine if style == PLAIN else OpenAILine
+        own = set(self.keep) - set(kind.model_fields)
+        line = kind.parse({name: value for name, value in fields.items() if name not in own})
+        if isinstance(line, PlainLine):
+            return self._plain(line)
+        assert isinstance(line, OpenAILine)
+        if style == CHAT:
+            return self._chat(ChatRequest.parse(line.body))
+        body = CompletionRequest.parse(line.body)
+        return Item(self.prompts.plain(body.prompt), body.sampling(), False, body.model)
+
+    def conversation_of(self, body: ChatRequest) -> list[Object]:
+        return body.conversation()
+
+    def _chat(self, body: ChatRequest) -> Item:
+        arguments = body.template_arguments(self.prompts.template_reads)
+        options = self._options(body.offered_tools(), arguments)
+        if body.tool_choice == "none":
+            options = dataclasses.replace(options, tools=None)
+        ids = self.prompts.chat(self.conversation_of(body), options)
+        return Item(ids, body.sampling(), True, body.model)
+
+    def _plain(self, line: PlainLine) -> Item:
+        options, context = self._options(line.tools, line.chat_template_kwargs), ""
+        if line.context_file is not None:
+            document = self._file("context_file", line.context_file)
+            context = self.prompts.document(document, options.allow_special_tokens) + "\n\n"
+        if line.messages is not None:
+            messages = _after(context, list(map(with_system_role, line.messages)))
+            return Item(self.prompts.chat(messages, options), line.sampling(), True)
+        prompt = line.prompt
+        if line.prompt_file is not None:
+            prompt = self._file("prompt_file", line.prompt_file)
+        if isinstance(prompt, str):
+            ids = self.prompts.question(prompt and context + prompt, self.raw, options)
+            return Item(ids, line.sampling(), self.prompts.can_chat and not self.raw)
+        if context or line.tools or line.chat_template_kwargs:
+            raise ValueError(
+                "context_file, tools and chat_template_kwargs need a prompt that is text, and not "
+                "token ids"
+            )
+        return Item(self.prompts.plain(prompt), line.sampling(), False)
+
+    def _options(self, tools: list[Object] | None, arguments: Object | None) -> ChatOptions:
+        return dataclasses.replace(
+            self.chat,
+            tools=tools or self.chat.tools,
+            chat_template_kwargs={**(self.chat.chat_template_kwargs or {}), **(arguments or {})},
         )
 
-    def _plain(self, fields: dict[str, Any]) -> Item:
-        _check_names(fields, ("id", *_SOURCES, "context_file", *_SAMPLING))
-        if len(named := [name for name in _SOURCES if name in fields]) != 1:
-            raise ValueError(
-                f"it has {' and '.join(named) or 'no prompt'}; give one of {', '.join(_SOURCES)}"
-            )
-        context = self._file(fields, "context_file") + "\n\n" if "context_file" in fields else ""
-        prompt = self._file(fields, "prompt_file") if "prompt_file" in fields else fields[named[0]]
-        if "messages" in fields:
-            ids = self._prompts.chat(_conversation(prompt, context))
-        elif isinstance(prompt, str):
-            ids = self._prompts.question(prompt and context + prompt, self._raw)
-        elif context:
-            raise ValueError("context_file needs a prompt that is text, and not token ids")
-        else:
-            ids = self._prompts.plain(prompt)
-        return Item(ids, _sampling(fields))
-
-    def _openai(self, fields: dict[str, Any], style: str) -> Item:
-        _check_names(fields, _ENVELOPE)
-        if fields.get("method", "POST") != "POST":
-            raise ValueError(f"method={fields['method']!r:.60} must be 'POST'")
-        if fields.get("url") != style:
-            raise ValueError(f"url={fields.get('url')!r:.60} must be {CHAT} or {COMPLETION}")
-        if not isinstance(fields.get("body"), dict):
-            raise ValueError(f"body={fields.get('body')!r:.60} must be an object")
-        body, source = _given(fields["body"]), "messages" if style == CHAT else "prompt"
-        others = ("max_completion_tokens", "best_of", *(["top_logprobs"] if style == CHAT else []))
-        _check_names(body, (source, *others, *_SAMPLING, *_LABELS, *_OFF))
-        if body.get("best_of", body.get("n", 1)) != body.get("n", 1):
-            raise ValueError(f"best_of={body['best_of']!r:.60} is not supported; leave it out")
-        for name, off in _OFF.items():
-            if body.get(name, off) != off:
-                raise ValueError(f"{name}={body[name]!r:.60} is not supported; leave it out")
-        limit = body.get("max_completion_tokens")
-        if limit is not None and body.setdefault("max_tokens", limit) != limit:
-            raise ValueError("max_tokens and max_completion_tokens differ; give one")
-        if source not in body:
-            raise ValueError(f"the body has no {source}, which {style} needs")
-        if style == CHAT:
-            ids = self._prompts.chat(_conversation(body[source], ""))
-        else:
-            ids = self._prompts.plain(body[source])
-        return Item(ids, _sampling(body | _logprobs(body, style)), body.get("model"))
-
-    def _file(self, fields: dict[str, Any], name: str) -> str:
-        if not isinstance(fields[name], str):
-            raise ValueError(f"{name}={fields[name]!r:.60} must be a path")
-        path = Path(fields[name]).expanduser()
-        beside = self._folder.absolute() / path
+    def _file(self, name: str, given: str) -> str:
+        path = local_path(given)
+        beside = self.folder.absolute() / path
         path = path.absolute() if path.is_file() and not beside.exists() else beside
         if not path.is_file():
             raise ValueError(f"{name} {path} is not a file; give a path from the input's folder")
-        return self._read(path)
+        text = self._read(path)
+        if (not text or text.isspace()) and not self.allows_empty_files:
+            raise ValueError(f"{name} {path} is empty; give a file with some text")
+        return text
+
+    @functools.cached_property
+    def _read(self) -> Any:
+        return functools.lru_cache(maxsize=8)(read_text)
 
 
-def _given(fields: dict[str, Any]) -> dict[str, Any]:
-    """A table saved as JSON has null in its empty cells."""
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _sampling(fields: dict[str, Any]) -> dict[str, Any]:
-    given = {name: fields[name] for name in _SAMPLING if name in fields}
-    for name in _WHOLE_NUMBERS:  # Such a table also writes 64 as 64.0.
-        if isinstance(value := given.get(name), float) and value.is_integer():
-            given[name] = int(value)
-    return given
-
-
-def _logprobs(body: dict[str, Any], style: str) -> dict[str, Any]:
-    """`SamplingParams.logprobs`, if the body says. Chat has a switch, and the count beside it."""
-    switch, count = body.get("logprobs"), body.get("top_logprobs")
-    if style == COMPLETION:
-        return {"logprobs": None} if switch is False else {}
-    if switch not in (None, True, False):
-        raise ValueError(
-            f"logprobs={switch!r:.60} must be true or false; the count is top_logprobs"
-        )
-    if count and not switch:
-        raise ValueError(f"top_logprobs={count!r:.60} needs logprobs to be true")
-    if switch is None:
-        return {}
-    return {"logprobs": (0 if count is None else count) if switch else None}
-
-
-def _check_names(fields: Mapping[str, Any], known: Collection[str]) -> None:
-    for name in fields:
-        if name not in known:
-            close = difflib.get_close_matches(name[:80], known, 1)
-            way = f"did you mean {close[0]}?" if close else f"use {', '.join(known)}"
-            raise ValueError(f"unknown field {name!r:.80}; {way}")
-
-
-def _conversation(messages: Any, context: str) -> list[dict[str, Any]]:
-    """The messages as a chat template takes them, with `context` before the user's first words."""
-    if not isinstance(messages, list) or not all(isinstance(x, dict) for x in messages):
-        raise ValueError(
-            f'messages={messages!r:.60} must be like [{{"role": ..., "content": ...}}]'
-        )
-    turns = list(map(dict, messages))
-    for turn in turns:
-        if turn.get("role") == "developer":
-            turn["role"] = "system"
-        if isinstance(parts := turn.get("content"), list):
-            if not all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in parts):
-                raise ValueError(f"content {parts!r:.60} must hold only text parts")
-            turn["content"] = "\n".join(part["text"] for part in parts)
-        if turn.get("role") == "user" and isinstance(turn.get("content"), str):
-            turn["content"], context = context + turn["content"], ""
-    if context:
-        raise ValueError("context_file goes before the first user message, and there is none")
-    return turns
+def _after(context: str, messages: list[Object]) -> list[Object]:
+    """The messages, with `context` before the user's first words."""
+    if not context:
+        return messages
+    for n, message in enumerate(messages):
+        match message:
+            case {"role": "user", "content": str(text)}:
+                content: Any = context + text
+            case {"role": "user", "content": [{"text": str(text)} as first, *others]}:
+                content = [{**first, "text": context + text}, *others]
+            case _:
+                continue
+        return [*messages[:n], message | {"content": content}, *messages[n + 1 :]]
+    raise ValueError("context_file goes before the first user message, and there is none")

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import datetime
+import functools
 import hashlib
 import json
-import os
 import time
 import warnings
 from collections.abc import Iterator
@@ -16,116 +17,60 @@ import numpy as np
 
 from lcattn import distributed
 from lcattn.batch import items, lines, records
+from lcattn.batch.digest import digest
+from lcattn.batch.earlier import EarlierRelease
 from lcattn.batch.index import Entry, Index
 from lcattn.batch.output import Output
-from lcattn.checkpoints.checkpoint import DEFAULT_MODEL
-from lcattn.engine.config import EngineArgs
+from lcattn.batch.summary import BatchSummary
+from lcattn.checkpoints.chat_template import ChatOptions
 from lcattn.engine.engine import Engine
-from lcattn.engine.params import Sampling, SamplingParams
+from lcattn.engine.params import SamplingParams
 from lcattn.engine.request import Request
 from lcattn.progress import progress_bar
 
-type _Path = str | os.PathLike[str]
 
-_ALWAYS_HASHED = (
-    "max_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "repetition_penalty",
-    "seed",
-    "stop",
-)
-
-
-@dataclasses.dataclass(kw_only=True)
-class BatchSummary:
-    """What a run did. `resumed` counts the answers that it found in the output."""
-
-    answered: int = 0
-    resumed: int = 0
-    failed: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    seconds: float = 0.0
-
-    def __str__(self) -> str:
-        return (
-            f"{self.answered:,} answered, {self.resumed:,} already done, {self.failed:,} failed; "
-            f"{self.prompt_tokens:,} tokens in ({self.cached_tokens:,} cached), "
-            f"{self.completion_tokens:,} out, {self.seconds:,.1f} s"
-        )
-
-
-def run_batch(
-    input: _Path,
-    output: _Path,
-    model: _Path = DEFAULT_MODEL,
-    params: SamplingParams | None = None,
-    *,
-    raw: bool = False,
-    **options: Any,
-) -> BatchSummary:
-    """Answers the requests in `input`, appending to `output`. Running it again resumes.
-
-    `params` gives the sampling fields that a line leaves out. `raw` continues a `prompt` with no
-    chat template. `options` are the keyword arguments of `LLM`.
-    """
-    if not isinstance(model, str | os.PathLike):
-        raise ValueError(
-            f"model is a {type(model).__name__}, but a job must know it again when it resumes; "
-            "give a folder or a hub id"
-        )
-    if not isinstance(params, SamplingParams | None):
-        raise ValueError(f"params={params!r} must be a lcattn.SamplingParams")
-    started, source = time.perf_counter(), Path(input).expanduser()
-    with (
-        contextlib.closing(Output(Path(output).expanduser())) as results,
-        contextlib.closing(Index()) as index,
-    ):
-        distributed.on_first(lambda: results.claim(source))
-        job = _Job(Engine(model, EngineArgs(**options)), params or SamplingParams(), index, results)
-        job.check(source, raw)
-        job.resume()
-        job.run()
-    return dataclasses.replace(job.summary, seconds=time.perf_counter() - started)
-
-
-class _Job:
+class Job:
     def __init__(
         self, engine: Engine, params: SamplingParams, index: Index, output: Output
     ) -> None:
         assert engine.checkpoint is not None
         self._engine, self._params, self._index, self._output = engine, params, index, output
-        self._model, self._settings = engine.checkpoint.name, engine.processor.describe()
+        self._checkpoint, self._model = engine.checkpoint, engine.checkpoint.name
         self._longest, self._style = 0, items.PLAIN
         self._other_model: Any = None
         self._running: dict[Request, tuple[Entry, list[Request]]] = {}
         self.summary = BatchSummary()
 
-    def check(self, source: Path, raw: bool) -> None:
-        encoder, digest = (
-            items.Encoder(self._engine.processor.prompts, source.parent, raw),
-            hashlib.sha256(),
+    def check(self, source: Path, raw: bool, chat: ChatOptions, keep: list[str]) -> None:
+        # Templates see the time of the job's first run, so that a prompt stays what it was.
+        self._started = distributed.on_first(self._read_output)
+        encoder = items.Encoder(
+            prompts=self._engine.processor.prompts,
+            folder=source.parent,
+            raw=raw,
+            chat=dataclasses.replace(chat, now=datetime.datetime.fromisoformat(self._started)),
+            keep=keep,
         )
-        entry = None
+        self._earlier = EarlierRelease(self._checkpoint, encoder)
+        entry, whole = None, hashlib.sha256()
         for line in progress_bar(
             self._engine.config.progress, lines.read(source), desc="Checking", unit=" lines"
         ):
             entry, prompt = Entry(line=line.number), None
             try:
-                entry.style = items.style_of(fields := line.parse())
+                entry.style = items.style_of(fields := line.parse(), keep)
+                entry.kept = {name: fields[name] for name in ("metadata", *keep) if name in fields}
                 self._style = self._style if entry.style == items.PLAIN else entry.style
                 entry.id = items.id_of(fields, entry.style, line.default_id)
-                prompt = self._prepare(entry, encoder.encode(fields, entry.style))
+                prompt = self._prepare(entry, fields, self._encode(encoder, entry, fields))
             except (ValueError, OSError) as error:
                 entry.error = str(error)
             self._index.add(entry, prompt)
-            digest.update(repr((entry.id, entry.digest)).encode())
+            whole.update(repr((entry.id, entry.digest)).encode())
         if entry is None:
             raise ValueError(f'{source} has no requests; write lines like {{"prompt": "Hi"}}')
-        distributed.check_same("inputs or options", [self._settings, digest.hexdigest()])
+        if jax.process_count() > 1:
+            distributed.check_same("inputs or options", [self._settings, whole.hexdigest()])
         if self._other_model is not None:
             warnings.warn(
                 f"lines ask for model {self._other_model!r:.80}, and {self._model} answers them",
@@ -134,7 +79,7 @@ class _Job:
 
     def resume(self) -> None:
         index = self._index
-        distributed.on_first(lambda: self._output.resume(index, self._settings))
+        distributed.on_first(lambda: self._output.resume(index, self._changed_setting))
         if jax.process_count() > 1:
             for name in distributed.from_all([entry.id for entry in index.entries("done")])[0]:
                 index.mark_done(name)
@@ -146,6 +91,7 @@ class _Job:
         if not (total := self._index.count("waiting")):
             return
         engine = self._engine
+        self._job = {"settings": self._settings, "started": self._started}
         # Sized for the lines that are done too, so that a rerun uses the same programs.
         engine.load(self._longest)
         started = time.perf_counter()
@@ -164,13 +110,48 @@ class _Job:
                 bar.set_postfix_str(self._rates(started), refresh=False)
                 bar.update(finished)
 
+    @functools.cached_property
+    def _settings(self) -> dict[str, Any]:
+        """It reads all of the weights, so a job whose lines all fail never asks."""
+        return self._engine.processor.describe()
+
+    def _read_output(self) -> str:
+        """Returns when the job started, and notes the answers of earlier releases."""
+        started = None
+        for record in self._output.answers():
+            if "started" in record["lcattn"]:
+                started = started or record["lcattn"]["started"]
+            else:
+                self._index.add_earlier(records.id_of(record), record["lcattn"].get("request"))
+        return started or datetime.datetime.now().isoformat(timespec="seconds")
+
+    def _changed_setting(self, own: dict[str, Any]) -> str | None:
+        then = own.get("settings") or {}
+        if "started" not in own:
+            then = self._earlier.as_today(then, self._settings)
+        for key, now in self._settings.items():
+            if then.get(key) != now:
+                cause = "; its config or a tensor differs" if key == "model" else ""
+                return f"{key} was {then.get(key)}, and now it is {now}{cause}"
+        return None
+
     def _start_lines(self) -> Iterator[list[Request]]:
         for entry, prompt in self._index.waiting():
-            samples = self._engine.processor.to_generate(prompt, SamplingParams(**entry.sampling))
+            params = SamplingParams(**entry.sampling)
+            samples = self._engine.processor.to_generate(prompt, params, is_chat=entry.is_chat)
             self._running |= dict.fromkeys(samples, (entry, samples))
             yield samples
 
-    def _prepare(self, entry: Entry, item: items.Item) -> np.ndarray:
+    def _encode(self, encoder: items.Encoder, entry: Entry, line: dict[str, Any]) -> items.Item:
+        assert entry.style is not None
+        try:
+            return encoder.encode(line, entry.style)
+        except ValueError:
+            if self._index.earlier_digest(entry.id) is None:
+                raise
+            return self._earlier.encoder.encode(line, entry.style)  # Its answer stands.
+
+    def _prepare(self, entry: Entry, line: dict[str, Any], item: items.Item) -> np.ndarray:
         """Checks the item against the model and the memory, and settles its sampling."""
         engine, fields, seed = self._engine, item.sampling, self._params.seed
         if "seed" not in fields and (seed is not None or engine.config.deterministic):
@@ -183,10 +164,23 @@ class _Job:
             engine.planner.check_fits(length)
             self._longest = length
         entry.sampling = dataclasses.asdict(sampling) | {"seed": fields.get("seed")}
-        entry.digest = _digest(entry, item.prompt, engine.processor.defaults)
+        entry.digest = digest(entry.style, entry.sampling, item.prompt, engine.processor.defaults)
+        entry.is_chat = item.is_chat
+        if (stored := self._index.earlier_digest(entry.id)) not in (None, entry.digest):
+            is_same = stored in self._earlier_digests(entry, line, params)
+            entry.earlier_digest = stored if is_same else None
         if item.model not in (None, self._model):
             self._other_model = item.model
         return item.prompt
+
+    def _earlier_digests(
+        self, entry: Entry, line: dict[str, Any], params: SamplingParams
+    ) -> Iterator[str]:
+        engine, defaults = self._engine, self._earlier.defaults
+        for prompt in self._earlier.prompts(line, str(entry.style), self._output.modified()):
+            room = engine.processor.room(prompt, engine.config.policy)
+            sampling = dataclasses.asdict(defaults.for_request(params, room, 0))
+            yield digest(entry.style, sampling | {"seed": entry.sampling["seed"]}, prompt, defaults)
 
     def _finish(self, request: Request) -> bool:
         """Writes the result of the request's line, if this is the last of its samples to end."""
@@ -198,7 +192,7 @@ class _Job:
             return True
         processor, summary = self._engine.processor, self.summary
         result, token_bytes = processor.result(samples), processor.prompts.token_bytes
-        self._output.append(records.answer(entry, result, self._model, self._settings, token_bytes))
+        self._output.append(records.answer(entry, result, self._model, self._job, token_bytes))
         summary.answered += 1
         summary.prompt_tokens += result.prompt_tokens
         summary.cached_tokens += result.cached_tokens
@@ -217,19 +211,3 @@ class _Job:
                 read += min(request.progress, len(request.prompt))
         seconds = time.perf_counter() - started
         return f"{read / seconds:,.0f} tok/s in, {written / seconds:,.0f} out"
-
-
-def _digest(entry: Entry, prompt: np.ndarray, defaults: Sampling) -> str:
-    """A hash of what a line asks for.
-
-    Fields that the first release lacked count only where they are set, so its outputs resume.
-    """
-    fields = {
-        name: value
-        for name, value in entry.sampling.items()
-        if name in _ALWAYS_HASHED or value != getattr(defaults, name)
-    }
-    if entry.style == items.COMPLETION and fields.get("logprobs") == 0:
-        del fields["logprobs"]  # That release accepted this too.
-    content = json.dumps([entry.style, fields], sort_keys=True).encode()
-    return hashlib.sha256(content + prompt.astype("<i4").tobytes()).hexdigest()[:16]

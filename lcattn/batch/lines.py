@@ -80,8 +80,12 @@ def _any_layout(file: TextIO) -> Iterator[Line]:
 
 
 def _values(chunk: str, file: TextIO, number: int) -> Iterator[Line]:
-    """Cuts at the brackets and commas outside strings, so a malformed value spoils only itself."""
+    """Cuts at the brackets and commas outside strings, so a malformed value spoils only itself.
+
+    One that lacks a bracket would take the later ones with it, so the file is then refused.
+    """
     count = depth = size = 0
+    opener = ""  # the bracket that the value starts with
     in_string, escaped, parts, first = False, -1, [], number
 
     def take(piece: str) -> None:
@@ -89,12 +93,17 @@ def _values(chunk: str, file: TextIO, number: int) -> Iterator[Line]:
         size += len(piece)
         parts.append(piece if size <= MAX_CHARACTERS else "")
 
-    def finish() -> Iterator[Line]:
+    def finish(is_closed: bool) -> Iterator[Line]:
         nonlocal count, size
         whole = "".join(parts)
         if (text := whole.strip(_BLANK)) or size > MAX_CHARACTERS:
             count += 1
             line = first + whole[: len(whole) - len(whole.lstrip(_BLANK))].count("\n")
+            if not is_closed and (size > MAX_CHARACTERS or _swallows(text)):
+                raise ValueError(
+                    f"the request on line {line} of {file.name} (item {count}) is never closed, so "
+                    "those after it cannot be told apart; add its missing bracket or quote"
+                )
             yield Line(line, f"item-{count}", text if size <= MAX_CHARACTERS else None)
         parts.clear()
         size = 0
@@ -111,14 +120,20 @@ def _values(chunk: str, file: TextIO, number: int) -> Iterator[Line]:
                 escaped = at + 1 if mark == "\\" else escaped
                 in_string ^= mark == '"'
             elif mark in "[{" or (mark in "]}" and depth > 1):
+                opener = opener if depth else mark
                 depth += 1 if mark in "[{" else -1
             elif mark in "]}" or (mark == "," and not depth):
                 take(chunk[start : at + depth])
-                yield from finish()
+                yield from finish(is_closed=not depth or opener + mark in ("{}", "[]"))
                 start, depth, first = at + 1, 0, number
         take(chunk[start:])
         escaped, chunk = escaped - len(chunk), ""
-    yield from finish()
+    yield from finish(is_closed=not depth)
+
+
+def _swallows(text: str) -> bool:
+    """Whether an open value holds whole objects, and is not just the end of a file cut short."""
+    return text.count("{") > 1 and text.endswith(("]", "}"))
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

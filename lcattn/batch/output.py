@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,10 +13,13 @@ import filelock
 from lcattn.batch import records
 from lcattn.batch.index import Index
 from lcattn.batch.records import Record
-from lcattn.files import check_writable
+from lcattn.files import check_writable, writing
 
 _START = b'{"id": '
 _SYNC_SECONDS = 1.0
+
+type ChangedSetting = Callable[[dict[str, Any]], str | None]
+"""Given the `lcattn` field of a record, says which setting differs now, if any does."""
 
 
 class Output:
@@ -39,7 +42,13 @@ class Output:
                 f"another job is writing {self._given}; wait for it, or name another output"
             ) from None
 
-    def resume(self, index: Index, settings: dict[str, Any]) -> None:
+    def answers(self) -> Iterator[Record]:
+        return (record for _, _, record in self._read() if record and not record["error"])
+
+    def modified(self) -> float:
+        return self._path.stat().st_mtime
+
+    def resume(self, index: Index, changed_setting: ChangedSetting) -> None:
         """Marks the answered lines in `index`. Nothing is changed unless all of them still hold.
 
         A torn last line is dropped. So are errors, since each run checks their lines again.
@@ -47,13 +56,15 @@ class Output:
         rewrite = False
         for number, line, record in self._read():
             rewrite |= record is None or bool(record["error"]) or not line.endswith(b"\n")
-            if record and not record["error"] and (cause := _stale(record, index, settings)):
+            if not record or record["error"]:
+                continue
+            if cause := changed_setting(record["lcattn"]) or _stale(record, index):
                 raise ValueError(
                     f"{self._given} cannot be resumed: on its line {number}, {cause}; name a new "
                     "output, or undo the change, or delete the results that it affects"
                 )
         if rewrite:
-            with self._beside("partial").open("wb") as file:
+            with writing(self._given), self._beside("partial").open("wb") as file:
                 for _, line, record in self._read():
                     if record and not record["error"]:
                         file.write(line.removesuffix(b"\n") + b"\n")
@@ -69,16 +80,17 @@ class Output:
             text = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace")
             for separator in "\x85\u2028\u2029":  # Some readers would break the line at these.
                 text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
-            self._file.write(text + b"\n")
-            self._file.flush()
-            if time.monotonic() > self._synced + _SYNC_SECONDS:
-                _sync(self._file)
-                self._synced = time.monotonic()
+            with writing(self._given):
+                self._file.write(text + b"\n")
+                self._file.flush()
+                if time.monotonic() > self._synced + _SYNC_SECONDS:
+                    _sync(self._file)
+                    self._synced = time.monotonic()
 
     def close(self) -> None:
         try:
             if self._file is not None:
-                with self._file:
+                with writing(self._given), self._file:
                     _sync(self._file)
         finally:
             self._lock.release()
@@ -119,19 +131,16 @@ class Output:
         return record
 
 
-def _stale(record: Record, index: Index, settings: dict[str, Any]) -> str | None:
+def _stale(record: Record, index: Index) -> str | None:
     """Why this job would not have written `record`, if it would not."""
-    name, then = records.id_of(record), record["lcattn"].get("settings") or {}
-    for key, now in settings.items():
-        if then.get(key) != now:
-            return f"{key} was {then.get(key)}, and now it is {now}"
+    name = records.id_of(record)
     if (entry := index.find(name)) is None:
         return f"id {name!r:.80} is no longer in the input"
     if entry.error:
         return (
             f"id {name!r:.80} was answered, but input line {entry.line} now fails ({entry.error})"
         )
-    if entry.digest != record["lcattn"].get("request"):
+    if str(record["lcattn"].get("request")) not in (entry.digest, entry.earlier_digest):
         return (
             f"id {name!r:.80} had another prompt or sampling than input line {entry.line} has now"
         )

@@ -1,64 +1,51 @@
 """The lines of a job's output, in the style of the line that each answers."""
 
-import codecs
 import hashlib
 import json
-import time
-from collections.abc import Callable
 from typing import Any
 
 from lcattn.batch.index import Entry
 from lcattn.batch.items import CHAT, PLAIN
 from lcattn.engine.params import Result
+from lcattn.protocol import responses
 
 FORMAT_VERSION = 1
+
+FIELDS = (
+    *("id", "line", "text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "samples"),
+    *("prompt_tokens", "cached_tokens", "completion_tokens", "pattern", "backend", "density"),
+    *("custom_id", "response", "error", "lcattn"),
+)
+"""Every name that a record can have of its own."""
 
 type Record = dict[str, Any]
 
 
-type TokenBytes = Callable[[int], bytes]
-
-
 def answer(
-    entry: Entry, result: Result, model: str, settings: dict[str, Any], token_bytes: TokenBytes
+    entry: Entry, result: Result, model: str, job: Record, token_bytes: responses.TokenBytes
 ) -> Record:
-    own = {"lcattn": {"version": FORMAT_VERSION, "request": entry.digest, "settings": settings}}
-    generated = sum(len(sample.token_ids) for sample in result.samples)
-    counts = {"prompt_tokens": result.prompt_tokens, "completion_tokens": generated}
+    """`job` is what a rerun must know: the settings, and when the job started."""
+    rest = entry.kept | {"lcattn": {"version": FORMAT_VERSION, "request": entry.digest, **job}}
     if entry.style == PLAIN:
-        return (
-            {"id": entry.id, "line": entry.line} | _plain(result) | counts | {"error": None} | own
-        )
-    make_choice = _chat_choice if entry.style == CHAT else _completion_choice
-    body = {
-        "id": f"{'chatcmpl' if entry.style == CHAT else 'cmpl'}-{_name(entry)}",
-        "object": "chat.completion" if entry.style == CHAT else "text_completion",
-        "created": int(time.time()),
-        "model": model,
-        "choices": [
-            {"index": n, **make_choice(sample, token_bytes), "finish_reason": sample.finish_reason}
-            for n, sample in enumerate(result.samples)
-        ],
-        "usage": {
-            **counts,
-            "total_tokens": sum(counts.values()),
-            "prompt_tokens_details": {"cached_tokens": result.cached_tokens},
-        },
-    }
-    return _openai(entry, 200, body, None) | own
+        generated = sum(len(sample.token_ids) for sample in result.samples)
+        end = {"completion_tokens": generated, "error": None}
+        return {"id": entry.id, "line": entry.line} | _plain(result) | end | rest
+    kind = responses.ChatCompletion if entry.style == CHAT else responses.Completion
+    body = kind.of(result, _name(entry), model, token_bytes)
+    return _openai(entry, 200, body.model_dump(), None) | rest
 
 
 def failure(entry: Entry, style: str) -> Record:
     """`style` stands in where the line was too broken to show its own."""
     message = f"line {entry.line}: {entry.error}"
-    own = {"lcattn": {"version": FORMAT_VERSION}}
+    rest = entry.kept | {"lcattn": {"version": FORMAT_VERSION}}
     if (entry.style or style) == PLAIN:
         fields = {"id": entry.id, "line": entry.line, "text": None, "finish_reason": "error"}
         counts = dict.fromkeys(["prompt_tokens", "cached_tokens", "completion_tokens"], 0)
-        return fields | counts | {"error": message} | own
-    error = {"code": "invalid_request_error", "message": message, "line": entry.line}
-    body = {"error": {"message": message, "type": error["code"], "param": None, "code": None}}
-    return _openai(entry, 400, body, error) | own
+        return fields | counts | {"error": message} | rest
+    body = responses.ErrorResponse(error=responses.Error(message=message))
+    error = {"code": body.error.type, "message": message, "line": entry.line}
+    return _openai(entry, 400, body.model_dump(), error) | rest
 
 
 def id_of(record: Record) -> Any:
@@ -81,51 +68,6 @@ def _plain(result: Result) -> Record:
     return record
 
 
-def _chat_choice(sample: Result, token_bytes: TokenBytes) -> Record:
-    def describe(token: int, logprob: float) -> Record:
-        data = token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
-
-    logprobs = None
-    if sample.logprobs is not None and sample.top_logprobs is not None:
-        steps = zip(sample.token_ids, sample.logprobs, sample.top_logprobs, strict=True)
-        content = [
-            describe(token, own) | {"top_logprobs": [describe(*other) for other in top.items()]}
-            for token, own, top in steps
-        ]
-        logprobs = {"content": content, "refusal": None}
-    return {"message": {"role": "assistant", "content": sample.text}, "logprobs": logprobs}
-
-
-def _completion_choice(sample: Result, token_bytes: TokenBytes) -> Record:
-    def name(token: int) -> str:
-        """Parts of characters get names of their own, since the names are keys."""
-        data = token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-    if sample.logprobs is None or sample.top_logprobs is None:
-        return {"text": sample.text, "logprobs": None}
-    offsets, length = [], 0
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    for token in sample.token_ids:
-        offsets.append(length)
-        length += len(decoder.decode(token_bytes(token)))
-    steps = zip(sample.token_ids, sample.logprobs, sample.top_logprobs, strict=True)
-    logprobs = {
-        "tokens": list(map(name, sample.token_ids)),
-        "token_logprobs": sample.logprobs,
-        "top_logprobs": [
-            {name(other): value for other, value in (top | {token: own}).items()}
-            for token, own, top in steps
-        ],
-        "text_offset": offsets,
-    }
-    return {"text": sample.text, "logprobs": logprobs}
-
-
 def _openai(entry: Entry, status: int, body: Record, error: Record | None) -> Record:
     return {
         "id": f"batch_req_{_name(entry)}",
@@ -136,6 +78,5 @@ def _openai(entry: Entry, status: int, body: Record, error: Record | None) -> Re
 
 
 def _name(entry: Entry) -> str:
-    return hashlib.sha256(json.dumps([entry.id, entry.line, entry.digest]).encode()).hexdigest()[
-        :24
-    ]
+    content = json.dumps([entry.id, entry.line, entry.digest])
+    return hashlib.sha256(content.encode()).hexdigest()[:24]

@@ -5,16 +5,13 @@ import functools
 import hashlib
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from tqdm.auto import tqdm
-
 from lcattn.attn.patterns import PatternSet, load_patterns
-from lcattn.attn.patterns.pattern_set import to_json
-from lcattn.checkpoints import orbax_folder, safetensors_files
+from lcattn.attn.patterns.pattern_set import as_vllm_runs, to_json
+from lcattn.checkpoints import orbax_folder, safetensors_files, tokenizer_files
+from lcattn.checkpoints.hub import Source
 from lcattn.checkpoints.orbax_folder import Manifest
 from lcattn.checkpoints.tensors import Read
 from lcattn.checkpoints.tokenizer import Tokenizer
@@ -22,69 +19,83 @@ from lcattn.files import read_json
 from lcattn.models import own_config
 from lcattn.models.config import ModelConfig
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+PATTERNS = "sparse_attention_config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_PATTERNS = "sparse_attention_config.json"
-_COMPANIONS = ("config.json", "generation_config.json", _PATTERNS, *Tokenizer.FILES)
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_REMARKS = ("transformers_version", "_name_or_path", "use_cache")  # These change no answer.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Checkpoint:
-    name: str
-    folder: Path
-    on_hub: bool
+    source: Source
+    fields: dict[str, Any]  # of config.json
     config: ModelConfig
     manifest: Manifest | None  # only for a folder that lcattn wrote
+    tokenizer_folder: Path
 
     @classmethod
-    def open(cls, model: str | os.PathLike[str]) -> "Checkpoint":
+    def open(
+        cls,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+    ) -> "Checkpoint":
         """Reads the config of a folder or hub id, and refuses a model that is not supported."""
-        name, folder = os.fspath(model), Path(model).expanduser()
-        if folder.is_file():
-            raise ValueError(f"model {name} is a file; give the folder that holds config.json")
-        on_hub = not folder.is_dir()
-        if on_hub:
-            if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-                raise ValueError(
-                    f"model {name!r} is neither a folder nor a hub id like {DEFAULT_MODEL}"
-                )
-            folder = _download(name, [*_COMPANIONS, _INDEX, orbax_folder.MANIFEST], progress=False)
-        manifest = Manifest.find(folder)
-        path = folder / "config.json"
-        fields = read_json(path)
+        small = [CONFIG, GENERATION_CONFIG, PATTERNS, _INDEX, orbax_folder.MANIFEST]
+        source = Source.find("model", model, revision, [*small, *tokenizer_files.PATTERNS])
+        manifest, fields = Manifest.find(source.folder), read_json(source.folder / CONFIG)
         try:
-            return cls(name, folder, on_hub, ModelConfig.from_dict(fields), manifest)
+            config = ModelConfig.from_dict(fields)
         except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
+            raise ValueError(f"{source.name}: {error}") from None
+        return cls(source, fields, config, manifest, source.folder).with_tokenizer(tokenizer)
+
+    @classmethod
+    def of_config(cls, config: ModelConfig, tokenizer: str | os.PathLike[str]) -> "Checkpoint":
+        """For a model that was built in Python: the tokenizer's folder stands in for its own."""
+        source = _find_tokenizer(tokenizer)
+        return cls(source, own_config.describe(config), config, None, source.folder)
+
+    def with_tokenizer(self, tokenizer: str | os.PathLike[str] | None) -> "Checkpoint":
+        if tokenizer is None:
+            return self
+        return dataclasses.replace(self, tokenizer_folder=_find_tokenizer(tokenizer).folder)
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    @property
+    def folder(self) -> Path:
+        return self.source.folder
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer(self.folder) if (self.folder / "tokenizer.json").exists() else None
+        has_one = (self.tokenizer_folder / tokenizer_files.VOCABULARY).exists()
+        return Tokenizer(self.tokenizer_folder) if has_one else None
 
     @functools.cached_property
     def generation_config(self) -> dict[str, Any]:
-        path = self.folder / "generation_config.json"
-        return read_json(path) if path.exists() else {}
+        """Older checkpoints keep these fields in the model's config."""
+        path = self.folder / GENERATION_CONFIG
+        return read_json(path) if path.exists() else self.fields
 
     @functools.cached_property
     def patterns(self) -> PatternSet | None:
         """The pattern file beside the checkpoint, unless the config switches it off."""
-        path = self.folder / _PATTERNS
-        if self.config.sparse_enabled and not path.exists():
+        exists = (self.folder / PATTERNS).exists()
+        if self.config.sparse_enabled and not exists:
             raise ValueError(
-                f"{self.name} sets sparse_attention_enabled but has no {_PATTERNS}; "
+                f"{self.name} sets sparse_attention_enabled but has no {PATTERNS}; "
                 "name a pattern or a pattern file, or ask for dense attention"
             )
-        wanted = path.exists() and self.config.sparse_enabled is not False
-        return load_patterns(path) if wanted else None
+        return self._pattern_file() if exists and self.config.sparse_enabled is not False else None
 
     @functools.cached_property
     def eos_ids(self) -> tuple[int, ...]:
         """Every token that the config, the generation config or the tokenizer says ends a text."""
         ids = set() if self.tokenizer is None else set(self.tokenizer.eos_ids)
-        for fields in (read_json(self.folder / "config.json"), self.generation_config):
+        for fields in (self.fields, self.generation_config):
             value = fields.get("eos_token_id")
             named = [] if value is None else value if isinstance(value, list) else [value]
             if not all(isinstance(token, int) for token in named):
@@ -98,43 +109,41 @@ class Checkpoint:
         """Fetches the weights if need be, checks them against the config, and opens them."""
         if self.manifest is None:
             return safetensors_files.reader(self.weight_files(progress), self.config)
-        if self.on_hub:
-            files = [f"{orbax_folder.WEIGHTS}/*"]
-            _download(self.name, files, progress=progress, revision=self.folder.name)
+        self.source.fetch([f"{orbax_folder.WEIGHTS}/*"], progress)
         return self.manifest.reader(self.config)
 
     def companions(self) -> dict[str, bytes]:
-        """The content of the config, tokenizer and pattern files."""
-        paths = (self.folder / name for name in _COMPANIONS)
-        return {path.name: path.read_bytes() for path in paths if path.exists()}
+        """The generation config, tokenizer and pattern files, as a saved folder holds them."""
+        wanted = {GENERATION_CONFIG: self.folder}
+        wanted |= dict.fromkeys(tokenizer_files.PATTERNS, self.tokenizer_folder)
+        files = {
+            path.relative_to(folder).as_posix(): path.read_bytes()
+            for pattern, folder in wanted.items()
+            for path in folder.glob(pattern)
+        }
+        if (self.folder / PATTERNS).exists():
+            files[PATTERNS] = to_json(self._pattern_file()).encode()
+        return files
 
-    def fingerprint(self) -> str:
-        """Tells one model from another wherever it lies, from a sample of its weights."""
-        digest = hashlib.sha256(b"".join(self.companions().values()))
-        if self.manifest is not None:
-            digest.update(repr(sorted(self.manifest.checksums.items())).encode())
-        elif self.on_hub:
-            digest.update(self.folder.name.encode())
+    def fingerprint(self, progress: bool) -> str:
+        """Tells one model from another wherever it lies, by its config and all of its weights."""
+        if self.manifest is None:
+            checksums = safetensors_files.checksums(self.weight_files(progress))
         else:
-            for path in sorted(self.folder.glob("*.safetensors")):
-                with path.open("rb") as file:
-                    for n in range(_SAMPLES):
-                        file.seek(path.stat().st_size * n // _SAMPLES)
-                        digest.update(file.read(_SAMPLE_BYTES))
-        return digest.hexdigest()[:16]
+            checksums = self.manifest.checksums
+        fields = {name: value for name, value in self.fields.items() if name not in _REMARKS}
+        content = json.dumps([fields, self.eos_ids, checksums], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def weight_files(self, progress: bool) -> list[Path]:
-        """The safetensors files, downloaded if need be."""
-        names = [_WEIGHTS]
-        if (self.folder / _INDEX).exists() and not (self.folder / _WEIGHTS).exists():
-            weight_map = read_json(self.folder / _INDEX).get("weight_map")
-            if not isinstance(weight_map, dict):
-                raise ValueError(f"{self.folder / _INDEX} has no weight_map")
-            names = sorted(set(map(str, weight_map.values())))
-        if self.on_hub:  # The folder's name is the commit that the config came from.
-            missing = [name for name in names if not (self.folder / name).is_file()]
-            if missing:
-                _download(self.name, missing, progress=progress, revision=self.folder.name)
+        """The safetensors files that Transformers would choose, downloaded if need be."""
+        first = str(self.fields.get("transformers_weights") or _WEIGHTS)
+        index = first if first.endswith(".index.json") else _INDEX
+        if not all((self.folder / name).is_file() for name in self._listed_in(index) or [first]):
+            self.source.fetch([first], progress)
+        has_whole = first != index and (self.folder / first).is_file()
+        names = [first] if has_whole else self._listed_in(index) or [first]
+        self.source.fetch(names, progress)
         for name in names:
             if not (self.folder / name).is_file():
                 raise ValueError(
@@ -143,6 +152,19 @@ class Checkpoint:
                 )
         return [self.folder / name for name in names]
 
+    def _listed_in(self, index: str) -> list[str]:
+        if not (self.folder / index).exists():
+            return []
+        weight_map = read_json(self.folder / index).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise ValueError(f"{self.folder / index} has no weight_map")
+        return sorted(set(map(str, weight_map.values())))
+
+    def _pattern_file(self) -> PatternSet:
+        """A folder that lcattn saved holds the budgets as they are run."""
+        patterns = load_patterns(self.folder / PATTERNS)
+        return as_vllm_runs(patterns) if self.manifest is None else patterns
+
 
 def companions(
     checkpoint: Checkpoint | None, config: ModelConfig, patterns: PatternSet | None
@@ -150,26 +172,17 @@ def companions(
     """The files to save beside the weights of `config`, with `patterns` for the checkpoint's."""
     files, fields = {}, own_config.describe(config)
     if checkpoint is not None:
-        files, fields = checkpoint.companions(), read_json(checkpoint.folder / "config.json")
-        fields.pop("torch_dtype", None)
-    files["config.json"] = json.dumps(fields | {"dtype": config.dtype}, indent=2).encode()
-    return files | ({} if patterns is None else {_PATTERNS: to_json(patterns).encode()})
+        files = checkpoint.companions()
+        fields = {name: x for name, x in checkpoint.fields.items() if name != "torch_dtype"}
+        if config.dual_chunk != checkpoint.config.dual_chunk:
+            fields |= own_config.describe_dual_chunk(config.dual_chunk)
+    files[CONFIG] = json.dumps(fields | {"dtype": config.dtype}, indent=2).encode()
+    return files | ({} if patterns is None else {PATTERNS: to_json(patterns).encode()})
 
 
-class _NoBar(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **(kwargs | {"disable": True}))
-
-
-def _download(repo: str, files: list[str], *, progress: bool, revision: str | None = None) -> Path:
-    try:
-        folder = huggingface_hub.snapshot_download(
-            repo, revision=revision, allow_patterns=files, tqdm_class=None if progress else _NoBar
-        )
-        return Path(folder)
-    except Exception as error:  # The hub's client raises its HTTP library's errors as well.
-        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise ValueError(
-            f"model {repo!r} is not a folder, and the hub did not serve it ({cause}); check the "
-            "name and the network, and run `hf auth login` for a gated model"
-        ) from error
+def _find_tokenizer(tokenizer: str | os.PathLike[str]) -> Source:
+    files = [GENERATION_CONFIG, *tokenizer_files.PATTERNS]
+    source = Source.find("tokenizer", tokenizer, None, files)
+    if not (source.folder / tokenizer_files.VOCABULARY).exists():
+        raise ValueError(f"{source.name} has no tokenizer.json; {tokenizer_files.HOW_TO_CONVERT}")
+    return source

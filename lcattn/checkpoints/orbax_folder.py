@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import logging
 import os
 import re
 import secrets
@@ -22,7 +23,7 @@ import numpy as np
 
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.tensors import Read, Stored
-from lcattn.files import read_json
+from lcattn.files import read_json, writing
 from lcattn.models.config import ModelConfig
 from lcattn.progress import progress_bar
 
@@ -115,11 +116,12 @@ def write(
             arrays = {name: read(name).astype(config.dtype, copy=False) for name in members}
             for name, x in arrays.items():
                 entries[name] = {"shape": x.shape, "dtype": config.dtype, "crc32": _checksum(x)}
-            with _checkpointer() as checkpointer:
-                checkpointer.save(staging / WEIGHTS / group, arrays)
+            with writing(target):
+                _save(staging / WEIGHTS / group, arrays)
         manifest = {"version": FORMAT_VERSION, "files": sorted(files), "tensors": entries}
         for name, content in {**files, MANIFEST: json.dumps(manifest, indent=1).encode()}.items():
-            with (staging / name).open("wb") as file:
+            (staging / name).parent.mkdir(exist_ok=True)
+            with writing(target), (staging / name).open("wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
@@ -127,6 +129,25 @@ def write(
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)
         raise
+
+
+def _save(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    checkpointer = _checkpointer()
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    # Each of Orbax's threads logs the error that is then raised here.
+    (logger := logging.getLogger("absl")).addFilter(has_no_traceback)
+    try:
+        with checkpointer:
+            checkpointer.save(folder, arrays)
+    except ValueError as error:  # TensorStore reports the system's errors so, at great length.
+        if not (code := re.search(r"os_error_code='(\d+)'", str(error))):
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+    finally:
+        logger.removeFilter(has_no_traceback)
 
 
 def _checkpointer() -> Any:

@@ -39,7 +39,8 @@ def analyze(
     print(analysis)
     analysis.save(output)
     for layer, number in heads:
-        analysis.plot_attention(layer, number).savefig(output / f"attention-{layer}-{number}.png")
+        picture = analysis.plot_attention(layer, number)
+        report.save_plot(picture, output / f"attention-{layer}-{number}.png")
 
 
 def calibrate(
@@ -53,12 +54,13 @@ def calibrate(
         int | None,
         Option(help="The tokens to calibrate on; by default half of the text, up to 32,768."),
     ] = None,
+    allow_special_tokens: options.AllowSpecialTokens = False,
     model: options.Model,
 ) -> None:
     """Find each head's cheapest vertical-slash budget, and test it on the text that follows."""
     target = real_number("--recall", target, at_most=1)
     engine = Engine(model.model, model.options(pattern="dense"))
-    tokens = engine.processor.prompts.plain(read_text(text_file))
+    tokens = options.document_tokens(engine.processor.prompts, text_file, allow_special_tokens)
     if length is None:
         most = engine.config.max_model_len or min(
             engine.config.policy.max_length, _DEFAULT_CALIBRATION_LENGTH

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from lcattn import distributed
-from lcattn.batch.job import run_batch
+from lcattn.batch.api import run_batch
 from lcattn.cli import options
 
 
@@ -16,7 +16,11 @@ def batch(
     *,
     input: Annotated[Path, Option(help="JSON lines, plain or OpenAI's; - for standard input.")],
     output: Annotated[Path, Option(help="The file to append results to. A rerun resumes it.")],
+    keep_field: Annotated[
+        list[str] | None, Option(help="A field of your own to copy to the result; repeatable.")
+    ] = None,
     raw: options.Raw = False,
+    chat: options.Chat,
     model: options.Model,
     attention: options.Attention,
     sampling: options.Sampling,
@@ -26,8 +30,11 @@ def batch(
     """Answer many requests. The exit status is 1 if any of them failed."""
     params = sampling.params()
     chosen = model.options(pattern=attention.pattern(), deterministic=deterministic)
+    arguments = vars(chosen) | chat.arguments()
     processes.join()
-    summary = run_batch(input, output, model.model, params, raw=raw, **vars(chosen))
+    summary = run_batch(
+        input, output, model.model, params, raw=raw, keep_fields=keep_field or (), **arguments
+    )
     if distributed.is_first():
         print(summary, flush=True)
         if summary.failed:

@@ -8,7 +8,7 @@ from typer import Option
 
 from lcattn.attn.patterns import load_patterns
 from lcattn.checkpoints import orbax_folder
-from lcattn.checkpoints.checkpoint import Checkpoint, companions
+from lcattn.checkpoints.checkpoint import companions
 from lcattn.cli import options
 from lcattn.files import check_writable
 
@@ -22,7 +22,7 @@ def convert(
     """Write a self-contained Orbax checkpoint. It needs no GPU, and holds one layer at a time."""
     orbax_folder.check_target(output)
     check_writable(output)
-    checkpoint = Checkpoint.open(source.model)
+    checkpoint = source.open()
     config = checkpoint.config.with_dtype(source.dtype)
     if (shipped := None if patterns is None else load_patterns(patterns)) is not None:
         shipped.check_model(config.num_layers, config.num_q_heads)

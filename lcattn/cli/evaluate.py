@@ -10,7 +10,6 @@ from typer import Option
 
 from lcattn.analysis import evaluation, report
 from lcattn.attn.patterns import load_patterns
-from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
 from lcattn.engine.engine import Engine
@@ -34,8 +33,8 @@ class Settings:
     ] = None
 
     def engines(self, model: options.Model) -> dict[str, Engine]:
-        """A engine for each setting. None refuses a length, since failing is a result here."""
-        checkpoint, chosen = Checkpoint.open(model.model), dict[str, tuple[Any, str]]()
+        """An engine for each setting. None refuses a length, since failing is a result here."""
+        checkpoint, chosen = model.open(), dict[str, tuple[Any, str]]()
         for name in self.attention or ([] if self.patterns else ["auto"]):
             pattern, has_chunks, chunks = name.partition("dual-chunk:")
             pattern = pattern.removesuffix("+") or "dense"
@@ -59,13 +58,14 @@ def perplexity(
     band: Annotated[
         int | None, Option(help="The tokens in a point of the plot; by default, a sixteenth.")
     ] = None,
+    allow_special_tokens: options.AllowSpecialTokens = False,
     settings: Settings,
     model: options.Model,
 ) -> None:
     """Measure perplexity by position."""
     engines = _start(settings, model, output / "perplexity.json")
     first = next(iter(engines.values()))
-    tokens = first.processor.prompts.plain(read_text(text_file))
+    tokens = options.document_tokens(first.processor.prompts, text_file, allow_special_tokens)
     length = max(len(tokens), 2) if length is None else whole_number("--length", length, 2)
     if len(tokens) < length:
         raise ValueError(
@@ -133,4 +133,4 @@ def _numbers[T](flag: str, text: str, kind: Callable[[str], T]) -> list[T]:
 
 def _save(name: str, results: dict[str, Any], model: options.Model, folder: Path) -> None:
     report.write(folder, name, results := {"model": model.model} | results)
-    getattr(report.plots(), name)(results).savefig(folder / f"{name}.png")
+    report.save_plot(getattr(report.plots(), name)(results), folder / f"{name}.png")

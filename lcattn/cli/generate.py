@@ -1,5 +1,6 @@
 """`lcattn generate`."""
 
+import datetime
 import json
 import sys
 import time
@@ -11,6 +12,7 @@ import jax
 from typer import Option
 
 from lcattn import distributed
+from lcattn.checkpoints.chat_template import ChatOptions
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.cli import options
 from lcattn.engine.calls import Stream
@@ -26,6 +28,7 @@ def generate(
         Path | None, Option(help="A text file with the prompt; - for standard input.")
     ] = None,
     raw: options.Raw = False,
+    chat: options.Chat,
     model: options.Model,
     attention: options.Attention,
     sampling: options.Sampling,
@@ -36,12 +39,15 @@ def generate(
     if (prompt is None) == (prompt_file is None):
         raise ValueError("give exactly one of --prompt TEXT and --prompt-file FILE")
     params, pattern = sampling.params(), attention.pattern()
+    arguments = chat.arguments()
     processes.join()
     text = distributed.on_first(lambda: prompt if prompt_file is None else read_text(prompt_file))
     engine = Engine(model.model, model.options(pattern=pattern, deterministic=deterministic))
     processor = engine.processor
-    ids, tokenizer = processor.prompts.question(text, raw), processor.prompts.tokenizer("generate")
-    samples = processor.to_generate(ids, params)
+    tokenizer = processor.prompts.tokenizer("generate")
+    now = datetime.datetime.fromtimestamp(distributed.on_first(time.time))
+    ids = processor.prompts.question(text, raw, ChatOptions(**arguments, now=now))
+    samples = processor.to_generate(ids, params, is_chat=processor.prompts.can_chat and not raw)
     if jax.process_count() > 1:  # Describing the model reads from all of its files.
         distributed.check_same(
             "options", [processor.describe(), repr(params), zlib.crc32(ids.data)]

@@ -8,7 +8,6 @@ from typer import Option
 
 from lcattn import distributed
 from lcattn.attn import backends
-from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
 from lcattn.engine import memory
@@ -31,12 +30,13 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say what a model needs on each device and what fits, from its config alone."""
-    checkpoint = Checkpoint.open(model.model)
+    checkpoint = model.open()
     config = checkpoint.config.with_dtype(model.dtype)
     policy = Policy.choose(config, attention.pattern(), model.dual_chunk, checkpoint)
+    config = policy.config
     shards = Shards(config, whole_number("--tensor-parallel", model.tensor_parallel, 1))
     max_model_len, prefill_step = model.max_model_len, model.prefill_step
-    length = policy.max_length if policy.max_length < MAX_LENGTH else config.max_position
+    length = policy.max_length if policy.max_length < MAX_LENGTH else checkpoint.config.max_position
     if max_model_len is not None:
         length = whole_number("--max-model-len", max_model_len, 2)
         policy.check_length(length, f"--max-model-len {length:,}")
@@ -85,6 +85,7 @@ def inspect(
         "device": name,
         "available_bytes": memory.usable(budget),
         "fits": fitting is not None,
+        "ways_to_fit": [] if fitting else memory.ways_to_fit(engine, length, budget),
         "longest_sequence": longest,
     }
     print(json.dumps(report, indent=2) if as_json else _as_table(report, policy))
@@ -121,6 +122,8 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
             + report["device"]
         ),
     }
+    if report["ways_to_fit"]:
+        rows["To make it fit"] = ", or ".join(report["ways_to_fit"])
     for device, tokens in report["longest_sequence"].items():
         rows[f"Longest on {device}"] = f"{tokens:,} tokens" if tokens else "the weights do not fit"
     width = max(map(len, rows))

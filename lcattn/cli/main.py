@@ -1,6 +1,7 @@
 """The command line's entry point: process-wide settings, and mistakes as one message."""
 
 import gc
+import io
 import os
 import sys
 import traceback
@@ -65,6 +66,8 @@ def _report(error: Exception) -> int:
 def _configure_process() -> None:
     """Takes nearly the whole card and keeps compiled programs, unless the user has chosen."""
     gc.freeze()  # Collecting among the imported modules costs half a second, mostly at exit.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character of an answer.
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if not any(name in os.environ for name in MEMORY_FRACTION_VARIABLES):
         os.environ[MEMORY_FRACTION_VARIABLES[0]] = str(FULL_MEMORY_FRACTION)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -10,19 +11,30 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import jax
+import numpy as np
 from typer import Option
 
 from lcattn import distributed
 from lcattn.attn.patterns import PatternSet, load_patterns
-from lcattn.checkpoints.checkpoint import DEFAULT_MODEL
+from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.params import SamplingParams
+from lcattn.engine.prompts import Prompts
+from lcattn.files import local_path, read_json, read_text
 
 PATTERNS_HELP = (
     "auto, dense, adaptive, vertical-slash, block-sparse, a-shape or sliding-window, with any "
     "arguments after a colon, as in adaptive:0.9 or sliding-window:4096,4."
 )
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
+AllowSpecialTokens = Annotated[
+    bool,
+    Option(
+        "--allow-special-tokens",
+        help="Read special tokens in messages and documents as control tokens, not as text.",
+    ),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +45,13 @@ class Source:
     dtype: Annotated[str, Option(help="auto (the checkpoint's), bfloat16, float16 or float32.")] = (
         "auto"
     )
+    revision: Annotated[str | None, Option(help="A hub model's branch, tag or commit.")] = None
+    tokenizer: Annotated[
+        str | None, Option(help="A hub id or a folder to take the tokenizer from.")
+    ] = None
+
+    def open(self) -> Checkpoint:
+        return Checkpoint.open(self.model, self.revision, self.tokenizer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +87,34 @@ class Attention:
                 f"--attention {self.attention} and --patterns both name a pattern; give one"
             )
         return load_patterns(self.patterns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chat:
+    tools: Annotated[
+        Path | None, Option(help="A JSON file with a list of tools for the chat template.")
+    ] = None
+    chat_template_kwargs: Annotated[
+        str | None, Option(help="JSON for the chat template, as in '{\"enable_thinking\": false}'.")
+    ] = None
+    allow_special_tokens: AllowSpecialTokens = False
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of `LLM.chat`."""
+        text = self.chat_template_kwargs
+        try:
+            parsed = None if text is None else json.loads(text)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"--chat-template-kwargs {text} is not JSON ({error.msg}); write it like "
+                """'{"enable_thinking": false}'"""
+            ) from None
+        tools = None if self.tools is None else read_json(self.tools, list)
+        return vars(self) | {"tools": tools, "chat_template_kwargs": parsed}
+
+
+def document_tokens(prompts: Prompts, path: Path, allow_special_tokens: bool) -> np.ndarray:
+    return prompts.plain(prompts.document(read_text(path), allow_special_tokens))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +182,9 @@ class Hosts:
         distributed.join(self.coordinator, self.num_processes, self.process_id)
         if jax.process_count() > 1 and jax.default_backend() == "cpu":
             # Gloo reports its connections on standard output, so Python's moves to a copy of it.
-            sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+            sys.stdout = os.fdopen(
+                os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors
+            )
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
@@ -152,6 +201,8 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def expanded(**values: Any) -> None:
+        for name, value in values.items():
+            values[name] = local_path(value) if isinstance(value, Path) else value
         for name, kind in groups.items():
             values[name] = kind(**{x.name: values.pop(x.name) for x in dataclasses.fields(kind)})
         command(**values)

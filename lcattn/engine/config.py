@@ -1,6 +1,7 @@
 """The engine's settings: as the user gives them, and resolved for a model and its devices."""
 
 import dataclasses
+import os
 
 import jax
 import numpy as np
@@ -24,6 +25,8 @@ from lcattn.models.sharding import Shards, valid_counts
 class EngineArgs:
     """The keyword arguments of `LLM`."""
 
+    revision: str | None = None
+    tokenizer: str | os.PathLike[str] | None = None
     dtype: DTypeLike = "auto"
     pattern: ModelPattern | str | None = "auto"
     dual_chunk: DualChunk | str | None = "auto"

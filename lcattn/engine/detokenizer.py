@@ -1,55 +1,73 @@
 """Turns generated tokens into text that is safe to stream."""
 
-from collections.abc import Callable, Sequence
+import codecs
+import itertools
+from collections.abc import Sequence
 
-_INCOMPLETE = "\ufffd"
-_CONTEXT_TOKENS = 8
+from lcattn.checkpoints.tokenizer import Tokenizer
+
+_MAX_CHARACTER_BYTES = 4
 
 
 class Detokenizer:
-    """Decodes token by token, holding back half a character or the start of a stop string."""
+    """Decodes token by token, holding back half a character or the start of a stop string.
 
-    def __init__(
-        self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int], stop: Sequence[str]
-    ) -> None:
-        self._decode, self._stop = decode, stop
-        # A token's text can depend on those before it, such as whether it starts with a space.
-        self._prompt_end = list(prompt[-_CONTEXT_TOKENS:])
+    It decodes the tokens' bytes. The `tokenizers` library's own stream sees only text, and so
+    cannot tell a real U+FFFD from half a character.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stop: Sequence[str]) -> None:
+        """The text continues that of the tokens `before`, which are none for a chat answer."""
+        self._tokenizer, self._stop = tokenizer, stop
+        last = [x for x in before[-_MAX_CHARACTER_BYTES:] if x not in tokenizer.special_tokens]
+        self._bytes_before = b"".join(map(tokenizer.token_bytes, last))
+        self._continues = any(token not in tokenizer.special_tokens for token in before)
         self.restart()
 
     def restart(self) -> None:
-        self._context = self._prompt_end
-        self._waiting: list[int] = []
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8.decode(self._bytes_before)  # A prompt of ids can end inside a character.
+        self._at_start = not self._continues
         self._held = ""
+        self._is_shown: list[bool] = []  # for each character held
         self.pieces: list[str] = []
         self.stopped = False
 
     def add(self, token: int) -> None:
-        self._waiting.append(token)
-        if (text := self._new_text()) and not text.endswith(_INCOMPLETE):
-            self._context, self._waiting = self._waiting, []
-            self._release(text, final=False)
+        if (special := self._tokenizer.special_tokens.get(token)) is None:
+            self._hold(self._utf8.decode(self._bytes_of(token)), is_shown=True)
+        elif any(special in stop for stop in self._stop):
+            self._hold(special, is_shown=False)
+        self._release(final=False)
 
     def close(self) -> None:
         """Releases what is held. The bytes of an unfinished last character are dropped."""
         if not self.stopped:
-            self._release(self._new_text().rstrip(_INCOMPLETE), final=True)
+            self._release(final=True)
 
-    def _new_text(self) -> str:
-        before, after = self._decode(self._context), self._decode(self._context + self._waiting)
-        return after[len(before) :] if after.startswith(before) else self._decode(self._waiting)
+    def _bytes_of(self, token: int) -> bytes:
+        data = self._tokenizer.token_bytes(token)
+        at_start, self._at_start = self._at_start, self._at_start and not data
+        # Some tokenizers put a space before every text, and take it off again when they decode.
+        if at_start and not self._tokenizer.decode([token]).startswith(" "):
+            return data.removeprefix(b" ")
+        return data
 
-    def _release(self, new: str, *, final: bool) -> None:
-        text = self._held + new
+    def _hold(self, text: str, *, is_shown: bool) -> None:
+        self._held += text
+        self._is_shown += [is_shown] * len(text)
+
+    def _release(self, *, final: bool) -> None:
+        text = self._held
         if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
             self.stopped, end = True, min(found)
-        elif final:
+        elif final or not self._stop:
             end = len(text)
         else:
             starts = (
                 n for n in range(len(text)) if any(s.startswith(text[n:]) for s in self._stop)
             )
             end = next(starts, len(text))
-        self._held = text[end:]
-        if end:
-            self.pieces.append(text[:end])
+        if piece := "".join(itertools.compress(text[:end], self._is_shown)):
+            self.pieces.append(piece)
+        self._held, self._is_shown = text[end:], self._is_shown[end:]

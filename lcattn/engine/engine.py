@@ -16,7 +16,7 @@ from lcattn.engine.processor import Processor
 from lcattn.engine.request import Request
 from lcattn.engine.scheduler import Scheduler
 from lcattn.engine.sizing import MemoryPlanner
-from lcattn.models.decoder import Decoder
+from lcattn.models.decoder import Decoder, Origin
 
 type Source = str | os.PathLike[str] | Decoder | Checkpoint
 
@@ -30,10 +30,12 @@ class Engine:
 
     def __init__(self, model: Source, args: EngineArgs, policy: Policy | None = None) -> None:
         """`policy` stands in for the pattern and positions of `args`."""
-        source = model if isinstance(model, Decoder | Checkpoint) else Checkpoint.open(model)
-        self.checkpoint = source if isinstance(source, Checkpoint) else None
+        if not isinstance(model, Decoder | Checkpoint):
+            model = Checkpoint.open(model, args.revision, args.tokenizer)
+        source: Decoder | Checkpoint = model
+        self.checkpoint = source if isinstance(source, Checkpoint) else _origin_of(source, args)
         model_config = source.config.with_dtype(args.dtype)
-        if self.checkpoint is None and model_config != source.config:
+        if isinstance(source, Decoder) and model_config != source.config:
             raise ValueError(
                 f"dtype={model_config.dtype} is not the Decoder's {source.config.dtype}; "
                 "leave it unset"
@@ -61,6 +63,7 @@ class Engine:
             self.model = tensors.moved(source, shards, progress)
         else:
             self.model = tensors.place(source.reader(progress), shards, progress)
+        self.model.origin = Origin(self.checkpoint)
         self._source = None
 
     def load(self, longest: int | None = None, shared: Decoder | None = None) -> None:
@@ -187,3 +190,12 @@ class Engine:
         for request in [request for request in self._requests if request.finished]:
             self.scheduler.remove(request)
             del self._requests[request]
+
+
+def _origin_of(model: Decoder, args: EngineArgs) -> Checkpoint | None:
+    """Where a decoder's tokenizer, end tokens and sampling defaults come from."""
+    if args.revision is not None:
+        raise ValueError(f"revision={args.revision!r} is for a hub id, not a Decoder; leave it out")
+    if model.origin.checkpoint is not None:
+        return model.origin.checkpoint.with_tokenizer(args.tokenizer)
+    return None if args.tokenizer is None else Checkpoint.of_config(model.config, args.tokenizer)

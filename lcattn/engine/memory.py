@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -13,6 +14,7 @@ from lcattn.engine.config import EngineConfig
 from lcattn.engine.prefill_plan import PrefillPlan
 from lcattn.engine.request import Request
 from lcattn.models.decoder import cache_bytes_per_token, weight_bytes
+from lcattn.models.sharding import Shards, valid_counts
 from lcattn.shapes import bucket
 
 MEMORY_FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
@@ -146,25 +148,42 @@ def longest_fit(config: EngineConfig, budget: int) -> int:
 def refusal(config: EngineConfig, length: int, budget: int, device: str) -> ValueError:
     """Says why `length` tokens do not fit, and what to change."""
     *_, least = plans(config, length)
-    longest = longest_fit(config, budget)
-    ways = [f"stay within {longest:,} tokens (max_model_len)" if longest else "use a smaller model"]
-    if least.prefill_step > _MIN_STEP:
-        ways.append(f"set prefill_step below {least.prefill_step}")
-    if config.policy.config.dtype == "float32":
-        ways.append("use dtype bfloat16")
-    if config.on_gpu:
-        ways.append("use more GPUs (tensor_parallel)")
-    if config.on_gpu and (fraction := _memory_fraction()) < 0.95:
-        ways.append(
-            f"set {MEMORY_FRACTION_VARIABLES[0]}={FULL_MEMORY_FRACTION} before JAX starts, "
-            f"since it now takes only {fraction:.0%} of the card"
-        )
     return ValueError(
         f"{length:,} tokens need {gib(least.peak_bytes)} of memory (weights "
         f"{gib(least.weight_bytes)}, cache {gib(least.cache_bytes)}, working "
         f"{gib(least.working_bytes)}), but {gib(usable(budget))} is available on {device}; "
-        + ", or ".join(ways)
+        + ", or ".join(ways_to_fit(config, length, budget) + _more_of_the_card(config))
     )
+
+
+def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
+    """Settings under which `length` tokens, which do not fit in `budget` bytes, would."""
+    model, longest = config.policy.config, longest_fit(config, budget)
+
+    def fits(**changes: Any) -> bool:
+        return fit(dataclasses.replace(config, **changes), length, budget) is not None
+
+    ways = [f"stay within {longest:,} tokens (max_model_len)"] if longest else []
+    if fits(prefill_step=_MIN_STEP):
+        ways.append(f"set prefill_step to {_MIN_STEP}")
+    if model.dtype == "float32":
+        halved = model.with_dtype("bfloat16")
+        policy = dataclasses.replace(config.policy, config=halved)
+        if fits(policy=policy, shards=Shards(halved, config.shards.count)):
+            ways.append("use dtype bfloat16")
+    counts = (n for n in valid_counts(model) if n > config.shards.count and config.on_gpu)
+    if count := next((n for n in counts if fits(shards=Shards(model, n))), None):
+        ways.append(f"use {count} GPUs (tensor_parallel)")
+    return ways or ["use a smaller model"]
+
+
+def _more_of_the_card(config: EngineConfig) -> list[str]:
+    if not config.on_gpu or (fraction := _memory_fraction()) >= 0.95:
+        return []
+    return [
+        f"set {MEMORY_FRACTION_VARIABLES[0]}={FULL_MEMORY_FRACTION} before JAX starts, "
+        f"since it now takes only {fraction:.0%} of the card"
+    ]
 
 
 def usable(budget: int) -> int:

@@ -11,7 +11,7 @@ from lcattn.attn.patterns import Dense, ModelPattern, Pattern, SlidingWindow
 from lcattn.attn.patterns.base import Window
 from lcattn.attn.positions import DualChunk
 from lcattn.checkpoints.checkpoint import Checkpoint
-from lcattn.models.config import ModelConfig
+from lcattn.models.config import ModelConfig, trained_length, with_dual_chunk
 
 MAX_LENGTH = 2**29
 """Keeps sums of token indices within int32."""
@@ -31,7 +31,6 @@ class Policy:
     config: ModelConfig
     pattern: ModelPattern
     dense_up_to: int  # Prompts no longer than this ignore `pattern`.
-    dual_chunk: DualChunk | None
     any_length: bool = False  # for measuring how the model fails past its trained length
 
     @classmethod
@@ -58,7 +57,9 @@ class Policy:
             )
         pattern.check_model(config.num_layers, config.num_q_heads)
         chunks = _parse_dual_chunk(dual_chunk, config)
-        policy = cls(config=config, pattern=pattern, dense_up_to=dense_up_to, dual_chunk=chunks)
+        policy = cls(
+            config=with_dual_chunk(config, chunks), pattern=pattern, dense_up_to=dense_up_to
+        )
         if chunks and chunks != config.dual_chunk and chunks.chunk_size > policy.trained_length:
             raise ValueError(
                 f"chunk_size={chunks.chunk_size:,} is past the {policy.trained_length:,} positions "
@@ -79,10 +80,11 @@ class Policy:
 
     @property
     def trained_length(self) -> int:
-        """The longest sequence for plain RoPE. A dual chunk config's limit assumes dual chunk."""
-        if (chunks := self.config.dual_chunk) is None:
-            return self.config.max_position
-        return min(self.config.max_position, max(chunks.original_max_position, chunks.chunk_size))
+        return trained_length(self.config)
+
+    @property
+    def dual_chunk(self) -> DualChunk | None:
+        return self.config.dual_chunk
 
     @property
     def max_length(self) -> int:
@@ -90,9 +92,7 @@ class Policy:
         window = self.pattern.cache_window
         if self.any_length or (window and window.size + window.sinks <= self.trained_length):
             return MAX_LENGTH
-        if self.dual_chunk is None:
-            return self.trained_length
-        return self.config.max_position if self.dual_chunk == self.config.dual_chunk else MAX_LENGTH
+        return MAX_LENGTH if self.config.dual_chunk_extends else self.config.max_position
 
     def check_length(self, length: int, what: str, max_model_len: int | None = None) -> None:
         """Raises ValueError if `what`, which is `length` tokens long, is too long for the model."""

@@ -42,6 +42,10 @@ class Processor:
         chosen = Policy.choose(own.config, pattern, own.dual_chunk, self._checkpoint)
         return dataclasses.replace(chosen, any_length=own.any_length)
 
+    def room(self, prompt: np.ndarray, policy: Policy) -> int:
+        """The most tokens that an answer can have."""
+        return min(self._config.max_model_len or policy.max_length, policy.max_length) - len(prompt)
+
     def sampling(
         self, prompt: np.ndarray, params: SamplingParams | None, policy: Policy
     ) -> Sampling:
@@ -50,7 +54,7 @@ class Processor:
             raise ValueError(f"params={params!r} must be a lcattn.SamplingParams")
         config = self._config
         seed = zlib.crc32(prompt.data) if config.deterministic else self._seeds.getrandbits(64)
-        room = min(config.max_model_len or policy.max_length, policy.max_length) - len(prompt)
+        room = self.room(prompt, policy)
         sampling = self.defaults.for_request(params or SamplingParams(), room, seed)
         sampling.check_vocabulary(self._vocab_size)
         if sampling.stop:
@@ -60,7 +64,12 @@ class Processor:
         return sampling
 
     def to_generate(
-        self, prompt: np.ndarray, params: SamplingParams | None, policy: Policy | None = None
+        self,
+        prompt: np.ndarray,
+        params: SamplingParams | None,
+        policy: Policy | None = None,
+        *,
+        is_chat: bool = False,
     ) -> list[Request]:
         """A request for each sample. They share a plan, and so the prompt's prefill."""
         policy = policy or self._config.policy
@@ -72,7 +81,7 @@ class Processor:
                 plan=plan,
                 sampling=dataclasses.replace(sampling, seed=_seed_of_sample(sampling.seed, n)),
                 stop_ids=eos_ids.union(sampling.stop_token_ids),
-                text=self.prompts.detokenizer(prompt, sampling.stop),
+                text=self.prompts.detokenizer(prompt, sampling.stop, is_chat),
                 call=call,
             )
             for n in range(sampling.n)
@@ -109,7 +118,7 @@ class Processor:
         pattern = policy.pattern.fingerprint()
         step = self._planner.prefill_step(policy)
         return {
-            "model": self._checkpoint and self._checkpoint.fingerprint(),
+            "model": self._checkpoint and self._checkpoint.fingerprint(self._config.progress),
             "dtype": policy.config.dtype,
             "pattern": f"{pattern} past {policy.dense_up_to}" if policy.dense_up_to else pattern,
             "dual_chunk": policy.dual_chunk and list(dataclasses.astuple(policy.dual_chunk)),

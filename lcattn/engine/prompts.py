@@ -1,6 +1,5 @@
 """Checks prompts in the forms that users pass them."""
 
-import functools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from lcattn.checkpoints.tokenizer import Conversation, Tokenizer
+from lcattn.checkpoints.chat_template import ChatOptions, Conversation
+from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.tokenizer_files import HOW_TO_CONVERT
 from lcattn.engine.detokenizer import Detokenizer
 
 type Prompt = str | Sequence[int] | np.ndarray | jax.Array
@@ -24,31 +25,42 @@ class Prompts:
 
     @property
     def can_chat(self) -> bool:
-        return self._tokenizer is not None and self._tokenizer.chat_template is not None
+        return self._tokenizer is not None and bool(self._tokenizer.templates.sources)
+
+    def template_reads(self, variable: str) -> bool:
+        return self._tokenizer is not None and self._tokenizer.templates.reads(variable)
 
     def tokenizer(self, what: str) -> Tokenizer:
         """Raises ValueError if there is none for `what`."""
         if self._tokenizer is None:
             raise ValueError(
-                f"{what} needs a tokenizer, and this model has no tokenizer.json; use token ids"
+                f"{what} needs a tokenizer, and this model has no tokenizer.json; use token ids, "
+                f"or, {HOW_TO_CONVERT}"
             )
         return self._tokenizer
 
     def plain(self, prompt: Prompt) -> np.ndarray:
+        if isinstance(prompt, np.ndarray) and prompt.ndim == 0:
+            prompt = prompt.item()
         if isinstance(prompt, str):
             prompt = self.tokenizer("a text prompt").encode(prompt)
         return _token_ids(prompt, self._vocab_size)
 
-    def chat(self, messages: Conversation) -> np.ndarray:
-        return self.plain(self.tokenizer("a conversation").apply_chat_template(messages))
+    def chat(self, messages: Conversation, options: ChatOptions) -> np.ndarray:
+        return self.plain(self.tokenizer("a conversation").encode_chat(messages, options))
 
-    def question(self, text: str, raw: bool) -> np.ndarray:
+    def document(self, text: str, allow_special_tokens: bool) -> str:
+        """`text` for use in any prompt, in which its special tokens then stay text."""
+        return text if allow_special_tokens else self.tokenizer("a document").as_text(text)
+
+    def question(self, text: str, raw: bool, options: ChatOptions) -> np.ndarray:
         """`text` as the user's turn, unless it is `raw` or the model has no chat template."""
         if not text:
             raise ValueError("the prompt is empty; give some text")
-        if raw or not self.can_chat:
-            return self.plain(text)
-        return self.chat([{"role": "user", "content": text}])
+        if self.can_chat and not raw:
+            return self.chat([{"role": "user", "content": text}], options)
+        options.check_unused("the prompt is raw" if raw else "the model has none")
+        return self.plain(text)
 
     def continuation(self, context: np.ndarray, continuation: Prompt) -> np.ndarray:
         """The tokens of what follows `context`."""
@@ -70,20 +82,24 @@ class Prompts:
             return f"token_id:{token}".encode()
         return self._tokenizer.token_bytes(token)
 
-    def detokenizer(self, prompt: np.ndarray, stop: Sequence[str]) -> Detokenizer | None:
+    def detokenizer(
+        self, prompt: np.ndarray, stop: Sequence[str], is_chat: bool
+    ) -> Detokenizer | None:
         if self._tokenizer is None:
             return None
-        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=True)
-        return Detokenizer(decode, prompt[-_CONTEXT_TOKENS:].tolist(), stop)
+        before = [] if is_chat else prompt[-_CONTEXT_TOKENS:].tolist()
+        return Detokenizer(self._tokenizer, before, stop)
 
 
 def as_list(prompts: Any) -> list[Prompt]:
     """One prompt or several, as a list."""
+    if isinstance(prompts, np.ndarray | jax.Array):
+        prompts = prompts.tolist()
     if isinstance(prompts, bytes | Mapping) or not isinstance(prompts, Iterable):
         raise ValueError(f"prompts={prompts!r:.80} must be a string, token ids, or a list of those")
     if isinstance(prompts, str):
         return [prompts]
-    items: Any = prompts.tolist() if isinstance(prompts, np.ndarray | jax.Array) else list(prompts)
+    items: Any = list(prompts)
     return [items] if items and isinstance(items[0], numbers.Number) else items
 
 

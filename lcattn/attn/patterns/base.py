@@ -11,7 +11,7 @@ import numpy as np
 
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.planner import Band, Selection
-from lcattn.checks import set_fields
+from lcattn.checks import host_or_traced, set_fields
 from lcattn.shapes import UNBOUNDED
 
 
@@ -139,9 +139,14 @@ def check_heads(what: str, found: int, num_q_heads: int) -> None:
         )
 
 
+def own_indices(inputs: AttentionInputs, indices: jax.Array) -> jax.Array:
+    """This device's rows of a pattern's indices, which XLA must not sort while it compiles."""
+    return inputs.per_head(jax.lax.optimization_barrier(indices))
+
+
 def index_array(name: str, value: Any, shape: str) -> jax.Array:
     """Checks a list of indices. Repeats, any order and indices past the end are all harmless."""
-    array = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
+    array = host_or_traced(value)
     is_integer = array.size == 0 or jnp.issubdtype(array.dtype, jnp.integer)
     if array.ndim != shape.count(",") + 1 or not is_integer:
         raise ValueError(f"{name} must be integers {shape}, not {array.dtype} {list(array.shape)}")

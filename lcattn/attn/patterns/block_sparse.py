@@ -17,6 +17,7 @@ from lcattn.attn.patterns.base import (
     Workload,
     check_heads,
     index_array,
+    own_indices,
 )
 from lcattn.attn.planner import Selection
 from lcattn.checks import set_fields, whole_number
@@ -71,7 +72,7 @@ class Blocks(ArrayPattern):
         raise ValueError("Blocks lists the blocks of one attention call; give a model BlockSparse")
 
     def select(self, inputs: AttentionInputs) -> list[Selection]:
-        return [_given(inputs, inputs.per_head(self.indices), self.block_size)]
+        return [_given(inputs, own_indices(inputs, self.indices), self.block_size)]
 
 
 def _given(inputs: AttentionInputs, indices: jax.Array, block_size: int) -> Selection:

@@ -16,7 +16,7 @@ from lcattn.attn.patterns.bands import a_shape
 from lcattn.attn.patterns.base import ArrayPattern, ModelPattern, Workload, check_heads
 from lcattn.attn.planner import Selection
 from lcattn.checks import whole_number
-from lcattn.files import read_json
+from lcattn.files import local_path, read_json, writing
 
 VERTICAL_SLASH, _A_SHAPE, _BLOCK_SPARSE = _KINDS = (
     "vertical_and_slash",
@@ -108,7 +108,8 @@ class PatternSet(ModelPattern):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a file that both `load_patterns` and MInference read."""
-        Path(path).expanduser().write_text(to_json(self) + "\n", encoding="utf-8")
+        with writing(target := local_path(path)):
+            target.write_text(to_json(self) + "\n", encoding="utf-8")
 
     def for_layer(self, layer: int) -> LayerPattern:
         return self[layer]
@@ -124,9 +125,19 @@ def to_json(patterns: PatternSet) -> str:
     return json.dumps([dict(enumerate(layer)) for layer in patterns._layers])
 
 
+def as_vllm_runs(patterns: PatternSet) -> PatternSet:
+    """Checkpoints ship their files for vLLM, which runs 130 verticals where one says 30."""
+
+    def adjusted(head: HeadPattern) -> HeadPattern:
+        return head._replace(first=130) if head[:2] == (VERTICAL_SLASH, 30) else head
+
+    layers = [{str(n): adjusted(x) for n, x in enumerate(layer)} for layer in patterns._layers]
+    return PatternSet(layers, patterns._name)
+
+
 def load_patterns(path: str | os.PathLike[str]) -> PatternSet:
     """Reads an MInference pattern file, such as Qwen's `sparse_attention_config.json`."""
-    return PatternSet(read_json(Path(path).expanduser(), list), name=str(path))
+    return PatternSet(read_json(local_path(path), list), name=str(path))
 
 
 def _parse_layer(where: str, layer: Any) -> list[HeadPattern]:

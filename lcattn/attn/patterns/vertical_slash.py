@@ -18,6 +18,7 @@ from lcattn.attn.patterns.base import (
     Workload,
     check_heads,
     index_array,
+    own_indices,
 )
 from lcattn.attn.planner import Band, Selection, TileList
 from lcattn.checks import set_fields, whole_number
@@ -88,7 +89,8 @@ class Lines(ArrayPattern):
         check_heads("Lines' offsets", len(self.offsets), num_q_heads)
 
     def select(self, inputs: AttentionInputs) -> list[Selection]:
-        return [_given(inputs, inputs.per_head(self.columns), inputs.per_head(self.offsets))]
+        columns, offsets = own_indices(inputs, self.columns), own_indices(inputs, self.offsets)
+        return [_given(inputs, columns, offsets)]
 
     def workspace_bytes(self, work: Workload) -> int:
         return workspace_bytes(work, self.columns.shape[1])

@@ -8,7 +8,7 @@ from jax import lax
 
 from lcattn.attn.backends.xla.forward import einsum
 from lcattn.attn.backends.xla.walk import QueryTile, Tile
-from lcattn.pallas_kernels.plan import Differentiated, PagedKV, State, TilePlan
+from lcattn.pallas_kernels.plan import NO_SCORE, Differentiated, PagedKV, State, TilePlan
 from lcattn.shapes import pad_axis, round_up
 
 
@@ -27,21 +27,20 @@ def backward(
     q = jnp.where(live[..., None], inputs.q, 0)
     d_out = jnp.where(live[..., None], cotangents[0], 0)
     d_lse = jnp.where(live, cotangents[1], 0) - einsum("bthd,bthd->bth", d_out, out)
-    # An lse of +inf gives every key a weight of zero.
-    lse = jnp.where(live, lse, jnp.inf)
     size = round_up(q_len, plan.block_q)
     q, d_out = pad_axis(q, 2, size), pad_axis(d_out[None], 2, size)
-    per_row = pad_axis(jnp.stack([lse, d_lse], -1)[None], 2, size)
+    per_row = pad_axis(jnp.stack([live, d_lse], -1)[None], 2, size)
     grid = plan.segments.shape[:3]
 
     def one_query_tile(item: jax.Array, grads: Differentiated) -> Differentiated:
         here = jnp.unravel_index(item, grid)
         walk = QueryTile(q, kv, plan, here, here[2] * plan.block_q)
-        d_rows, (row_lse, row_d_lse) = walk.read(d_out), jnp.split(walk.read(per_row), 2, -1)
+        d_rows, (is_live, row_d_lse) = walk.read(d_out), jnp.split(walk.read(per_row), 2, -1)
+        row_max, row_sum = _softmax_totals(walk, is_live.shape, scale)
+        share = jnp.where(is_live > 0, 1 / row_sum, 0)
 
         def visit(grads: Differentiated, tile: Tile) -> Differentiated:
-            weights = jnp.exp(einsum("ktd,skd->kts", tile.q, tile.k) * scale - row_lse)
-            weights = jnp.where(tile.mask, weights, 0)
+            weights = jnp.exp((_products(tile) - row_max) * scale) * share
             d_weights = einsum("ktd,skd->kts", d_rows, tile.v)
             d_scores = (weights * (d_weights + row_d_lse) * scale).astype(dtype)
             d_k = einsum("kts,ktd->skd", d_scores, tile.q)
@@ -60,3 +59,23 @@ def backward(
     grads = lax.fori_loop(0, math.prod(grid), one_query_tile, zeros)
     grads = grads._replace(q=grads.q[:, :, :q_len])
     return jax.tree.map(lambda x: x.astype(dtype), grads)
+
+
+def _products(tile: Tile) -> jax.Array:
+    return jnp.where(tile.mask, einsum("ktd,skd->kts", tile.q, tile.k), -jnp.inf)
+
+
+def _softmax_totals(walk: QueryTile, shape: tuple[int, ...], scale: float) -> State:
+    """Each row's largest product, and the sum of its weights relative to that.
+
+    The lse cannot stand in for these: at very large scores, its rounding error is larger than 1.
+    """
+
+    def visit(state: State, tile: Tile) -> State:
+        products = _products(tile)
+        row_max = jnp.maximum(state[0], products.max(-1, keepdims=True))
+        added = jnp.exp((products - row_max) * scale).sum(-1, keepdims=True)
+        return row_max, state[1] * jnp.exp((state[0] - row_max) * scale) + added
+
+    empty = jnp.full(shape, NO_SCORE, jnp.float32), jnp.zeros(shape, jnp.float32)
+    return walk.run(empty, visit)

@@ -1,15 +1,11 @@
-"""The sampler's distribution, and the text stream."""
+"""The sampler's distribution."""
 
-import itertools
 import re
 
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from lcattn.engine.detokenizer import Detokenizer
 from lcattn.engine.params import Sampling
 from lcattn.engine.sampling import Needs, SamplingMetadata, sample
 
@@ -110,47 +106,3 @@ def test_the_vocabulary_is_never_sorted():
     )
     widths = re.findall(r"(?:top_k|sort).*?: +\(?tensor<2x(\d+)x", traced.lower().as_text())
     assert widths and max(map(int, widths)) <= 4096
-
-
-def stream(pieces, stop=()):
-    """Streams tokens that stand for the byte strings `pieces`."""
-    text = Detokenizer(
-        lambda ids: b"".join(pieces[n] for n in ids).decode(errors="replace"), [], stop
-    )
-    for token in range(len(pieces)):
-        if not text.stopped:
-            text.add(token)
-    text.close()
-    return text
-
-
-def test_an_emoji_in_four_tokens():
-    parts = [bytes([byte]) for byte in "🦜".encode()]
-    assert stream([b"a", *parts, b"b"]).pieces == ["a", "🦜", "b"]
-    assert stream([b"a", *parts[:3]]).pieces == ["a"]
-
-
-def test_no_part_of_a_split_stop_string_is_streamed():
-    assert stream([b"go S", b"T", b"O", b"P!"], ["STOP"]).pieces == ["go "]
-    assert stream([b"go S", b"T", b"A", b"S"], ["STOP"]).pieces == ["go ", "STA", "S"]
-
-
-def test_the_earliest_of_two_stop_strings_wins():
-    assert stream([b"one two three"], ["three", "two"]).pieces == ["one "]
-
-
-def test_a_stop_string_before_half_a_character_ends_the_text():
-    assert stream([b"a.\xf0", b"\x9f", b"\xa6\x9c"], ["."]).pieces == ["a"]
-
-
-@settings(max_examples=200)
-@given(
-    st.text("ab é🦜", max_size=20),
-    st.text("ab🦜", min_size=1, max_size=3),
-    st.sets(st.integers(1, 80)),
-)
-def test_any_split_gives_the_text_up_to_the_stop(text, stop, cuts):
-    data = text.encode()
-    edges = [0, *sorted(cuts), 81]
-    result = stream([data[a:b] for a, b in itertools.pairwise(edges)], [stop])
-    assert ("".join(result.pieces), result.stopped) == (text.split(stop)[0], stop in text)

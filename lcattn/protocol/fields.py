@@ -1,0 +1,123 @@
+"""What every kind of request shares: how its JSON is checked, and the sampling fields."""
+
+import dataclasses
+import difflib
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic
+from pydantic import BeforeValidator, ValidationError
+
+from lcattn.engine.params import SamplingParams
+
+_SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)}
+_WORDS = {"dictionary": "object", "valid ": "", "a object": "an object", "a integer": "an integer"}
+
+NoEffect = Annotated[Any, "no effect"]
+"""A field that cannot change an answer, such as a label or a hint about billing."""
+
+
+class OnlyOff:
+    """Marks a field that is not supported, and is accepted at the values that ask for nothing."""
+
+    def __init__(self, *off: Any) -> None:
+        self.off = off
+
+
+def _whole(value: Any) -> Any:
+    """A table saved as JSON writes 64 as 64.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = Annotated[int, BeforeValidator(_whole)]
+
+
+class Fields(pydantic.BaseModel):
+    """A JSON object. A null field counts as absent, and an unknown one is refused."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True)
+    other_way: ClassVar[str] = ""  # to deal with an unknown field
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        """Raises ValueError, with the first field that is wrong and its rule."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as errors:
+            # A misspelt name is the cause of the missing one.
+            first = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
+            raise ValueError(cls._explain(first)) from None
+
+    @classmethod
+    def off_values(cls) -> dict[str, tuple[Any, ...]]:
+        """Each unsupported field, with the values at which it is accepted."""
+        marks = ((name, x) for name, field in cls.model_fields.items() for x in field.metadata)
+        return {name: mark.off for name, mark in marks if isinstance(mark, OnlyOff)}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name, off in cls.off_values().items():
+            if name in given and given[name] not in off:
+                raise unsupported(name, given[name])
+        return given
+
+    @classmethod
+    def _explain(cls, error: Any) -> str:
+        name = ".".join(map(str, error["loc"]))
+        if error["type"] == "value_error":
+            return str(error["ctx"]["error"])
+        if error["type"] == "missing":
+            return f"it has no {name}, which is required"
+        if error["type"] == "extra_forbidden":
+            known = [x for x in cls.model_fields if x not in cls.off_values()]
+            close = difflib.get_close_matches(name[:80], known, 1)
+            way = f"did you mean {close[0]}?" if close else f"use {', '.join(known)}."
+            return f"unknown field {name!r:.80}; {way} {cls.other_way}".rstrip()
+        rule = error["msg"].replace("Input should", "must")
+        for old, new in _WORDS.items():
+            rule = rule.replace(old, new)
+        return f"{name}={error['input']!r:.60} {rule}"
+
+
+def unsupported(name: str, value: Any, way: str = "leave it out") -> ValueError:
+    return ValueError(f"{name}={value!r:.60} is not supported; {way}")
+
+
+class SamplingFields(Fields):
+    """Those of `SamplingParams`, which checks their ranges, as clients spell them."""
+
+    max_tokens: Whole | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Whole | None = None
+    repetition_penalty: float | None = None
+    seed: Whole | None = None
+    stop: Any = None
+    n: Whole | None = None
+    logprobs: Annotated[Any, BeforeValidator(_whole)] = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    stop_token_ids: list[Whole] | None = None
+    ignore_eos: bool | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        """The arguments of `SamplingParams` that the request sets."""
+        given = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_NAMES}
+        if self.top_k == -1:
+            given["top_k"] = 0
+        if self.top_p == 0:
+            given |= {"top_p": 1.0, "temperature": 0.0}
+        if self.seed == -1:  # Many clients ask for a fresh seed so.
+            del given["seed"]
+        elif self.seed is not None and -(2**63) <= self.seed < 0:
+            given["seed"] = self.seed + 2**64
+        if self.stop == "":
+            given["stop"] = []
+        if self.logprobs is False:
+            given["logprobs"] = None
+        return given
