@@ -18,7 +18,7 @@ CACHE_AXES = (None, "kv_heads", None)
 
 
 class Attention(nnx.Module):
-    """Causal grouped-query self-attention with RoPE, as layer `layer` of `config` has it."""
+    """Causal grouped-query self-attention, as layer `layer` of `config` has it."""
 
     def __init__(
         self, config: ModelConfig, layer: int = 0, *, rngs: nnx.Rngs, _shards: Shards | None = None
@@ -26,6 +26,7 @@ class Attention(nnx.Module):
         # The layer's number is not kept, so that layers alike share one compiled program.
         self.config = config
         self.window = config.windows[layer]
+        self.rope = None if layer in config.no_rope_layers else config.rope
         self.shards = shards = _shards or Shards(config)
         self.qkv_proj = Linear("qkv", shards, rngs, to_hidden=False, bias=config.qkv_bias)
         self.o_proj = Linear("heads", shards, rngs, to_hidden=True, bias=config.out_bias)
@@ -57,7 +58,7 @@ class Attention(nnx.Module):
             pattern: Pattern | None,
         ) -> AttentionOutput:
             layer = LayerSpec(
-                rope=config.rope,
+                rope=self.rope,
                 dual_chunk=config.dual_chunk,
                 window=self.window,
                 heads=shards.mine(shards.computed_heads),

@@ -46,6 +46,8 @@ class ModelConfig:
     tied_embeddings: bool = False
     windows: tuple[int | None, ...] = ()
     """Each layer's sliding window, or None for full attention. Empty means no windows."""
+    no_rope_layers: tuple[int, ...] = ()
+    """The numbers of the layers whose q and k are not rotated."""
     dual_chunk: DualChunk | None = None
     sparse_enabled: bool | None = None
     """Whether the checkpoint asks for its pattern file to be used; None means if there is one."""
@@ -58,6 +60,9 @@ class ModelConfig:
     def __post_init__(self) -> None:
         set_fields(self, **{name: whole_number(name, getattr(self, name), 1) for name in _SIZES})
         set_fields(self, windows=tuple(self.windows) or (None,) * self.num_layers)
+        last = self.num_layers - 1
+        unrotated = (whole_number("no_rope_layers", n, 0, last) for n in self.no_rope_layers)
+        set_fields(self, no_rope_layers=tuple(unrotated))
         real_number("rms_norm_eps", self.rms_norm_eps)
         whole_number("sparse_threshold", self.sparse_threshold, 0)
         for window in self.windows:

@@ -158,7 +158,7 @@ def cache_bytes_per_token(shards: Shards) -> int:
 
 @functools.lru_cache(maxsize=8)
 def _abstract_decoder(shards: Shards) -> Decoder:
-    """Tracing every layer would slow each start, and layers differ only in their window."""
+    """Tracing every layer would slow each start, and there are only a few kinds of them."""
     config = shards.config
 
     @functools.cache
@@ -166,7 +166,8 @@ def _abstract_decoder(shards: Shards) -> Decoder:
         return nnx.eval_shape(lambda: DecoderLayer(shards, number, nnx.Rngs(0)))
 
     model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), _shards=shards, _layers=[]))
-    model.layers = nnx.List([_copy(layer(config.windows.index(x))) for x in config.windows])
+    kinds = [(window, n in config.no_rope_layers) for n, window in enumerate(config.windows)]
+    model.layers = nnx.List([_copy(layer(kinds.index(kind))) for kind in kinds])
     return model
 
 

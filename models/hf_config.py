@@ -1,7 +1,7 @@
 """Translates a Hugging Face `config.json` to the fields of `ModelConfig`, or refuses it by name."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from lcattn.attn.positions import DualChunk
@@ -20,6 +20,14 @@ _FAMILIES: dict[str, dict[str, Any]] = {  # What Transformers assumes where a ke
         "num_key_value_heads": 8,
     },
     "llama": {"max_position_embeddings": 2048},
+    "smollm3": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "rope_theta": 2e6,
+        "tie_word_embeddings": True,
+        "sliding_window": None,
+        "no_rope_layer_interval": 4,
+    },
 }
 _ROPE_KEYS = {
     "default": (),
@@ -47,7 +55,7 @@ def translate(config: _Fields) -> dict[str, Any]:
     config = _FAMILIES[family] | dict(config)
     hidden_size, num_q_heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     rope, max_position = _rope(config)
-    attention_bias = family in ("llama", "qwen3") and _switch(config, "attention_bias")
+    attention_bias = family in ("llama", "qwen3", "smollm3") and _switch(config, "attention_bias")
     return {
         "vocab_size": _size(config, "vocab_size"),
         "hidden_size": hidden_size,
@@ -61,10 +69,11 @@ def translate(config: _Fields) -> dict[str, Any]:
         "rms_norm_eps": config.get("rms_norm_eps", 1e-6),
         "qkv_bias": family == "qwen2" or attention_bias,
         "out_bias": attention_bias,
-        "mlp_bias": family == "llama" and _switch(config, "mlp_bias"),
+        "mlp_bias": family in ("llama", "smollm3") and _switch(config, "mlp_bias"),
         "qk_norm": family == "qwen3",
         "tied_embeddings": _switch(config, "tie_word_embeddings"),
         "windows": _windows(config),
+        "no_rope_layers": _no_rope_layers(config),
         "dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
         **_dual_chunk(config),
     }
@@ -174,16 +183,37 @@ def _rope(config: _Fields) -> tuple[Rope, int]:
     return Rope(theta, scaling=scaling), max(length, int(trained * factor))
 
 
+def _no_rope_layers(config: _Fields) -> tuple[int, ...]:
+    if config["model_type"] != "smollm3":
+        return ()
+    num_layers = _size(config, "num_hidden_layers")
+    if (rotates := config.get("no_rope_layers")) is None:  # Despite its name, 1 means RoPE.
+        interval = _size(config, "no_rope_layer_interval")
+        return tuple(range(interval - 1, num_layers, interval))
+    if (
+        not isinstance(rotates, list)
+        or len(rotates) < num_layers
+        or any(x not in (0, 1) for x in rotates)
+    ):
+        raise ValueError(f"no_rope_layers must list 0 or 1 for each of the {num_layers} layers")
+    return tuple(layer for layer in range(num_layers) if not rotates[layer])
+
+
 def _windows(config: _Fields) -> tuple[int | None, ...]:
     family, num_layers = config["model_type"], _size(config, "num_hidden_layers")
-    window, first = None, 0
+    window = None
+    windowed: Container[int] = range(num_layers)
     if family == "mistral":
         window = config["sliding_window"]
     elif family != "llama" and _switch(config, "use_sliding_window"):
         window = config["sliding_window"]
-        first = whole_number("max_window_layers", config["max_window_layers"], 0)
+        if family == "smollm3":
+            windowed = _no_rope_layers(config)
+        else:
+            first = whole_number("max_window_layers", config["max_window_layers"], 0)
+            windowed = range(first, num_layers)
     if (kinds := config.get("layer_types")) is None:
-        return tuple(window if layer >= first else None for layer in range(num_layers))
+        return tuple(window if layer in windowed else None for layer in range(num_layers))
     if not isinstance(kinds, list) or len(kinds) != num_layers:
         raise ValueError(f"layer_types must list one type for each of the {num_layers} layers")
     for kind in kinds:

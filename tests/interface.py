@@ -9,6 +9,7 @@ import typer.main
 
 import lcattn
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.patterns.hook import BlockGrid
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.cli.main import app
 from lcattn.engine.calls import Stream
@@ -18,6 +19,7 @@ RELEASED = Path(__file__).parent / "fixtures" / "interface.json"
 INTERNAL = {
     *("select", "check_shape", "causal_only", "looks_ahead", "arrays", "for_layer", "fingerprint"),
     *("decode_pattern", "is_sparse", "cache_window", "limiting_window", "workspace_bytes"),
+    *("definition", "wanted_recall"),
     *("forward", "cache_shape", "eos_ids", "token_bytes", "encode_chat", "as_text"),
 }
 """What the engine asks of patterns, modules and the tokenizer. Users are not promised these."""
@@ -29,7 +31,12 @@ def current():
     A `*` marks those that cannot be given by position.
     """
     found = dict(_commands("$ lcattn", typer.main.get_command(app)))
-    for kind in (Stream, Tokenizer, ScoredContinuation):  # Returned to users, never made by them.
+    for kind in (
+        Stream,
+        Tokenizer,
+        ScoredContinuation,
+        BlockGrid,
+    ):  # Users get these, and make none.
         found |= {kind.__name__: [], **_members(kind.__name__, kind)}
     exported = {name: getattr(x, name) for x in (lcattn, lcattn.models) for name in x.__all__}
     del exported["models"]
@@ -48,6 +55,8 @@ def _members(name, kind):
             members |= {key: getattr(kind, key) for key in vars(base) if key not in fields}
     if issubclass(kind, Pattern):
         del members["check_model"]
+    if kind is not Pattern:
+        members = {key: x for key, x in members.items() if key not in ("keys", "dense_end")}
     return {
         f"{name}.{key}": _arguments(value) if inspect.isroutine(value) else []
         for key, value in members.items()

@@ -12,6 +12,7 @@ from support import ALPHABET, WIDE, expected, load, random_prompt, shared_llm
 
 import lcattn
 from lcattn.analysis import calibration, evaluation, layers
+from lcattn.analysis.haystack import Haystack
 from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
@@ -157,13 +158,17 @@ def test_perplexity_by_position(run, model, tmp_path):
 @pytest.mark.hub
 def test_the_needle_lies_where_it_is_asked_to():
     engine = Engine(DEFAULT_MODEL, EngineArgs())
-    haystack = evaluation.Haystack(engine.processor.prompts, None, 3000, seed=0)
+    haystack = Haystack(engine.processor.prompts, None, 3000, seed=0)
     for depth in (0, 0.3, 1):
-        needle = haystack.hide(3000, depth, 0)
+        needle = evaluation.hide_key(haystack, 3000, depth, 0)
         text = engine.checkpoint.tokenizer.decode(needle.prompt.tolist())
         assert 2950 < len(needle.prompt) <= 3000 - 32 and text.count(needle.key) == 1
         assert text.index(needle.key) / len(text) == pytest.approx(depth, abs=0.03)
-        assert needle.key == haystack.hide(3000, depth, 0).key != haystack.hide(3000, depth, 1).key
+        assert (
+            needle.key
+            == evaluation.hide_key(haystack, 3000, depth, 0).key
+            != evaluation.hide_key(haystack, 3000, depth, 1).key
+        )
 
 
 @pytest.mark.hub

@@ -182,7 +182,7 @@ def lower(function, *shapes):
             {"pattern": lcattn.VerticalSlash(), "rope": ROPE, "dual_chunk": CHUNKS},
             3,
         ),
-        (4096, 64, "bfloat16", {"pattern": lcattn.Adaptive()}, 2),
+        (4096, 64, "bfloat16", {"pattern": lcattn.Adaptive()}, 3),
         (4096, 128, "float16", {"pattern": lcattn.BlockSparse(block_size=64)}, 1),
     ],
 )

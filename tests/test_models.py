@@ -161,3 +161,34 @@ def test_another_dtype_is_close_to_the_checkpoints():
     llm, prompt = load("qwen3", dtype=jnp.float16), expected("qwen3")["prompt"]
     assert {x.dtype for x in jax.tree.leaves(llm.model)} == {jnp.dtype("float16")}
     np.testing.assert_allclose(llm.score(prompt), shared_llm("qwen3").score(prompt), atol=0.1)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        None,
+        lcattn.VerticalSlash(999, 999),
+        lcattn.BlockSparse(),
+        lcattn.Adaptive(1),
+        lcattn.SlidingWindow(999, 4),
+    ],
+    ids=str,
+)
+def test_layers_with_no_rope_are_not_moved_by_dual_chunk_under_any_pattern(pattern):
+    model = load("smollm3").model
+    config = dataclasses.replace(model.config, no_rope_layers=(0, 1))
+    plain = Decoder(config, rngs=nnx.Rngs(0))
+    nnx.update(plain, nnx.state(model))
+    prompt = expected("smollm3")["prompt"]
+    want = log_probabilities(plain(np.array([prompt]), backend="xla")[0], prompt)
+    llm = load(plain, dual_chunk=lcattn.DualChunk(48, 8), pattern=pattern)
+    np.testing.assert_allclose(llm.score(prompt), want, atol=1e-3)
+
+
+def test_dual_chunks_length_scale_applies_with_no_rope():
+    config = dataclasses.replace(WIDE, no_rope_layers=(0,), dual_chunk=lcattn.DualChunk(48, 8, 50))
+    scaled = Attention(config, rngs=nnx.Rngs(0))
+    plain = Attention(dataclasses.replace(config, dual_chunk=None), rngs=nnx.Rngs(0))
+    plain.qkv_proj.weight[: 6 * 64] *= 1 + 0.1 * np.log(200 / 50)
+    x = 3 * jax.random.normal(jax.random.key(0), (1, 200, 64))
+    np.testing.assert_allclose(scaled(x, backend="xla"), plain(x, backend="xla"), atol=1e-3)

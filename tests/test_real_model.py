@@ -31,7 +31,7 @@ def test_the_default_model_equals_transformers():
 @pytest.mark.hub
 def test_the_real_tokenizer_streams_split_characters_whole():
     tokenizer, text = Checkpoint.open(DEFAULT_MODEL).tokenizer, " naïve 🦜 日本語."
-    stream = Detokenizer(tokenizer.decode, tokenizer.encode("A"), [])
+    stream = Detokenizer(tokenizer, tokenizer.encode("A"), [])
     for token in tokenizer.encode(text):
         stream.add(token)
     assert "".join(stream.pieces) == text
@@ -70,3 +70,14 @@ def test_real_layers_give_the_same_logits_through_the_kernels(cut_model):
     assert runs == runs[:1] * 5
     logits = np.asarray(exact.model(np.array([prompt[:-40] + runs[0]]), backend="xla"))[0, -41:-1]
     assert ((logits.max(-1) - logits[np.arange(40), runs[0]]) / logits.std(-1)).max() < 0.15
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif("LCATTN_LARGE_MODEL" not in os.environ, reason="downloads 6 GB, and needs 16")
+def test_smollm3_gives_transformers_greedy_tokens():
+    llm = lcattn.LLM("HuggingFaceTB/SmolLM3-3B", dtype="float32", max_model_len=256)
+    for case in json.loads((FIXTURES / "smollm3.json").read_text()):
+        params = greedy(len(case["greedy"]))
+        assert llm.generate(case["prompt"], params)[0].token_ids == case["greedy"]
+        np.testing.assert_allclose(llm.score(case["prompt"]), case["log_probabilities"], atol=1e-3)

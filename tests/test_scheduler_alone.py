@@ -134,7 +134,7 @@ class Device:
             for running, end in zip(batch.samplers, ends, strict=True)
         ]
         self.sampled = tokens or self.sampled
-        return StepOutput(tokens, {}, [np.ones(2)] * len(batch.chunks), np.zeros(0), np.zeros(0))
+        return StepOutput(tokens, {}, [np.ones(4)] * len(batch.chunks), np.zeros(0), np.zeros(0))
 
 
 def run(scheduler, requests):

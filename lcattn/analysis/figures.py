@@ -1,6 +1,7 @@
 """The plots. They bypass pyplot, so they choose no back end and open no window."""
 
 import io
+import itertools
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ def attention(title: str, subtitle: str, pooled: Pooled) -> Figure:
 def perplexity(results: dict[str, Any]) -> Figure:
     picture, (axes,) = canvas(f"Perplexity by position: {results['model']}", 8, 4.5)
     edges = np.array(results["edges"])
-    for setting, marker in zip(results["settings"], "osD^v<>" * 99, strict=False):
+    for setting, marker in zip(results["settings"], itertools.cycle("osD^v<>")):
         middles = (edges[1:] + edges[:-1]) / 2
         axes.plot(
             middles,
@@ -105,4 +106,28 @@ def needle(results: dict[str, Any]) -> Figure:
         axes.set_xticks(range(len(lengths)), [f"{n:,}" for n in lengths], rotation=30)
         axes.set_yticks(range(len(depths)), [f"{depth:.0%}" for depth in depths])
         axes.set(title=_as_text(setting["name"]), xlabel="tokens", ylabel="depth", aspect="auto")
+    return picture
+
+
+def ruler(results: dict[str, Any]) -> Figure:
+    tasks, lengths = results["tasks"], results["lengths"]
+    columns = len(tasks) + 1
+    picture, panels = canvas(
+        f"Retrieval by length: {results['model']}", max(8, 2.9 * columns), 4, columns
+    )
+    for setting, marker in zip(results["settings"], itertools.cycle("osD^v<>")):
+        for axes, values in zip(panels, [*setting["found"], setting["seconds"]], strict=True):
+            axes.plot(lengths, values, f"{marker}-", mfc="none", label=_as_text(setting["name"]))
+    for axes, task, possible in zip(panels, tasks, results["possible"], strict=False):
+        axes.set(
+            title=task, ylabel=f"found of {possible}", ylim=(-0.05 * possible, 1.05 * possible)
+        )
+        axes.locator_params(axis="y", integer=True)
+    panels[-1].set(title="first token", ylabel="seconds", ylim=0)
+    for axes in panels:
+        axes.set(xlabel="tokens", xscale="log")
+        axes.set_xticks(lengths, [f"{n:,}" for n in lengths], rotation=45)
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+    picture.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return picture

@@ -35,7 +35,7 @@ class Inputs:
 
     qkv: QKV
     lens: jax.Array
-    rope: Rope = static()
+    rope: Rope | None = static()
     dual_chunk: DualChunk | None = static()
     window: int | None = static()
     backend: Backend = static()
@@ -122,7 +122,7 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
         inputs = Inputs(
             qkv=_project(module, x),
             lens=lens,  # type: ignore[arg-type]
-            rope=model.config.rope,
+            rope=module.self_attn.rope,
             dual_chunk=engine.config.policy.dual_chunk,
             window=module.self_attn.window,
             backend=engine.config.backend,
@@ -202,7 +202,7 @@ _embed = programs.program(Vocabulary.embed)
 def _attend(inputs: Inputs, pattern: Pattern) -> Attended:
     def local(q: Any, k: Any, v: Any, lens: Any, heads: Any, pattern: Pattern) -> Attended:
         attended = attend(inputs.for_pattern((q, k, v), lens, heads, pattern), pattern)
-        return attended._replace(pairs=attended.pairs[:, None])
+        return attended._replace(counts=attended.counts[:, None])
 
     divides = inputs.qkv[0].shape[2] % inputs.mesh.size == 0
     spread = Spread(inputs.mesh, (), (HEAD_AXIS,) if divides else ())
@@ -218,4 +218,4 @@ def _compare(dense: Attended, sparse: Attended, length: jax.Array) -> tuple[jax.
     recall = jnp.exp(sparse.lse - dense.lse)[0].mean(0, where=real)
     exact = dense.out.astype(jnp.float32)
     error = norm(sparse.out - exact) / jnp.maximum(norm(exact), 1e-30)
-    return recall, sparse.pairs[0, 0, :, 0] / sparse.pairs[0, 0, :, 1], error
+    return recall, sparse.counts[0, 0, :, 0] / sparse.counts[0, 0, :, 1], error

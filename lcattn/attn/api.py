@@ -77,7 +77,7 @@ def self_attention(
     v: jax.Array,
     pattern: Pattern | None,
     *,
-    rope: Rope,
+    rope: Rope | None,
     dual_chunk: DualChunk | None,
     lens: Lengths,
     window: int | None,
@@ -90,8 +90,9 @@ def self_attention(
     On one device of several, `heads` says which of the layer's `all_heads` query heads are here.
     """
     arrays, options = _check(
-        q, k, v, pattern, rope, dual_chunk, True, None, lens, None, backend, all_heads
+        q, k, v, pattern, rope, None, True, None, lens, None, backend, all_heads
     )
+    options["dual_chunk"] = dual_chunk  # A layer may have it with no RoPE.
     window = options["pattern"].limiting_window(window)
     return _attention(*arrays, heads, return_lse=False, window=window, **options)
 
@@ -190,7 +191,7 @@ def whole_inputs(
     # Traced lengths cannot be checked, so they are clipped to keep every read in bounds.
     q_lens = jnp.clip(q_lens.astype(jnp.int32), 0, q_len)
     kv_lens = jnp.clip(kv_lens.astype(jnp.int32), 0, kv_len)
-    positions = Positions(rope=rope, dual_chunk=dual_chunk, prompt_lens=kv_lens)
+    positions = Positions.of(rope, dual_chunk, kv_lens)
     k = positions.rotate_keys(k, jnp.arange(kv_len, dtype=jnp.int32)[None])
     return AttentionInputs(
         q=q,

@@ -9,7 +9,7 @@ from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.gradients import differentiable
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.patterns import Pattern
-from lcattn.attn.planner import Selection, make_plan, split_keys, visited_keys
+from lcattn.attn.planner import Selection, count, make_plan, split_keys
 from lcattn.distributed import default_device
 from lcattn.pallas_kernels.plan import PagedKV, State, TilePlan
 
@@ -19,28 +19,31 @@ _WAVES = 4
 class Attended(NamedTuple):
     out: jax.Array  # [B, T, H, D]
     lse: jax.Array  # [B, T, H]
-    pairs: jax.Array  # [B, H, 2]: query-key pairs computed, and what dense causal attention would
+    counts: jax.Array  # [B, H, the fields of Counts]
 
 
 def attend(inputs: AttentionInputs, pattern: Pattern) -> Attended:
-    """Attends with `pattern`. One that mixes kinds of heads takes a walk for each kind."""
+    """Attends with `pattern`, in a walk for each of its selections."""
     first, *others = pattern.select(inputs)
     result = walk(inputs, first)
     for selection in others:
-        assert selection.heads is not None
         mine, new = selection.heads, walk(inputs, selection)
-        result = Attended(
-            jnp.where(mine[:, None], new.out, result.out),
-            jnp.where(mine, new.lse, result.lse),
-            jnp.where(mine[:, None], new.pairs, result.pairs),
-        )
+        if mine is None:  # More keys for the same heads.
+            out, lse = inputs.backend.merge([result.out, new.out], [result.lse, new.lse])
+            pairs = jnp.minimum(result.counts[..., 0] + new.counts[..., 0], new.counts[..., 1])
+            result = Attended(out, lse, result.counts.at[..., 0].set(pairs))
+        else:
+            result = Attended(
+                jnp.where(mine[:, None], new.out, result.out),
+                jnp.where(mine, new.lse, result.lse),
+                jnp.where(mine[:, None], new.counts, result.counts),
+            )
     return result
 
 
 def walk(inputs: AttentionInputs, selection: Selection) -> Attended:
     """Plans one selection and attends it."""
     q, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
-    pairs = jnp.broadcast_to(visited_keys(inputs, plan), (q.shape[1], q.shape[3], 2))
     backend, scale = inputs.backend, inputs.scale
     num_splits = _num_splits(inputs, plan.block_kv) if _is_decode(inputs, selection) else 0
 
@@ -50,7 +53,7 @@ def walk(inputs: AttentionInputs, selection: Selection) -> Attended:
         return backend.prefill(q, kv, plan, scale)
 
     out, lse = differentiable(forward, backend, q, inputs.kv, plan, scale)
-    return Attended(out, lse, pairs)
+    return Attended(out, lse, count(inputs, selection, plan))
 
 
 def tile_shape(inputs: AttentionInputs, selection: Selection) -> Tile:

@@ -90,7 +90,7 @@ class AttentionMetadata:
     ) -> AttentionOutput:
         """Appends k and v to the cache, and attends q over it; `pattern` is the prefill rows'.
 
-        Reports the pairs that each prefill row computed, and that dense attention would: [B, 2].
+        Reports the `Counts` of each prefill row: [B, NUM_COUNTS].
         """
         q, k, v = (x.reshape(-1, *x.shape[2:]) for x in qkv)
         first, rest = slice(self.num_decode_rows), slice(self.num_decode_rows, None)
@@ -101,7 +101,7 @@ class AttentionMetadata:
                     cache, rows, rows.gather(k[tokens]), rows.gather(v[tokens]), layer
                 )
 
-        outs, pairs = [], None
+        outs, counts = [], None
         if (rows := self.decodes) is not None:
             decoded = self.read(cache, rows, rows.gather(q[first]), self.decode_pattern, layer)
             outs.append(rows.scatter(decoded.out))
@@ -110,8 +110,8 @@ class AttentionMetadata:
             prefilled = self.read(cache, rows, rows.gather(q[rest]), pattern, layer)
             outs.append(rows.scatter(prefilled.out))
             real = None if layer.is_real_head is None else layer.is_real_head[:, None]
-            pairs = prefilled.pairs.sum(1, where=real)
-        return AttentionOutput(jnp.concatenate(outs).reshape(qkv[0].shape), cache, pairs)
+            counts = prefilled.counts.sum(1, where=real)
+        return AttentionOutput(jnp.concatenate(outs).reshape(qkv[0].shape), cache, counts)
 
     def write(
         self, cache: LayerCache, rows: Rows, k: jax.Array, v: jax.Array, layer: LayerSpec
@@ -149,7 +149,7 @@ class AttentionMetadata:
         return attend(inputs, pattern)
 
     def _positions(self, rows: Rows, layer: LayerSpec) -> Positions:
-        return Positions(rope=layer.rope, dual_chunk=self.dual_chunk, prompt_lens=rows.prompt_lens)
+        return Positions.of(layer.rope, self.dual_chunk, rows.prompt_lens)
 
 
 def _paged(cache: LayerCache, rows: Rows) -> PagedKV:

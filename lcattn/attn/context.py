@@ -18,7 +18,7 @@ type QKV = tuple[jax.Array, jax.Array, jax.Array]
 class LayerSpec(NamedTuple):
     """What a layer declares about its attention on one device."""
 
-    rope: Rope
+    rope: Rope | None
     dual_chunk: DualChunk | None = None
     window: int | None = None
     heads: jax.Array | None = None  # [H]: the model's numbers for this device's query heads

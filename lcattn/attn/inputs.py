@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,3 +49,12 @@ class AttentionInputs:
         """The token indices that each query tile holds, as two arrays [B, query tiles]."""
         lo = self.q_index[:, ::block_q]
         return lo, jnp.clip(self.kv.lens[:, None], lo, lo + block_q)
+
+
+class Workload(NamedTuple):
+    """The sizes of one attention call on one device."""
+
+    q_len: int
+    kv_len: int
+    num_q_heads: int
+    head_bytes: int  # of one key or value in one head

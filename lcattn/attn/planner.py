@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,7 @@ class Selection:
     columns: Columns | None = None
     column_keys: jax.Array | None = None  # [B, H, columns]: which key each is, ascending
     heads: jax.Array | None = None  # [H] bool: the heads that take part; all by default
+    recalled: jax.Array | None = None  # [B, H]: the estimated recall, summed over the queries
 
 
 def make_plan(
@@ -89,14 +90,31 @@ def split_keys(plan: TilePlan, num_splits: int) -> TilePlan:
     return dataclasses.replace(plan, segments=split.pack())
 
 
-def visited_keys(inputs: AttentionInputs, plan: TilePlan) -> jax.Array:
-    """The query-key pairs in the plan's tiles, and in dense causal attention's: [B, H or 1, 2]."""
+class Counts(NamedTuple):
+    """What attention did. Each is a sum over queries, so counts of chunks, heads and layers add."""
+
+    pairs: Any  # the query-key pairs in the tiles that were computed
+    dense_pairs: Any  # those in dense causal attention's tiles
+    recalled: Any  # the estimated recall, where the pattern has one
+    estimated: Any  # the queries that have such an estimate
+
+
+NUM_COUNTS = len(Counts._fields)
+
+
+def count(inputs: AttentionInputs, selection: Selection, plan: TilePlan) -> jax.Array:
+    """The fields of `Counts` for each head: [B, H, NUM_COUNTS]."""
     segment = Segment.unpack(plan.segments)
     first_column, last_column = segment.column_tiles(plan.block_kv)
     tiles = (segment.last - segment.first + last_column - first_column).sum(-1)
     lo, hi = (bound[:, None].astype(jnp.float32) for bound in inputs.tile_ranges(plan.block_q))
     keys = jnp.broadcast_arrays(jnp.minimum((tiles * plan.block_kv).astype(hi.dtype), hi), hi)
-    return jnp.stack([((hi - lo) * count).sum(-1) for count in keys], axis=-1)
+    pairs, dense_pairs = (((hi - lo) * x).sum(-1) for x in keys)
+    none = jnp.zeros((inputs.q.shape[0], inputs.q.shape[2]), jnp.float32)
+    counts = Counts(pairs, dense_pairs, recalled=none, estimated=none)
+    if selection.recalled is not None:
+        counts = counts._replace(recalled=selection.recalled, estimated=(hi - lo).sum(-1))
+    return jnp.stack(jnp.broadcast_arrays(*counts), axis=-1)
 
 
 class _Part(NamedTuple):

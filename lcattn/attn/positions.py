@@ -55,6 +55,12 @@ class Positions:
     dual_chunk: DualChunk | None = static()
     prompt_lens: jax.Array  # [B]; the whole prompt sets the length scale, from its first step on
 
+    @classmethod
+    def of(cls, rope: Rope | None, chunks: DualChunk | None, prompt_lens: jax.Array) -> "Positions":
+        """In a layer with no RoPE, all that dual chunk does is its length scale."""
+        matters = rope is not None or (chunks is not None and chunks.original_max_position > 0)
+        return cls(rope=rope, dual_chunk=chunks if matters else None, prompt_lens=prompt_lens)
+
     def rotate_keys(self, k: jax.Array, index: jax.Array) -> jax.Array:
         """Keys are rotated once, whichever query reads them."""
         chunks = self.dual_chunk
@@ -88,10 +94,10 @@ class Positions:
         return self._rotate(q, index % chunk_len + shift, index)
 
     def _rotate(self, x: jax.Array, position: jax.Array, index: jax.Array) -> jax.Array:
-        if self.rope is None:
-            return x
         if self.dual_chunk is None or not self.dual_chunk.original_max_position:
-            return rotate(x, position, self.rope, 1.0)
+            return x if self.rope is None else rotate(x, position, self.rope, 1.0)
         length = jnp.maximum(self.prompt_lens[:, None], index + 1).astype(jnp.float32)
         gain = 1 + 0.1 * jnp.log(jnp.maximum(length / self.dual_chunk.original_max_position, 1))
+        if self.rope is None:
+            return (x * gain[..., None, None]).astype(x.dtype)
         return rotate(x, position, self.rope, gain)

@@ -1,6 +1,7 @@
 """Picking indices out of long arrays, with static shapes and without sorting them."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,9 @@ from lcattn.shapes import UNBOUNDED, bucket, pad_axis, round_up
 _DIGIT_BITS = 2  # On an H100, 4 makes a plan about 1% faster, and takes longer to compile.
 _SEARCH_BITS = 4
 _MIN_GROUP = 8
+_SCATTER_FROM = 16  # A list of one entry in this many, or more, is quicker to write than to search.
+
+type Weigh = Callable[[jax.Array], jax.Array]
 
 
 def top_mask(scores: jax.Array, valid: jax.Array, budget: jax.Array, max_budget: int) -> jax.Array:
@@ -38,20 +42,22 @@ def top_mask(scores: jax.Array, valid: jax.Array, budget: jax.Array, max_budget:
 
 
 def best_left_out(
-    bits: jax.Array, budget: jax.Array, weights: jax.Array | None = None
+    bits: jax.Array, budget: jax.Array, weights: jax.Array | Weigh | None = None
 ) -> jax.Array:
-    """The largest of uint32 `bits` [..., n] after the `budget` largest, or 0 if none is: [..., 1].
+    """The largest of unsigned `bits` [..., n] after the `budget` largest, or else 0: [..., 1].
 
     It is found digit by digit, as the highest value that more than `budget` entries reach.
-    With `weights` [..., n], each entry counts for its weight.
+    With `weights` [..., n], or a function of `bits` for them, each entry counts for its weight.
     """
-    digits = range(1, 2**_DIGIT_BITS)
+    digits, width = range(1, 2**_DIGIT_BITS), 8 * bits.dtype.itemsize
 
     def weigh(mask: jax.Array) -> jax.Array:
-        return mask.astype(jnp.int32) if weights is None else jnp.where(mask, weights, 0)
+        if weights is None:
+            return mask.astype(jnp.int32)
+        return jnp.where(mask, weights(bits) if callable(weights) else weights, 0)
 
     def next_digit(n: jax.Array, cut: jax.Array) -> jax.Array:
-        shift = (32 - _DIGIT_BITS * (n + 1)).astype(jnp.uint32)
+        shift = (width - _DIGIT_BITS * (n + 1)).astype(jnp.uint32)
         # One reduction with many outputs reads the entries once.
         reached = [weigh(bits >= cut[..., None] + (d << shift)) for d in digits]
         counts = lax.reduce(
@@ -63,7 +69,7 @@ def best_left_out(
         return cut + ((jnp.stack(counts) > budget).sum(0, dtype=jnp.uint32) << shift)
 
     start = jnp.zeros(bits.shape[:-1], jnp.uint32)
-    return lax.fori_loop(0, 32 // _DIGIT_BITS, next_digit, start)[..., None]
+    return lax.fori_loop(0, width // _DIGIT_BITS, next_digit, start)[..., None]
 
 
 def pack_bits(mask: jax.Array) -> jax.Array:
@@ -73,8 +79,27 @@ def pack_bits(mask: jax.Array) -> jax.Array:
     return (bits << jnp.arange(WORD_BITS, dtype=jnp.int32)).sum(-1, dtype=jnp.int32)
 
 
+def count_before(mask: jax.Array) -> jax.Array:
+    """How many entries of `mask` [..., n] hold before each place."""
+    words = pack_bits(mask)
+    counts = lax.population_count(words)
+    lower_bits = ~(-1 << jnp.arange(WORD_BITS, dtype=jnp.int32))
+    within = lax.population_count(words[..., None] & lower_bits)
+    before = (jnp.cumsum(counts, axis=-1) - counts)[..., None] + within
+    return before.reshape(*mask.shape[:-1], -1)[..., : mask.shape[-1]]
+
+
 def true_indices(mask: jax.Array, size: int) -> jax.Array:
     """The first `size` indices at which `mask` [..., n] holds, padded with UNBOUNDED."""
+    index = jnp.arange(mask.shape[-1], dtype=jnp.int32)
+
+    def write(places: jax.Array) -> jax.Array:
+        empty = jnp.full(size, UNBOUNDED, jnp.int32)
+        return empty.at[places].set(index, mode="drop", unique_indices=True)
+
+    if size * _SCATTER_FROM >= len(index):
+        places = jnp.where(mask, count_before(mask), size + index)
+        return jnp.vectorize(write, signature="(n)->(m)")(places)
 
     def in_words(words: jax.Array) -> jax.Array:
         counts = lax.population_count(words)

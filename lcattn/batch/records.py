@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 FIELDS = (
     *("id", "line", "text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "samples"),
     *("prompt_tokens", "cached_tokens", "completion_tokens", "pattern", "backend", "density"),
-    *("custom_id", "response", "error", "lcattn"),
+    *("estimated_recall", "custom_id", "response", "error", "lcattn"),
 )
 """Every name that a record can have of its own."""
 
@@ -26,6 +26,8 @@ def answer(
 ) -> Record:
     """`job` is what a rerun must know: the settings, and when the job started."""
     rest = entry.kept | {"lcattn": {"version": FORMAT_VERSION, "request": entry.digest, **job}}
+    if result.estimated_recall is not None:
+        rest = {"estimated_recall": result.estimated_recall} | rest
     if entry.style == PLAIN:
         generated = sum(len(sample.token_ids) for sample in result.samples)
         end = {"completion_tokens": generated, "error": None}

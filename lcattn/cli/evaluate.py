@@ -1,4 +1,4 @@
-"""`lcattn eval perplexity` and `lcattn eval needle`."""
+"""`lcattn eval perplexity`, `lcattn eval needle` and `lcattn eval ruler`."""
 
 import dataclasses
 import sys
@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from lcattn.analysis import evaluation, report
+from lcattn.analysis import ruler as ruler_tasks
+from lcattn.analysis.haystack import Haystack
 from lcattn.attn.patterns import load_patterns
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
@@ -17,6 +19,10 @@ from lcattn.engine.policy import Policy
 from lcattn.files import check_writable, read_text
 
 _Output = Annotated[Path, Option(help="A folder for the JSON and the plot.")]
+_Lengths = Annotated[str, Option(help="Prompt lengths in tokens.")]
+_Text = Annotated[
+    Path | None, Option(help="The text to hide keys in; by default, plain sentences.")
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,13 +93,11 @@ def perplexity(
 def needle(
     *,
     output: _Output,
-    lengths: Annotated[str, Option(help="Prompt lengths in tokens.")] = "1024,2048,4096",
+    lengths: _Lengths = "1024,2048,4096",
     depths: Annotated[str, Option(help="The needle's places, from 0 to 1.")] = "0,0.25,0.5,0.75,1",
     trials: Annotated[int, Option(help="Keys for each length and depth.")] = 1,
     seed: Annotated[int, Option(help="Fixes the keys and the default text.")] = 0,
-    text_file: Annotated[
-        Path | None, Option(help="The text to hide keys in; by default, plain sentences.")
-    ] = None,
+    text_file: _Text = None,
     settings: Settings,
     model: options.Model,
 ) -> None:
@@ -105,10 +109,7 @@ def needle(
     ]
     trials = whole_number("--trials", trials, 1)
     engines = _start(settings, model, output / "needle.json")
-    for engine in engines.values():
-        engine.planner.check_fits(max(sizes))
-    text = None if text_file is None else read_text(text_file)
-    haystack = evaluation.Haystack(engine.processor.prompts, text, max(sizes), seed)
+    haystack = _haystack(engines, text_file, max(sizes), seed)
     results = evaluation.needle(engines, haystack, sizes, places, trials)
     rows = [
         [x["name"], *(f"{sum(row)}/{len(row) * trials}" for row in x["found"])]
@@ -116,6 +117,43 @@ def needle(
     ]
     print(report.as_text([["setting", *(f"{n:,}" for n in sizes)], *rows]))
     _save("needle", results | {"seed": seed}, model, output)
+
+
+def ruler(
+    *,
+    output: _Output,
+    lengths: _Lengths = "1024,2048,4096",
+    tasks: Annotated[str, Option(help="The tasks to run.")] = ",".join(ruler_tasks.TASKS),
+    trials: Annotated[int, Option(help="Prompts for each task and length.")] = 4,
+    seed: Annotated[int, Option(help="Fixes the tasks and the default text.")] = 0,
+    text_file: _Text = None,
+    settings: Settings,
+    model: options.Model,
+) -> None:
+    """Compare settings on retrieval, tracing and counting, with their density and time."""
+    sizes = sorted({whole_number("--lengths", n, 1) for n in _numbers("--lengths", lengths, int)})
+    names = list(dict.fromkeys(name.strip() for name in tasks.split(",")))
+    if unknown := [name for name in names if name not in ruler_tasks.TASKS]:
+        raise ValueError(f"unknown task {unknown[0]!r}; use {', '.join(ruler_tasks.TASKS)}")
+    trials = whole_number("--trials", trials, 1)
+    engines = _start(settings, model, output / "ruler.json")
+    haystack = _haystack(engines, text_file, max(sizes), seed)
+    results = ruler_tasks.run(engines, haystack, names, sizes, trials)
+    rows = [["tokens", "setting", *names, "density", "seconds"]]
+    for n, size in enumerate(sizes):
+        for x in results["settings"]:
+            counts = (f"{a[n]}/{b}" for a, b in zip(x["found"], results["possible"], strict=True))
+            costs = (f"{x['density'][n]:.2f}", f"{x['seconds'][n]:.2f}")
+            rows.append([f"{size:,}", x["name"], *counts, *costs])
+    print(report.as_text(rows))
+    _save("ruler", results | {"seed": seed}, model, output)
+
+
+def _haystack(engines: dict[str, Engine], path: Path | None, longest: int, seed: int) -> Haystack:
+    for engine in engines.values():
+        engine.planner.check_fits(longest)
+    text = None if path is None else read_text(path)
+    return Haystack(engine.processor.prompts, text, longest, seed)
 
 
 def _start(settings: Settings, model: options.Model, path: Path) -> dict[str, Engine]:

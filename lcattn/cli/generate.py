@@ -68,11 +68,13 @@ def _print_the_rest(result: Result, tokenizer: Tokenizer, seconds: float) -> Non
         if sample.logprobs is not None:
             _print_logprobs(sample, tokenizer)
     generated = sum(len(sample.token_ids) for sample in result.samples)
+    estimate = result.estimated_recall
+    recall = "" if estimate is None else f" and an estimated recall of {estimate:.2f}"
     was_cut = any(sample.finish_reason == "length" for sample in result.samples)
     print(
         f"{result.prompt_tokens:,} tokens in, {generated:,} out"
         f"{' (cut at --max-tokens)' if was_cut else ''}, {seconds:.1f} s; "
-        f"{result.pattern} at density {result.density:.2f} on {result.backend}",
+        f"{result.pattern} at density {result.density:.2f}{recall} on {result.backend}",
         file=sys.stderr,
     )
 

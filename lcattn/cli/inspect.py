@@ -70,6 +70,7 @@ def inspect(
         "head_dim": config.head_dim,
         "windows": config.windows,
         "rope": dataclasses.asdict(config.rope),
+        "no_rope_layers": config.no_rope_layers,
         "dual_chunk": policy.dual_chunk and dataclasses.asdict(policy.dual_chunk),
         "pattern": str(policy.for_prompt(length)),
         "backend": backends.choose_backend(config.dtype, config.head_dim, model.backend)._asdict(),
@@ -99,6 +100,7 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
     config, windows = policy.config, [size for size in report["windows"] if size is not None]
     verdict = "fits" if report["fits"] else "does not fit"
     each = f" on each of {report['tensor_parallel']}" if report["tensor_parallel"] > 1 else ""
+    unrotated = f"; none in {len(config.no_rope_layers)} layers" if config.no_rope_layers else ""
     rows = {
         "Model": f"{report['model']} ({config.num_parameters:,} parameters, {config.dtype})",
         "Shape": (
@@ -106,7 +108,7 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
             f"heads of {config.head_dim}"
         ),
         "Windows": f"{max(windows):,} tokens in {len(windows)} layers" if windows else "none",
-        "Positions": config.rope,
+        "Positions": f"{config.rope}{unrotated}",
         "Dual chunk": policy.dual_chunk or "off",
         "Pattern": report["pattern"],
         "Back end here": "{name}: {reason}".format(**report["backend"]),

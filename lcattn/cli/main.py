@@ -33,7 +33,7 @@ for command in (
 ):
     app.command()(with_groups(command))
 evaluations = typer.Typer(help="Compare attention settings on one model.", no_args_is_help=True)
-for evaluation in (evaluate.perplexity, evaluate.needle):
+for evaluation in (evaluate.perplexity, evaluate.needle, evaluate.ruler):
     evaluations.command()(with_groups(evaluation))
 app.add_typer(evaluations, name="eval")
 

@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
     start: int
     end: int
     offset: int  # its first token's place among the step's prefill tokens
-    pairs: np.ndarray  # [2], for the step's results
+    counts: np.ndarray  # for the step's results
 
     @property
     def scored(self) -> range:
@@ -87,6 +87,6 @@ class ScheduledBatch:
 class StepOutput(NamedTuple):
     tokens: list[int]  # for each of the batch's samplers
     logprobs: dict[int, Logprobs]  # by row, for those that asked
-    pairs: list[np.ndarray]  # for each chunk
+    counts: list[np.ndarray]  # for each chunk
     scores: np.ndarray  # for the scored tokens of `all_chunks`, end to end
     is_likeliest: np.ndarray

@@ -10,6 +10,7 @@ import numpy as np
 
 from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.patterns.base import Window
+from lcattn.attn.planner import NUM_COUNTS, Counts
 from lcattn.pallas_kernels.plan import MAX_OVERHANG
 
 RESERVED = 1
@@ -34,23 +35,23 @@ def _sink_pages(window: Window) -> int:
     return pages_for(window.sinks + MAX_OVERHANG) if window.sinks else 0
 
 
-class PairCount(NamedTuple):
-    """The query-key pairs of a prompt so far, as a chain with a link for each chunk.
+class CountChain(NamedTuple):
+    """The `Counts` of a prompt so far, as a chain with a link for each chunk.
 
-    A chunk's pages are offered to other requests before the device has counted its pairs.
+    A chunk's pages are offered to other requests before the device has sent its counts.
     """
 
-    before: "PairCount | None"
-    of_chunk: np.ndarray  # [2]: computed and possible; filled in when the step's results arrive
+    before: "CountChain | None"
+    of_chunk: np.ndarray  # filled in when the step's results arrive
     share: float = 1.0  # how much of the chunk is meant
 
-    def density(self) -> float:
-        total = np.zeros(2)
-        link: PairCount | None = self
+    def total(self) -> Counts:
+        total = np.zeros(NUM_COUNTS)
+        link: CountChain | None = self
         while link is not None:
             total += link.of_chunk * link.share
             link = link.before
-        return float(total[0] / total[1])
+        return Counts(*total.tolist())
 
 
 class Origin(NamedTuple):
@@ -59,7 +60,7 @@ class Origin(NamedTuple):
     start: int  # the first token of that chunk
     last_place: int  # its last whole page
     last_hash: bytes
-    pairs: PairCount  # up to this page's end
+    counts: CountChain  # up to this page's end
 
 
 @dataclasses.dataclass

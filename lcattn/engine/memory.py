@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from lcattn.attn.cache import PAGE_SIZE
-from lcattn.attn.patterns.base import Workload
+from lcattn.attn.inputs import Workload
 from lcattn.engine import kv_cache
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.prefill_plan import PrefillPlan

@@ -13,6 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from lcattn.attn.cache import LayerCache
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern
+from lcattn.attn.planner import NUM_COUNTS
 from lcattn.engine import programs, step_inputs
 from lcattn.engine.batch import ScheduledBatch
 from lcattn.engine.compiler import Compiler
@@ -120,7 +121,7 @@ class ModelRunner:
         if not all(future.done() for future in forward.groups):
             self._start_expected()
 
-        hidden, pairs = self._run_forward(forward, inputs, bundle)
+        hidden, counts = self._run_forward(forward, inputs, bundle)
         for sources, targets in step_inputs.for_forks(batch):
             for n, cache in enumerate(self.cache):
                 self.cache[n] = self._compiler.run(
@@ -134,7 +135,7 @@ class ModelRunner:
             hidden_rows, targets = score_inputs
             arguments = (self._head.arrays, self._gather(hidden, hidden_rows), targets)
             scores = self._compiler.run(programs.score, self._head.structure, *arguments)
-        return PendingOutput(batch, sampled, scores, pairs)
+        return PendingOutput(batch, sampled, scores, counts)
 
     def _enlarged[T](self, old: T | None, shapes: T) -> T:
         """Arrays of `shapes` that start with the rows of `old`, and are zero beyond."""
@@ -157,22 +158,22 @@ class ModelRunner:
     def _run_forward(
         self, forward: _Forward, inputs: ForwardInputs, bundle: Bundle
     ) -> tuple[jax.Array, Any]:
-        """Returns the hidden states, and the pairs of the prefill rows."""
+        """Returns the hidden states, and the counts of the prefill rows."""
         embed, *compiled = self._compiler.wait([forward.embed, *forward.groups])
         x, metadata = embed(self._embedding.arrays, bundle, self._last_sampled, forward.buffers)
-        pairs, size = None, len(self.cache) // len(compiled)
-        if (shape := self._pairs_shape(inputs)) is not None:
-            pairs = np.zeros(shape.shape, shape.dtype)
+        counts, size = None, len(self.cache) // len(compiled)
+        if (shape := self._counts_shape(inputs)) is not None:
+            counts = np.zeros(shape.shape, shape.dtype)
         for n, group in enumerate(self._groups_for(inputs)):
             layers = slice(n * size, (n + 1) * size)
-            x, self.cache[layers], pairs = compiled[n](
-                group.arrays, x, self.cache[layers], metadata, forward.patterns[n], pairs
+            x, self.cache[layers], counts = compiled[n](
+                group.arrays, x, self.cache[layers], metadata, forward.patterns[n], counts
             )
             if self._is_simulated:
                 x.block_until_ready()
         if forward.buffers is not None:
             forward.buffers = (x, metadata)
-        return x, pairs
+        return x, counts
 
     def _gather(self, hidden: jax.Array, rows: np.ndarray) -> jax.Array:
         return self._compiler.run(programs.gather_hidden, None, hidden, rows)
@@ -210,14 +211,14 @@ class ModelRunner:
             return self._forwards[key]
 
         groups, x = self._groups_for(inputs), self._hidden_shape(*inputs.tokens.ids.shape)
-        size, pairs = len(self.cache) // len(groups), self._pairs_shape(inputs)
+        size, counts = len(self.cache) // len(groups), self._counts_shape(inputs)
         program = programs.prefill_layers if has_chunks else programs.decode_layers
         patterns = [pattern.for_layer(n) if has_chunks else None for n in range(len(groups))]
         compiled = []
         for n, group in enumerate(groups):
             static = programs.Layers(group.structure, memory.mlp_slice if has_chunks else None)
             caches = self.cache[n * size : (n + 1) * size]
-            arguments = (group.arrays, x, caches, inputs.metadata, patterns[n], pairs)
+            arguments = (group.arrays, x, caches, inputs.metadata, patterns[n], counts)
             copy = n if self._copies_decode and not has_chunks else 0
             compiled.append(self._compiler.start(program, static, *arguments, copy=copy))
         buffers = None if has_chunks else (np.zeros(x.shape, x.dtype), inputs.metadata)
@@ -262,11 +263,11 @@ class ModelRunner:
         config = self.model.config
         return jax.ShapeDtypeStruct((*shape, config.hidden_size), config.dtype)
 
-    def _pairs_shape(self, inputs: ForwardInputs) -> jax.ShapeDtypeStruct | None:
+    def _counts_shape(self, inputs: ForwardInputs) -> jax.ShapeDtypeStruct | None:
         if (rows := inputs.metadata.prefills) is None:
             return None
         shards = self.memory.config.shards
-        shape = (shards.count, len(rows.q_lens), 2)
+        shape = (shards.count, len(rows.q_lens), NUM_COUNTS)
         return jax.ShapeDtypeStruct(shape, np.float32, sharding=shards.sharding("devices"))
 
     def _penalty_shapes(self) -> PenaltyTables:

@@ -105,6 +105,8 @@ class Result:
         pattern: the attention pattern that the prompt ran with.
         backend: "pallas" or "xla".
         density: the share of dense causal attention's tiles that were computed for the prompt.
+        estimated_recall: under `Adaptive`, the share of the prompt's attention that it expects to
+            have kept. `max_density` can cut it below the `recall` that was asked for.
         logprobs: if asked for, each token's log-probability, before temperature and penalties.
         top_logprobs: likewise, for each token a dict from the likeliest ids to theirs.
     """
@@ -117,6 +119,7 @@ class Result:
     pattern: str
     backend: str
     density: float
+    estimated_recall: float | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     _other_samples: tuple["Result", ...] = dataclasses.field(default=(), repr=False)

@@ -19,19 +19,19 @@ class PendingOutput:
         batch: ScheduledBatch,
         sampled: Sampled | None,
         scores: tuple[jax.Array, jax.Array] | None,
-        pairs: jax.Array | None,
+        counts: jax.Array | None,
     ) -> None:
-        self.batch, self._sampled, self._scores, self._pairs = batch, sampled, scores, pairs
+        self.batch, self._sampled, self._scores, self._counts = batch, sampled, scores, counts
         jax.copy_to_host_async((sampled, scores))
         # The step after a stop token is never read, and XLA aborts if Python exits while it runs.
-        self._finalizer = weakref.finalize(self, _finish, pairs, (sampled, scores))
+        self._finalizer = weakref.finalize(self, _finish, counts, (sampled, scores))
 
     def wait(self) -> StepOutput:
         scores, is_likeliest = np.zeros(0), np.zeros(0, bool)
         if self._scores is not None:
             scores, is_likeliest = map(np.asarray, self._scores)
         tokens = [] if self._sampled is None else np.asarray(self._sampled.tokens).tolist()
-        output = StepOutput(tokens, self._logprobs(), self._pairs_by_chunk(), scores, is_likeliest)
+        output = StepOutput(tokens, self._logprobs(), self._counts_by_chunk(), scores, is_likeliest)
         self._finalizer.detach()
         return output
 
@@ -49,16 +49,16 @@ class PendingOutput:
                 found[row] = (float(own[row]), dict(likeliest))
         return found
 
-    def _pairs_by_chunk(self) -> list[np.ndarray]:
+    def _counts_by_chunk(self) -> list[np.ndarray]:
         shape = self.batch.prefill_shape
         if shape is None:
             return []
-        by_device = multihost_utils.process_allgather(self._pairs, tiled=True)
+        by_device = multihost_utils.process_allgather(self._counts, tiled=True)
         by_row = np.asarray(by_device, np.float64).sum(0)
         ends = np.cumsum([len(rows_of(chunk, shape)) for chunk in self.batch.chunks])
         return [rows.sum(0) for rows in np.split(by_row, ends)[:-1]]
 
 
-def _finish(pairs: jax.Array | None, copied: Any) -> None:
-    jax.block_until_ready(pairs)
+def _finish(counts: jax.Array | None, copied: Any) -> None:
+    jax.block_until_ready(counts)
     jax.device_get(copied)

@@ -28,8 +28,9 @@ class PrefillPlan:
     """The chunks of one prompt.
 
     The last page is a chunk of its own and is never shared, so it runs the same way after a cache
-    hit as after a miss. A pattern that looks ahead would carry a question into the document's
-    pages. Under one, the end of the prompt is attended densely, and the chunk before that is short.
+    hit as after a miss. Under an estimated pattern the end of the prompt is attended densely, since
+    each token of a question may look for something else. One that looks ahead would also carry the
+    question into the document's pages, so there the chunk before the dense end is short.
     """
 
     def __init__(
@@ -46,10 +47,12 @@ class PrefillPlan:
         """The first token of the last page."""
         self._dense_from = length
         cuts = [self.last_page, length]
-        if self.pattern.looks_ahead and length > PAGE_SIZE:
+        if self.pattern.dense_end and length > PAGE_SIZE:
             dense_end = min(_MAX_DENSE_END, length // 32)
             self._dense_from = max(_round_down(length - dense_end, PAGE_SIZE), PAGE_SIZE)
-            cuts += [_round_down(max(length - _LAST_STEP, 0), _LAST_STEP), self._dense_from]
+            cuts.append(self._dense_from)
+        if self.pattern.looks_ahead:
+            cuts.append(_round_down(max(length - _LAST_STEP, 0), _LAST_STEP))
         self._cuts = sorted(cuts)
 
         self.sparse_width = bucket(pages_for(length), smallest=4)
@@ -107,7 +110,7 @@ class PrefillPlan:
             scale_length = self.scale_length
         if self._exact and self.pattern.is_sparse:
             table_width = self.sparse_width
-        return f"{scale_length} {table_width} ".encode()
+        return f"{scale_length} {table_width} {self.pattern.definition} ".encode()
 
     def _end_of_shared_unit(self, start: int) -> int:
         """Pages go in whole chunks where they depend on the end of theirs, or on its start."""

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import random
 import secrets
+import warnings
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,8 @@ from lcattn.engine.prefill_plan import PrefillPlan
 from lcattn.engine.prompts import Prompts
 from lcattn.engine.request import Request
 from lcattn.engine.sizing import MemoryPlanner
+
+_RECALL_MARGIN = 0.05
 
 
 class Processor:
@@ -132,8 +135,10 @@ class Processor:
 
     def _result(self, request: Request) -> Result:
         request.raise_if_failed()
-        assert request.pairs is not None and request.sampling is not None
-        asked = request.sampling.logprobs is not None
+        assert request.counts is not None and request.sampling is not None
+        asked, counts = request.sampling.logprobs is not None, request.counts.total()
+        recall = counts.recalled / counts.estimated if counts.estimated else None
+        _warn_if_cut(request.plan.pattern, recall)
         return Result(
             text="".join(request.text.pieces) if request.text else None,
             token_ids=request.tokens,
@@ -142,9 +147,20 @@ class Processor:
             cached_tokens=request.cached_tokens,
             pattern=str(request.plan.pattern),
             backend=self._config.backend.name,
-            density=request.pairs.density(),
+            density=counts.pairs / counts.dense_pairs,
+            estimated_recall=recall,
             logprobs=[own for own, _ in request.logprobs] if asked else None,
             top_logprobs=[top for _, top in request.logprobs] if asked else None,
+        )
+
+
+def _warn_if_cut(pattern: ModelPattern, recall: float | None) -> None:
+    wanted = pattern.wanted_recall
+    if recall is not None and wanted is not None and recall < wanted - _RECALL_MARGIN:
+        warnings.warn(
+            f"{pattern} kept an estimated recall of {recall:.2f}, so the answer may have missed "
+            "part of the prompt; raise max_density",
+            stacklevel=2,
         )
 
 

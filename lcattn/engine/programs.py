@@ -73,15 +73,15 @@ def run_layers(
     caches: Sequence[LayerCache],
     metadata: AttentionMetadata,
     pattern: Pattern | None,
-    pairs: jax.Array | None,
+    counts: jax.Array | None,
 ) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
-    """Runs some consecutive layers, and adds their prefill rows' pairs to [devices, B, 2]."""
+    """Runs some consecutive layers, and adds their prefill rows' counts to [devices, B, n]."""
     new_caches = []
     for layer, cache in zip(jax.tree.unflatten(static.structure, weights), caches, strict=True):
         x, cache, counted = _layer(layer, x, metadata, pattern, cache, static.mlp_slice)
         new_caches.append(cache)
-        pairs = None if pairs is None else pairs + counted
-    return x, new_caches, pairs
+        counts = None if counts is None else counts + counted
+    return x, new_caches, counts
 
 
 _layer = jax.jit(DecoderLayer.__call__, static_argnums=5)  # Layers alike are traced once.

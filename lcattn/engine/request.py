@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from lcattn.engine.detokenizer import Detokenizer
-from lcattn.engine.kv_cache import PairCount
+from lcattn.engine.kv_cache import CountChain
 from lcattn.engine.params import Sampling
 from lcattn.engine.prefill_plan import PrefillPlan
 
@@ -36,7 +36,7 @@ class Request:
 
     progress: int = 0  # the tokens that have been through the model
     cached_tokens: int = 0  # those of the prompt that another request computed
-    pairs: PairCount | None = None
+    counts: CountChain | None = None
     finish_reason: str | None = None
     error: Exception | None = None
 

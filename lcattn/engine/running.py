@@ -1,7 +1,7 @@
 """A running request: what it holds, and how it takes up the pages that others have filled."""
 
 from lcattn.attn.cache import PAGE_SIZE
-from lcattn.engine.kv_cache import Origin, PagePool, PageTable, PairCount
+from lcattn.engine.kv_cache import CountChain, Origin, PagePool, PageTable
 from lcattn.engine.request import Request
 
 
@@ -19,7 +19,7 @@ class RunningRequest:
         """Its number among the running requests, for state that the device keeps."""
         self.sample_row = 0
         """Where the step in flight puts its next token."""
-        self.pairs: PairCount | None = None
+        self.counts: CountChain | None = None
         self.cached_tokens = 0
 
         self.prefill_end = request.length
@@ -48,9 +48,9 @@ class RunningRequest:
         position = self._furthest_cached()
         if position > self.position and self.table.hold(position, position):
             self.cached_tokens += position - self.position
-            self.position, self.pairs = position, self._origin_before(position).pairs
+            self.position, self.counts = position, self._origin_before(position).counts
 
-    def advance(self, end: int, pairs: PairCount) -> None:
+    def advance(self, end: int, counts: CountChain) -> None:
         """Records a scheduled chunk, and offers its pages to other requests.
 
         They may be read from this step on, because the device runs its steps in order.
@@ -59,11 +59,11 @@ class RunningRequest:
         places = range(start // PAGE_SIZE, min(end // PAGE_SIZE, len(hashes)))
         for place in places:
             share = ((place + 1) * PAGE_SIZE - start) / (end - start)
-            origin = Origin(start, places[-1], hashes[places[-1]], pairs._replace(share=share))
+            origin = Origin(start, places[-1], hashes[places[-1]], counts._replace(share=share))
             self._pool.mark_filled(hashes[place], origin)
         self.position = end
         if end <= len(self.plan.prompt):
-            self.pairs = pairs
+            self.counts = counts
 
     def _furthest_cached(self) -> int:
         hashes, position, last_missing = self.plan.page_hashes, self.position, None

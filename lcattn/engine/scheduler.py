@@ -12,8 +12,9 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 
 from lcattn.attn.cache import PAGE_SIZE
+from lcattn.attn.planner import NUM_COUNTS
 from lcattn.engine.batch import Chunk, Decode, Fork, ScheduledBatch, StepOutput
-from lcattn.engine.kv_cache import PagePool, PairCount, pages_for
+from lcattn.engine.kv_cache import CountChain, PagePool, pages_for
 from lcattn.engine.memory import MemoryPlan
 from lcattn.engine.request import Request
 from lcattn.engine.running import RunningRequest
@@ -77,8 +78,8 @@ class Scheduler:
     def update(self, batch: ScheduledBatch, output: StepOutput) -> list[Request]:
         """Gives a step's results to its requests. Returns those that got a token or ended."""
         changed = []
-        for chunk, pairs in zip(batch.chunks, output.pairs, strict=True):
-            chunk.pairs[:] = pairs
+        for chunk, counts in zip(batch.chunks, output.counts, strict=True):
+            chunk.counts[:] = counts
         first = 0
         for chunk in batch.all_chunks:
             request, scored = chunk.running.request, chunk.scored
@@ -87,9 +88,9 @@ class Scheduler:
             if request.finished:
                 continue
             request.progress = max(request.progress, chunk.end)
-            if chunk.end == len(request.prompt) and request.pairs is None:
+            if chunk.end == len(request.prompt) and request.counts is None:
                 request.cached_tokens = chunk.running.cached_tokens
-                request.pairs = chunk.running.pairs
+                request.counts = chunk.running.counts
             if request.sampling is None and chunk.end >= request.first_scored:
                 request.add_scores(scored.start, output.scores[these], output.is_likeliest[these])
                 if request.finished:
@@ -182,7 +183,7 @@ class Scheduler:
                 break
             start, end = running.position, running.position + length
             if self._hold(running, end, batch):
-                chunk = Chunk(running, start, end, budget.take(length), np.zeros(2))
+                chunk = Chunk(running, start, end, budget.take(length), np.zeros(NUM_COUNTS))
                 batch.chunks.append(chunk)
                 self._advance(chunk, batch)
                 if in_last_page:
@@ -209,7 +210,7 @@ class Scheduler:
 
     def _advance(self, chunk: Chunk, batch: ScheduledBatch) -> None:
         running, request = chunk.running, chunk.running.request
-        running.advance(chunk.end, PairCount(running.pairs, chunk.pairs))
+        running.advance(chunk.end, CountChain(running.counts, chunk.counts))
         if request.sampling is not None and chunk.end == request.length:
             running.sample_row = len(batch.samplers)
             batch.samplers.append(running)

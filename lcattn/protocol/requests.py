@@ -14,7 +14,7 @@ from lcattn.protocol.fields import NoEffect, OnlyOff, SamplingFields, Whole, uns
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 
-type Object = dict[str, Any]
+Object = dict[str, Any]
 
 
 class _Body(SamplingFields):

@@ -20,6 +20,11 @@ from lcattn.pallas_kernels.hopper.primitives import ROWS, Ref, along_rows, fille
 from lcattn.pallas_kernels.hopper.walk import NO_ROTATION, Walk
 from lcattn.pallas_kernels.plan import NO_SCORE, WORD_BITS, Segment
 
+_HUGE = 2.0**24
+"""A score is scaled and shifted in one fused step, which leaves the shift's rounding error in the
+exponent. Past this size that could overflow, so such a row is scaled by a power of two, which is
+exact. Its softmax is a plain maximum either way."""
+
 type _Mask = Callable[[jax.Array], jax.Array]
 type _Store = Callable[[jax.Array, jax.Array, jax.Array], None]
 """Called with the head, float32 out [ROWS, D] and lse [ROWS]."""
@@ -39,6 +44,7 @@ def attend(walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array, stor
     _, num_groups, _, head_dim = smem.q.tiles.shape
     first_row = group * ROWS
     log2_scale = scale * math.log2(math.e)
+    exact_scale = 2.0 ** math.ceil(math.log2(log2_scale))
 
     def take_turn() -> None:
         if num_groups == 2:
@@ -52,9 +58,12 @@ def attend(walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array, stor
         def softmax(scores: jax.Array) -> tuple[jax.Array, ...]:
             plgpu.barrier_arrive(smem.k.free.at[stage])
             scores = mask(scores)
-            row_max = jnp.maximum(state.row_max, scores.max(axis=1) * log2_scale)
+            tile_max = scores.max(axis=1)
+            is_huge = jnp.abs(jnp.maximum(state.row_max, tile_max * log2_scale)) > _HUGE
+            row_scale = jnp.where(is_huge, exact_scale, log2_scale)
+            row_max = jnp.maximum(state.row_max, tile_max * row_scale)
             decay = jnp.exp2(state.row_max - row_max)
-            weights = jnp.exp2(scores * log2_scale - along_rows(row_max, scores))
+            weights = jnp.exp2(scores * along_rows(row_scale, scores) - along_rows(row_max, scores))
             row_sum = state.row_sum * decay + weights.sum(axis=1)
             # These values are first needed for the next tile. Awaiting them here stops the
             # compilers from moving the softmax past the wait for the product in flight.
@@ -113,7 +122,8 @@ def attend(walk: Walk, group: jax.Array, scale: float, num_rows: jax.Array, stor
         row_sum = jnp.where(iota((ROWS,), 0) + first_row < num_rows, state.row_sum, 0.0)
         out = acc * along_rows(1 / row_sum, acc)
         out = jnp.where(along_rows(row_sum, out) == 0, 0.0, out)
-        lse = jnp.where(row_sum == 0, -jnp.inf, state.row_max * math.log(2) + jnp.log(row_sum))
+        unit = jnp.where(jnp.abs(state.row_max) > _HUGE, scale / exact_scale, math.log(2))
+        lse = jnp.where(row_sum == 0, -jnp.inf, state.row_max * unit + jnp.log(row_sum))
         store(head, out, lse)
         return stage
 

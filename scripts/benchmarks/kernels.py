@@ -142,16 +142,21 @@ def estimation() -> Iterator[Row]:
         seconds = medians({"lcattn": run}, 5)["lcattn"]
         yield {"work": f"plans {budgets}, {len(steps)} steps to 1M", "ms": seconds * 1e3}
 
-    q, k, v = draw_qkv(LENGTHS["128K"], LENGTHS["128K"])
-    step = _step(q, k, v, LENGTHS["128K"])
-    times = medians(
-        {"plan": lambda: _plan(step, lcattn.Adaptive()), "dense": lambda: ours(q, k, v)}, 5
-    )
-    yield {
-        "work": "adaptive plan 128K",
-        "ms": times["plan"] * 1e3,
-        "of_dense": times["plan"] / times["dense"],
-    }
+    @jax.jit
+    def attend_densely(step: AttentionInputs) -> jax.Array:
+        return attend(step, lcattn.Dense()).lse
+
+    attend_densely(steps[0]).block_until_ready()
+    dense = medians({"dense": lambda: list(map(attend_densely, steps))}, 1, warm_up=False)["dense"]
+    for pattern in (lcattn.Adaptive(), workloads.IMPOSED):
+        seconds = medians({"lcattn": functools.partial(plan_all, pattern)}, 5)["lcattn"]
+        work = f"plans {pattern}, {len(steps)} steps to 1M"
+        yield {
+            "work": work,
+            "ms": seconds * 1e3,
+            "dense_ms": dense * 1e3,
+            "of_dense": seconds / dense,
+        }
 
 
 def dual_chunk() -> Iterator[Row]:

@@ -65,7 +65,7 @@ def dense() -> Iterator[Row]:
 
 
 def million() -> Iterator[Row]:
-    llm = _load(workloads.QWEN_7B_1M, 10**6, pattern=workloads.estimated_then_fixed(10**6))
+    llm = _load(workloads.QWEN_7B_1M, 10**6, pattern=workloads.IMPOSED)
     # The warm-up skips the middle of a prompt, whose steps have the shape of the first.
     engine, started = llm._engine, time.perf_counter()
     samples = engine.processor.to_generate(fresh(10**6), lcattn.SamplingParams(max_tokens=2))
@@ -75,7 +75,13 @@ def million() -> Iterator[Row]:
             running.position = max(running.position, 10**6 // step * step)
     yield {"work": "compile and warm up", "s": time.perf_counter() - started}
     run = _run(llm, [fresh(10**6)])
-    yield {"work": "first token at 1M", "s": run.prefill, "density": run.results[0].density}
+    (result,) = run.results
+    yield {
+        "work": "first token at 1M",
+        "s": run.prefill,
+        "density": result.density,
+        "estimated_recall": result.estimated_recall,
+    }
     yield _decode(llm, "decode at 1M", run)
     yield _peak(llm, "memory at 1M")
 
@@ -83,7 +89,7 @@ def million() -> Iterator[Row]:
 def questions(sparse: bool) -> Iterator[Row]:
     """The document is new each time, so its prefill is part of both timings."""
     length = LENGTHS["128K"]
-    pattern = workloads.estimated_then_fixed(length) if sparse else None
+    pattern = workloads.IMPOSED if sparse else None
     llm = _load(workloads.QWEN_7B, length + 50, pattern=pattern)
 
     def ask(document: np.ndarray, count: int, new_tokens: int = NEW_TOKENS) -> _Run:

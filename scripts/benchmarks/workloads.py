@@ -1,6 +1,8 @@
-"""The seeded benchmark workloads, in the shapes of Qwen2.5-7B."""
+"""The benchmark workloads: seeded ones in the shapes of Qwen2.5-7B, and a long text."""
 
-import dataclasses
+import sysconfig
+from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import jax
@@ -8,8 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import lcattn
-from lcattn.attn.inputs import AttentionInputs
-from lcattn.attn.planner import Selection
 
 NUM_Q_HEADS, NUM_KV_HEADS, HEAD_DIM = 28, 4, 128
 LENGTHS = {"32K": 2**15, "128K": 2**17, "1M": 2**20}
@@ -84,23 +84,12 @@ def mixed_batch() -> tuple[list[int], list[lcattn.SamplingParams]]:
     return prompts, params
 
 
-class EstimatedThenFixed(lcattn.Lines):
-    """Estimates and plans `VerticalSlash()` in full, and then attends these fixed lines instead.
-
-    Random weights give attention no structure, so estimated lines would scatter over every tile.
-    """
-
-    looks_ahead = True
-
-    def select(self, inputs: AttentionInputs) -> list[Selection]:
-        (estimated,), (fixed,) = lcattn.VerticalSlash().select(inputs), super().select(inputs)
-        assert estimated.tiles and estimated.columns and fixed.tiles
-        # Never true, but the compiler cannot know, so it keeps all of the estimate's work.
-        unlikely = (estimated.tiles.starts.max() > 0) & (estimated.columns.keep.sum() == 1)
-        tiles = fixed.tiles._replace(base=fixed.tiles.base + 16 * unlikely)
-        return [dataclasses.replace(fixed, tiles=tiles)]
+IMPOSED = lcattn.Adaptive(0.95, max_density=0.02)
+"""Random weights give attention no structure, so it is the cap that sets this density."""
 
 
-def estimated_then_fixed(length: int) -> EstimatedThenFixed:
-    fixed = lines(length)
-    return EstimatedThenFixed(fixed.columns, fixed.offsets)
+def long_text(characters: int = 1_500_000) -> str:
+    """The language reference that ships with Python, and then the standard library's source."""
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    parts = [*dict.fromkeys(topics.values()), *(x.read_text(encoding="utf-8") for x in sources)]
+    return "\n".join(parts)[:characters]

@@ -4,12 +4,14 @@ from lcattn.attn.patterns.adaptive import Adaptive
 from lcattn.attn.patterns.bands import AShape, SlidingWindow
 from lcattn.attn.patterns.base import Dense, ModelPattern, Pattern
 from lcattn.attn.patterns.block_sparse import Blocks, BlockSparse
+from lcattn.attn.patterns.hook import Band
 from lcattn.attn.patterns.pattern_set import PatternSet, load_patterns
 from lcattn.attn.patterns.vertical_slash import Lines, VerticalSlash
 
 __all__ = [
     "AShape",
     "Adaptive",
+    "Band",
     "BlockSparse",
     "Blocks",
     "Dense",

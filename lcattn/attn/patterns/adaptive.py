@@ -4,20 +4,17 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from lcattn.attn.inputs import AttentionInputs
-from lcattn.attn.patterns import block_lists, probes
-from lcattn.attn.patterns.base import (
-    Pattern,
-    Workload,
-)
+from lcattn.attn import ranking
+from lcattn.attn.inputs import AttentionInputs, Workload
+from lcattn.attn.patterns import block_lists
+from lcattn.attn.patterns.base import Pattern
+from lcattn.attn.patterns.block_shares import BLOCK, BlockShares
 from lcattn.attn.planner import Selection
 from lcattn.checks import real_number, set_fields
-from lcattn.pallas_kernels.plan import PROBE_BLOCK
 
-_SAMPLES = 8
-"""The queries of each block that `Adaptive` consults."""
+# A share from 2 ** -32 to 1 is kept as a 16-bit logarithm, which is quick to rank.
+_OCTAVES, _LEVELS_PER_OCTAVE = 32, 2047
 
 
 @jax.tree_util.register_static
@@ -25,12 +22,14 @@ _SAMPLES = 8
 class Adaptive(Pattern):
     """For each block of 128 queries, the fewest key blocks that hold `recall` of its attention.
 
-    The attention is measured on a sample of that block's own queries. No query block takes more
-    than `max_density` of the key blocks that it could see, though it always keeps its diagonal.
+    The attention is estimated from a sample of that block's own queries. No query block takes more
+    than `max_density` of the key blocks that it could see, though it always keeps its diagonal and
+    the first block.
     """
 
     recall: float = 0.95
     max_density: float = 1.0
+    dense_end = True
 
     def __post_init__(self) -> None:
         set_fields(
@@ -39,32 +38,53 @@ class Adaptive(Pattern):
             max_density=real_number("max_density", self.max_density, at_most=1),
         )
 
+    @property
+    def wanted_recall(self) -> float:
+        return self.recall
+
     def select(self, inputs: AttentionInputs) -> list[Selection]:
-        return [_estimate(inputs, self.recall, self.max_density)]
+        shares, most = BlockShares(inputs), self._longest_list(inputs.kv.capacity)
+
+        def choose(q_blocks: jax.Array) -> tuple[jax.Array, jax.Array]:
+            grid = block_lists.Grid(inputs, q_blocks, BLOCK)
+            kept, recall = self._heaviest(shares.log2(q_blocks), grid)
+            return ranking.true_indices(kept, most), recall
+
+        lists, recall = block_lists.in_slabs(inputs, choose, BLOCK)
+        lo, hi = inputs.tile_ranges(BLOCK)
+        kept_queries = (recall * (hi - lo)[:, None]).sum(2)
+        return [dataclasses.replace(block_lists.select(lists, BLOCK), recalled=kept_queries)]
 
     def workspace_bytes(self, work: Workload) -> int:
-        return block_lists.workspace_bytes(work, PROBE_BLOCK)
+        return block_lists.workspace_bytes(work, BLOCK, self._longest_list(work.kv_len))
+
+    def _longest_list(self, kv_len: int) -> int:
+        num_blocks = -(-kv_len // BLOCK)
+        return min(max(3, int(self.max_density * num_blocks)), num_blocks)
+
+    def _heaviest(self, log2: jax.Array, grid: block_lists.Grid) -> tuple[jax.Array, jax.Array]:
+        """A mask of the blocks to keep, [B, H, Q, key blocks], and their share [B, H, Q]."""
+        always = grid.diagonal | grid.first
+        levels = jnp.clip(jnp.round((log2 + _OCTAVES) * _LEVELS_PER_OCTAVE), 1, 2**16 - 1)
+        levels = jnp.where(grid.visible & ~always, levels, 0).astype(jnp.uint16)
+        levels = jax.lax.optimization_barrier(levels)  # The searches read these, not the scores.
+        optional = _share(levels).sum(-1)
+        # What the optional blocks must add, and how many of them there may be.
+        wanted = optional - (1 - self.recall) if self.recall < 1 else jnp.full_like(optional, 2)
+        room = (self.max_density * grid.visible.sum(-1)).astype(jnp.int32) - always.sum(-1)
+        room = jnp.broadcast_to(jnp.maximum(room, 0), wanted.shape)
+
+        cut = ranking.best_left_out(levels, wanted, _share)
+        if self.max_density < 1:
+            cut = jnp.maximum(cut, ranking.best_left_out(levels, room))
+        above, tied = levels > cut, (levels == cut) & (cut > 0)
+        held, each = jnp.where(above, _share(levels), 0).sum(-1), _share(cut[..., 0])
+        needed = jnp.ceil((wanted - held) / jnp.maximum(each, 2.0**-_OCTAVES))
+        num_tied = jnp.clip(needed, 0, jnp.minimum(room - above.sum(-1), tied.sum(-1)))
+        kept = always | above | (tied & (ranking.count_before(tied) < num_tied[..., None]))
+        return kept, jnp.clip(1 - optional + held + num_tied * each, 0, 1)
 
 
-def _estimate(inputs: AttentionInputs, recall: float, max_density: float) -> Selection:
-    """The fewest key blocks that hold `recall` of the attention of sampled queries."""
-    size = PROBE_BLOCK
-    most = max(2, int(max_density * -(-inputs.kv.capacity // size)))
-
-    def choose(q_blocks: jax.Array) -> jax.Array:
-        # The samples spread evenly over the block's real queries. Their phase changes from one
-        # to the next, so that text with a period cannot hide from them.
-        filled = jnp.clip(inputs.q_lens[:, None] - q_blocks * size, 1, size)[..., None]
-        n, stride = jnp.arange(_SAMPLES), size // _SAMPLES
-        rows = q_blocks[:, None] * size + (n * stride + 3 * n % stride) * filled // size
-        mass = probes.block_mass(inputs, rows.reshape(len(rows), -1), _SAMPLES)
-        order, mass, grid = block_lists.rank(inputs, q_blocks, mass, size)
-        left = lax.cumsum(mass, axis=3, reverse=True)
-        visible = grid.visible.sum(-1)
-        count = visible if recall == 1 else (left > (1 - recall) * left[..., :1]).sum(-1)
-        count = jnp.minimum(count, (max_density * visible).astype(jnp.int32))
-        return block_lists.take(order, jnp.maximum(count, grid.diagonal.sum(-1)), most)
-
-    return block_lists.select(
-        block_lists.in_slabs(inputs, choose, size, floats_per_block=_SAMPLES), size
-    )
+def _share(levels: jax.Array) -> jax.Array:
+    log2 = levels.astype(jnp.float32) * (1 / _LEVELS_PER_OCTAVE) - _OCTAVES
+    return jnp.where(levels > 0, jnp.exp2(log2), 0)

@@ -1,15 +1,17 @@
 """What every pattern is: a pytree that yields selections to plan, and declares what it needs."""
 
-import abc
 import dataclasses
 import zlib
+from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.inputs import AttentionInputs, Workload
+from lcattn.attn.patterns import block_lists, hook, own_class
+from lcattn.attn.patterns.block_shares import BLOCK
 from lcattn.attn.planner import Band, Selection
 from lcattn.checks import host_or_traced, set_fields
 from lcattn.shapes import UNBOUNDED
@@ -22,20 +24,17 @@ class Window(NamedTuple):
     sinks: int = 0
 
 
-class Workload(NamedTuple):
-    """The sizes of one attention call on one device."""
-
-    q_len: int
-    kv_len: int
-    num_q_heads: int
-    head_bytes: int  # of one key or value in one head
-
-
 class ModelPattern:
     """What the engine asks of the pattern of a whole model."""
 
     looks_ahead: bool = False
     """Whether the keys of a query depend on the last queries of its step."""
+
+    dense_end: bool = False
+    """Whether a model attends the end of a prompt densely."""
+
+    definition: int = 0
+    """Tells apart users' classes of one name, such as a notebook makes when a cell is run again."""
 
     def for_layer(self, layer: int) -> "Pattern":
         raise NotImplementedError
@@ -59,6 +58,11 @@ class ModelPattern:
         return self.decode_pattern != self
 
     @property
+    def wanted_recall(self) -> float | None:
+        """What a pattern that estimates its own recall aims for."""
+        return None
+
+    @property
     def cache_window(self) -> Window | None:
         """The only keys that are ever read, if the cache may forget the others."""
         return None
@@ -68,14 +72,40 @@ class ModelPattern:
         return 0
 
 
-class Pattern(ModelPattern, abc.ABC):
-    """The base of all patterns. In a model, one serves every layer."""
+class Pattern(ModelPattern):
+    """The base of all patterns. In a model, one serves every layer.
+
+    For a pattern of your own, subclass it and write `keys`. Attributes that are arrays are traced,
+    and the others are static. Set `dense_end = True` to have a model attend the end of a prompt,
+    where the question usually is, densely.
+    """
 
     causal_only: ClassVar[bool] = True
 
-    @abc.abstractmethod
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        # This waits for the first instance, since decorators come after `__init_subclass__`.
+        if cls.keys is not Pattern.keys and "definition" not in vars(cls):
+            own_class.register(cls)
+        elif cls.keys is Pattern.keys and cls.select is Pattern.select:
+            raise ValueError(f"{cls.__name__} attends nothing; give it a method keys(self, grid)")
+        return super().__new__(cls)
+
+    def keys(self, grid: hook.BlockGrid) -> Iterable[Any]:
+        """The keys to attend, as bands and block lists. A key in several of them counts once.
+
+        A block list is integers that broadcast to [B, H, query blocks, n]: the blocks of 128 keys
+        for each block of 128 queries, where -1 pads. Attention is causal whatever is returned.
+        """
+        raise NotImplementedError(f"{type(self).__name__} is built in; see attention_mask")
+
     def select(self, inputs: AttentionInputs) -> list[Selection]:
-        """The keys to attend: one selection, or one for each disjoint set of heads."""
+        """The keys to attend, as selections of which no two have a head's key in common."""
+        return hook.selections(type(self).__name__, self.keys(hook.BlockGrid(inputs)), inputs)
+
+    def workspace_bytes(self, work: Workload) -> int:
+        return (
+            block_lists.workspace_bytes(work, BLOCK, work.kv_len // BLOCK) if self.definition else 0
+        )
 
     def check_shape(self, q_len: int, num_q_heads: int) -> None:
         """Raises ValueError if the pattern was made for other queries."""
@@ -91,11 +121,13 @@ class Pattern(ModelPattern, abc.ABC):
         self.check_shape(0, num_q_heads)
 
     def fingerprint(self) -> str:
+        if self.definition:
+            return f"{type(self).__name__}({own_class.content(self)})"
         arrays = [np.asarray(x).tobytes() for x in jax.tree.leaves(self)]
         return f"{self}({zlib.crc32(b'|'.join(arrays)):08x})" if arrays else str(self)
 
     def __str__(self) -> str:
-        return repr(self)
+        return type(self).__name__ if type(self).__repr__ is object.__repr__ else repr(self)
 
 
 @jax.tree_util.register_static

@@ -1,14 +1,17 @@
 """What the block patterns share: a list of key blocks for each head and query block."""
 
+import functools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.attn.inputs import AttentionInputs
-from lcattn.attn.patterns.base import Workload
+from lcattn.attn.inputs import AttentionInputs, Workload
+from lcattn.attn.patterns import probes
 from lcattn.attn.planner import Band, Selection, TileList
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT
 from lcattn.shapes import UNBOUNDED, round_up
 
 _SLAB_SCORES = 2**27
@@ -27,39 +30,69 @@ class Grid:
         self.first = self.visible & (key_lo == 0)
 
 
-def rank(
-    inputs: AttentionInputs, q_blocks: jax.Array, scores: jax.Array, block_size: int
-) -> tuple[jax.Array, jax.Array, Grid]:
-    """Orders key blocks: the diagonal, the first, then by score. Returns the scores so ordered."""
-    grid = Grid(inputs, q_blocks, block_size)
-    largest = jnp.finfo(jnp.float32).max
-    priority = jnp.where(grid.diagonal, jnp.inf, jnp.where(grid.first, largest, scores))
-    index = lax.broadcasted_iota(jnp.int32, scores.shape, 3)
-    operands = (jnp.where(grid.visible, -priority, jnp.inf), index, scores)
-    _, order, scores = lax.sort(operands, num_keys=1)
-    return order, scores, grid
+def key_means(inputs: AttentionInputs, block_size: int) -> jax.Array:
+    """The mean of each block's keys, [B, key blocks, K, D] in float32.
+
+    A sequence's last block may hold anything. It is always on the diagonal, where no score counts.
+    """
+    kv = inputs.kv
+    page_size = math.gcd(kv.page_size, block_size)
+    starts = jnp.arange(0, round_up(kv.capacity, block_size), page_size)
+    pages = kv.slots(jnp.arange(len(kv.lens))[:, None], starts) // page_size
+    k = kv.k.reshape(-1, page_size, kv.k[0].size).at[pages].get(mode="promise_in_bounds")
+    # On an H100, XLA's reduction of a gather is five times slower than these additions.
+    parts = (part.astype(jnp.float32) for part in jnp.split(k, KEY_ALIGNMENT, axis=2))
+    sums = lax.optimization_barrier(functools.reduce(jnp.add, parts))
+    blocks = sums.reshape(len(pages), -1, block_size // KEY_ALIGNMENT, *kv.k.shape[1:])
+    return blocks.sum(2) / block_size
 
 
-def take(order: jax.Array, count: jax.Array, most: int) -> jax.Array:
-    """The first `count` blocks of each order, ascending and padded with UNBOUNDED."""
-    order = order[..., :most]
-    return jnp.sort(jnp.where(jnp.arange(order.shape[-1]) < count[..., None], order, UNBOUNDED))
-
-
-def in_slabs(
-    inputs: AttentionInputs,
-    choose: Callable[[jax.Array], jax.Array],
-    block_size: int,
-    floats_per_block: int,
+def mean_products(
+    inputs: AttentionInputs, q: jax.Array, k: jax.Array, first_query: jax.Array, block_size: int
 ) -> jax.Array:
-    """Joins `choose(query blocks)`, each [B, H, slab, n], over all query blocks."""
+    """The products [B, H, Q, N] of means q [R, B, Q, H, D] and k [B, N, K, D].
+
+    Each takes the rotation with which the query block's `first_query` [B, Q] sees the key block.
+    """
+    _, batch, num_q_blocks, num_q_heads, head_dim = q.shape
+    key_lo, _ = probes.key_ranges(inputs, first_query)
+    block_ends = (jnp.arange(k.shape[1]) + 1) * block_size
+
+    precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
+
+    def products(rotation: int) -> jax.Array:
+        # Unlike einsum, this leaves the compiler no transposition of the large result.
+        rows = q[rotation].swapaxes(1, 2).reshape(batch, k.shape[2], -1, head_dim)
+        axes = (((3,), (3,)), ((0, 1), (0, 2)))
+        found = lax.dot_general(rows, k, axes, precision, preferred_element_type=jnp.float32)
+        return found.reshape(batch, num_q_heads, num_q_blocks, -1)
+
+    scores = products(len(q) - 1)
+    for n in reversed(range(len(q) - 1)):
+        scores = jnp.where(block_ends > key_lo[:, n, None, :, None], products(n), scores)
+    return scores
+
+
+def best(scores: jax.Array, visible: jax.Array, count: jax.Array | int, most: int) -> jax.Array:
+    """The `count` [..., 1] best visible blocks, ascending, padded with UNBOUNDED to `most`."""
+    order = jnp.argsort(jnp.where(visible, -scores, jnp.nan))[..., :most].astype(jnp.int32)
+    count = jnp.minimum(count, visible.sum(-1, keepdims=True))
+    return jnp.sort(jnp.where(jnp.arange(order.shape[-1]) < count, order, UNBOUNDED))
+
+
+def in_slabs[T](inputs: AttentionInputs, choose: Callable[[jax.Array], T], block_size: int) -> T:
+    """Joins the arrays of `choose(query blocks)`, each [B, H, slab, ...], over all query blocks."""
     batch, q_len, num_q_heads, _ = inputs.q.shape
     num_blocks = -(-q_len // block_size)
-    floats = batch * num_q_heads * -(-inputs.kv.capacity // block_size) * floats_per_block
+    floats = batch * num_q_heads * -(-inputs.kv.capacity // block_size)
     num_slabs = min(num_blocks, -(-num_blocks * floats // _SLAB_SCORES))
     q_blocks = jnp.minimum(jnp.arange(round_up(num_blocks, num_slabs)), num_blocks - 1)
-    lists = jnp.moveaxis(lax.map(choose, q_blocks.reshape(num_slabs, -1)), 0, 2)
-    return lists.reshape(batch, num_q_heads, len(q_blocks), -1)[:, :, :num_blocks]
+
+    def join(slabs: jax.Array) -> jax.Array:
+        shape = (batch, num_q_heads, len(q_blocks), *slabs.shape[4:])
+        return jnp.moveaxis(slabs, 0, 2).reshape(shape)[:, :, :num_blocks]
+
+    return jax.tree.map(join, lax.map(choose, q_blocks.reshape(num_slabs, -1)))
 
 
 def select(indices: jax.Array, block_size: int) -> Selection:
@@ -67,8 +100,8 @@ def select(indices: jax.Array, block_size: int) -> Selection:
     return Selection(bands=(Band(),), tiles=TileList(block_size, block_size, starts))
 
 
-def workspace_bytes(work: Workload, block_size: int) -> int:
-    """Two copies of the lists at their longest, and the scores of one slab as they are sorted."""
-    num_blocks = (work.q_len // block_size + 1) * (work.kv_len // block_size + 1)
-    lists = 2 * 4 * num_blocks * work.num_q_heads
-    return lists + min(16 * lists, 2 * 4 * _SLAB_SCORES)
+def workspace_bytes(work: Workload, block_size: int, longest_list: int) -> int:
+    """Two copies of the lists, and one slab's scores in each rotation and as they are ranked."""
+    rows = (work.q_len // block_size + 1) * work.num_q_heads
+    scores = min(rows * (work.kv_len // block_size + 1), _SLAB_SCORES)
+    return 4 * (2 * rows * longest_list + 4 * scores)

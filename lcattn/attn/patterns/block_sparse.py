@@ -8,17 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from lcattn.attn import ranking
-from lcattn.attn.backends.xla.forward import einsum
-from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.inputs import AttentionInputs, Workload
 from lcattn.attn.patterns import block_lists, probes
-from lcattn.attn.patterns.base import (
-    ArrayPattern,
-    Pattern,
-    Workload,
-    check_heads,
-    index_array,
-    own_indices,
-)
+from lcattn.attn.patterns.base import ArrayPattern, Pattern, check_heads, index_array, own_indices
 from lcattn.attn.planner import Selection
 from lcattn.checks import set_fields, whole_number
 from lcattn.shapes import pad_axis, round_up
@@ -34,6 +26,7 @@ class BlockSparse(Pattern):
 
     top_k: int = 50
     block_size: int = 128
+    dense_end = True
 
     def __post_init__(self) -> None:
         top_k = whole_number("top_k", self.top_k, 1)
@@ -43,8 +36,7 @@ class BlockSparse(Pattern):
         return [estimate_top_k(inputs, self.top_k, self.block_size)]
 
     def workspace_bytes(self, work: Workload) -> int:
-        # A rough allowance for the block means and their scores.
-        return 16 * work.kv_len * work.num_q_heads
+        return block_lists.workspace_bytes(work, self.block_size, self.top_k)
 
 
 class Blocks(ArrayPattern):
@@ -85,34 +77,26 @@ def _given(inputs: AttentionInputs, indices: jax.Array, block_size: int) -> Sele
 
 def estimate_top_k(inputs: AttentionInputs, top_k: int, block_size: int) -> Selection:
     """The `top_k` key blocks by the product of block means."""
-    batch, q_len, num_q_heads, head_dim = inputs.q.shape
-    keys = jnp.arange(round_up(inputs.kv.capacity, block_size))
-    k = inputs.kv.k[inputs.kv.slots(jnp.arange(batch)[:, None], keys)]
-    k_means = _block_means(k, keys < inputs.kv.lens[:, None], block_size)
-    is_query = jnp.arange(q_len) < inputs.q_lens[:, None]
-    q_means = [
-        _block_means(
-            inputs.positions.rotate_probes(inputs.q, inputs.q_index, n), is_query, block_size
-        )
+    k_means = block_lists.key_means(inputs, block_size)
+    is_query = jnp.arange(inputs.q.shape[1]) < inputs.q_lens[:, None]
+    rotated = (
+        inputs.positions.rotate_probes(inputs.q, inputs.q_index, n)
         for n in range(probes.num_rotations(inputs))
-    ]
+    )
+    q_means = jnp.stack([_block_means(q, is_query, block_size) for q in rotated])
 
     def choose(q_blocks: jax.Array) -> jax.Array:
-        key_lo, _ = probes.key_ranges(inputs, inputs.q_index[:, q_blocks * block_size])
-        scores = jnp.float32(0)
-        for n, means in reversed(list(enumerate(q_means))):
-            grouped = means[:, q_blocks].reshape(batch, len(q_blocks), k.shape[2], -1, head_dim)
-            products = einsum("btkgd,bskd->bkgts", grouped, k_means)
-            products = products.reshape(batch, num_q_heads, len(q_blocks), -1)
-            reached = keys[::block_size] + block_size > key_lo[:, n, None, :, None]
-            scores = jnp.where(reached, products, scores)
-        order, _, grid = block_lists.rank(inputs, q_blocks, scores, block_size)
-        count = jnp.maximum(top_k, (grid.diagonal | grid.first).sum(-1))
-        return block_lists.take(order, jnp.minimum(count, grid.visible.sum(-1)), max(top_k, 3))
+        first_query = inputs.q_index[:, q_blocks * block_size]
+        scores = block_lists.mean_products(
+            inputs, q_means[:, :, q_blocks], k_means, first_query, block_size
+        )
+        grid = block_lists.Grid(inputs, q_blocks, block_size)
+        always = grid.diagonal | grid.first
+        count = jnp.maximum(top_k, always.sum(-1, keepdims=True))
+        scores = jnp.where(always, jnp.inf, scores)
+        return block_lists.best(scores, grid.visible, count, max(top_k, 3))
 
-    return block_lists.select(
-        block_lists.in_slabs(inputs, choose, block_size, floats_per_block=1), block_size
-    )
+    return block_lists.select(block_lists.in_slabs(inputs, choose, block_size), block_size)
 
 
 def _block_means(x: jax.Array, valid: jax.Array, block_size: int) -> jax.Array:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.inputs import AttentionInputs, Workload
 from lcattn.attn.patterns import block_sparse, vertical_slash
 from lcattn.attn.patterns.bands import a_shape
-from lcattn.attn.patterns.base import ArrayPattern, ModelPattern, Workload, check_heads
+from lcattn.attn.patterns.base import ArrayPattern, ModelPattern, check_heads
 from lcattn.attn.planner import Selection
 from lcattn.checks import whole_number
 from lcattn.files import local_path, read_json, writing
@@ -83,6 +83,7 @@ class PatternSet(ModelPattern):
         self.max_verticals = max((head.first for head in heads), default=0)
         self._max_slashes = max((head.second for head in heads), default=0)
         self.looks_ahead = bool(heads)
+        self.dense_end = any(x.kind != _A_SHAPE for layer in self._layers for x in layer)
 
     def __len__(self) -> int:
         return len(self._layers)

@@ -10,16 +10,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from lcattn.attn import ranking
-from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.inputs import AttentionInputs, Workload
 from lcattn.attn.patterns import probes
-from lcattn.attn.patterns.base import (
-    ArrayPattern,
-    Pattern,
-    Workload,
-    check_heads,
-    index_array,
-    own_indices,
-)
+from lcattn.attn.patterns.base import ArrayPattern, Pattern, check_heads, index_array, own_indices
 from lcattn.attn.planner import Band, Selection, TileList
 from lcattn.checks import set_fields, whole_number
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, Columns
@@ -46,7 +39,7 @@ class VerticalSlash(Pattern):
 
     verticals: int | Sequence[int] = 1000
     slashes: int | Sequence[int] = 6096
-    looks_ahead = True
+    looks_ahead = dense_end = True
 
     def __post_init__(self) -> None:
         for name in ("verticals", "slashes"):
