@@ -6,12 +6,13 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from openai.types.chat import ChatCompletionMessage
 from support import BOS, EOS, edit_json, greedy, load, read_lines, write_lines
 from vocabularies import SPECIAL, byte_fallback, byte_level
 
 import lcattn
 from lcattn.checkpoints.tokenizer import Tokenizer
+
+ChatCompletionMessage = pytest.importorskip("openai.types.chat").ChatCompletionMessage
 
 HI = [{"role": "user", "content": "Hi"}]
 PARTS = [{"role": "user", "content": [{"type": "text", "text": x} for x in "AB"]}]

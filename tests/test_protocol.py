@@ -1,6 +1,9 @@
 """OpenAI's requests and responses, against the types of the `openai` package."""
 
 import pytest
+
+pytest.importorskip("openai")  # A machine that runs only the GPU tests may lack it.
+
 from openai.types import Completion, completion_create_params
 from openai.types.chat import ChatCompletion
 from openai.types.chat import completion_create_params as chat_params

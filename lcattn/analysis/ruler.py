@@ -37,28 +37,26 @@ type Task = Callable[[Haystack, random.Random, float], Case]
 
 
 def _needles(haystack: Haystack, rng: random.Random, depth: float, *, num_keys: int) -> Case:
-    """The pass key of one thing. Those of any others lie at random depths."""
-    things, numbers = rng.sample(_THINGS, num_keys), _pass_keys(rng, num_keys)
+    """The secret number of one thing. Those of any others lie at random depths."""
+    things, numbers = rng.sample(_THINGS, num_keys), _numbers(rng, num_keys)
     depths = [depth, *(rng.random() for _ in things[1:])]
-    hidden = [
-        (at, f"The pass key of the {thing} is {number}. Remember it. {number} is the pass key.")
-        for at, thing, number in zip(depths, things, numbers, strict=True)
-    ]
+    facts = (f"secret number of the {x} is {n}." for x, n in zip(things, numbers, strict=True))
+    hidden = [(at, f"The {x} Remember it: the {x}") for at, x in zip(depths, facts, strict=True)]
     return Case(
         document=_in(haystack, hidden),
-        question=f"What is the pass key of the {things[0]}?",
-        answer_start=f"The pass key of the {things[0]} is",
+        question=f"What is the secret number of the {things[0]}?",
+        answer_start=f"The secret number of the {things[0]} is",
         expected=numbers[:1],
     )
 
 
 def _multi_value(haystack: Haystack, rng: random.Random, depth: float) -> Case:
-    thing, numbers = rng.choice(_THINGS), _pass_keys(rng, _COUNT)
-    hidden = [(rng.random(), f"One of the pass keys of the {thing} is {x}.") for x in numbers]
+    thing, numbers = rng.choice(_THINGS), _numbers(rng, _COUNT)
+    hidden = [(rng.random(), f"One of the secret numbers of the {thing} is {x}.") for x in numbers]
     return Case(
         document=_in(haystack, hidden),
-        question=f"What are all {_COUNT} pass keys of the {thing}?",
-        answer_start=f"The {_COUNT} pass keys of the {thing} are",
+        question=f"What are all {_COUNT} secret numbers of the {thing}?",
+        answer_start=f"The {_COUNT} secret numbers of the {thing} are",
         expected=numbers,
         max_tokens=48,
     )
@@ -66,7 +64,7 @@ def _multi_value(haystack: Haystack, rng: random.Random, depth: float) -> Case:
 
 def _variables(haystack: Haystack, rng: random.Random, depth: float) -> Case:
     """A value is passed along a chain of variables, and another along a second chain."""
-    names, values, hidden = _words(rng, 2 * _COUNT, string.ascii_uppercase), _pass_keys(rng, 2), []
+    names, values, hidden = _words(rng, 2 * _COUNT, string.ascii_uppercase), _numbers(rng, 2), []
     for value, chain in zip(values, (names[:_COUNT], names[_COUNT:]), strict=True):
         sources = [value, *(f"VAR {name}" for name in chain[:-1])]
         depths = sorted(rng.random() for _ in chain)
@@ -202,7 +200,7 @@ def _in(haystack: Haystack, hidden: Hidden) -> Callable[[int], str]:
     return functools.partial(haystack.with_hidden, hidden=hidden)
 
 
-def _pass_keys(rng: random.Random, count: int) -> list[str]:
+def _numbers(rng: random.Random, count: int) -> list[str]:
     return list(map(str, rng.sample(range(10**5, 10**6), count)))
 
 
