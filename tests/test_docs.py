@@ -43,7 +43,7 @@ def test_the_commands_run(run, tmp_path, monkeypatch):
         status, _, error = run(*shlex.split(line)[2:])
         assert status == 0, (line, error)
     assert len(read_lines(tmp_path / "answers.jsonl")) == 3
-    assert len(list((tmp_path / "report").glob("*.png"))) == 6
+    assert len(list((tmp_path / "report").glob("*.png"))) == 7
 
 
 @pytest.mark.slow

@@ -133,6 +133,12 @@ def test_in_a_model_it_equals_the_built_in_pattern_of_the_same_keys():
     np.testing.assert_allclose(llm.score(prompt, own), llm.score(prompt, built_in), atol=1e-4)
     ours, theirs = (llm.generate(prompt, greedy(4), x)[0] for x in (own, built_in))
     assert (ours.token_ids, ours.pattern) == (theirs.token_ids, "Shape")
+
+
+@pytest.mark.slow
+def test_its_analysis_equals_that_of_the_built_in_pattern():
+    llm, prompt = load("smollm3"), random_prompt(700)
+    own, built_in = Shape(130, 50), lcattn.AShape(130, 50)
     analysis = llm.analyze(prompt, own)
     np.testing.assert_allclose(analysis.recall, llm.analyze(prompt, built_in).recall, atol=1e-4)
     assert analysis.plot_attention()._repr_png_()

@@ -89,6 +89,7 @@ def test_values_that_ask_for_nothing(fields):
         ({"seed": -2}, {"seed": 2**64 - 2}),
         ({"stop": ""}, {"stop": []}),
         ({"max_completion_tokens": 8.0}, {"max_tokens": 8}),
+        ({"max_tokens": "8", "top_p": "0.5"}, {"max_tokens": 8, "top_p": 0.5}),
         ({"logprobs": 0}, {"logprobs": 0}),
     ],
 )

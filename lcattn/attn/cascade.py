@@ -51,7 +51,7 @@ def _attend_groups(inputs: AttentionInputs, shared: SharedPrefixes) -> State:
         kv=dataclasses.replace(
             inputs.kv, page_table=inputs.kv.page_table[leaders], lens=shared.lens
         ),
-        positions=dataclasses.replace(inputs.positions, rope=None),
+        positions=dataclasses.replace(inputs.positions, rope=None, prompt_lens=shared.lens),
     )
     everything = Selection(bands=(Band(),))
     _, plan = make_plan(groups, everything, *tile_shape(groups, everything))

@@ -36,6 +36,7 @@ class EarlierRelease:
     def __init__(self, checkpoint: Checkpoint, encoder: Encoder) -> None:
         self._checkpoint, self._today = checkpoint, encoder
         self._days: list[datetime.datetime] = []
+        self._is_this_model = functools.cache(self._compare_models)
 
     @functools.cached_property
     def defaults(self) -> Sampling:
@@ -91,8 +92,7 @@ class EarlierRelease:
             return None
         return load_patterns(path).fingerprint(), self._checkpoint.patterns.fingerprint()
 
-    @functools.lru_cache(maxsize=1)  # noqa: B019
-    def _is_this_model(self, then: str, now: str) -> bool:
+    def _compare_models(self, then: str, now: str) -> bool:
         checkpoint = self._checkpoint
         if _fingerprint(checkpoint, checkpoint.folder) == then:
             return True

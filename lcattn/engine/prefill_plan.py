@@ -12,12 +12,10 @@ import numpy as np
 
 from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.patterns import Dense, ModelPattern
+from lcattn.attn.patterns.base import QUERY_TILE
 from lcattn.engine.kv_cache import pages_for
 from lcattn.engine.policy import Policy
 from lcattn.shapes import bucket
-
-QUERY_TILE = 128
-"""Sparse patterns count their blocks of this many queries from the start of a chunk."""
 
 _MAX_DENSE_END = 1024
 _LAST_STEP = 4096

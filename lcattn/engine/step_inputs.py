@@ -8,12 +8,12 @@ import numpy as np
 
 from lcattn.attn.cache import PAGE_SIZE, AttentionMetadata, Packing, Rows
 from lcattn.attn.patterns import Dense, Pattern
+from lcattn.attn.patterns.base import QUERY_TILE
 from lcattn.engine import cascade
 from lcattn.engine.batch import Chunk, Decode, PrefillShape, ScheduledBatch
 from lcattn.engine.memory import SCORE_SLICE, MemoryPlan
 from lcattn.engine.params import Sampling
 from lcattn.engine.penalties import PenaltyMetadata
-from lcattn.engine.prefill_plan import QUERY_TILE
 from lcattn.engine.programs import StepTokens
 from lcattn.engine.running import RunningRequest
 from lcattn.engine.sampling import Needs, SamplingMetadata

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from lcattn.attn.cache import PAGE_SIZE
+from lcattn.attn.patterns.base import QUERY_TILE
 from lcattn.engine.batch import PrefillShape
 from lcattn.engine.kv_cache import pages_for
 from lcattn.engine.memory import MemoryPlan
-from lcattn.engine.prefill_plan import QUERY_TILE
 from lcattn.engine.running import RunningRequest
 from lcattn.shapes import bucket
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
@@ -23,11 +24,19 @@ class OnlyOff:
         self.off = off
 
 
+def _number(value: Any) -> Any:
+    """A table saved as JSON may write 64 as "64"."""
+    is_number = isinstance(value, str) and re.fullmatch(r"-?\d{1,20}(\.\d+)?", value)
+    return (float(value) if "." in value else int(value)) if is_number else value
+
+
 def _whole(value: Any) -> Any:
-    """A table saved as JSON writes 64 as 64.0."""
+    """Or it may write 64.0."""
+    value = _number(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+Real = Annotated[float, BeforeValidator(_number)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 
 
@@ -90,17 +99,17 @@ class SamplingFields(Fields):
     """Those of `SamplingParams`, which checks their ranges, as clients spell them."""
 
     max_tokens: Whole | None = None
-    temperature: float | None = None
-    top_p: float | None = None
+    temperature: Real | None = None
+    top_p: Real | None = None
     top_k: Whole | None = None
-    repetition_penalty: float | None = None
+    repetition_penalty: Real | None = None
     seed: Whole | None = None
     stop: Any = None
     n: Whole | None = None
     logprobs: Annotated[Any, BeforeValidator(_whole)] = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
+    min_p: Real | None = None
+    presence_penalty: Real | None = None
+    frequency_penalty: Real | None = None
     logit_bias: dict[str, float] | None = None
     stop_token_ids: list[Whole] | None = None
     ignore_eos: bool | None = None

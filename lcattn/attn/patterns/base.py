@@ -16,6 +16,9 @@ from lcattn.attn.planner import Band, Selection
 from lcattn.checks import host_or_traced, set_fields
 from lcattn.shapes import UNBOUNDED
 
+QUERY_TILE = BLOCK
+"""Sparse patterns count their blocks of this many queries from the start of a call."""
+
 
 class Window(NamedTuple):
     """The last `size` keys and the first `sinks`."""
