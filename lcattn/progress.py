@@ -12,7 +12,7 @@ _LOG_SECONDS = 30.0
 class _Lines(tqdm.tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pace = dict.fromkeys(["delay", "mininterval", "maxinterval"], _LOG_SECONDS)
-        super().__init__(*args, **(kwargs | pace | {"ncols": 0, "leave": True, "position": 0}))
+        super().__init__(*args, **(kwargs | pace | {"miniters": 0, "ncols": 0, "position": 0}))
 
     @staticmethod
     def status_printer(file: TextIO) -> Callable[[str], None]:

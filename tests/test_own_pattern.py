@@ -19,7 +19,7 @@ from lcattn.attn.patterns import hook
 from lcattn.shapes import UNBOUNDED
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Echo(lcattn.Pattern):
     period: int
 

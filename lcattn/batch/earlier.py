@@ -33,9 +33,12 @@ _MAX_DAYS = 90  # from a job's start to the last change of its output
 
 
 class EarlierRelease:
-    def __init__(self, checkpoint: Checkpoint, encoder: Encoder) -> None:
+    def __init__(self, checkpoint: Checkpoint, encoder: Encoder, modified: float) -> None:
+        """`modified` is when the output last changed."""
         self._checkpoint, self._today = checkpoint, encoder
-        self._days: list[datetime.datetime] = []
+        last = datetime.datetime.fromtimestamp(modified)
+        count = _MAX_DAYS if encoder.prompts.template_reads("strftime_now") else 0
+        self._days = [last - datetime.timedelta(days=n) for n in [*range(count), -1]]
         self._is_this_model = functools.cache(self._compare_models)
 
     @functools.cached_property
@@ -46,12 +49,8 @@ class EarlierRelease:
             self._checkpoint.generation_config if has_file else {}
         )
 
-    def prompts(self, fields: dict[str, Any], style: str, modified: float) -> Iterator[np.ndarray]:
+    def prompts(self, fields: dict[str, Any], style: str) -> Iterator[np.ndarray]:
         """The tokens that they made of a line, for each day on which they may have run."""
-        if not self._days:
-            last = datetime.datetime.fromtimestamp(modified)
-            count = _MAX_DAYS if self._today.prompts.template_reads("strftime_now") else 0
-            self._days = [last - datetime.timedelta(days=n) for n in [*range(count), -1]]
         for day in list(self._days):
             self._days.remove(day)
             self._days.insert(0, day)  # If the caller stops here, the next line starts here.

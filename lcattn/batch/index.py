@@ -57,6 +57,9 @@ class Index:
         """Notes an answer that an earlier release wrote."""
         self._run("INSERT OR IGNORE INTO earlier VALUES (?, ?)", json.dumps(id), str(digest))
 
+    def all_earlier(self) -> list[tuple[Any, str]]:
+        return [(json.loads(id), x) for id, x in self._run("SELECT id, digest FROM earlier")]
+
     def earlier_digest(self, id: Any) -> str | None:
         row = self._run("SELECT digest FROM earlier WHERE id = ?", json.dumps(id)).fetchone()
         return row and row[0]

@@ -43,7 +43,10 @@ class Job:
 
     def check(self, source: Path, raw: bool, chat: ChatOptions, keep: list[str]) -> None:
         # Templates see the time of the job's first run, so that a prompt stays what it was.
-        self._started = distributed.on_first(self._read_output)
+        self._started, modified = distributed.on_first(self._read_output)
+        if jax.process_count() > 1:
+            for name, stored in distributed.from_all(self._index.all_earlier())[0]:
+                self._index.add_earlier(name, stored)
         encoder = items.Encoder(
             prompts=self._engine.processor.prompts,
             folder=source.parent,
@@ -51,7 +54,7 @@ class Job:
             chat=dataclasses.replace(chat, now=datetime.datetime.fromisoformat(self._started)),
             keep=keep,
         )
-        self._earlier = EarlierRelease(self._checkpoint, encoder)
+        self._earlier = EarlierRelease(self._checkpoint, encoder, modified)
         entry, whole = None, hashlib.sha256()
         for line in progress_bar(
             self._engine.config.progress, lines.read(source), desc="Checking", unit=" lines"
@@ -115,15 +118,16 @@ class Job:
         """It reads all of the weights, so a job whose lines all fail never asks."""
         return self._engine.processor.describe()
 
-    def _read_output(self) -> str:
-        """Returns when the job started, and notes the answers of earlier releases."""
+    def _read_output(self) -> tuple[str, float]:
+        """Notes the answers of earlier releases. Returns when the job started, and last wrote."""
         started = None
         for record in self._output.answers():
             if "started" in record["lcattn"]:
                 started = started or record["lcattn"]["started"]
             else:
                 self._index.add_earlier(records.id_of(record), record["lcattn"].get("request"))
-        return started or datetime.datetime.now().isoformat(timespec="seconds")
+        now = datetime.datetime.now().isoformat(timespec="seconds")
+        return started or now, self._output.modified()
 
     def _changed_setting(self, own: dict[str, Any]) -> str | None:
         then = own.get("settings") or {}
@@ -177,7 +181,7 @@ class Job:
         self, entry: Entry, line: dict[str, Any], params: SamplingParams
     ) -> Iterator[str]:
         engine, defaults = self._engine, self._earlier.defaults
-        for prompt in self._earlier.prompts(line, str(entry.style), self._output.modified()):
+        for prompt in self._earlier.prompts(line, str(entry.style)):
             room = engine.processor.room(prompt, engine.config.policy)
             sampling = dataclasses.asdict(defaults.for_request(params, room, 0))
             yield digest(entry.style, sampling | {"seed": entry.sampling["seed"]}, prompt, defaults)

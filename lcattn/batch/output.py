@@ -46,7 +46,7 @@ class Output:
         return (record for _, _, record in self._read() if record and not record["error"])
 
     def modified(self) -> float:
-        return self._path.stat().st_mtime
+        return self._path.stat().st_mtime if self._path.exists() else time.time()
 
     def resume(self, index: Index, changed_setting: ChangedSetting) -> None:
         """Marks the answered lines in `index`. Nothing is changed unless all of them still hold.

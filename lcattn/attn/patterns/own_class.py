@@ -17,8 +17,8 @@ def register(kind: Any) -> None:
     """Arrays among the attributes are traced. Any other attribute is static."""
 
     def flatten(pattern: Any) -> tuple[list[Any], tuple]:
-        fields = dict(vars(pattern))
-        traced = fields.pop("_traced", None) or tuple(
+        fields = _attributes(pattern)
+        traced = vars(pattern).get("_traced") or tuple(
             name for name, x in fields.items() if isinstance(x, jax.Array | np.ndarray)
         )
         return [fields.pop(name) for name in traced], (traced, _Static(fields))
@@ -38,12 +38,18 @@ def register(kind: Any) -> None:
 
 def content(pattern: Any) -> str:
     """A checksum of the pattern's attributes, and of the code of its hook."""
-    fields = {name: x for name, x in vars(pattern).items() if name != "_traced"}
+    fields = _attributes(pattern) | {"dense_end": pattern.dense_end}
     parts = [_code(type(pattern).keys.__code__), repr(jax.tree.structure(fields)).encode()]
     for leaf in jax.tree.leaves(fields):
         is_array = isinstance(leaf, jax.Array | np.ndarray)
         parts.append(np.asarray(leaf).tobytes() if is_array else repr(leaf).encode())
     return f"{zlib.crc32(b'|'.join(parts)):08x}"
+
+
+def _attributes(pattern: Any) -> dict[str, Any]:
+    slots = getattr(pattern, "__slots__", ())
+    found = vars(pattern) | {name: getattr(pattern, name) for name in slots}
+    return {name: x for name, x in found.items() if name != "_traced"}
 
 
 class _Static:
