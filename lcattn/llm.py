@@ -56,7 +56,7 @@ class LLM:
         tensor_parallel: the number of devices to split the model over, or a `Mesh` of them.
         deterministic: whether a request's tokens must not depend on its batch, on the cache or on
             the process. It is slower.
-        backend: "auto", "pallas" or "xla".
+        backend: "auto", "pallas", "pallas-portable" or "xla".
         progress: whether slow work shows a bar on standard error.
     """
 
@@ -113,7 +113,7 @@ class LLM:
     @property
     def backend(self) -> BackendChoice:
         """Which back end attention runs on, and why."""
-        return self._engine.config.backend_choice
+        return self._engine.config.chosen.choice
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from lcattn.attn.api import Lengths
+from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.cache import LayerCache
 from lcattn.attn.context import QKV, AttentionContext, AttentionOutput, LayerSpec, WholeSequences
 from lcattn.attn.patterns import Pattern
@@ -76,10 +77,10 @@ class Attention(nnx.Module):
             local, self, cache, x, context, pattern, in_specs=(cached,), out_specs=out_specs
         )
 
-    def cache_shape(self, num_slots: int) -> LayerCache:
+    def cache_shape(self, num_slots: int, backend: Backend) -> LayerCache:
         """Internal. The shapes, types and shardings of a cache for that many tokens."""
         shards = self.shards
-        shape = (num_slots, shards.kv_heads.size, self.config.head_dim)
+        shape = (num_slots, shards.kv_heads.size, backend.padded_head_dim(self.config.head_dim))
         sharding = None if shards.mesh is None else shards.sharding(*CACHE_AXES)
         array: Any = jax.ShapeDtypeStruct(shape, self.config.dtype, sharding=sharding)
         return LayerCache(k=array, v=array)

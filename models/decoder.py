@@ -11,6 +11,8 @@ from flax import nnx
 from jax import lax
 
 from lcattn.attn.api import Lengths
+from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.backends.xla import XLA
 from lcattn.attn.context import AttentionContext, WholeSequences
 from lcattn.attn.patterns import Pattern
 from lcattn.models.attention import Attention
@@ -150,9 +152,9 @@ def weight_bytes(shards: Shards) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def cache_bytes_per_token(shards: Shards) -> int:
+def cache_bytes_per_token(shards: Shards, backend: Backend = XLA) -> int:
     """What each device keeps for a token, over all layers."""
-    caches = [layer.self_attn.cache_shape(1) for layer in _abstract_decoder(shards).layers]
+    caches = [layer.self_attn.cache_shape(1, backend) for layer in _abstract_decoder(shards).layers]
     return sum(map(_bytes, jax.tree.leaves(caches))) // shards.count
 
 

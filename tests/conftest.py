@@ -19,9 +19,13 @@ os.environ.setdefault(
 import hypothesis
 import jax
 import pytest
-from support import ON_HOPPER, add_tokenizer, copy_model
+from support import CARD, HAS_KERNELS, add_tokenizer, copy_model
 
+import lcattn
 from lcattn.cli import main
+from lcattn.engine import step_inputs
+from lcattn.pallas_kernels import private_jax
+from lcattn.pallas_kernels.card import Card
 
 hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
@@ -40,13 +44,33 @@ def shared_programs(tmp_path_factory):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not ON_HOPPER:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        if item.get_closest_marker("gpu") and not HAS_KERNELS:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU from Ampere on"))
 
 
-@pytest.fixture(params=["xla", pytest.param("pallas", marks=pytest.mark.gpu)])
+SMALL_CARDS = {"cp.async": Card(8, 6), "TMA": Card(12, 0)}
+KERNELS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("pallas", *SMALL_CARDS)]
+
+
+def backend_for(case):
+    """Yields a back end's name. A Hopper card also runs the portable kernels of the small cards."""
+    if case in SMALL_CARDS:
+        if not CARD.has_wgmma:
+            pytest.skip("this card runs the portable kernels as its own")
+        with private_jax.standing_in_for(SMALL_CARDS[case]):
+            yield "pallas-portable"
+    else:
+        yield lcattn.choose_backend("float16", 64, case).name
+
+
+@pytest.fixture(params=["xla", *KERNELS])
 def backend(request):
-    return request.param
+    yield from backend_for(request.param)
+
+
+@pytest.fixture(params=KERNELS)
+def kernels(request):
+    yield from backend_for(request.param)
 
 
 @pytest.fixture
@@ -67,6 +91,21 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def shared_decodes(monkeypatch):
+    """Gains an entry for each step of decode alone that read a prefix by group."""
+    seen, build = [], step_inputs.for_forward
+
+    def watched(batch, memory):
+        inputs = build(batch, memory)
+        if inputs.metadata.shared is not None and not batch.chunks:
+            seen.append(inputs.metadata.shared)
+        return inputs
+
+    monkeypatch.setattr(step_inputs, "for_forward", watched)
+    return seen
 
 
 @pytest.fixture

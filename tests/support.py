@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import lcattn
-from lcattn.attn.backends import BACKENDS
+from lcattn.attn import backends
 from lcattn.attn.cache import AttentionMetadata, LayerCache, Rows
 from lcattn.attn.context import LayerSpec
 from lcattn.engine import programs
@@ -22,13 +22,15 @@ from lcattn.engine.params import Sampling
 from lcattn.engine.sampling import Needs, SamplingMetadata
 from lcattn.engine.transfer import Bundle
 from lcattn.models.decoder import OutputHead
+from lcattn.pallas_kernels.card import Card
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 PUBLISHED = ROOT.parent / "shared"
 """Published configs and pattern files, which are not ours to ship. Tests skip without them."""
 needs_published = pytest.mark.skipif(not PUBLISHED.is_dir(), reason=f"{PUBLISHED} is absent")
-ON_HOPPER = str(getattr(jax.devices()[0], "compute_capability", "")).startswith("9.")
+CARD = Card.of(jax.devices()[0])
+HAS_KERNELS = CARD is not None and CARD.major >= 8
 
 needs_devices = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 
@@ -46,6 +48,10 @@ WIDE = lcattn.models.ModelConfig(
 
 BOS, EOS = 62, 63
 ALPHABET = string.ascii_letters + " .,:?!\n012"
+
+
+def backend_named(name):
+    return backends.resolve(name, "float16", 64, jax.devices()[0], traced=True).backend
 
 
 def greedy(max_tokens, **fields):
@@ -169,7 +175,9 @@ def empty_cache(num_slots, num_kv_heads, head_dim, dtype):
 def attend_cached(q, k, v, cache, rows, pattern, *, rope, backend, dual_chunk=None):
     """Appends rows of k and v to the cache, and attends q over it, as a model's layer does."""
     rows = Rows(**rows, row_len=q.shape[1])
-    metadata = AttentionMetadata(prefills=rows, backend=BACKENDS[backend], dual_chunk=dual_chunk)
+    metadata = AttentionMetadata(
+        prefills=rows, backend=backend_named(backend), dual_chunk=dual_chunk
+    )
     cache = metadata.write(cache, rows, k, v, LayerSpec(rope))
     return metadata.read(cache, rows, q, pattern, LayerSpec(rope)), cache
 
@@ -186,8 +194,8 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
         lens = dict.fromkeys(["q_lens", "kv_lens", "prompt_lens"], np.ones(count, np.int32))
         return Rows(page_table=np.zeros((count, length // 256), np.int32), **lens, row_len=row_len)
 
-    options = {"backend": BACKENDS[backend], "dual_chunk": config.dual_chunk}
-    caches = [layer.self_attn.cache_shape(length) for layer in model.layers]
+    options = {"backend": backend_named(backend), "dual_chunk": config.dual_chunk}
+    caches = [layer.self_attn.cache_shape(length, options["backend"]) for layer in model.layers]
     weights, structure = jax.tree.flatten([model.layers[0]])
     prefill = programs.prefill_layers.trace(
         programs.Layers(structure, mlp_slice),

@@ -10,12 +10,20 @@ import pytest
 from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FIXTURES, WIDE, greedy, load, random_prompt, read_lines, write_lines
+from support import (
+    FIXTURES,
+    WIDE,
+    backend_named,
+    greedy,
+    load,
+    random_prompt,
+    read_lines,
+    write_lines,
+)
 
 import lcattn
 from lcattn.attn import ranking
 from lcattn.attn.api import whole_inputs
-from lcattn.attn.backends import BACKENDS
 from lcattn.attn.patterns.block_shares import BlockShares
 from lcattn.shapes import UNBOUNDED
 
@@ -58,7 +66,7 @@ def test_shares_add_to_one_and_the_near_ones_are_exact_when_nothing_is_far(backe
             "scale": 1 / 8,
             "window": window,
         }
-        inputs = whole_inputs(q, k, k, None, None, None, backend=BACKENDS[backend], **options)
+        inputs = whole_inputs(q, k, k, None, None, None, backend=backend_named(backend), **options)
         return jnp.exp2(BlockShares(inputs).log2(jnp.arange(-(-q.shape[1] // 128))))[0]
 
     q, k = by_topic(1, dtype)

@@ -91,10 +91,9 @@ def test_the_walk_through_the_layers_is_the_models_own(name):
         np.testing.assert_allclose(got, exact, atol=1e-4)
 
 
-@pytest.mark.gpu
-def test_the_kernels_give_the_same_analysis():
+def test_the_kernels_give_the_same_analysis(kernels):
     model = Decoder(dataclasses.replace(WIDE, dtype="float16"), rngs=nnx.Rngs(0))
-    ours, xla = (load(model, backend=x).analyze(PROMPT, "a-shape:9,200") for x in ("pallas", "xla"))
+    ours, xla = (load(model, backend=x).analyze(PROMPT, "a-shape:9,200") for x in (kernels, "xla"))
     np.testing.assert_allclose(ours.recall, xla.recall, atol=2e-3)
     for got, want in zip(ours._pool(1, 1), xla._pool(1, 1), strict=True):
         np.testing.assert_allclose(got, want, atol=5e-3)

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_state, causal, draw, spoil_padding
+from support import CARD, backend_named
 
 import lcattn
 from lcattn.attn.attend import attend
-from lcattn.attn.backends import BACKENDS
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.positions import Positions
 from lcattn.attn.reference import reference_attention
@@ -37,6 +37,15 @@ def test_dense(backend, q_len, kv_len, heads, kv_heads, head_dim, dtype):
     assert_state(state(q, k, v, backend=backend), oracle.attend(q, k, v, causal), dtype)
 
 
+@pytest.mark.parametrize("q_len", [1, 150])
+@pytest.mark.parametrize("head_dim", [8, 80, 160, 256])
+def test_other_head_sizes(kernels, q_len, head_dim):
+    q, k, v = draw(6, 2, q_len, 420, 4, 2, head_dim, "float16")
+    chunks = lcattn.DualChunk(200, 30)
+    got = state(q, k, v, rope=lcattn.Rope(100), dual_chunk=chunks, backend=kernels)
+    assert_state(got, oracle.attend(q, k, v, causal, theta=100, chunks=chunks), "float16")
+
+
 def test_not_causal_with_more_queries_than_keys(backend, dtype):
     q, k, v = draw(1, 1, 300, 70, dtype=dtype)
     got = state(q, k, v, causal=False, scale=0.3, backend=backend)
@@ -48,7 +57,7 @@ def test_ragged_last_tile_over_nan_padding_is_repeatable(backend, dtype):
     q, k, v = (spoil_padding(x, lens) for x in draw(2, 5, 4096, 4096, 1, 1, dtype=dtype))
     got = state(q, k, v, kv_lens=lens, backend=backend)
     assert_state(got, oracle.attend(q, k, v, causal, q_lens=lens, kv_lens=lens), dtype)
-    for _ in range(9 if backend == "pallas" else 1):
+    for _ in range(1 if backend == "xla" else 9):
         np.testing.assert_array_equal(state(q, k, v, kv_lens=lens, backend=backend)[0], got[0])
 
 
@@ -87,9 +96,9 @@ def test_shuffled_pages_at_an_unaligned_offset(backend, dtype, q_len, page_size)
             lens=jnp.array(lens),
             page_size=page_size,
         ),
-        positions=Positions(rope=None, dual_chunk=None, prompt_lens=jnp.array(lens)),
+        positions=Positions(rope=None, dual_chunk=None, head_dim=64, prompt_lens=jnp.array(lens)),
         scale=1 / 8,
-        backend=BACKENDS[backend],
+        backend=backend_named(backend),
     )
     assert_state(
         jax.jit(attend)(step, lcattn.Dense())[:2],
@@ -194,14 +203,14 @@ def test_mismatched_states_are_refused():
 def test_a_named_back_end_never_falls_back():
     with pytest.raises(NotImplementedError, match="use backend='xla'"):
         lcattn.attention(X, X, X, backend="pallas")
-    assert lcattn.choose_backend("bfloat16", 80).name == "xla"
+    assert lcattn.choose_backend("bfloat16", 264).name == "xla"
 
 
 @pytest.mark.gpu
 def test_auto_says_when_it_passes_over_the_kernels():
-    assert lcattn.choose_backend("bfloat16", 128).name == "pallas"
-    with pytest.warns(UserWarning, match="head sizes 64 and 128, not 32"):
-        lcattn.attention(*draw(0, 1, 4, 4, head_dim=32, dtype="bfloat16"))
+    assert (lcattn.choose_backend("bfloat16", 128).name == "pallas") == CARD.has_wgmma
+    with pytest.warns(UserWarning, match="head sizes up to 256, not 264"):
+        lcattn.attention(*draw(0, 1, 4, 4, head_dim=264, dtype="bfloat16"))
 
 
 def test_lengths_and_indices_may_be_lists_under_jit():

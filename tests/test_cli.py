@@ -1,10 +1,13 @@
 """The command line."""
 
+import ctypes
 import json
 import re
 import subprocess
+import types
 
 import pytest
+import workloads
 from support import (
     ALPHABET,
     BOS,
@@ -15,6 +18,8 @@ from support import (
     needs_published,
     process,
 )
+
+from lcattn.engine import card_memory
 
 
 def answer(model, prompt, count, **options):
@@ -120,6 +125,39 @@ def test_inspect_says_where_a_million_tokens_fit(run):
     ]
     big, small = (json.loads(run(*command, "--memory-gib", size)[1]) for size in (79, 40))
     assert big["fits"] and not small["fits"] and big["longest_sequence"]["H100"] == 1_010_000
+
+
+@pytest.mark.parametrize(
+    ("card", "gib", "layers"), [("12 GiB", 11.6, 12), ("24 GiB", 23.5, 28), ("48 GiB", 44.4, 28)]
+)
+def test_inspects_settings_for_a_small_card_fit_it(run, tmp_path, card, gib, layers):
+    config = workloads.QWEN_7B_1M | {"num_hidden_layers": layers}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    table = run("inspect", "--model", tmp_path)[1]
+    flags = re.search(f"Longest on {card} .* faster with (.*)", table)[1].split()
+    report = json.loads(
+        run("inspect", "--model", tmp_path, "--json", "--memory-gib", gib, *flags)[1]
+    )
+    assert report["fits"] and report["max_model_len"] > 32768
+    assert 0.75 * gib < report["peak_bytes"] / 2**30 < gib - 1.5
+
+
+@pytest.mark.parametrize(
+    ("sizes_gib", "fraction"), [([], 0.97), ([79.1], 0.97), ([79.1, 11.6], 0.87), ([23.5], 0.93)]
+)
+def test_commands_leave_cuda_room_on_a_small_card(monkeypatch, sizes_gib, fraction):
+    def give(pointer, value):
+        pointer._obj.value = value
+        return 0
+
+    driver = types.SimpleNamespace(
+        cuInit=lambda flags: 0,
+        cuDeviceGetCount=lambda count: give(count, len(sizes_gib)),
+        cuDeviceGet=give,
+        cuDeviceTotalMem_v2=lambda size, n: give(size, int(sizes_gib[n.value] * 2**30)),
+    )
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
+    assert card_memory.full_fraction(card_memory.smallest_card_bytes()) == fraction
 
 
 @needs_published

@@ -282,12 +282,11 @@ def test_a_program_from_jaxs_cache_can_be_copied_and_kept(traces, tmp_path):
     assert [traces(23, 5, copy=1), traces(23, 5)] == [1, 0]
 
 
-@pytest.mark.gpu
-def test_a_mixed_batch_through_the_kernels():
+def test_a_mixed_batch_through_the_kernels(kernels):
     """Packed and mixed steps, preemption and forks, with two groups of layers in decode."""
     config = dataclasses.replace(WIDE, dtype="float16", num_layers=10, windows=(), vocab_size=5000)
     model = Decoder(config, rngs=nnx.Rngs(0))
-    llm = load(model, backend="pallas", max_model_len=1024, prefill_step=512)
+    llm = load(model, backend=kernels, max_model_len=1024, prefill_step=512)
     engine = with_pages(llm, 24)
     lengths = [5, 700, 250, 9, 129, 511, 20, 300, 256, 1] * 2
     prompts = [random_prompt(n, seed, 5000) for seed, n in enumerate(lengths)]

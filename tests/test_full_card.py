@@ -8,7 +8,6 @@ import pytest
 
 import lcattn
 
-pytestmark = pytest.mark.gpu
 LENGTH, HEADS, KV_HEADS = 8000, 28, 4
 ROPE, CHUNKS = lcattn.Rope(100), lcattn.DualChunk(200, 30)
 
@@ -36,10 +35,10 @@ def expected(q, k, v, mask):
     ],
     ids=lambda pattern: type(pattern).__name__,
 )
-def test_every_row_is_right_and_repeats(pattern):
+def test_every_row_is_right_and_repeats(kernels, pattern):
     q, k, v = oracle.draw(0, 1, LENGTH, LENGTH, HEADS, KV_HEADS, 128, "float16")
-    first, *others = (lcattn.attention(q, k, v, pattern, backend="pallas") for _ in range(10))
-    want = expected(q, k, v, lcattn.attention_mask(q, k, pattern, backend="pallas"))
+    first, *others = (lcattn.attention(q, k, v, pattern, backend=kernels) for _ in range(10))
+    want = expected(q, k, v, lcattn.attention_mask(q, k, pattern, backend=kernels))
     errors = np.asarray(jnp.linalg.norm(first - want, axis=-1) / jnp.linalg.norm(want, axis=-1))
     assert errors.max() < oracle.TOLERANCE["float16"]
     assert all(jnp.array_equal(first, other) for other in others)
@@ -58,7 +57,7 @@ def test_every_row_is_right_and_repeats(pattern):
     ids=["dense", "dual chunk"],
 )
 @pytest.mark.parametrize("q_len", [1, 400])
-def test_many_short_sequences_are_right_and_repeat(q_len, options, rule, positions):
+def test_many_short_sequences_are_right_and_repeat(kernels, q_len, options, rule, positions):
     """Here a block of prefill serves several heads in turn, and decode has no splits."""
     batch = 32 if q_len > 1 else 160
     kv_lens = np.random.default_rng(0).integers(0, 401, batch)
@@ -66,7 +65,7 @@ def test_many_short_sequences_are_right_and_repeat(q_len, options, rule, positio
     q, k, v = oracle.draw(1, batch, q_len, 400, HEADS, KV_HEADS, 128, "float16")
     k, v = oracle.spoil_padding(k, kv_lens), oracle.spoil_padding(v, kv_lens)
     first, *others = (
-        lcattn.attention(q, k, v, **options, **lens, return_lse=True, backend="pallas")
+        lcattn.attention(q, k, v, **options, **lens, return_lse=True, backend=kernels)
         for _ in range(10)
     )
     oracle.assert_state(first, oracle.attend(q, k, v, rule, **lens, **positions), "float16")

@@ -20,11 +20,12 @@ FLOORS = [
     for requirement in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["plot"]
 ]
 USES_EACH_LIBRARY = ["accidents", "batch", "chat", "cli", "orbax", "protocol", "text"]
+CALLS_PALLAS = ["kernels_on_cpu", "cards"]  # It changes quickly.
 
 
 @pytest.mark.parametrize(
     ("versions", "tests"),
-    [(FLOORS, USES_EACH_LIBRARY), (["jax==0.12.1"], ["kernels_on_cpu"])],  # Pallas changes quickly.
+    [(FLOORS, USES_EACH_LIBRARY), (["jax==0.12.1"], CALLS_PALLAS)],
     ids=["floors", "newest JAX"],
 )
 def test_it_runs_beside_the_users_own_models_module(tmp_path, versions, tests):

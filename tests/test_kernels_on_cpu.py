@@ -11,13 +11,13 @@ import pytest
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from oracle import assert_state, draw, spoil_padding
+from support import backend_named
 
 import lcattn
 from lcattn.attn.api import whole_inputs
-from lcattn.attn.backends.hopper import HOPPER
-from lcattn.attn.backends.xla import probes as xla_probes
 from lcattn.attn.cascade import SharedPrefixes, attend_cascade
-from lcattn.pallas_kernels.hopper import attention, primitives, probes
+from lcattn.pallas_kernels.common import primitives
+from lcattn.pallas_kernels.hopper import attention
 from lcattn.pallas_kernels.plan import PagedKV, Probes
 
 pytestmark = [
@@ -27,6 +27,12 @@ pytestmark = [
 pallas = functools.partial(lcattn.attention, backend="pallas", return_lse=True)
 ROPE, CHUNKS = lcattn.Rope(100), lcattn.DualChunk(64, 16, 100)
 COLUMNS, OFFSETS = [[5, 300, 990]], [[400, 777]]
+
+
+@pytest.fixture(params=["pallas", pytest.param("pallas-portable", marks=pytest.mark.slow)])
+def name(request):
+    """The portable kernels are interpreted with TMA, since the interpreter has no cp.async."""
+    return request.param
 
 
 @contextlib.contextmanager
@@ -73,21 +79,39 @@ def interpreted():
     ],
     ids=["dense", "dual chunk", "sinks", "lines", "blocks"],
 )
-def test_interpreted_prefill(q_len, kv_len, options, rule, positions):
+def test_interpreted_prefill(name, q_len, kv_len, options, rule, positions):
     q, k, v = draw(0, 1, q_len, kv_len, 1, 1, dtype="float16")
     with interpreted():
-        got = jax.block_until_ready(pallas(q, k, v, **options))
+        got = jax.block_until_ready(pallas(q, k, v, **options, backend=name))
     assert_state(got, oracle.attend(q, k, v, rule, **positions), "float16")
 
 
 @pytest.mark.parametrize(("q_len", "heads"), [(1, 3), (20, 1)], ids=["decode", "prefill"])
-def test_interpreted_ragged_batch(q_len, heads):
+def test_interpreted_ragged_batch(name, q_len, heads):
     lens = {"q_lens": [q_len, 1, 0], "kv_lens": [400, 133, 0]}
     q, k, v = draw(1, 3, q_len, 400, heads, 1, 128, "bfloat16")
     q, k, v = map(spoil_padding, (q, k, v), [lens["q_lens"], lens["kv_lens"], lens["kv_lens"]])
     with interpreted():
-        got = jax.block_until_ready(pallas(q, k, v, **lens))
+        got = jax.block_until_ready(pallas(q, k, v, **lens, backend=name))
     assert_state(got, oracle.attend(q, k, v, oracle.causal, **lens), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("q_len", "head_dim", "pattern"),
+    [
+        (1, 80, None),
+        pytest.param(1, 256, None, marks=pytest.mark.slow),
+        pytest.param(100, 160, None, marks=pytest.mark.slow),
+        pytest.param(100, 256, lcattn.Lines([[5]], [[0]]), marks=pytest.mark.slow),
+    ],
+    ids=["decode 80", "decode 256", "prefill 160", "lines 256"],
+)
+def test_interpreted_head_sizes(name, q_len, head_dim, pattern):
+    q, k, v = draw(6, 1, q_len, 300, 1, 1, head_dim, "float16")
+    rule = oracle.causal if pattern is None else oracle.lines_mask([[5]], [[0]], q_len, 300)[None]
+    with interpreted():
+        got = jax.block_until_ready(pallas(q, k, v, pattern, rope=ROPE, backend=name))
+    assert_state(got, oracle.attend(q, k, v, rule, theta=100), "float16")
 
 
 def test_interpreted_block_that_serves_several_heads(monkeypatch):
@@ -109,12 +133,14 @@ def test_interpreted_decode_gives_every_head_the_same_window():
 
 
 @pytest.mark.parametrize("members", [2, 16], ids=["one warpgroup", "two"])
-def test_interpreted_decode_over_a_shared_prefix(members):
+def test_interpreted_decode_over_a_shared_prefix(name, members):
     q, k, v = draw(3, 2, 1, 512, 7, 1, dtype="float16")
     k, v = (x.at[1, :256].set(x[0, :256]) for x in (k, v))
     lens = jnp.array([300, 512])
     options = {"rope": ROPE, "dual_chunk": None, "causal": True, "scale": 1 / 8}
-    step = whole_inputs(q, k, v, jnp.array([1, 1]), lens, None, **options, backend=HOPPER)
+    step = whole_inputs(
+        q, k, v, jnp.array([1, 1]), lens, None, **options, backend=backend_named(name)
+    )
     shared = SharedPrefixes(
         members=jnp.zeros((1, members), int).at[0, -1].set(1),
         lens=jnp.array([256]),
@@ -127,7 +153,7 @@ def test_interpreted_decode_over_a_shared_prefix(members):
     assert_state(got[:2], want, "float16")
 
 
-def test_interpreted_merge():
+def test_interpreted_merge(name):
     outs = [draw(seed, 1, 35, 1, 2, dtype="float16")[0] for seed in range(5)]
     lses = np.random.default_rng(0).normal(size=(5, 1, 35, 2)).astype(np.float32)
     weights, lse = oracle.softmax(np.moveaxis(lses, 0, -1), True)
@@ -135,14 +161,23 @@ def test_interpreted_merge():
     with interpreted():
         empty = (jnp.full_like(outs[0], jnp.nan), np.full_like(lses[0], np.inf))
         got = jax.block_until_ready(
-            lcattn.merge_states([*outs, empty[0]], [*lses, empty[1]], backend="pallas")
+            lcattn.merge_states([*outs, empty[0]], [*lses, empty[1]], backend=name)
         )
     assert_state(got, want, "float16")
 
 
-@pytest.mark.parametrize("module", [probes, xla_probes])
-def test_probe_sums_equal_their_definition(module):
-    q, k, v = draw(2, 1, 64, 384, 2, 2, dtype="float16")
+@pytest.mark.parametrize(
+    ("name", "head_dim"),
+    [
+        ("xla", 64),
+        ("pallas", 64),
+        pytest.param("pallas-portable", 64, marks=pytest.mark.slow),
+        pytest.param("pallas-portable", 256, marks=pytest.mark.slow),
+    ],
+)
+def test_probe_sums_equal_their_definition(name, head_dim):
+    module = backend_named(name)
+    q, k, v = draw(2, 1, 64, 384, 2, 2, head_dim, "float16")
     i = np.arange(320, 384)
     probe = Probes(
         q=q[None], lo=jnp.zeros((1, 1, 64), jnp.int32), hi=jnp.asarray(i + 1)[None, None], scale=0.5
@@ -150,7 +185,7 @@ def test_probe_sums_equal_their_definition(module):
     kv = PagedKV.from_dense(k, v, jnp.array([384]))
     scores = oracle.logits(np.asarray(q[0], float), np.asarray(k[0], float), i) * 0.5
     weights, lse = oracle.softmax(scores, oracle.causal(i[:, None], np.arange(384)))
-    with interpreted() if module is probes else contextlib.nullcontext():
+    with contextlib.nullcontext() if name == "xla" else interpreted():
         by_block = np.asarray(module.block_lse(probe, kv))[0].swapaxes(1, 2)
         columns, diagonals = map(
             np.asarray, module.line_sums(probe, kv, jnp.asarray(lse, "float32")[None])
@@ -186,11 +221,13 @@ def lower(function, *shapes):
         (4096, 128, "float16", {"pattern": lcattn.BlockSparse(block_size=64)}, 1),
     ],
 )
-def test_attention_lowers_for_cuda(q_len, head_dim, dtype, options, kernels):
+def test_attention_lowers_for_cuda(name, q_len, head_dim, dtype, options, kernels):
     q = jax.ShapeDtypeStruct((1, q_len, 28, head_dim), dtype)
     k = jax.ShapeDtypeStruct((1, max(q_len, 8191), 4, head_dim), dtype)
     assert (
-        lower(functools.partial(pallas, **options), q, k, k).count("custom_call @mosaic_gpu")
+        lower(functools.partial(pallas, **options, backend=name), q, k, k).count(
+            "custom_call @mosaic_gpu"
+        )
         == kernels
     )
 
@@ -211,9 +248,7 @@ def test_every_grid_is_within_cudas_limits(monkeypatch):
 
 
 @pytest.mark.parametrize(("states", "head_dim"), [(2, 128), (7, 64)])
-def test_merge_lowers_for_cuda(states, head_dim):
+def test_merge_lowers_for_cuda(name, states, head_dim):
     outs = [jax.ShapeDtypeStruct((613, 3, head_dim), jnp.bfloat16)] * states
     lses = [jax.ShapeDtypeStruct((613, 3), jnp.float32)] * states
-    assert "@mosaic_gpu" in lower(
-        functools.partial(lcattn.merge_states, backend="pallas"), outs, lses
-    )
+    assert "@mosaic_gpu" in lower(functools.partial(lcattn.merge_states, backend=name), outs, lses)

@@ -67,20 +67,20 @@ def test_the_decoder_is_a_plain_flax_module():
     ],
     ids=["dense", "window", "a-shape", "vertical-slash"],
 )
-@pytest.mark.gpu
-def test_the_engine_gives_the_same_scores_through_the_kernels(options):
-    model = Decoder(dataclasses.replace(WIDE, dtype="float16"), rngs=nnx.Rngs(0))
+@pytest.mark.parametrize("head_dim", [64, 80])
+def test_the_engine_gives_the_same_scores_through_the_kernels(kernels, head_dim, options):
+    model = Decoder(dataclasses.replace(WIDE, dtype="float16", head_dim=head_dim), rngs=nnx.Rngs(0))
     prompt = random_prompt(1300)
-    kernels, xla = (
+    fast, xla = (
         load(model, backend=name, prefill_step=512, max_model_len=2048, **options)
-        for name in ("pallas", "xla")
+        for name in (kernels, "xla")
     )
-    np.testing.assert_allclose(kernels.score(prompt), xla.score(prompt), atol=0.03)
+    np.testing.assert_allclose(fast.score(prompt), xla.score(prompt), atol=0.03)
     prompts = [prompt[:n] for n in (1300, 5, 500)]
     for ours, theirs in zip(
-        *(llm.generate(prompts, greedy(3)) for llm in (kernels, xla)), strict=True
+        *(llm.generate(prompts, greedy(3)) for llm in (fast, xla)), strict=True
     ):
-        assert (ours.token_ids, ours.backend) == (theirs.token_ids, "pallas")
+        assert (ours.token_ids, ours.backend) == (theirs.token_ids, kernels)
 
 
 def test_programs_hold_one_cache_and_no_logits_for_the_whole_prompt():

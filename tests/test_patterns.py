@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import assert_state, causal, draw, spoil_padding
+from support import backend_named
 
 import lcattn
 from lcattn.attn import ranking
 from lcattn.attn.api import whole_inputs
-from lcattn.attn.backends import BACKENDS
 from lcattn.attn.patterns import probes
 
 MIXED = lcattn.PatternSet(
@@ -188,11 +188,11 @@ def test_estimation_under_dual_chunk_uses_its_own_positions(backend, dtype):
 
 def test_line_scores_equal_their_definition(backend, dtype):
     # On a GPU this is long enough for several thread blocks to share each multiprocessor.
-    length = 20_000 if backend == "pallas" else 700
+    length = 700 if backend == "xla" else 20_000
     q_lens, kv_lens = np.array([64, 9]), np.array([length, length // 3])
     q, k, v = draw(10, 2, 64, length, 14, 2, 128, dtype)
     options = {"rope": None, "dual_chunk": None, "causal": True, "scale": 0.3}
-    options["backend"] = BACKENDS[backend]
+    options["backend"] = backend_named(backend)
     step = whole_inputs(q, spoil_padding(k, kv_lens), v, q_lens, kv_lens, None, **options)
     columns, offsets = map(np.asarray, jax.jit(probes.line_scores)(step))
     for row, (q_len, kv_len) in enumerate(zip(q_lens, kv_lens, strict=True)):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import measure_quality
 import numpy as np
 import pytest
 from support import FIXTURES, ROOT, greedy, load
@@ -46,11 +47,10 @@ def cut_model(tmp_path):
     return tmp_path / "cut"
 
 
-@pytest.mark.gpu
-def test_real_layers_give_the_same_logits_through_the_kernels(cut_model):
+def test_real_layers_give_the_same_logits_through_the_kernels(kernels, cut_model):
     prompt = json.loads((cut_model / "prompt.json").read_text())
     exact = load(cut_model, dtype="float32")
-    llms = {name: load(cut_model, backend=name, prefill_step=512) for name in ("pallas", "xla")}
+    llms = {name: load(cut_model, backend=name, prefill_step=512) for name in (kernels, "xla")}
     want = np.asarray(exact.model(np.array([prompt]), backend="xla"))
     errors = {
         name: np.linalg.norm(llm.model(np.array([prompt]), backend=name) - want)
@@ -58,15 +58,15 @@ def test_real_layers_give_the_same_logits_through_the_kernels(cut_model):
         for name, llm in llms.items()
     }
     print("relative error of the logits:", errors)
-    assert errors["pallas"] < min(1.5 * errors["xla"], 0.05)
+    assert errors[kernels] < min(1.5 * errors["xla"], 0.05)
 
     scores = {
         name: np.abs(llm.score(prompt) - exact.score(prompt)).mean() for name, llm in llms.items()
     }
-    assert scores["pallas"] < 1.5 * scores["xla"]
+    assert scores[kernels] < 1.5 * scores["xla"]
 
     # Decode repeats bit for bit, and each token is one that float32 ranks at or near the top.
-    runs = [llms["pallas"].generate(prompt[:-40], greedy(40))[0].token_ids for _ in range(5)]
+    runs = [llms[kernels].generate(prompt[:-40], greedy(40))[0].token_ids for _ in range(5)]
     assert runs == runs[:1] * 5
     logits = np.asarray(exact.model(np.array([prompt[:-40] + runs[0]]), backend="xla"))[0, -41:-1]
     assert ((logits.max(-1) - logits[np.arange(40), runs[0]]) / logits.std(-1)).max() < 0.15
@@ -81,3 +81,11 @@ def test_smollm3_gives_transformers_greedy_tokens():
         params = greedy(len(case["greedy"]))
         assert llm.generate(case["prompt"], params)[0].token_ids == case["greedy"]
         np.testing.assert_allclose(llm.score(case["prompt"]), case["log_probabilities"], atol=1e-3)
+
+
+def test_the_real_models_perplexity_holds_through_the_kernels(kernels):
+    """With no network, set LCATTN_WHOLE_MODEL to a folder that holds the default model."""
+    name = os.environ.get("LCATTN_WHOLE_MODEL", DEFAULT_MODEL)
+    exact, fast = load(name, dtype="float32", backend="xla"), load(name, backend=kernels)
+    ids = exact.tokenizer.encode(measure_quality.reference_text())[:4096]
+    assert np.exp(exact.score(ids).mean() - fast.score(ids).mean()) == pytest.approx(1, abs=0.005)

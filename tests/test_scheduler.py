@@ -11,7 +11,6 @@ from support import WIDE, greedy, load, random_prompt, shared_llm, tokens
 
 import lcattn
 from lcattn.engine import config as engine_config
-from lcattn.engine import step_inputs
 from lcattn.models import Decoder
 
 DOCUMENTS = [random_prompt(1500, seed) for seed in (100, 101)]
@@ -23,21 +22,6 @@ def alone(llm, prompt, params):
     (result,) = llm.generate(prompt, params)
     assert result.cached_tokens == 0
     return result.token_ids
-
-
-@pytest.fixture
-def shared_decodes(monkeypatch):
-    """Gains an entry for each step of decode alone that read a prefix by group."""
-    seen, build = [], step_inputs.for_forward
-
-    def watched(batch, memory):
-        inputs = build(batch, memory)
-        if inputs.metadata.shared is not None and not batch.chunks:
-            seen.append(inputs.metadata.shared)
-        return inputs
-
-    monkeypatch.setattr(step_inputs, "for_forward", watched)
-    return seen
 
 
 @pytest.mark.parametrize(
@@ -134,12 +118,11 @@ def test_deterministic_tokens_ignore_the_batch_and_the_cache(backend, pattern, s
 
 
 @pytest.mark.parametrize("dual_chunk", [None, lcattn.DualChunk(3000, 200, 4000)], ids=str)
-@pytest.mark.gpu
-def test_the_kernels_decode_a_shared_document(dual_chunk, shared_decodes):
+def test_the_kernels_decode_a_shared_document(kernels, dual_chunk, shared_decodes):
     config = dataclasses.replace(WIDE, dtype="float16", max_position=16384, num_q_heads=14)
     model, document = Decoder(config, rngs=nnx.Rngs(0)), random_prompt(9000)
     prompts = [document + random_prompt(5 + n, n) for n in range(20)]
-    results = load(model, backend="pallas", dual_chunk=dual_chunk).generate(prompts, greedy(20))
+    results = load(model, backend=kernels, dual_chunk=dual_chunk).generate(prompts, greedy(20))
     assert shared_decodes
     judge = Decoder(dataclasses.replace(config, dual_chunk=dual_chunk), rngs=nnx.Rngs(0))
     logits_of = nnx.jit(lambda model, ids, lens: model(ids, lens=lens, backend="xla")[0])

@@ -12,7 +12,16 @@ import pytest
 import workloads
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
-from support import expected, greedy, load, needs_devices, random_prompt, tokens, traced_steps
+from support import (
+    backend_named,
+    expected,
+    greedy,
+    load,
+    needs_devices,
+    random_prompt,
+    tokens,
+    traced_steps,
+)
 
 import lcattn
 from lcattn.attn.cascade import SharedPrefixes
@@ -166,7 +175,7 @@ def traced(config, count, backend, length, step, pattern):
         members=np.ones((1, 16), np.int32), lens=two[:1], places=two, busy_groups=1
     )
     steps = traced_steps(model, length, step, pattern, backend, mlp_slice=step // 2, shared=shared)
-    return *steps, model, model.layers[0].self_attn.cache_shape(length)
+    return *steps, model, model.layers[0].self_attn.cache_shape(length, backend_named(backend))
 
 
 def test_two_all_reduces_a_layer_and_no_gather_but_the_logits():

@@ -50,7 +50,7 @@ class Analysis:
 
     Attributes:
         pattern: the pattern that was measured.
-        backend: "pallas" or "xla".
+        backend: "pallas", "pallas-portable" or "xla".
         prompt_tokens: the length of the prompt.
         recall: [layers, heads]: the mean over queries of `exp(lse_sparse - lse_dense)`.
         density: [layers, heads]: the share of dense causal attention's tiles that were computed.

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from lcattn.attn import backends
 from lcattn.attn.attend import attend, tile_shape
 from lcattn.attn.backends.protocol import Backend
-from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.inputs import AttentionInputs, pad_heads
 from lcattn.attn.mask import plan_mask
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.planner import make_plan
@@ -59,7 +59,8 @@ def attention(
         kv_lens: [B], likewise. A sequence's queries are the last `q_lens` of its `kv_lens` tokens.
         scale: the factor on `q . k`; `D ** -0.5` by default.
         return_lse: whether to return `(out, lse)`.
-        backend: "auto", "pallas" or "xla". One asked for by name never falls back.
+        backend: "auto", "pallas", "pallas-portable" or "xla". One asked for by name never falls
+            back.
 
     Returns:
         out [B, T, H, D] in q's type, and if asked, the natural log of the softmax denominator,
@@ -191,7 +192,8 @@ def whole_inputs(
     # Traced lengths cannot be checked, so they are clipped to keep every read in bounds.
     q_lens = jnp.clip(q_lens.astype(jnp.int32), 0, q_len)
     kv_lens = jnp.clip(kv_lens.astype(jnp.int32), 0, kv_len)
-    positions = Positions.of(rope, dual_chunk, kv_lens)
+    positions = Positions.of(rope, dual_chunk, kv_lens, q.shape[-1])
+    q, k, v = (pad_heads(x, backend) for x in (q, k, v))
     k = positions.rotate_keys(k, jnp.arange(kv_len, dtype=jnp.int32)[None])
     return AttentionInputs(
         q=q,

@@ -38,7 +38,7 @@ def attend(inputs: AttentionInputs, pattern: Pattern) -> Attended:
                 jnp.where(mine, new.lse, result.lse),
                 jnp.where(mine[:, None], new.counts, result.counts),
             )
-    return result
+    return result._replace(out=result.out[..., : inputs.positions.head_dim])
 
 
 def walk(inputs: AttentionInputs, selection: Selection) -> Attended:

@@ -10,7 +10,7 @@ from lcattn.attn.attend import Attended, attend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.context import QKV, AttentionOutput, LayerSpec
-from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.inputs import AttentionInputs, pad_heads
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.positions import DualChunk, Positions
 from lcattn.pallas_kernels.plan import PagedKV
@@ -123,7 +123,8 @@ class AttentionMetadata:
         # two slots alike, a GPU needs no atomic writes.
         beyond = len(cache.k) + jnp.arange(index.size).reshape(index.shape)
         slots = jnp.where(index < rows.kv_lens[:, None], slots, beyond)
-        k = self._positions(rows, layer).rotate_keys(k, index)
+        k = self._positions(rows, layer, k).rotate_keys(k, index)
+        k, v = pad_heads(k, self.backend), pad_heads(v, self.backend)
         return LayerCache(
             cache.k.at[slots].set(k, mode="drop", unique_indices=True),
             cache.v.at[slots].set(v, mode="drop", unique_indices=True),
@@ -134,10 +135,10 @@ class AttentionMetadata:
     ) -> Attended:
         """Attends un-rotated q [B, row_len, H, D] over the cache."""
         inputs = AttentionInputs(
-            q=q,
+            q=pad_heads(q, self.backend),
             q_lens=rows.q_lens,
             kv=_paged(cache, rows),
-            positions=self._positions(rows, layer),
+            positions=self._positions(rows, layer, q),
             heads=layer.heads,
             scale=q.shape[-1] ** -0.5,
             backend=self.backend,
@@ -148,8 +149,8 @@ class AttentionMetadata:
             return attend_cascade(inputs, self.shared)
         return attend(inputs, pattern)
 
-    def _positions(self, rows: Rows, layer: LayerSpec) -> Positions:
-        return Positions.of(layer.rope, self.dual_chunk, rows.prompt_lens)
+    def _positions(self, rows: Rows, layer: LayerSpec, x: jax.Array) -> Positions:
+        return Positions.of(layer.rope, self.dual_chunk, rows.prompt_lens, x.shape[-1])
 
 
 def _paged(cache: LayerCache, rows: Rows) -> PagedKV:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.positions import Positions
 from lcattn.pallas_kernels.plan import PagedKV
-from lcattn.shapes import static
+from lcattn.shapes import pad_axis, static
 
 
 @jax.tree_util.register_dataclass
@@ -19,7 +19,7 @@ from lcattn.shapes import static
 class AttentionInputs:
     """Queries that are the last `q_lens` tokens of their sequences, and the keys so far."""
 
-    q: jax.Array  # [B, T, H, D], not rotated
+    q: jax.Array  # [B, T, H, D], not rotated; like the keys and values, it has passed `pad_heads`
     q_lens: jax.Array  # [B]
     kv: PagedKV  # rotated
     positions: Positions
@@ -49,6 +49,11 @@ class AttentionInputs:
         """The token indices that each query tile holds, as two arrays [B, query tiles]."""
         lo = self.q_index[:, ::block_q]
         return lo, jnp.clip(self.kv.lens[:, None], lo, lo + block_q)
+
+
+def pad_heads(x: jax.Array, backend: Backend) -> jax.Array:
+    """Pads x [..., D] with zeros to a head size that `backend` takes."""
+    return pad_axis(x, -1, backend.padded_head_dim(x.shape[-1]))
 
 
 class Workload(NamedTuple):

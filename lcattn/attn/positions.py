@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from lcattn.attn.rope import Rope, rotate
 from lcattn.checks import set_fields, whole_number
-from lcattn.shapes import static
+from lcattn.shapes import pad_axis, static
 
 
 @jax.tree_util.register_static
@@ -53,13 +53,17 @@ class Positions:
 
     rope: Rope | None = static()
     dual_chunk: DualChunk | None = static()
+    head_dim: int = static()  # later features are padding, and stay zero
     prompt_lens: jax.Array  # [B]; the whole prompt sets the length scale, from its first step on
 
     @classmethod
-    def of(cls, rope: Rope | None, chunks: DualChunk | None, prompt_lens: jax.Array) -> "Positions":
+    def of(
+        cls, rope: Rope | None, chunks: DualChunk | None, prompt_lens: jax.Array, head_dim: int
+    ) -> "Positions":
         """In a layer with no RoPE, all that dual chunk does is its length scale."""
         matters = rope is not None or (chunks is not None and chunks.original_max_position > 0)
-        return cls(rope=rope, dual_chunk=chunks if matters else None, prompt_lens=prompt_lens)
+        chunks = chunks if matters else None
+        return cls(rope=rope, dual_chunk=chunks, head_dim=head_dim, prompt_lens=prompt_lens)
 
     def rotate_keys(self, k: jax.Array, index: jax.Array) -> jax.Array:
         """Keys are rotated once, whichever query reads them."""
@@ -94,6 +98,8 @@ class Positions:
         return self._rotate(q, index % chunk_len + shift, index)
 
     def _rotate(self, x: jax.Array, position: jax.Array, index: jax.Array) -> jax.Array:
+        if x.shape[-1] > self.head_dim:
+            return pad_axis(self._rotate(x[..., : self.head_dim], position, index), -1, x.shape[-1])
         if self.dual_chunk is None or not self.dual_chunk.original_max_position:
             return x if self.rope is None else rotate(x, position, self.rope, 1.0)
         length = jnp.maximum(self.prompt_lens[:, None], index + 1).astype(jnp.float32)

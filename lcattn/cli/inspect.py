@@ -8,16 +8,22 @@ from typer import Option
 
 from lcattn import distributed
 from lcattn.attn import backends
+from lcattn.attn.backends import pallas
+from lcattn.attn.backends.xla import XLA
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
-from lcattn.engine import memory
+from lcattn.engine import card_memory, memory
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.memory import gib
 from lcattn.engine.policy import MAX_LENGTH, Policy
-from lcattn.models.decoder import cache_bytes_per_token
+from lcattn.models.config import ModelConfig
 from lcattn.models.sharding import Shards, valid_counts
 
-_CARDS_GIB = {"H100": 79.1, "H200": 139.8}  # What CUDA reports, less its own context.
+_CARDS_GIB = {"12 GiB": 11.6, "24 GiB": 23.5, "48 GiB": 44.4, "H100": 79.1, "H200": 139.8}
+"""About what CUDA reports: less its own context, and on 48 GiB less error correction."""
+
+_LONG_STEP = 4096
+"""The very longest sequence leaves memory only for short prefill steps, which starve a GPU."""
 
 
 def inspect(
@@ -49,16 +55,23 @@ def inspect(
         device.platform == "gpu",
         distributed.free_bytes([device]),
     )
+    here = backends.resolve(model.backend, config.dtype, config.head_dim, device)
+    engine = EngineConfig(
+        policy=policy, shards=shards, on_gpu=on_gpu, chosen=here, prefill_step=prefill_step
+    )
+    on_cards = dataclasses.replace(engine, on_gpu=True, chosen=_on_a_card(model.backend, config))
     if memory_gib is not None:
-        name, on_gpu = f"a GPU of {memory_gib:g} GiB", True
+        name, engine = f"a GPU of {memory_gib:g} GiB", on_cards
         budget = _share_of(real_number("--memory-gib", memory_gib))
-    engine = EngineConfig(policy=policy, shards=shards, on_gpu=on_gpu, prefill_step=prefill_step)
     fitting = memory.fit(engine, length, budget)
     plan = fitting or list(memory.plans(engine, length))[-1]
-    longest = {name: memory.longest_fit(engine, budget)}
-    on_cards = dataclasses.replace(engine, on_gpu=True)
-    for card, size in _CARDS_GIB.items():
-        longest[card] = memory.longest_fit(on_cards, _share_of(size))
+    targets = {name: (engine, budget)}
+    targets |= {card: (on_cards, _share_of(size)) for card, size in _CARDS_GIB.items()}
+    longest, longest_in_long_steps = {}, {}
+    for target, (settings, room) in targets.items():
+        longest[target] = memory.longest_fit(settings, room)
+        settings = dataclasses.replace(settings, prefill_step=prefill_step or _LONG_STEP)
+        longest_in_long_steps[target] = memory.longest_fit(settings, room)
     even = [n for n in valid_counts(config) if (Shards(config, n).q_heads >= 0).all()]
     report = {
         "model": model.model,
@@ -73,12 +86,12 @@ def inspect(
         "no_rope_layers": config.no_rope_layers,
         "dual_chunk": policy.dual_chunk and dataclasses.asdict(policy.dual_chunk),
         "pattern": str(policy.for_prompt(length)),
-        "backend": backends.choose_backend(config.dtype, config.head_dim, model.backend)._asdict(),
+        "backend": here.choice._asdict(),
         "tensor_parallel": shards.count,
         "valid_tensor_parallel": list(valid_counts(config)),
         "unpadded_tensor_parallel": even,
         "weight_bytes": plan.weight_bytes,
-        "cache_bytes_per_token": cache_bytes_per_token(shards),
+        "cache_bytes_per_token": engine.cache_bytes_per_token,
         "max_model_len": length,
         "prefill_step": plan.prefill_step,
         "cache_bytes": plan.cache_bytes,
@@ -88,12 +101,19 @@ def inspect(
         "fits": fitting is not None,
         "ways_to_fit": [] if fitting else memory.ways_to_fit(engine, length, budget),
         "longest_sequence": longest,
+        "longest_sequence_in_long_steps": longest_in_long_steps,
     }
     print(json.dumps(report, indent=2) if as_json else _as_table(report, policy))
 
 
+def _on_a_card(backend: str, config: ModelConfig) -> backends.Chosen:
+    """The kernels wherever they could serve, since they may pad the heads in the cache."""
+    has_kernels = backend != "xla" and not pallas.unsupported(config.dtype, config.head_dim)
+    return backends.Chosen(pallas.HOPPER if has_kernels else XLA, "for planning")
+
+
 def _share_of(card_gib: float) -> int:
-    return int(card_gib * 2**30 * memory.FULL_MEMORY_FRACTION)
+    return int(card_gib * 2**30 * card_memory.full_fraction(card_gib * 2**30))
 
 
 def _as_table(report: dict[str, Any], policy: Policy) -> str:
@@ -127,6 +147,9 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
     if report["ways_to_fit"]:
         rows["To make it fit"] = ", or ".join(report["ways_to_fit"])
     for device, tokens in report["longest_sequence"].items():
-        rows[f"Longest on {device}"] = f"{tokens:,} tokens" if tokens else "the weights do not fit"
+        text = f"{tokens:,} tokens" if tokens else "the weights do not fit"
+        if 0 < (fewer := report["longest_sequence_in_long_steps"][device]) < tokens:
+            text += f"; faster with --max-model-len {fewer} --prefill-step {_LONG_STEP}"
+        rows[f"Longest on {device}"] = text
     width = max(map(len, rows))
     return "\n".join(f"{label:{width}}  {value}" for label, value in rows.items())

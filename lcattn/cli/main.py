@@ -11,10 +11,10 @@ from pathlib import Path
 import jax
 import typer
 
-from lcattn.cli import analyze, batch, convert, evaluate, generate, inspect
+from lcattn.cli import analyze, batch, check, convert, evaluate, generate, inspect
 from lcattn.cli.options import with_groups
 from lcattn.engine import program_cache
-from lcattn.engine.memory import FULL_MEMORY_FRACTION, MEMORY_FRACTION_VARIABLES
+from lcattn.engine.card_memory import FRACTION_VARIABLES, full_fraction, smallest_card_bytes
 
 app = typer.Typer(
     help="Long-context attention for JAX on GPUs.",
@@ -27,6 +27,7 @@ for command in (
     generate.generate,
     batch.batch,
     inspect.inspect,
+    check.check,
     convert.convert,
     analyze.analyze,
     analyze.calibrate,
@@ -69,8 +70,8 @@ def _configure_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character of an answer.
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-    if not any(name in os.environ for name in MEMORY_FRACTION_VARIABLES):
-        os.environ[MEMORY_FRACTION_VARIABLES[0]] = str(FULL_MEMORY_FRACTION)
+    if not any(name in os.environ for name in FRACTION_VARIABLES):
+        os.environ[FRACTION_VARIABLES[0]] = str(full_fraction(smallest_card_bytes()))
     if jax.config.jax_compilation_cache_dir is None:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(root / "lcattn" / "jax"))

@@ -66,7 +66,7 @@ class Model(Source):
         int | None, Option(help="Prompt tokens per step; by default, what suits the memory.")
     ] = None
     tensor_parallel: Annotated[int, Option(help="The devices to split the model over.")] = 1
-    backend: Annotated[str, Option(help="auto, pallas or xla.")] = "auto"
+    backend: Annotated[str, Option(help="auto, pallas, pallas-portable or xla.")] = "auto"
 
     def options(self, **others: Any) -> EngineArgs:
         return EngineArgs(**{k: v for k, v in vars(self).items() if k != "model"} | others)

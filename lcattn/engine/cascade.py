@@ -29,7 +29,7 @@ def shared_prefixes(
     """The groups for one step, or None if reading row by row is as good."""
     local, num_rows = config.shards.local, len(page_table)
     heads_per_row = local.num_q_heads // local.num_kv_heads
-    size = min(config.backend.max_cascade_heads // heads_per_row, num_rows)
+    size = min(config.backend.max_cascade_heads(config.head_dim) // heads_per_row, num_rows)
     if size < 2 or not decodes or decodes[0].running.plan.policy.window is not None:
         return None
     if config.deterministic:

@@ -9,8 +9,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from lcattn.attn import backends
-from lcattn.attn.backends import BackendChoice
+from lcattn.attn.backends import Chosen
 from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.backends.xla import XLA
 from lcattn.attn.patterns import ModelPattern
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.spread import HEAD_AXIS
@@ -18,6 +19,7 @@ from lcattn.checks import whole_number
 from lcattn.distributed import default_device, is_first
 from lcattn.engine.policy import Policy
 from lcattn.models.config import ModelConfig
+from lcattn.models.decoder import cache_bytes_per_token
 from lcattn.models.sharding import Shards, valid_counts
 
 
@@ -93,7 +95,7 @@ class EngineConfig:
     policy: Policy
     shards: Shards
     on_gpu: bool
-    backend_choice: BackendChoice = BackendChoice("xla", "the default")  # noqa: RUF009
+    chosen: Chosen = Chosen(XLA, "the default")  # noqa: RUF009
     max_model_len: int | None = None
     prefill_step: int | None = None
     deterministic: bool = False
@@ -113,13 +115,13 @@ class EngineConfig:
         model = policy.config
         shards = choose_shards(model, args.tensor_parallel, args.deterministic)
         device = shards.local_devices[0]
-        choice = backends.resolve(args.backend, model.dtype, model.head_dim, device)
-        backends.warn_if_slow(args.backend, choice, device)
+        chosen = backends.resolve(args.backend, model.dtype, model.head_dim, device)
+        backends.warn_if_slow(args.backend, chosen, device)
         return cls(
             policy=policy,
             shards=shards,
             on_gpu=device.platform == "gpu",
-            backend_choice=choice,
+            chosen=chosen,
             max_model_len=max_model_len,
             prefill_step=prefill_step,
             deterministic=args.deterministic,
@@ -128,7 +130,16 @@ class EngineConfig:
 
     @property
     def backend(self) -> Backend:
-        return backends.BACKENDS[self.backend_choice.name]
+        return self.chosen.backend
+
+    @property
+    def head_dim(self) -> int:
+        """The features that attention holds for a head, padding included."""
+        return self.backend.padded_head_dim(self.policy.config.head_dim)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return cache_bytes_per_token(self.shards, self.backend)
 
     @property
     def tuning(self) -> Tuning:

@@ -1,7 +1,6 @@
 """Predicts a device's memory from the config alone, and finds sizes that fit it."""
 
 import dataclasses
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,17 +8,13 @@ import jax.numpy as jnp
 
 from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.inputs import Workload
-from lcattn.engine import kv_cache
+from lcattn.engine import card_memory, kv_cache
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.prefill_plan import PrefillPlan
 from lcattn.engine.request import Request
-from lcattn.models.decoder import cache_bytes_per_token, weight_bytes
+from lcattn.models.decoder import weight_bytes
 from lcattn.models.sharding import Shards, valid_counts
 from lcattn.shapes import bucket
-
-MEMORY_FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
-FULL_MEMORY_FRACTION = 0.97
-"""As much of a card as JAX can take while CUDA keeps enough for its own needs."""
 
 SCORE_SLICE = 512
 """Scoring holds the logits of this many tokens at a time."""
@@ -66,7 +61,7 @@ class MemoryPlan:
 
     @property
     def cache_bytes(self) -> int:
-        return self.num_slots * cache_bytes_per_token(self.config.shards)
+        return self.num_slots * self.config.cache_bytes_per_token
 
     @property
     def working_bytes(self) -> int:
@@ -74,10 +69,8 @@ class MemoryPlan:
         policy, shards = self.config.policy, self.config.shards
         model, vocab_size = shards.local, policy.config.vocab_size
         itemsize = jnp.dtype(model.dtype).itemsize
-        step, head_bytes = (
-            min(self.prefill_step, bucket(self.max_length)),
-            model.head_dim * itemsize,
-        )
+        step = min(self.prefill_step, bucket(self.max_length))
+        head_bytes = self.config.head_dim * itemsize
 
         rotations = 1
         if policy.dual_chunk is not None and self.max_length > policy.dual_chunk.chunk_len:
@@ -178,10 +171,14 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
 
 
 def _more_of_the_card(config: EngineConfig) -> list[str]:
-    if not config.on_gpu or (fraction := _memory_fraction()) >= 0.95:
+    if not config.on_gpu:
+        return []
+    fraction = card_memory.current_fraction()
+    full = card_memory.full_fraction(card_memory.smallest_card_bytes())
+    if fraction >= full - 0.02:
         return []
     return [
-        f"set {MEMORY_FRACTION_VARIABLES[0]}={FULL_MEMORY_FRACTION} before JAX starts, "
+        f"set {card_memory.FRACTION_VARIABLES[0]}={full} before JAX starts, "
         f"since it now takes only {fraction:.0%} of the card"
     ]
 
@@ -204,8 +201,3 @@ def _steps(config: EngineConfig) -> list[int]:
         return [tuning.sparse_step if pattern.looks_ahead else tuning.exact_step]
     longest = tuning.sparse_step if pattern.is_sparse else tuning.dense_step
     return [longest >> n for n in range((longest // _MIN_STEP).bit_length())]
-
-
-def _memory_fraction() -> float:
-    """The share of a GPU that JAX was told to take."""
-    return float(next(filter(None, map(os.environ.get, MEMORY_FRACTION_VARIABLES)), 0.75))

@@ -91,7 +91,7 @@ class ModelRunner:
         """Gives the cache the size of `memory`, with all that it holds if `keep`."""
         old, self.cache, self.memory = (self.cache if keep else []), [], memory
         for layer in self.model.layers:
-            shapes = layer.self_attn.cache_shape(memory.num_slots)
+            shapes = layer.self_attn.cache_shape(memory.num_slots, memory.config.backend)
             self.cache.append(self._enlarged(old.pop(0) if old else None, shapes))
         self._spacers = self._leave_gaps() if memory.config.on_gpu else ()
         if not keep:

@@ -103,7 +103,7 @@ class Result:
         prompt_tokens: the length of the prompt.
         cached_tokens: how many of them were taken from the cache, and not computed.
         pattern: the attention pattern that the prompt ran with.
-        backend: "pallas" or "xla".
+        backend: "pallas", "pallas-portable" or "xla".
         density: the share of dense causal attention's tiles that were computed for the prompt.
         estimated_recall: under `Adaptive`, the share of the prompt's attention that it expects to
             have kept. `max_density` can cut it below the `recall` that was asked for.

@@ -12,7 +12,7 @@ from lcattn.engine.config import EngineConfig
 from lcattn.engine.memory import MemoryPlan
 from lcattn.engine.policy import Policy
 from lcattn.engine.request import Request
-from lcattn.models.decoder import cache_bytes_per_token, weight_bytes
+from lcattn.models.decoder import weight_bytes
 from lcattn.shapes import bucket, round_up
 
 _INITIAL_LENGTH = 32768
@@ -143,7 +143,7 @@ class MemoryPlanner:
 def _widened(plan: MemoryPlan, num_pages: int, num_running: int, budget: int) -> MemoryPlan:
     """Adds rows and then pages up to those numbers, as far as memory allows."""
     config, room = plan.config, memory.usable(budget)
-    page_bytes = PAGE_SIZE * cache_bytes_per_token(config.shards)
+    page_bytes = PAGE_SIZE * config.cache_bytes_per_token
     while plan.max_running < num_running:
         wider = dataclasses.replace(plan, max_running=2 * plan.max_running)
         # More rows help only if they get a page each.

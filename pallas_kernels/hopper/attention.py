@@ -6,11 +6,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from lcattn.pallas_kernels.common.primitives import ROWS, Ref, check_outer_axes, tile_buffer
 from lcattn.pallas_kernels.hopper.compute import attend
 from lcattn.pallas_kernels.hopper.loader import load_tiles
-from lcattn.pallas_kernels.hopper.merge import merge_splits
-from lcattn.pallas_kernels.hopper.primitives import ROWS, Ref, check_outer_axes, tile_buffer
-from lcattn.pallas_kernels.hopper.walk import Ring, Scratch, Walk
+from lcattn.pallas_kernels.hopper.walk import Ring, RingWalk, Scratch
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, TilePlan
 from lcattn.shapes import pad_axis, round_up
 
@@ -21,6 +20,9 @@ _LONG_TILE = (MAX_ROWS, 192)
 DECODE_TILE = (1, 128)
 _STAGES = 2
 
+# A wider head leaves room, in shared memory and in registers, for fewer keys at a time.
+MAX_NARROW_HEAD = 128
+_WIDE_HEAD_STEP = 64
 
 # A short sequence, or a tile of a packed batch, wastes less of a narrower tile at its diagonal.
 _SHORT_TILE = (MAX_ROWS, 128)
@@ -30,30 +32,6 @@ _ENOUGH_BLOCKS = 384  # about three for each multiprocessor
 
 def prefill_tile(q_len: int) -> tuple[int, int]:
     return _SHORT_TILE if q_len <= _MAX_SHORT_LEN else _LONG_TILE
-
-
-def prefill(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[jax.Array, jax.Array]:
-    """Attends q [R, B, T, H, D]. Returns out [B, T, H, D] in q's type, and lse [B, T, H]."""
-    q_len = q.shape[2]
-    out, lse = _launch(q, kv, plan, scale, split_keys=False)
-    return out[0, :, :q_len], lse[0, :, :, :q_len].swapaxes(1, 2)
-
-
-def decode(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> tuple[jax.Array, jax.Array]:
-    """Attends one query per sequence, q [R, B, 1, H, D], with split-KV over N blocks.
-
-    The plan's query tiles are the splits. The query heads of a KV head become the rows of one
-    tile, so its keys are read once. Returns out [B, 1, H, D] and lse [B, 1, H].
-    """
-    num_rotations, batch, _, num_q_heads, head_dim = q.shape
-    group_size = num_q_heads // kv.k.shape[1]
-    rows = q.reshape(num_rotations, batch, -1, group_size, head_dim).swapaxes(2, 3)
-    outs, lses = _launch(rows, kv, plan, scale, split_keys=True)
-    if len(outs) == 1:  # A large batch fills the card with no splits, and has nothing to merge.
-        out, lse = outs[0, :, :group_size].swapaxes(1, 2).astype(q.dtype), lses[0, ..., :group_size]
-    else:
-        out, lse = merge_splits(outs, lses, group_size, q.dtype)
-    return out.reshape(q.shape[1:]), lse.reshape(q.shape[1:-1])
 
 
 def _heads_per_block(kv: PagedKV, plan: TilePlan, num_heads: int) -> int:
@@ -67,10 +45,10 @@ def _heads_per_block(kv: PagedKV, plan: TilePlan, num_heads: int) -> int:
     return max((n for n in range(1, min(most, group_size) + 1) if group_size % n == 0), default=1)
 
 
-def _launch(
+def launch(
     q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns out [N, B, padded T, H, D] and lse [N, B, H, padded T]; N is 1 unless keys split."""
+    """The `Launch` of `common/attention.py`."""
     q = pad_axis(q, 2, round_up(q.shape[2], 8))  # TMA moves rows in eights.
     _, batch, q_len, num_heads, head_dim = q.shape
     check_outer_axes(batch, num_heads)
@@ -79,7 +57,9 @@ def _launch(
     num_states = num_tiles if split_keys else 1
     out_dtype = jnp.dtype(jnp.float32) if split_keys else q.dtype
     heads_per_kv_head = num_heads // kv.k.shape[1]
-    heads_per_block = 1 if split_keys else _heads_per_block(kv, plan, num_heads)
+    is_wide = head_dim > MAX_NARROW_HEAD
+    step = _WIDE_HEAD_STEP if is_wide else plan.block_kv
+    heads_per_block = 1 if split_keys or is_wide else _heads_per_block(kv, plan, num_heads)
     # Blocks that run together then read the same keys, which stay in L2.
     grid = {"row": batch, "head": num_heads // heads_per_block, "tile": num_tiles}
     if heads_per_block > 1:  # These blocks are few and long, so the longest of all go first.
@@ -99,7 +79,7 @@ def _launch(
         # Traced even where it is 0. TMA clips a tile that ends past its array, but
         # Pallas refuses one with a static start.
         q_start = q_tile * (0 if split_keys else plan.block_q)
-        walk = Walk(
+        walk = RingWalk(
             q=q_ref,
             kv=kv_refs,
             plan=plan_refs,
@@ -109,6 +89,7 @@ def _launch(
             kv_head=lax.div(head, jnp.int32(heads_per_kv_head)),
             q_tile=q_tile,
             q_start=q_start,
+            step=step,
             num_heads=heads_per_block,
         )
 
@@ -138,7 +119,7 @@ def _launch(
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     key_ring = Ring(
-        tile_buffer((_STAGES, plan.block_kv, head_dim), q.dtype),
+        tile_buffer((_STAGES, step, head_dim), q.dtype),
         plgpu.Barrier(num_barriers=_STAGES),
         plgpu.Barrier(num_arrivals=num_groups, num_barriers=_STAGES),
     )
@@ -149,7 +130,7 @@ def _launch(
         q=Ring(tile_buffer((q_stages, num_groups, ROWS, head_dim), q.dtype), per_group, per_group),
         k=key_ring,
         v=key_ring,
-        pieces=plgpu.Barrier(num_arrivals=2 * plan.block_kv // KEY_ALIGNMENT),
+        pieces=plgpu.Barrier(num_arrivals=2 * step // KEY_ALIGNMENT),
         turn=plgpu.Barrier(num_barriers=num_groups),
         out=tile_buffer((num_groups, ROWS, head_dim), out_dtype) if has_out_buffer else None,
         lse=plgpu.SMEM((num_groups, ROWS), jnp.float32),

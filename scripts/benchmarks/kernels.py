@@ -1,5 +1,6 @@
 """Times attention against its peers on one GPU, in Qwen2.5-7B's shapes, and checks its output."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -17,15 +18,17 @@ from timing import Row, compared, medians
 from workloads import HEAD_DIM, LENGTHS, NUM_Q_HEADS, draw_qkv
 
 import lcattn
+from lcattn.attn import backends
 from lcattn.attn.attend import attend, tile_shape
-from lcattn.attn.backends.hopper import HOPPER
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.planner import make_plan
 from lcattn.attn.positions import Positions
+from lcattn.pallas_kernels import private_jax
+from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.plan import PagedKV, TilePlan
 
-ours = functools.partial(lcattn.attention, backend="pallas")
+OPTIONS = {"backend": "pallas"}
 cudnn = jax.jit(
     functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
     static_argnames=("is_causal", "local_window_size"),
@@ -33,6 +36,10 @@ cudnn = jax.jit(
 ROPE, CHUNKS = lcattn.Rope(1e6), lcattn.DualChunk(32768, 1024)
 CHAIN = 20
 PREFILL_STEP = 65536
+
+
+def ours(*arguments: Any, **options: Any) -> Any:
+    return lcattn.attention(*arguments, **options, backend=OPTIONS["backend"])
 
 
 def dense() -> Iterator[Row]:
@@ -49,6 +56,28 @@ def dense() -> Iterator[Row]:
             "TFLOP/s": rate,
             "error": check_rows(run(), q, k, v),
         }
+
+
+def flash() -> Iterator[Row]:
+    """FlashAttention 2 is the peer of the portable kernels, since it too uses `mma.sync`."""
+    import peers
+
+    for name in ("32K", "128K"):
+        q, k, v = draw_qkv(LENGTHS[name], LENGTHS[name])
+        run, peer = functools.partial(ours, q, k, v), peers.flash_attention(q, k, v)
+        times = medians({"lcattn": run, "FlashAttention 2": peer.run}, 7)
+        check_rows(peer.output(), q, k, v)
+        row = {"work": f"dense prefill {name}", **compared(times, "FlashAttention 2")}
+        yield row | {"error": check_rows(run(), q, k, v)}
+
+
+def wide() -> Iterator[Row]:
+    shapes = [(1, LENGTHS["32K"], heads, 256) for heads in (16, 2, 2)]
+    q, k, v = (workloads.normal(seed, shape) for seed, shape in enumerate(shapes))
+    run = functools.partial(ours, q, k, v)
+    times = medians({"lcattn": run, "cuDNN": functools.partial(cudnn, q, k, v, is_causal=True)}, 7)
+    row = {"work": "dense 32K, 16 / 2 heads of 256", **compared(times, "cuDNN")}
+    yield row | {"error": check_rows(run(), q, k, v)}
 
 
 def short() -> Iterator[Row]:
@@ -80,10 +109,8 @@ def merge() -> Iterator[Row]:
     outs = [workloads.normal(seed, shape) for seed in (0, 1)]
     lses = [workloads.normal(seed, shape[:-1]).astype(jnp.float32) for seed in (2, 3)]
     run = functools.partial(lcattn.merge_states, outs, lses)
-    times = medians(
-        {"lcattn": lambda: run(backend="pallas"), "XLA": lambda: run(backend="xla")}, 7, 20
-    )
-    a, b, got = (np.asarray(x[0, -256:], np.float64) for x in (*outs, run(backend="pallas")[0]))
+    times = medians({"lcattn": lambda: run(**OPTIONS), "XLA": lambda: run(backend="xla")}, 7, 20)
+    a, b, got = (np.asarray(x[0, -256:], np.float64) for x in (*outs, run(**OPTIONS)[0]))
     share = np.asarray(jax.nn.sigmoid(lses[0] - lses[1])[0, -256:, :, None])
     np.testing.assert_allclose(got, share * a + (1 - share) * b, atol=1e-2, rtol=1e-2)
     rate = timing.bandwidth(3 * (outs[0].nbytes + lses[0].nbytes), times["lcattn"])
@@ -207,9 +234,9 @@ def _step(q: jax.Array, k: jax.Array, v: jax.Array, kv_len: int) -> AttentionInp
         q=q,
         q_lens=jnp.full(1, q.shape[1], jnp.int32),
         kv=PagedKV.from_dense(k, v, lens),
-        positions=Positions(rope=None, dual_chunk=None, prompt_lens=lens),
+        positions=Positions(rope=None, dual_chunk=None, head_dim=q.shape[-1], prompt_lens=lens),
         scale=HEAD_DIM**-0.5,
-        backend=HOPPER,
+        backend=backends.for_arrays(OPTIONS["backend"], [q]),
     )
 
 
@@ -217,7 +244,9 @@ def _step(q: jax.Array, k: jax.Array, v: jax.Array, kv_len: int) -> AttentionInp
 def _rotated_step(
     q: jax.Array, k: jax.Array, v: jax.Array, chunks: lcattn.DualChunk | None
 ) -> AttentionInputs:
-    positions = Positions(rope=ROPE, dual_chunk=chunks, prompt_lens=jnp.full(1, k.shape[1]))
+    positions = Positions(
+        rope=ROPE, dual_chunk=chunks, head_dim=k.shape[-1], prompt_lens=jnp.full(1, k.shape[1])
+    )
     k = positions.rotate_keys(k, jnp.arange(k.shape[1])[None])
     return dataclasses.replace(_step(q, k, v, k.shape[1]), positions=positions)
 
@@ -235,9 +264,17 @@ def _plan(step: AttentionInputs, pattern: Pattern) -> TilePlan:
 
 if __name__ == "__main__":
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.7")  # Leaves room for PyTorch.
-    cases = {
-        f.__name__: f
-        for f in (dense, short, decode, merge, blocks, lines, estimation, dual_chunk, window)
-    }
-    arguments = timing.parser_for(__doc__, cases).parse_args()
-    timing.report(cases, arguments.cases or list(cases), arguments.json)
+    dense_cases = (dense, flash, wide, short, decode, merge, dual_chunk, window)
+    cases = {f.__name__: f for f in (*dense_cases, blocks, lines, estimation)}
+    parser = timing.parser_for(__doc__, cases)
+    parser.add_argument(
+        "--as-card",
+        metavar="CAPABILITY",
+        help="run the portable kernels with the copies and tiles of this card, such as 8.6",
+    )
+    arguments = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        if arguments.as_card:
+            OPTIONS["backend"] = "pallas-portable"
+            stack.enter_context(private_jax.standing_in_for(Card.parse(arguments.as_card)))
+        timing.report(cases, arguments.cases or list(cases), arguments.json)

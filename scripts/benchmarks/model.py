@@ -22,7 +22,7 @@ from timing import Row, compared, medians
 from workloads import LENGTHS, prompt
 
 import lcattn
-from lcattn.engine import memory
+from lcattn.engine import card_memory
 from lcattn.engine.request import Request
 from lcattn.models.decoder import cache_bytes_per_token, weight_bytes
 
@@ -238,6 +238,8 @@ if __name__ == "__main__":
     arguments: Any = parser.parse_args()
     names, OPTIONS["tensor_parallel"] = arguments.cases or ["dense"], arguments.tensor_parallel
     # The dense case shares the card with Transformers.
-    fraction = 0.4 if "dense" in names else memory.FULL_MEMORY_FRACTION
-    os.environ.setdefault(memory.MEMORY_FRACTION_VARIABLES[0], str(fraction))
+    fraction = (
+        0.4 if "dense" in names else card_memory.full_fraction(card_memory.smallest_card_bytes())
+    )
+    os.environ.setdefault(card_memory.FRACTION_VARIABLES[0], str(fraction))
     timing.report(cases, names, arguments.json)

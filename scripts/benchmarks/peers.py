@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
+from torch.nn.functional import scaled_dot_product_attention
 
 
 class Peer(NamedTuple):
@@ -32,9 +34,25 @@ def flex_attention(q: jax.Array, k: jax.Array, v: jax.Array, indices: np.ndarray
         mask_mod=lambda batch, head, query, key: query >= key,
     )
     compiled = torch.compile(flex.flex_attention, dynamic=False)
+    return _peer(lambda: compiled(*inputs, block_mask=mask, enable_gqa=True))
+
+
+def flash_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> Peer:
+    """PyTorch's FlashAttention 2, causal."""
+    inputs = [torch.from_dlpack(x).transpose(1, 2) for x in (q, k, v)]
+
+    def call() -> Any:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+
+    return _peer(call)
+
+
+def _peer(call: Callable[[], Any]) -> Peer:
+    """For a call that returns [B, H, T, D]."""
 
     def attend() -> Any:
-        out = compiled(*inputs, block_mask=mask, enable_gqa=True)
+        out = call()
         torch.cuda.synchronize()
         return out
 

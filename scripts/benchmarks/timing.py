@@ -75,7 +75,7 @@ def report(
     if unknown := set(names) - set(cases):
         sys.exit(f"unknown case {', '.join(sorted(unknown))}; choose from {', '.join(cases)}")
     if device.platform != "gpu":
-        sys.exit(f"the benchmarks need a Hopper GPU, but JAX found only {device.device_kind}")
+        sys.exit(f"the benchmarks need a GPU, but JAX found only {device.device_kind}")
     results: dict[str, Any] = {"card": device.device_kind, "jax": jax.__version__, "rows": []}
     print(f"{device.device_kind}, jax {jax.__version__}")
     for name in names:

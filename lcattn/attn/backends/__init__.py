@@ -8,60 +8,89 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from lcattn.attn.backends.hopper import HOPPER
+from lcattn.attn.backends import pallas
+from lcattn.attn.backends.pallas import HOPPER, PortableBackend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
 from lcattn.distributed import default_device
-from lcattn.pallas_kernels.hopper.primitives import interpreting
+from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.common.primitives import interpreting
+from lcattn.pallas_kernels.hopper.attention import MAX_NARROW_HEAD
 
-BACKENDS: dict[str, Backend] = {HOPPER.name: HOPPER, XLA.name: XLA}
+NAMES = ("auto", HOPPER.name, PortableBackend.name, XLA.name)
 
 
 class BackendChoice(NamedTuple):
-    """A back end, "pallas" or "xla", and why it is the one."""
+    """A back end, "pallas", "pallas-portable" or "xla", and why it is the one."""
 
     name: str
     reason: str
 
 
+class Chosen(NamedTuple):
+    backend: Backend
+    reason: str
+
+    @property
+    def choice(self) -> BackendChoice:
+        return BackendChoice(self.backend.name, self.reason)
+
+
 def choose_backend(dtype: DTypeLike, head_dim: int, backend: str = "auto") -> BackendChoice:
     """Says which back end attention gets on the default device.
 
-    Raises NotImplementedError if "pallas" is asked for by name and cannot serve.
+    Raises NotImplementedError if kernels are asked for by name and cannot serve.
     """
-    return resolve(backend, dtype, head_dim, default_device())
+    return resolve(backend, dtype, head_dim, default_device()).choice
 
 
 def resolve(
     backend: str, dtype: DTypeLike, head_dim: int, device: jax.Device, *, traced: bool = False
-) -> BackendChoice:
+) -> Chosen:
     """Applies a request for `backend`. A traced program may be meant for a GPU elsewhere."""
-    if backend not in ("auto", *BACKENDS):
-        raise ValueError(f"backend={backend!r} must be 'auto', 'pallas' or 'xla'")
+    if backend not in NAMES:
+        raise ValueError(f"backend={backend!r} must be one of {', '.join(map(repr, NAMES))}")
     if backend == XLA.name:
-        return BackendChoice(XLA.name, "asked for by name")
+        return Chosen(XLA, "asked for by name")
     by_name = backend != "auto"
     elsewhere = by_name and device.platform == "cpu" and (traced or interpreting())
-    obstacle = HOPPER.obstacle(None if elsewhere else device, dtype, head_dim)
-    if obstacle is None:
-        reason = f"{jnp.dtype(dtype)} heads of {head_dim} on a Hopper GPU"
-        return BackendChoice(HOPPER.name, reason)
-    if by_name:
-        raise NotImplementedError(f"backend={backend!r}: {obstacle}; use backend='xla' or 'auto'")
-    return BackendChoice(XLA.name, obstacle)
+    card = Card.of(None if elsewhere else device)
+    if obstacle := pallas.obstacle(card, device, dtype, head_dim):
+        if by_name:
+            raise NotImplementedError(
+                f"backend={backend!r}: {obstacle}; use backend='xla' or 'auto'"
+            )
+        return Chosen(XLA, obstacle)
+    assert card is not None
+    heads = f"{jnp.dtype(dtype)} heads of {head_dim}"
+    if not (by_name or _has_been_run(card, head_dim)):
+        return Chosen(
+            XLA,
+            f"the kernels for {heads} on compute capability {card} are compiled but untried; "
+            "if `lcattn check` passes here, ask for them with backend='pallas'",
+        )
+    if card.has_wgmma and backend != PortableBackend.name:
+        return Chosen(HOPPER, f"{heads} on a Hopper GPU")
+    copies = "TMA" if card.has_tma else "cp.async"
+    return Chosen(PortableBackend(card), f"{heads} on compute capability {card}, with {copies}")
+
+
+def _has_been_run(card: Card, head_dim: int) -> bool:
+    """Whether the tests have passed through these kernels on a GPU, as "auto" demands."""
+    return card.has_wgmma and head_dim <= MAX_NARROW_HEAD
 
 
 def for_arrays(backend: str, arrays: Sequence[jax.Array]) -> Backend:
     """The back end for the device, type and head size of `arrays`."""
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
     device = default_device() if traced else next(iter(arrays[0].devices()))
-    choice = resolve(backend, arrays[0].dtype, arrays[0].shape[-1], device, traced=traced)
-    warn_if_slow(backend, choice, device)
-    return BACKENDS[choice.name]
+    chosen = resolve(backend, arrays[0].dtype, arrays[0].shape[-1], device, traced=traced)
+    warn_if_slow(backend, chosen, device)
+    return chosen.backend
 
 
-def warn_if_slow(backend: str, choice: BackendChoice, device: jax.Device) -> None:
+def warn_if_slow(backend: str, chosen: Chosen, device: jax.Device) -> None:
     """On a GPU the user expects the kernels, so "auto" does not pass them over in silence."""
-    if backend == "auto" and choice.name == XLA.name and device.platform == "gpu":
-        message = f"lcattn is using its slower XLA back end: {choice.reason}"
+    if backend == "auto" and chosen.backend is XLA and device.platform == "gpu":
+        message = f"lcattn is using its slower XLA back end: {chosen.reason}"
         warnings.warn(f"{message}. Pass backend='xla' to accept that.", stacklevel=4)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import jax
-from jax.typing import DTypeLike
 
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, Probes, State, TilePlan
 
@@ -15,6 +14,8 @@ type Tile = tuple[int, int]
 class Backend(Protocol):
     """A hashable object, since it is a static argument of compiled programs."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def name(self) -> str: ...
 
@@ -22,12 +23,11 @@ class Backend(Protocol):
     def max_decode_heads(self) -> int:
         """The query heads of one KV head that `decode` takes for one sequence."""
 
-    @property
-    def max_cascade_heads(self) -> int:
+    def max_cascade_heads(self, head_dim: int) -> int:
         """Likewise for all the sequences that read a shared prefix together."""
 
-    def obstacle(self, device: jax.Device | None, dtype: DTypeLike, head_dim: int) -> str | None:
-        """Why it cannot serve, if it cannot. With no `device`, the program may run elsewhere."""
+    def padded_head_dim(self, head_dim: int) -> int:
+        """The D of the arrays that it takes. Heads are padded to it with zeros."""
 
     def prefill_tile(self, q_len: int, kv_capacity: int) -> Tile:
         """The fastest tile for these lengths. It never changes which keys are attended."""
@@ -60,8 +60,10 @@ class Backend(Protocol):
     def merge(self, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
         """Merges states, each out [..., D] and float32 lse [...], into one of their type."""
 
-    def block_lse(self, probes: Probes, kv: PagedKV) -> jax.Array:
+    def block_lse(self, probes: Probes, kv: PagedKV, /) -> jax.Array:
         """The log-sum-exp of each probe over each block of keys: [B, H, key blocks, n]."""
 
-    def line_sums(self, probes: Probes, kv: PagedKV, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def line_sums(
+        self, probes: Probes, kv: PagedKV, lse: jax.Array, /
+    ) -> tuple[jax.Array, jax.Array]:
         """The weights of 64 consecutive probes, summed by column and by diagonal: [B, H, keys]."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.backends.xla import backward, forward, probes
@@ -17,7 +16,6 @@ from lcattn.shapes import round_up
 class XlaBackend:
     name = "xla"
     max_decode_heads = 64
-    max_cascade_heads = 128
 
     prefill = staticmethod(forward.prefill)
     decode = staticmethod(forward.decode)
@@ -25,8 +23,11 @@ class XlaBackend:
     block_lse = staticmethod(probes.block_lse)
     line_sums = staticmethod(probes.line_sums)
 
-    def obstacle(self, device: jax.Device | None, dtype: DTypeLike, head_dim: int) -> str | None:
-        return None
+    def max_cascade_heads(self, head_dim: int) -> int:
+        return 128
+
+    def padded_head_dim(self, head_dim: int) -> int:
+        return head_dim
 
     def prefill_tile(self, q_len: int, kv_capacity: int) -> Tile:
         return min(q_len, 128), min(round_up(kv_capacity, KEY_ALIGNMENT), 256)

@@ -1,0 +1,229 @@
+"""Holds each of a back end's kernels to plain float32 attention, on the device at hand."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lcattn.attn.api import attention_mask, whole_inputs
+from lcattn.attn.attend import attend
+from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.cache import PAGE_SIZE
+from lcattn.attn.cascade import SharedPrefixes, attend_cascade
+from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.patterns import AShape, Blocks, Dense, Lines, Pattern, probes
+from lcattn.attn.positions import DualChunk
+from lcattn.attn.reference import reference_attention
+from lcattn.attn.rope import Rope
+from lcattn.pallas_kernels.plan import PROBE_ROWS, State
+from lcattn.shapes import round_up
+
+TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+"""On a row's relative error. Rounding alone leaves about a tenth of this."""
+
+NUM_Q_HEADS, NUM_KV_HEADS = 14, 2
+_RUNS = 10
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Setting:
+    backend: Backend
+    dtype: str
+    head_dim: int
+    length: int
+
+    def draw(self, seed: int, batch: int, length: int, heads: int) -> jax.Array:
+        shape = (batch, length, heads, self.head_dim)
+        return jnp.asarray(np.random.default_rng(seed).normal(size=shape), self.dtype)
+
+    def qkv(self, q_len: int, kv_len: int, batch: int = 1) -> tuple[jax.Array, ...]:
+        k, v = (self.draw(seed, batch, kv_len, NUM_KV_HEADS) for seed in (1, 2))
+        return self.draw(0, batch, q_len, NUM_Q_HEADS), k, v
+
+    def inputs(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        kv_lens: np.ndarray | None = None,
+        chunks: DualChunk | None = None,
+    ) -> AttentionInputs:
+        q_lens = None if kv_lens is None else jnp.minimum(kv_lens, q.shape[1])
+        return whole_inputs(
+            q,
+            k,
+            v,
+            q_lens,
+            None if kv_lens is None else jnp.asarray(kv_lens),
+            None,
+            rope=None if chunks is None else Rope(),
+            dual_chunk=chunks,
+            causal=True,
+            scale=self.head_dim**-0.5,
+            backend=self.backend,
+        )
+
+
+class Trial(NamedTuple):
+    run: Callable[[], State]  # rows [..., n], and an lse or another number for each
+    want: State
+
+
+class Verdict(NamedTuple):
+    error: float
+    repeats: bool  # whether every run gave the same bits
+
+
+def judge(trial: Trial) -> Verdict:
+    """The worst row's relative error, or the worst lse's absolute one. NaN stays NaN."""
+    first, *others = (jax.tree.map(_on_host, trial.run()) for _ in range(_RUNS))
+    (out, lse), (want_out, want_lse) = first, map(_on_host, trial.want)
+    sizes = np.maximum(np.linalg.norm(want_out, axis=-1), 1e-30)
+    out_error = np.linalg.norm(out - want_out, axis=-1) / sizes
+    lse_error = np.subtract(lse, want_lse, out=np.zeros_like(lse), where=lse != want_lse)
+    repeats = all(
+        np.array_equal(a, b, equal_nan=True)
+        for other in others
+        for a, b in zip(first, other, strict=True)
+    )
+    return Verdict(float(np.maximum(out_error.max(), np.abs(lse_error).max())), repeats)
+
+
+def _on_host(x: jax.Array) -> np.ndarray:
+    return np.asarray(x, np.float32)
+
+
+_attend = jax.jit(lambda inputs, pattern: attend(inputs, pattern)[:2])
+_reference = jax.jit(reference_attention)
+
+
+def _causal(length: int) -> np.ndarray:
+    return np.tri(length, dtype=bool)
+
+
+def _prefill(setting: Setting, pattern: Pattern, mask: np.ndarray | None = None) -> Trial:
+    q, k, v = setting.qkv(setting.length, setting.length)
+    seen = attention_mask(q, k, pattern, backend="xla") if mask is None else mask
+    run = functools.partial(_attend, setting.inputs(q, k, v), pattern)
+    return Trial(run, _reference(q, k, v, seen))
+
+
+def dense(setting: Setting) -> Trial:
+    return _prefill(setting, Dense(), _causal(setting.length))
+
+
+def window_and_sinks(setting: Setting) -> Trial:
+    window, (i, j) = setting.length // 5, np.ogrid[: setting.length, : setting.length]
+    mask = (j <= i) & ((j < 4) | (i - j < window))
+    return _prefill(setting, AShape(initial=4, local=window), mask)
+
+
+def blocks(setting: Setting, block_size: int = 64) -> Trial:
+    num_blocks, block_of = -(-setting.length // block_size), np.arange(setting.length) // block_size
+    lists = np.random.default_rng(0).integers(num_blocks, size=(NUM_Q_HEADS, num_blocks, 4))
+    lists[..., 0] = np.arange(num_blocks)
+    listed = (lists[..., None] == block_of).any(axis=2)[:, block_of]
+    return _prefill(setting, Blocks(lists, block_size), listed & _causal(setting.length))
+
+
+def lines(setting: Setting) -> Trial:
+    columns, offsets = np.random.default_rng(0).integers(setting.length, size=(2, NUM_Q_HEADS, 250))
+    return _prefill(setting, Lines(columns, offsets[:, :2]))
+
+
+def dual_chunk(setting: Setting) -> Trial:
+    q, k, v = setting.qkv(setting.length, setting.length)
+    chunks = DualChunk(setting.length // 4, setting.length // 20)
+    inputs, index = setting.inputs(q, k, v, chunks=chunks), jnp.arange(setting.length)[None]
+    chunk = np.arange(setting.length) // chunks.chunk_len
+    chunks_back = np.where(_causal(setting.length), np.minimum(chunk[:, None] - chunk, 2), -1)
+    rotated_k, positions = inputs.positions.rotate_keys(k, index), inputs.positions
+    states = [
+        _reference(positions.rotate_queries(q, index, index, n), rotated_k, v, chunks_back == n)
+        for n in range(3)
+    ]
+    return Trial(functools.partial(_attend, inputs, Dense()), _merged(states))
+
+
+def paged(setting: Setting, q_len: int) -> Trial:
+    """Sequences of several lengths in shuffled pages, with NaN in the slots that are not theirs."""
+    capacity = round_up(setting.length, PAGE_SIZE)
+    q, k, v = setting.qkv(q_len, capacity, batch=4)
+    lens = np.array([setting.length, q_len, capacity - 17, capacity])
+    keys, queries = np.arange(capacity), lens[:, None] - q_len + np.arange(q_len)
+    is_real = (keys < lens[:, None])[..., None, None]
+    inputs = setting.inputs(q, jnp.where(is_real, k, jnp.nan), jnp.where(is_real, v, jnp.nan), lens)
+    table = np.random.default_rng(0).permutation(4 * capacity // PAGE_SIZE)
+    slots = (np.argsort(table)[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()
+    kv = dataclasses.replace(
+        inputs.kv,
+        k=inputs.kv.k[slots],
+        v=inputs.kv.v[slots],
+        page_table=jnp.asarray(table.reshape(4, -1), jnp.int32),
+        page_size=PAGE_SIZE,
+    )
+    run = functools.partial(_attend, dataclasses.replace(inputs, kv=kv), Dense())
+    return Trial(run, _reference(q, k, v, keys <= queries[:, None, :, None]))
+
+
+def cascade(setting: Setting) -> Trial:
+    batch = setting.backend.max_cascade_heads(setting.head_dim) // (NUM_Q_HEADS // NUM_KV_HEADS)
+    q, k, v = setting.qkv(1, setting.length, batch)
+    common = setting.length // 32 * 16
+    k, v = (x.at[:, :common].set(x[0, :common]) for x in (k, v))
+    rows = jnp.arange(batch)
+    shared = SharedPrefixes(
+        members=rows[None], lens=jnp.full(1, common), places=rows, busy_groups=1
+    )
+    program = jax.jit(lambda inputs: attend_cascade(inputs, shared)[:2])
+    return Trial(functools.partial(program, setting.inputs(q, k, v)), _reference(q, k, v, True))
+
+
+def estimation(setting: Setting) -> Trial:
+    """Both probe kernels: the last queries' attention by key and by offset, and its total."""
+    length = setting.length
+    q, k, v = setting.qkv(PROBE_ROWS, length)
+    offsets = np.arange(length - PROBE_ROWS, length)[:, None] - np.arange(length)
+    keys = np.repeat(_on_host(k[0]), NUM_Q_HEADS // NUM_KV_HEADS, axis=1)
+    scores = np.einsum("thd,shd->hts", _on_host(q[0]), keys) * setting.head_dim**-0.5
+    weights = np.where(offsets >= 0, np.exp(scores), 0)
+    weights /= weights.sum(axis=-1, keepdims=True)
+    by_offset = [np.bincount(np.maximum(offsets, 0).ravel(), x.ravel(), length) for x in weights]
+
+    @jax.jit
+    def program(inputs: AttentionInputs) -> State:
+        sums = jnp.concatenate(probes.line_scores(inputs))[..., :length]
+        return sums, jnp.log(sums.sum(-1))
+
+    sums = jnp.asarray([weights.sum(axis=1), by_offset])
+    return Trial(functools.partial(program, setting.inputs(q, k, v)), (sums, jnp.log(sums.sum(-1))))
+
+
+def merge(setting: Setting) -> Trial:
+    outs = [setting.draw(seed, 1, setting.length, NUM_Q_HEADS) for seed in range(5)]
+    lses = [out[..., 0].astype(jnp.float32) for out in outs]
+    run = functools.partial(jax.jit(setting.backend.merge), outs, lses)
+    return Trial(run, _merged(list(zip(outs, lses, strict=True))))
+
+
+def _merged(states: list[State]) -> State:
+    outs, lses = (jnp.stack(x).astype(jnp.float32) for x in zip(*states, strict=True))
+    return (outs * jax.nn.softmax(lses, axis=0)[..., None]).sum(0), jax.nn.logsumexp(lses, axis=0)
+
+
+CHECKS: dict[str, Callable[[Setting], Trial]] = {
+    "dense": dense,
+    "window and sinks": window_and_sinks,
+    "blocks": blocks,
+    "lines": lines,
+    "dual chunk": dual_chunk,
+    "paged prefill": functools.partial(paged, q_len=100),
+    "split-KV decode": functools.partial(paged, q_len=1),
+    "cascade decode": cascade,
+    "estimation": estimation,
+    "merge": merge,
+}

@@ -1,0 +1,139 @@
+"""The two back ends of Pallas kernels: Hopper's, and the portable ones."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from lcattn.attn.backends.protocol import Tile
+from lcattn.attn.backends.xla import XLA
+from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.common import attention, probes
+from lcattn.pallas_kernels.common.primitives import DTYPES, HEAD_DIMS, ROWS
+from lcattn.pallas_kernels.hopper import attention as hopper
+from lcattn.pallas_kernels.hopper import merge as hopper_merge
+from lcattn.pallas_kernels.hopper.probes import HopperScorer
+from lcattn.pallas_kernels.plan import PagedKV, Probes, State, TilePlan
+from lcattn.pallas_kernels.portable import attention as portable
+from lcattn.pallas_kernels.portable import merge as portable_merge
+from lcattn.pallas_kernels.portable.probes import PortableScorer
+from lcattn.shapes import pad_axis
+
+_MULTIPROCESSORS = 132  # H100 SXM and H200; for programs that are traced with no GPU.
+
+type _Merge = Callable[[Sequence[jax.Array], Sequence[jax.Array]], State]
+
+
+def obstacle(card: Card | None, device: jax.Device, dtype: DTypeLike, head_dim: int) -> str | None:
+    """Why no kernel can serve, if none can."""
+    if card is None or card.major < 8:
+        return f"the kernels need an NVIDIA GPU from Ampere on, not {device.device_kind}"
+    return unsupported(dtype, head_dim)
+
+
+def unsupported(dtype: DTypeLike, head_dim: int) -> str | None:
+    """Why no kernel takes such heads on any card, if none does."""
+    if jnp.dtype(dtype) not in DTYPES:
+        return f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype)}"
+    if head_dim > HEAD_DIMS[-1]:
+        return f"the kernels take head sizes up to {HEAD_DIMS[-1]}, not {head_dim}"
+    return None
+
+
+class _PallasBackend:
+    launch: attention.Launch
+    scorer: probes.Scorer
+    merge_rows: _Merge
+
+    max_decode_heads = ROWS
+    backward = staticmethod(XLA.backward)
+
+    def padded_head_dim(self, head_dim: int) -> int:
+        return next(size for size in HEAD_DIMS if size >= head_dim)
+
+    def is_batch_invariant(self, device: jax.Device) -> bool:
+        return True
+
+    def prefill(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+        return attention.prefill(self.launch, q, kv, plan, scale)
+
+    def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+        return attention.decode(self.launch, q, kv, plan, scale)
+
+    def block_lse(self, queries: Probes, kv: PagedKV) -> jax.Array:
+        return probes.block_lse(self.scorer, queries, kv)
+
+    def line_sums(
+        self, queries: Probes, kv: PagedKV, lse: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        return probes.line_sums(self.scorer, queries, kv, lse)
+
+    def merge(self, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
+        return _merge(self, outs, lses)
+
+
+@dataclasses.dataclass(frozen=True)
+class HopperBackend(_PallasBackend):
+    name = "pallas"
+    launch = staticmethod(hopper.launch)
+    scorer = HopperScorer()
+    merge_rows = staticmethod(hopper_merge.merge)
+
+    def max_cascade_heads(self, head_dim: int) -> int:
+        return hopper.MAX_ROWS if head_dim <= hopper.MAX_NARROW_HEAD else ROWS
+
+    def prefill_tile(self, q_len: int, kv_capacity: int) -> Tile:
+        return hopper.prefill_tile(q_len)
+
+    def decode_tile(self, kv_capacity: int) -> Tile:
+        return hopper.DECODE_TILE
+
+    def parallel_walks(self, device: jax.Device) -> int:
+        return getattr(device, "core_count", _MULTIPROCESSORS)
+
+
+@dataclasses.dataclass(frozen=True)
+class PortableBackend(_PallasBackend):
+    card: Card
+
+    name = "pallas-portable"
+    scorer = PortableScorer()
+    merge_rows = staticmethod(portable_merge.merge)
+
+    def launch(
+        self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
+    ) -> State:
+        return portable.launch(self.card, q, kv, plan, scale, split_keys=split_keys)
+
+    def max_cascade_heads(self, head_dim: int) -> int:
+        return portable.Tiling.choose(self.card, 2 * ROWS, self.padded_head_dim(head_dim)).rows
+
+    def prefill_tile(self, q_len: int, kv_capacity: int) -> Tile:
+        return portable.PREFILL_TILE
+
+    def decode_tile(self, kv_capacity: int) -> Tile:
+        return portable.DECODE_TILE
+
+    def parallel_walks(self, device: jax.Device) -> int:
+        multiprocessors = getattr(device, "core_count", _MULTIPROCESSORS)
+        return multiprocessors * portable.BLOCKS_PER_MULTIPROCESSOR
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _merge(backend: _PallasBackend, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
+    *shape, head_dim = outs[0].shape
+    width = backend.padded_head_dim(head_dim)
+    rows = [pad_axis(out.reshape(-1, head_dim), 1, width) for out in outs]
+    out, lse = backend.merge_rows(rows, [lse.ravel() for lse in lses])
+    return out[:, :head_dim].reshape(*shape, head_dim), lse.reshape(shape)
+
+
+_merge.defvjp(
+    lambda backend, *states: (_merge(backend, *states), states),
+    lambda _, states, cotangents: jax.vjp(XLA.merge, *states)[1](cotangents),
+)
+
+HOPPER = HopperBackend()

@@ -1,0 +1,1 @@
+"""What the kernels of every card share: the walk, the masks, the softmax and the layouts."""

@@ -1,0 +1,117 @@
+"""Layouts in registers and shared memory, and the switch to the CPU interpreter."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT
+
+type Ref = Any
+"""A Pallas reference to global memory, shared memory or a barrier."""
+
+ROWS = 64
+"""The rows that a warpgroup multiplies at once: 16 for each of its four warps."""
+
+HEAD_DIMS = (64, 128, 192, 256)
+"""A row of shared memory holds 64 features. Other head sizes are padded to one of these."""
+
+DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
+MATRIX = plgpu.Layout.WGMMA  # `mma.sync` accumulates in the same layout.
+PER_ROW = plgpu.Layout.WGMMA.reduce(1)
+
+_MAX_OUTER_BLOCKS = 65535  # CUDA's limit on each axis of a grid but the last.
+_interpreting = jax.make_user_context(default_value=False)
+
+
+def interpreting() -> bool:
+    return _interpreting.value
+
+
+@contextlib.contextmanager
+def interpreted() -> Iterator[None]:
+    """Runs the kernels traced inside on the CPU, slowly and with race detection."""
+    params = plgpu.InterpretGPUParams(detect_races=True)
+    with _interpreting(True), plgpu.force_gpu_interpret_mode(params):
+        yield
+
+
+def check_outer_axes(batch: int, num_heads: int) -> None:
+    """Raises NotImplementedError for a grid that would fail only when it is launched."""
+    if max(batch, num_heads) > _MAX_OUTER_BLOCKS:
+        raise NotImplementedError(
+            f"got {batch:,} sequences of {num_heads:,} heads, and the kernels take "
+            f"{_MAX_OUTER_BLOCKS:,} of each at most; split the call, or use backend='xla'"
+        )
+
+
+def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
+    """Shared memory in the layout that the tensor cores and the copies agree on."""
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
+
+
+def aligned(start: jax.Array, size: int, multiple: int = KEY_ALIGNMENT) -> pl.Slice:
+    """A slice whose start the compiler may take to be a multiple of `multiple`."""
+    return pl.ds(pl.multiple_of(start, multiple), size)
+
+
+def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """A constant matrix, or a constant for each row."""
+    return plgpu.layout_cast(jnp.full(shape, value, dtype), MATRIX if len(shape) == 2 else PER_ROW)
+
+
+def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Each element's row or column, for a matrix or for one value per row."""
+    if len(shape) == 1:
+        return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=PER_ROW)
+    # Mosaic divides by the width for every element, which folds away only for a power of two.
+    if shape[0] > ROWS:
+        part = iota((ROWS, shape[1]), axis)
+        return jnp.concatenate([part + (1 - axis) * row for row in range(0, shape[0], ROWS)])
+    width = min(shape[1], 64)
+    part = plgpu.broadcasted_iota(jnp.int32, (ROWS, width), axis, layout=MATRIX)
+    return jnp.concatenate([part + axis * start for start in range(0, shape[1], width)], axis=1)
+
+
+def split_columns(shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """Each element's column, as the sum of a part set by its register and one set by its lane.
+
+    The first is a compile-time constant and the second is one value per thread. Left as a sum, the
+    compiler would keep every column in a register of its own through the whole loop, and spill.
+    """
+    column = iota(shape, 1)
+    return column & ~6, column & 6
+
+
+def columns_in(lo: jax.Array, hi: jax.Array) -> jax.Array:
+    """Whether each element's column is in `[lo, hi)`; the bounds have the matrix's shape."""
+    column, lane = split_columns(lo.shape)
+    return (column >= lo - lane) & (column < hi - lane)
+
+
+def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
+    """Spreads one value per row over the columns of `like`."""
+    return jax.lax.broadcast_in_dim(x, like.shape, (0,))
+
+
+def store_narrow(target: Ref, value: jax.Array) -> None:
+    """Writes less than 4 bytes from each thread, which JAX 0.12 does only when told to."""
+    if store := getattr(plgpu, "store", None):
+        store(target, value, optimized=False)
+    else:
+        target[...] = value
+
+
+def interpreted_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Stands in for the tensor cores."""
+    # The interpreter does not track what `wgmma` reads, so it would miss a buffer that is released
+    # too early. It does track plain reads, which need a fence before the next copy lands on them.
+    plgpu.commit_smem()
+    return jnp.dot(a, b, preferred_element_type=jnp.float32)

@@ -1,0 +1,1 @@
+"""Kernels on `mma.sync`, which every NVIDIA card has had since Ampere."""

@@ -1,0 +1,220 @@
+"""The tile walk of a single warpgroup, which both loads and computes.
+
+It has one buffer for keys and one for values. The values load while the keys are multiplied, and
+the next keys while the values are. A second block on the multiprocessor hides what is left.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.common import masks, softmax
+from lcattn.pallas_kernels.common.primitives import (
+    ROWS,
+    Ref,
+    aligned,
+    along_rows,
+    check_outer_axes,
+    filled,
+    iota,
+)
+from lcattn.pallas_kernels.common.walk import Pages, Run, Walk
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, State, TilePlan
+from lcattn.pallas_kernels.portable import primitives
+from lcattn.pallas_kernels.portable.primitives import Buffer
+from lcattn.shapes import pad_axis
+
+PREFILL_TILE = (2 * ROWS, 64)
+DECODE_TILE = (1, 64)
+BLOCKS_PER_MULTIPROCESSOR = 2
+
+_STEPS = (64, 32)
+_MAX_SUMS = 128 * 160
+"""A block's outputs and scores. With more than 160 to a thread, ptxas spills registers."""
+_BARRIER_BYTES = 64
+
+
+class Tiling(NamedTuple):
+    """The queries that a block serves, and the keys that it holds at a time."""
+
+    rows: int
+    step: int
+
+    @classmethod
+    def choose(cls, card: Card, num_rows: int, head_dim: int) -> "Tiling":
+        """The largest that fits on a multiprocessor twice, or else the smallest."""
+        heights = (2 * ROWS, ROWS) if num_rows > ROWS else (ROWS,)
+        tilings = [cls(rows, step) for rows in heights for step in _STEPS]
+        room = card.shared_bytes(BLOCKS_PER_MULTIPROCESSOR) - _BARRIER_BYTES
+        for tiling in tilings:
+            num_sums = tiling.rows * (head_dim + tiling.step)
+            shared_bytes = (tiling.rows + 2 * tiling.step) * head_dim * 2
+            if num_sums <= _MAX_SUMS and shared_bytes <= room:
+                return tiling
+        return tilings[-1]
+
+
+class _Buffers(NamedTuple):
+    q: Buffer
+    k: Buffer
+    v: Buffer
+
+
+class _Sums(NamedTuple):
+    totals: softmax.Totals
+    acc: jax.Array  # [rows, D]: the weighted sum of the values
+
+
+def launch(
+    card: Card, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
+) -> State:
+    """The `Launch` of `common/attention.py`."""
+    _, batch, q_len, num_heads, head_dim = q.shape
+    check_outer_axes(batch, num_heads)
+    num_tiles, heads_per_kv_head = plan.segments.shape[2], num_heads // kv.k.shape[1]
+    tile_rows = q_len if split_keys else plan.block_q
+    tiling = Tiling.choose(card, min(tile_rows, q_len), head_dim)
+    parts_per_tile = -(-min(tile_rows, q_len) // tiling.rows)
+    # Whole tiles, since neither cp.async nor a plain store is clipped to its array.
+    padded_len = (0 if split_keys else num_tiles - 1) * tile_rows + parts_per_tile * tiling.rows
+    num_states = num_tiles if split_keys else 1
+    out_dtype = jnp.dtype(jnp.float32) if split_keys else q.dtype
+    q = _heads_side_by_side(pad_axis(q, 2, padded_len))
+    kv = dataclasses.replace(kv, k=_heads_side_by_side(kv.k), v=_heads_side_by_side(kv.v))
+    inputs, structure = jax.tree.flatten((q, kv, plan))
+
+    def portable_walk(*refs: Ref) -> None:
+        *input_refs, out_ref, lse_ref, buffers = refs
+        q_ref, kv_refs, plan_refs = jax.tree.unflatten(structure, input_refs)
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+        # Under a causal mask the last queries have the most work, so they start first.
+        part = num_tiles * parts_per_tile - 1 - lax.axis_index("part")
+        q_tile = lax.div(part, jnp.int32(parts_per_tile))
+        first_row = lax.rem(part, jnp.int32(parts_per_tile)) * tiling.rows
+        q_start = first_row if split_keys else q_tile * plan.block_q + first_row
+        walk = Walk(
+            q=q_ref,
+            kv=kv_refs,
+            plan=plan_refs,
+            row=row,
+            head=head,
+            kv_head=lax.div(head, jnp.int32(heads_per_kv_head)),
+            q_tile=q_tile,
+            q_start=q_start,
+            step=tiling.step,
+        )
+        totals, acc = _attend(walk, buffers, first_row, scale)
+        num_queries = q_len if split_keys else plan_refs.q_lens[row]
+        is_real = iota((tiling.rows,), 0) + q_start < num_queries
+        out, lse = softmax.finish(totals, acc, is_real, scale)
+        state, rows = q_tile if split_keys else 0, aligned(q_start, tiling.rows, ROWS)
+        out_ref[state, row, rows, head] = out.astype(out_dtype)
+        lse_ref[state, row, head, rows] = lse
+
+    keys = Buffer.allocate(card, (tiling.step, head_dim), q.dtype)
+    return plgpu.kernel(
+        portable_walk,
+        out_type=(
+            jax.ShapeDtypeStruct((num_states, batch, padded_len, num_heads, head_dim), out_dtype),
+            jax.ShapeDtypeStruct((num_states, batch, num_heads, padded_len), jnp.float32),
+        ),
+        scratch_types=(
+            _Buffers(Buffer.allocate(card, (tiling.rows, head_dim), q.dtype), keys, keys),
+        ),
+        # Blocks that run together then read the same keys, which stay in L2.
+        grid=(batch, num_heads, num_tiles * parts_per_tile),
+        grid_names=("row", "head", "part"),
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+    )(*inputs)
+
+
+def _heads_side_by_side(x: jax.Array) -> jax.Array:
+    """Pallas's cp.async takes a tile only from an array's last two axes."""
+    return x.reshape(*x.shape[:-2], -1)
+
+
+def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -> _Sums:
+    """Walks for the rows of the query tile from `first_row` on."""
+    num_rows, head_dim = buffers.q.tile.shape
+    pages = Pages(walk)
+
+    def features(head: jax.Array) -> pl.Slice:
+        return aligned(head * head_dim, head_dim, 64)
+
+    def load_queries(_: jax.Array, rotation: jax.Array) -> None:
+        rows = aligned(walk.q_start, num_rows)
+        buffers.q.fetch(walk.q.at[rotation, walk.row, rows, features(walk.head)])
+        buffers.q.wait()
+
+    def fetch_paged(source: Ref, buffer: Buffer, start: jax.Array) -> None:
+        def whole() -> None:
+            buffer.fetch(source.at[aligned(slot, walk.step), features(walk.kv_head)])
+
+        def in_pieces() -> None:
+            @pl.loop(0, walk.step, step=KEY_ALIGNMENT)
+            def _(offset: jax.Array) -> None:
+                key = start + offset
+                slots = aligned(pages.slot_of(key), KEY_ALIGNMENT)
+                piece = primitives.load_rows(source.at[slots, features(walk.kv_head)])
+                # A stale NaN among the values would survive its weight of zero.
+                piece = primitives.zero_outside(piece, -key, pages.kv_len - key)
+                buffer.tile[aligned(offset, KEY_ALIGNMENT)] = piece
+
+            buffer.mark_filled()
+
+        slot, is_regular = pages.locate(start)
+        lax.cond(is_regular, whole, in_pieces)
+
+    def fetch_gathered(source: Ref, buffer: Buffer, start: jax.Array) -> None:
+        buffer.fetch(source.at[walk.row, walk.head, aligned(start, walk.step)])
+
+    def fold_in(
+        run: Run,
+        sums: _Sums,
+        sources: tuple[Ref, Ref],
+        fetch: Callable[[Ref, Buffer, jax.Array], None],
+        mask_at: Callable[[jax.Array], masks.Mask],
+    ) -> _Sums:
+        k, v = sources
+
+        def fetch_keys(n: jax.Array) -> None:
+            pl.when(n < run.last)(lambda: fetch(k, buffers.k, run.start(n)))
+
+        def step(n: jax.Array, sums: _Sums) -> _Sums:
+            start = run.start(n)
+            buffers.k.wait()
+            fetch(v, buffers.v, start)
+            scores = filled((num_rows, walk.step), 0)
+            scores = primitives.matmul_transposed(scores, buffers.q.tile, buffers.k.tile)
+            scores = mask_at(start)(scores)
+            buffers.v.wait()
+            fetch_keys(n + 1)
+            totals, decay, weights = softmax.step(sums.totals, scores, scale)
+            acc = sums.acc * along_rows(decay, sums.acc)
+            return _Sums(totals, primitives.matmul_add(acc, weights, buffers.v.tile))
+
+        fetch_keys(run.first)
+        return lax.fori_loop(run.first, run.last, step, sums)
+
+    def keys(run: Run, sums: _Sums) -> _Sums:
+        def mask_at(start: jax.Array) -> masks.Mask:
+            return masks.of_keys(run.segment, start, first_row, (num_rows, walk.step))
+
+        return fold_in(run, sums, (walk.kv.k, walk.kv.v), fetch_paged, mask_at)
+
+    def columns(run: Run, sums: _Sums) -> _Sums:
+        gathered = walk.plan.columns
+        assert gathered is not None
+        mask_at = functools.partial(masks.of_columns, walk, run.segment)
+        return fold_in(run, sums, (gathered.k, gathered.v), fetch_gathered, mask_at)
+
+    nothing = _Sums(softmax.start(num_rows), filled((num_rows, head_dim), 0))
+    return walk.run(nothing, rotate=load_queries, keys=keys, columns=columns)[1]

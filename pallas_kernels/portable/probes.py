@@ -1,0 +1,62 @@
+"""The probes' products on `mma.sync`."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from lcattn.pallas_kernels.common.primitives import Ref, aligned, filled, tile_buffer
+from lcattn.pallas_kernels.common.probes import KeyTile, Score
+from lcattn.pallas_kernels.portable.primitives import load_rows, matmul_transposed
+
+_PART = 64
+
+_MAX_HELD = 192 * 128
+"""More features of keys than this would not fit in 99 KiB beside the weights of `line_sums`."""
+
+
+class PortableScorer:
+    """Keys go through registers to shared memory, and probes straight to registers."""
+
+    def scratch(self, width: int, piece: int, q: jax.Array) -> tuple[Any, ...]:
+        head_dim = q.shape[-1]
+        num_held = width // _PART if width * head_dim <= _MAX_HELD else 0
+        return (tile_buffer((_PART, head_dim), q.dtype),) * num_held
+
+    def hold(self, keys: KeyTile, *scratch: Ref) -> list[Score]:
+        pieces_per_part = _PART // keys.piece
+
+        def load(part: int, k_smem: Ref) -> None:
+            for n in range(pieces_per_part):
+                slots = aligned(keys.firsts[part * pieces_per_part + n], keys.piece)
+                piece = load_rows(keys.k.at[slots, keys.kv_head])
+                k_smem[pl.ds(n * keys.piece, keys.piece)] = piece
+
+        def reload_and_score(part: int, q: Ref) -> jax.Array:
+            def through(k_smem: Ref) -> jax.Array:
+                load(part, k_smem)
+                return _products(k_smem, q)
+
+            return pl.run_scoped(through, tile_buffer((_PART, q.shape[1]), q.dtype))
+
+        if not scratch:
+            num_parts = len(keys.firsts) // pieces_per_part
+            return [functools.partial(reload_and_score, part) for part in range(num_parts)]
+
+        @pl.when(keys.has_keys)
+        def _() -> None:
+            for part, k_smem in enumerate(scratch):
+                load(part, k_smem)
+
+        return [functools.partial(_products, k_smem) for k_smem in scratch]
+
+
+def _products(k_smem: Ref, q: Ref) -> jax.Array:
+    """A loop over the features, since unrolled it would hold them all in registers."""
+
+    def add_features(n: jax.Array, scores: jax.Array) -> jax.Array:
+        features = aligned(n * 64, 64, 64)
+        return matmul_transposed(scores, q.at[:, features], k_smem.at[:, features], a_in_smem=False)
+
+    return jax.lax.fori_loop(0, q.shape[1] // 64, add_features, filled((q.shape[0], _PART), 0))

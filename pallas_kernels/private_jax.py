@@ -1,0 +1,73 @@
+"""Every private name of JAX that the kernels lean on. CI tries the oldest and the newest JAX."""
+
+import contextlib
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.experimental.mosaic import gpu as mgpu
+
+from lcattn.pallas_kernels import card
+from lcattn.pallas_kernels.card import Card
+
+
+def relabelled(x: Any, layout: Any) -> Any:
+    """The registers of a Mosaic array as they stand, under another layout."""
+    with _explained("a FragmentedArray's registers"):
+        registers = x.registers.reshape(layout.registers_shape(x.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
+@contextlib.contextmanager
+def standing_in_for(other: Card) -> Iterator[None]:
+    """Gives this device the kernels and tiles of `other`, and so tests Ampere's on a Hopper card.
+
+    The hardware has cp.async whatever its age, but Pallas takes TMA wherever it sees it.
+    """
+    with _explained("Pallas's choice between cp.async and TMA"):
+        from jax._src.pallas.mosaic_gpu import primitives
+
+        utils = _copy_of(primitives.mgpu.utils, get_arch=lambda: other)
+        mosaic = _copy_of(primitives.mgpu, utils=utils)
+    with _within_limits_of(other), _replaced(primitives, "mgpu", mosaic):
+        yield
+
+
+@contextlib.contextmanager
+def compiling_for(other: Card) -> Iterator[None]:
+    """Makes Mosaic emit code for `other`, on a machine that need have no GPU."""
+    with _within_limits_of(other), _replaced(mgpu.utils, "_infer_arch", lambda: tuple(other)):
+        yield
+
+
+@contextlib.contextmanager
+def _within_limits_of(other: Card) -> Iterator[None]:
+    with card.stand_in(other), _replaced(mgpu.core, "_SMEM_SIZE_BOUND", other.shared_bytes()):
+        yield
+
+
+def _copy_of(module: types.ModuleType, **changes: Any) -> types.SimpleNamespace:
+    return types.SimpleNamespace(**vars(module) | changes)
+
+
+@contextlib.contextmanager
+def _replaced(module: types.ModuleType, name: str, value: Any) -> Iterator[None]:
+    with _explained(f"{module.__name__}.{name}"):
+        original = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, original)
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError) as error:
+        raise NotImplementedError(
+            f"the portable kernels rely on {what}, which JAX {jax.__version__} has changed; "
+            "install JAX 0.11.2 to 0.12.1, or use backend='xla'"
+        ) from error

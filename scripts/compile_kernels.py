@@ -1,0 +1,125 @@
+"""Compiles every kernel through ptxas for a card, with no GPU, and prints what each one uses.
+
+It needs JAX's CUDA plugin and ptxas, but no driver:
+
+    pip install jax-cuda13-plugin nvidia-cuda-nvcc
+    python scripts/compile_kernels.py 8.6 --head-dims 64 128
+"""
+
+import argparse
+import functools
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import topologies
+
+from lcattn.attn import backends
+from lcattn.attn.backends.protocol import Backend
+from lcattn.pallas_kernels import private_jax
+from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.common.primitives import HEAD_DIMS
+from lcattn.pallas_kernels.plan import Columns, PagedKV, Probes, Segment, TilePlan
+
+type Case = tuple[Callable[..., Any], tuple[Any, ...]]
+
+_TARGET = """platform_name: "CUDA" device_description_str: "sm_{card}" gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048 core_count: 100
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
+  block_dim_limit_x: 2147483647 device_memory_size: 80000000000
+  cuda_compute_capability {{ major: {card.major} minor: {card.minor} {features} }} }}"""
+
+
+def compile_for(card: Card, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Compiles for arguments of these shapes. Mosaic refuses to pass the card's shared memory."""
+    features = "feature_extension: ACCELERATED_FEATURES" if card.has_tma else ""
+    target = _TARGET.format(card=card, shared=card.shared_bytes(), features=features)
+    devices = topologies.get_topology_desc("card", "cuda", target_config=target, topology="1x1x1")
+    on_card = jax.NamedSharding(jax.sharding.Mesh(devices.devices, ("x",)), jax.P())
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), arguments
+    )
+    with private_jax.compiling_for(card):
+        return jax.jit(function).lower(*shapes).compile()
+
+
+def cases(backend: Backend, head_dim: int, dtype: str) -> Iterator[tuple[str, Case]]:
+    """Each kernel in each shape of walk, with dual chunk's segments and a paged cache."""
+
+    def floats(*shape: int, dtype: Any = dtype) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    ints = functools.partial(floats, dtype=jnp.int32)
+    heads, tiles, cache = 8, 32, floats(8192, 2, head_dim)
+    kv = PagedKV(k=cache, v=cache, page_table=ints(1, 32), lens=ints(1), page_size=256)
+
+    def walk(run: Any, q: Any, tile: tuple[int, int], **sparse: Any) -> Case:
+        segments = ints(1, heads if sparse else 1, tiles, 3, len(Segment._fields))
+        plan = TilePlan(
+            segments=segments, q_lens=ints(1), block_q=tile[0], block_kv=tile[1], **sparse
+        )
+        return functools.partial(run, scale=0.1), (q, kv, plan)
+
+    def prefill(tile: tuple[int, int], **sparse: Any) -> Case:
+        return walk(backend.prefill, floats(3, 1, tiles * tile[0], heads, head_dim), tile, **sparse)
+
+    def decode(rows: int) -> Case:
+        return walk(backend.decode, floats(3, 1, 1, 2 * rows, head_dim), backend.decode_tile(8192))
+
+    starts, gathered = ints(1, heads, tiles, 8), floats(1, heads, 192, head_dim)
+    columns = Columns(k=gathered, v=gathered, keep=ints(1, heads, tiles, 6))
+    yield "dense", prefill(backend.prefill_tile(8192, 8192))
+    yield "blocks of 64", prefill((64, 64), starts=starts)
+    yield "blocks of 128", prefill((128, 128), starts=starts)
+    yield "lines", prefill((128, 192), starts=starts, columns=columns)
+    yield "decode", decode(4)
+    yield "cascade", decode(backend.max_cascade_heads(head_dim))
+
+    bounds = ints(1, 3, 64)
+    probes = Probes(q=floats(3, 1, 64, heads, head_dim), lo=bounds, hi=bounds, scale=0.1)
+    yield "block lse", (backend.block_lse, (probes, kv))
+    yield "line sums", (backend.line_sums, (probes, kv, floats(1, heads, 64, dtype="float32")))
+    states = [floats(640, head_dim)] * 5, [floats(640, dtype="float32")] * 5
+    yield "merge", (backend.merge, states)
+
+
+def measure(card: Card, case: Case) -> dict[str, int]:
+    """The most that any kernel of the case uses, by ptxas's account."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(MOSAIC_GPU_DUMP_TO=folder)
+        compile_for(card, case[0], *case[1])
+        log = "".join(path.read_text() for path in Path(folder).glob("*.ptxas"))
+    counts = {"registers": r"Used (\d+) registers", "spilled_bytes": r"(\d+) bytes spill stores"}
+    return {name: max(map(int, re.findall(pattern, log))) for name, pattern in counts.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("capability", help="such as 8.6")
+    parser.add_argument("--head-dims", type=int, nargs="+", choices=HEAD_DIMS, default=HEAD_DIMS)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument("--backend", choices=["pallas", "pallas-portable"], default="pallas")
+    parser.add_argument("--only", nargs="+", help="the names of the cases to compile")
+    arguments = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    card = Card.parse(arguments.capability)
+    device = jax.devices()[0]
+    for head_dim in arguments.head_dims:
+        with private_jax.compiling_for(card):
+            chosen = backends.resolve(arguments.backend, arguments.dtype, head_dim, device)
+        for name, case in cases(chosen.backend, head_dim, arguments.dtype):
+            if arguments.only is None or name in arguments.only:
+                row = {"head_dim": head_dim, "case": name, **measure(card, case)}
+                print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""Which kernels a card gets, that they compile for it, and `lcattn check`."""
+
+import dataclasses
+import functools
+import json
+import os
+import subprocess
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.experimental.mosaic import gpu as mgpu
+from support import ROOT, WIDE, greedy, load, random_prompt, tokens
+
+import lcattn
+from lcattn.analysis import kernel_checks
+from lcattn.attn import backends
+from lcattn.attn.backends.xla import XlaBackend
+from lcattn.models import Decoder
+from lcattn.pallas_kernels import private_jax
+from lcattn.pallas_kernels.card import Card
+
+KIB_PER_BLOCK = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "10.0": 227, "12.0": 99}
+"""From the table of compute capabilities in NVIDIA's CUDA programming guide."""
+
+
+def gpu(capability):
+    return types.SimpleNamespace(
+        platform="gpu", device_kind="a card", compute_capability=capability
+    )
+
+
+@pytest.mark.parametrize(("capability", "kib"), KIB_PER_BLOCK.items())
+def test_each_card_gets_its_kernels(capability, kib):
+    def choose(name, head_dim=128):
+        return backends.resolve(name, "bfloat16", head_dim, gpu(capability)).choice
+
+    assert Card.of(gpu(capability)).shared_bytes() == kib * 1024
+    assert choose("pallas").name == ("pallas" if capability == "9.0" else "pallas-portable")
+    assert ("cp.async" if capability[0] == "8" else "TMA") in choose("pallas-portable").reason
+    assert choose("auto", 80).name == ("pallas" if capability == "9.0" else "xla")
+    assert choose("auto", 256).name == "xla" and "lcattn check" in choose("auto", 256).reason
+
+
+@pytest.mark.parametrize("capability", ["7.5", "gfx942"])
+def test_other_gpus_are_told_what_the_kernels_need(capability):
+    with pytest.raises(NotImplementedError, match="NVIDIA GPU from Ampere on, not a card"):
+        backends.resolve("pallas", "bfloat16", 128, gpu(capability))
+
+
+def lower_portable():
+    x = jax.ShapeDtypeStruct((1, 200, 1, 64), "float16")
+    attend = functools.partial(lcattn.attention, backend="pallas-portable")
+    return jax.jit(attend).trace(x, x, x).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("pose", [private_jax.standing_in_for, private_jax.compiling_for])
+def test_amperes_copies_lower(pose):
+    with pose(Card(8, 6)):
+        assert "@mosaic_gpu" in lower_portable()
+
+
+def test_a_private_name_that_jax_has_changed_is_explained(monkeypatch):
+    monkeypatch.delattr(mgpu.utils, "_infer_arch")
+    message = r"_infer_arch, which JAX .* has changed; install"
+    with pytest.raises(NotImplementedError, match=message), private_jax.compiling_for(Card(8, 6)):
+        pass
+    with pytest.raises(NotImplementedError, match="a FragmentedArray's registers"):
+        private_jax.relabelled(object(), None)
+
+
+def test_a_model_gives_the_same_answers_with_padded_heads(monkeypatch, shared_decodes):
+    model = Decoder(dataclasses.replace(WIDE, head_dim=24), rngs=nnx.Rngs(0))
+    prompts = [random_prompt(1100) + random_prompt(5, n) for n in range(3)]
+    options = {"backend": "xla", "dual_chunk": lcattn.DualChunk(512, 64), "max_model_len": 2048}
+    want = load(model, **options).generate(prompts, greedy(4, logprobs=0))
+
+    class Padding(XlaBackend):
+        def padded_head_dim(self, head_dim):
+            return 32
+
+    monkeypatch.setattr(backends, "XLA", Padding())
+    llm = load(model, **options)
+    got = llm.generate(prompts, greedy(4, logprobs=0))
+    assert llm._engine.config.cache_bytes_per_token == 2 * 2 * 2 * 32 * 4
+    assert tokens(got) == tokens(want) and shared_decodes
+    np.testing.assert_allclose([x.logprobs for x in got], [x.logprobs for x in want], atol=1e-4)
+
+
+def test_check_names_the_kernels_that_are_wrong(run, monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Faulty(XlaBackend):
+        def merge(self, outs, lses):
+            out, lse = super().merge(outs, lses)
+            return out.at[0, -1, 0, 0].set(jnp.nan), lse
+
+        def prefill(self, *_):
+            raise RuntimeError("no kernel image")
+
+    checks = {name: kernel_checks.CHECKS[name] for name in ("dense", "estimation", "merge")}
+    monkeypatch.setattr("lcattn.cli.check.CHECKS", checks)
+    monkeypatch.setattr(backends, "XLA", Faulty())
+    status, out, _ = run("check", "--backend", "xla", "--length", 128, "--head-dim", 8)
+    assert status == 1 and "RuntimeError: no kernel image" in out
+    assert "FAILED: dense, merge." in out and jax.__version__ in out
+
+
+def test_a_check_fails_on_bits_that_change():
+    outs = iter(np.float32(1 + 1e-6 * np.arange(10)))
+    trial = kernel_checks.Trial(lambda: (next(outs)[None], np.zeros(1)), (np.ones(1), np.zeros(1)))
+    assert kernel_checks.judge(trial) == (0, False)
+
+
+@pytest.mark.slow
+def test_check_passes_through_xla(run):
+    status, out, _ = run("check", "--backend", "xla", "--length", 300, "--head-dim", 16)
+    assert status == 0 and out.count(" ok ") == 10, out
+
+
+def test_check_passes_through_the_kernels(run, kernels):
+    status, out, _ = run("check", "--backend", kernels)
+    assert status == 0 and out.count(" ok ") == 10, out
+
+
+@pytest.fixture(scope="session")
+def cuda_compiler(tmp_path_factory):
+    """A folder with JAX's CUDA plugin and ptxas, which would slow every other test's start."""
+    folder = tmp_path_factory.mktemp("cuda")
+    plugin = [f"jax-cuda13-{part}=={jax.__version__}" for part in ("plugin", "pjrt")]
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", folder]
+    subprocess.run(
+        [*install, "-c", ROOT / "constraints.txt", *plugin, "nvidia-cuda-nvcc"], check=True
+    )
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin is for Linux")
+@pytest.mark.parametrize(
+    ("capability", "head_dim", "dtype"),
+    [
+        ("8.0", 128, "bfloat16"),
+        ("8.6", 256, "bfloat16"),
+        ("8.9", 64, "float16"),
+        ("10.0", 192, "float16"),
+        ("12.0", 128, "bfloat16"),
+    ],
+)
+def test_the_portable_kernels_compile_with_no_spills(cuda_compiler, capability, head_dim, dtype):
+    script = [sys.executable, ROOT / "scripts" / "compile_kernels.py", capability]
+    done = subprocess.run(
+        [*script, "--head-dims", str(head_dim), "--dtype", dtype],
+        env=os.environ | {"PYTHONPATH": f"{cuda_compiler}:{ROOT}", "XLA_FLAGS": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len(rows) == 9 and not [row for row in rows if row["spilled_bytes"]]
