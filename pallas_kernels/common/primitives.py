@@ -21,6 +21,9 @@ ROWS = 64
 HEAD_DIMS = (64, 128, 192, 256)
 """A row of shared memory holds 64 features. Other head sizes are padded to one of these."""
 
+MAX_NARROW_HEAD = 128
+"""A wider head leaves room, in shared memory and in registers, for fewer keys at a time."""
+
 DTYPES = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
 MATRIX = plgpu.Layout.WGMMA  # `mma.sync` accumulates in the same layout.
 PER_ROW = plgpu.Layout.WGMMA.reduce(1)

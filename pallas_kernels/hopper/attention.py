@@ -6,7 +6,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.common.primitives import ROWS, Ref, check_outer_axes, tile_buffer
+from lcattn.pallas_kernels.common.primitives import (
+    MAX_NARROW_HEAD,
+    ROWS,
+    Ref,
+    check_outer_axes,
+    tile_buffer,
+)
 from lcattn.pallas_kernels.hopper.compute import attend
 from lcattn.pallas_kernels.hopper.loader import load_tiles
 from lcattn.pallas_kernels.hopper.walk import Ring, RingWalk, Scratch
@@ -19,10 +25,7 @@ MAX_ROWS = 2 * ROWS
 _LONG_TILE = (MAX_ROWS, 192)
 DECODE_TILE = (1, 128)
 _STAGES = 2
-
-# A wider head leaves room, in shared memory and in registers, for fewer keys at a time.
-MAX_NARROW_HEAD = 128
-_WIDE_HEAD_STEP = 64
+_WIDE_HEAD_STEP = 64  # keys
 
 # A short sequence, or a tile of a packed batch, wastes less of a narrower tile at its diagonal.
 _SHORT_TILE = (MAX_ROWS, 128)

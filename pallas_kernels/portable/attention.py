@@ -1,7 +1,7 @@
 """The tile walk of a single warpgroup, which both loads and computes.
 
-It has one buffer for keys and one for values. The values load while the keys are multiplied, and
-the next keys while the values are. A second block on the multiprocessor hides what is left.
+It has one buffer for keys and one for values. The values load while the keys are scored, and the
+next keys while the values are summed. A second block on the multiprocessor hides what is left.
 """
 
 import dataclasses
@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common import masks, softmax
 from lcattn.pallas_kernels.common.primitives import (
+    MAX_NARROW_HEAD,
     ROWS,
     Ref,
     aligned,
@@ -36,10 +37,12 @@ PREFILL_TILE = (2 * ROWS, 64)
 DECODE_TILE = (1, 64)
 BLOCKS_PER_MULTIPROCESSOR = 2
 
-_STEPS = (64, 32)
-_MAX_SUMS = 128 * 160
-"""A block's outputs and scores. With more than 160 to a thread, ptxas spills registers."""
 _BARRIER_BYTES = 64
+
+
+def _max_sums(card: Card) -> int:
+    """The outputs and scores that a block's 128 threads hold before ptxas spills registers."""
+    return 128 * (160 if card.major < 10 else 96)
 
 
 class Tiling(NamedTuple):
@@ -52,12 +55,13 @@ class Tiling(NamedTuple):
     def choose(cls, card: Card, num_rows: int, head_dim: int) -> "Tiling":
         """The largest that fits on a multiprocessor twice, or else the smallest."""
         heights = (2 * ROWS, ROWS) if num_rows > ROWS else (ROWS,)
-        tilings = [cls(rows, step) for rows in heights for step in _STEPS]
+        steps = (64, 32) if head_dim <= MAX_NARROW_HEAD else (32,)
+        tilings = [cls(rows, step) for rows in heights for step in steps]
         room = card.shared_bytes(BLOCKS_PER_MULTIPROCESSOR) - _BARRIER_BYTES
         for tiling in tilings:
             num_sums = tiling.rows * (head_dim + tiling.step)
             shared_bytes = (tiling.rows + 2 * tiling.step) * head_dim * 2
-            if num_sums <= _MAX_SUMS and shared_bytes <= room:
+            if num_sums <= _max_sums(card) and shared_bytes <= room:
                 return tiling
         return tilings[-1]
 
@@ -147,7 +151,7 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
     pages = Pages(walk)
 
     def features(head: jax.Array) -> pl.Slice:
-        return aligned(head * head_dim, head_dim, 64)
+        return aligned(head * head_dim, head_dim, primitives.FEATURES)
 
     def load_queries(_: jax.Array, rotation: jax.Array) -> None:
         rows = aligned(walk.q_start, num_rows)
@@ -164,8 +168,8 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
                 key = start + offset
                 slots = aligned(pages.slot_of(key), KEY_ALIGNMENT)
                 piece = primitives.load_rows(source.at[slots, features(walk.kv_head)])
-                # A stale NaN among the values would survive its weight of zero.
-                piece = primitives.zero_outside(piece, -key, pages.kv_len - key)
+                if buffer is buffers.v:  # A stale NaN would survive its weight of zero.
+                    piece = primitives.zero_outside(piece, -key, pages.kv_len - key)
                 buffer.tile[aligned(offset, KEY_ALIGNMENT)] = piece
 
             buffer.mark_filled()
@@ -189,16 +193,17 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
             pl.when(n < run.last)(lambda: fetch(k, buffers.k, run.start(n)))
 
         def step(n: jax.Array, sums: _Sums) -> _Sums:
-            start = run.start(n)
             buffers.k.wait()
-            fetch(v, buffers.v, start)
-            scores = filled((num_rows, walk.step), 0)
-            scores = primitives.matmul_transposed(scores, buffers.q.tile, buffers.k.tile)
-            scores = mask_at(start)(scores)
+            fetch(v, buffers.v, run.start(n))
+            scores = primitives.matmul_transposed(
+                buffers.q.tile, buffers.k.tile, unroll=head_dim <= MAX_NARROW_HEAD
+            )
+            mask = mask_at(run.start(n))  # Read again, since no register is free to keep it.
+            totals, decay, weights = softmax.step(sums.totals, mask(scores), scale)
+            weights = primitives.as_left_operand(weights, v.dtype)
+            acc = sums.acc * along_rows(decay, sums.acc)
             buffers.v.wait()
             fetch_keys(n + 1)
-            totals, decay, weights = softmax.step(sums.totals, scores, scale)
-            acc = sums.acc * along_rows(decay, sums.acc)
             return _Sums(totals, primitives.matmul_add(acc, weights, buffers.v.tile))
 
         fetch_keys(run.first)

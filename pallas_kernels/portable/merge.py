@@ -19,9 +19,8 @@ from lcattn.pallas_kernels.common.primitives import (
     filled,
 )
 from lcattn.pallas_kernels.plan import State
+from lcattn.pallas_kernels.portable.primitives import FEATURES
 from lcattn.shapes import pad_axis, round_up
-
-_FEATURES = 64  # at a time
 
 
 def merge(outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
@@ -36,10 +35,10 @@ def merge(outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
         logs = [plgpu.load(ref.at[rows], layout=PER_ROW, optimized=False) for ref in lse_refs]
         shares, merged_lse_ref[rows] = shares_of(logs)
 
-        @pl.loop(0, head_dim, step=_FEATURES)
+        @pl.loop(0, head_dim, step=FEATURES)
         def _(feature: jax.Array) -> None:
-            part = (rows, aligned(feature, _FEATURES, _FEATURES))
-            merged = filled((ROWS, _FEATURES), 0)
+            part = (rows, aligned(feature, FEATURES, FEATURES))
+            merged = filled((ROWS, FEATURES), 0)
             for ref, share in zip(out_refs, shares, strict=True):
                 out = plgpu.load(ref.at[part], layout=MATRIX, optimized=False).astype(jnp.float32)
                 merged += weighted(out, along_rows(share, out))

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -12,10 +13,15 @@ from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common.primitives import (
     MATRIX,
     Ref,
+    aligned,
+    filled,
     interpreted_dot,
     interpreting,
     tile_buffer,
 )
+
+FEATURES = 64
+"""A row of shared memory holds this many, so a head is cut at multiples of it."""
 
 
 class Buffer(NamedTuple):
@@ -65,28 +71,45 @@ def _copy_layout(x: Any) -> Any:
     return plgpu.Layout.SMEM_GMEM_COPY(x.shape, x.dtype, 128)
 
 
-def matmul_transposed(acc: jax.Array, a: Ref, b: Ref, *, a_in_smem: bool = True) -> jax.Array:
-    """`acc + a @ b.T`, with `b` in shared memory."""
-    if interpreting():
-        return acc + interpreted_dot(a[...], b[...].T)
-    left = plgpu.load(a, layout=plgpu.Layout.MMA_LHS(a.dtype), optimized=a_in_smem)
-    right = plgpu.load(b.transpose((1, 0)), layout=plgpu.Layout.MMA_RHS(b.dtype))
-    return plgpu.mma(acc, left, right)
+def matmul_transposed(a: Ref, b: Ref, *, unroll: bool, a_in_smem: bool = True) -> jax.Array:
+    """`a @ b.T` in float32, with `b` in shared memory. Unrolled, it takes more registers."""
+
+    def add_product(acc: jax.Array, a: Ref, b: Ref) -> jax.Array:
+        if interpreting():
+            return acc + interpreted_dot(a[...], b[...].T)
+        left = plgpu.load(a, layout=plgpu.Layout.MMA_LHS(a.dtype), optimized=a_in_smem)
+        right = plgpu.load(b.transpose((1, 0)), layout=plgpu.Layout.MMA_RHS(b.dtype))
+        return plgpu.mma(acc, left, right)
+
+    def add_features(n: jax.Array, acc: jax.Array) -> jax.Array:
+        features = aligned(n * FEATURES, FEATURES, FEATURES)
+        return add_product(acc, a.at[:, features], b.at[:, features])
+
+    zeros = filled((a.shape[0], b.shape[0]), 0)
+    if unroll:
+        return add_product(zeros, a, b)
+    return jax.lax.fori_loop(0, a.shape[1] // FEATURES, add_features, zeros)
 
 
 def matmul_add(acc: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
-    """`acc + a @ b`, where float32 `a` is in registers and is rounded to `b`'s type."""
+    """`acc + a @ b`, where `a` comes from `as_left_operand`."""
     if interpreting():
-        return acc + interpreted_dot(a.astype(b.dtype), b[...])
-    right = plgpu.load(b, layout=plgpu.Layout.MMA_RHS(b.dtype))
-    return plgpu.mma(acc, _as_left_operand(a, b.dtype), right)
+        return acc + interpreted_dot(a, b[...])
+    parts = []
+    for first in range(0, b.shape[1], FEATURES):  # In parts, which take fewer registers.
+        right = plgpu.load(b.at[:, pl.ds(first, FEATURES)], layout=plgpu.Layout.MMA_RHS(b.dtype))
+        parts.append(plgpu.mma(acc[:, first : first + FEATURES], a, right))
+    return jnp.concatenate(parts, axis=1)
 
 
-def _as_left_operand(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """A thread's share of one product is also its share of the next one's left operand.
+def as_left_operand(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """Rounds one product to `dtype`, to be multiplied again.
 
-    Pallas does not know that, and would go through shared memory.
+    Each thread already holds its share of the operand. Pallas does not know that, and would go
+    through shared memory.
     """
+    if interpreting():
+        return x.astype(dtype)
     layout = plgpu.Layout.MMA_LHS(dtype)
 
     def convert(_: Any, x: Any) -> Any:

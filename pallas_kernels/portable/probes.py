@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from lcattn.pallas_kernels.common.primitives import Ref, aligned, filled, tile_buffer
+from lcattn.pallas_kernels.common.primitives import Ref, aligned, tile_buffer
 from lcattn.pallas_kernels.common.probes import KeyTile, Score
 from lcattn.pallas_kernels.portable.primitives import load_rows, matmul_transposed
 
@@ -53,10 +53,4 @@ class PortableScorer:
 
 
 def _products(k_smem: Ref, q: Ref) -> jax.Array:
-    """A loop over the features, since unrolled it would hold them all in registers."""
-
-    def add_features(n: jax.Array, scores: jax.Array) -> jax.Array:
-        features = aligned(n * 64, 64, 64)
-        return matmul_transposed(scores, q.at[:, features], k_smem.at[:, features], a_in_smem=False)
-
-    return jax.lax.fori_loop(0, q.shape[1] // 64, add_features, filled((q.shape[0], _PART), 0))
+    return matmul_transposed(q, k_smem, unroll=False, a_in_smem=False)

@@ -12,7 +12,7 @@ from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.backends.xla import XLA
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common import attention, probes
-from lcattn.pallas_kernels.common.primitives import DTYPES, HEAD_DIMS, ROWS
+from lcattn.pallas_kernels.common.primitives import DTYPES, HEAD_DIMS, MAX_NARROW_HEAD, ROWS
 from lcattn.pallas_kernels.hopper import attention as hopper
 from lcattn.pallas_kernels.hopper import merge as hopper_merge
 from lcattn.pallas_kernels.hopper.probes import HopperScorer
@@ -83,7 +83,7 @@ class HopperBackend(_PallasBackend):
     merge_rows = staticmethod(hopper_merge.merge)
 
     def max_cascade_heads(self, head_dim: int) -> int:
-        return hopper.MAX_ROWS if head_dim <= hopper.MAX_NARROW_HEAD else ROWS
+        return hopper.MAX_ROWS if head_dim <= MAX_NARROW_HEAD else ROWS
 
     def prefill_tile(self, q_len: int, kv_capacity: int) -> Tile:
         return hopper.prefill_tile(q_len)
