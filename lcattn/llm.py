@@ -45,6 +45,7 @@ class LLM:
         revision: a hub model's branch, tag or commit.
         tokenizer: a hub id or a folder, to take the tokenizer and chat template from there.
         dtype: "bfloat16", "float16" or "float32"; "auto" is the checkpoint's.
+        quantization: "auto" is the checkpoint's; "fp8" quantizes a 16-bit one while it loads.
         pattern: the attention pattern for every prompt, or a `PatternSet`. "auto" uses the
             checkpoint's pattern file, if it has one, for prompts past its threshold.
         dual_chunk: a `DualChunk` to read past the trained length; "auto" is the checkpoint's, and
@@ -67,6 +68,7 @@ class LLM:
         revision: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         dtype: DTypeLike = "auto",
+        quantization: str = "auto",
         pattern: Pattern | PatternSet | str | None = "auto",
         dual_chunk: DualChunk | str | None = "auto",
         max_model_len: int | None = None,
@@ -80,6 +82,7 @@ class LLM:
             revision=revision,
             tokenizer=tokenizer,
             dtype=dtype,
+            quantization=quantization,
             pattern=pattern,
             dual_chunk=dual_chunk,
             max_model_len=max_model_len,

@@ -11,7 +11,7 @@ from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.cache import LayerCache
 from lcattn.attn.context import QKV, AttentionContext, AttentionOutput, LayerSpec, WholeSequences
 from lcattn.attn.patterns import Pattern
-from lcattn.models.config import ModelConfig
+from lcattn.models.config import ModelConfig, formats_under
 from lcattn.models.layers import Linear, RMSNorm
 from lcattn.models.sharding import PADDING, Shards, spec
 
@@ -29,8 +29,13 @@ class Attention(nnx.Module):
         self.window = config.windows[layer]
         self.rope = None if layer in config.no_rope_layers else config.rope
         self.shards = shards = _shards or Shards(config)
-        self.qkv_proj = Linear("qkv", shards, rngs, to_hidden=False, bias=config.qkv_bias)
-        self.o_proj = Linear("heads", shards, rngs, to_hidden=True, bias=config.out_bias)
+        formats = formats_under(config, f"layers.{layer}")
+        self.qkv_proj = Linear(
+            "qkv", shards, rngs, formats.get("qkv_proj"), to_hidden=False, bias=config.qkv_bias
+        )
+        self.o_proj = Linear(
+            "heads", shards, rngs, formats.get("o_proj"), to_hidden=True, bias=config.out_bias
+        )
         self.q_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
         self.k_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
 

@@ -11,6 +11,7 @@ from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
 from lcattn.checks import DTYPES, real_number, set_fields, whole_number
 from lcattn.models import hf_config, own_config
+from lcattn.models.weight_format import FP8, WeightFormat, WeightFormats, linear_modules
 
 _SIZES = (
     "vocab_size",
@@ -56,6 +57,8 @@ class ModelConfig:
     dtype: str = "float32"
     dual_chunk_extends: bool = False
     """Whether `dual_chunk` was added to the checkpoint, so that it reads past `max_position`."""
+    weight_formats: WeightFormats = dataclasses.field(default=(), repr=False)
+    """Internal. The matrices that are quantized, and how."""
 
     def __post_init__(self) -> None:
         set_fields(self, **{name: whole_number(name, getattr(self, name), 1) for name in _SIZES})
@@ -88,6 +91,8 @@ class ModelConfig:
         result = None if is_own else cls(**hf_config.translate(config))
         try:
             result = result or cls(**own_config.translate(config))
+            if own_config.WEIGHT_FORMATS in config:
+                result = dataclasses.replace(result, weight_formats=own_config.formats_in(config))
             if own_config.DUAL_CHUNK not in config:
                 return result
             chunks = config[own_config.DUAL_CHUNK]
@@ -131,3 +136,28 @@ def with_dual_chunk(config: ModelConfig, chunks: DualChunk | None) -> ModelConfi
         dual_chunk_extends=chunks is not None,
         max_position=trained_length(config),
     )
+
+
+def with_quantization(config: ModelConfig, quantization: str) -> ModelConfig:
+    """With "fp8", the layers' matrices get a scale for each row; "auto" changes nothing."""
+    if quantization not in ("auto", "fp8"):
+        raise ValueError(
+            f"quantization={quantization!r} must be 'auto' or 'fp8'; 'auto' reads GPTQ, AWQ and "
+            "the other quantized checkpoints as they are"
+        )
+    if quantization == "auto":
+        return config
+    if others := [x for _, x in config.weight_formats if x.dtype != FP8]:
+        raise ValueError(
+            f"quantization='fp8' takes unquantized weights, and these are {others[0]}; "
+            "leave it at 'auto'"
+        )
+    modules = linear_modules(config.num_layers, with_head=False)
+    formats = config.weight_formats or tuple((module, WeightFormat(FP8)) for module in modules)
+    return dataclasses.replace(config, weight_formats=formats)
+
+
+def formats_under(config: ModelConfig, path: str) -> dict[str, WeightFormat]:
+    """The formats of the modules inside `path`, by their own names."""
+    inside = ((name, x) for name, x in config.weight_formats if name.startswith(f"{path}."))
+    return {name.rpartition(".")[2]: x for name, x in inside}

@@ -16,9 +16,10 @@ from lcattn.attn.backends.xla import XLA
 from lcattn.attn.context import AttentionContext, WholeSequences
 from lcattn.attn.patterns import Pattern
 from lcattn.models.attention import Attention
-from lcattn.models.config import ModelConfig
-from lcattn.models.layers import MLP, RMSNorm, Vocabulary
+from lcattn.models.config import ModelConfig, formats_under
+from lcattn.models.layers import MLP, Linear, RMSNorm, Vocabulary
 from lcattn.models.sharding import Shards
+from lcattn.models.weight_format import HEAD
 
 
 class LayerOutput(NamedTuple):
@@ -33,7 +34,7 @@ class DecoderLayer(nnx.Module):
         self.input_layernorm = RMSNorm(config.hidden_size, config)
         self.self_attn = Attention(config, layer, rngs=rngs, _shards=shards)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config)
-        self.mlp = MLP(shards, rngs)
+        self.mlp = MLP(shards, layer, rngs)
 
     def __call__(
         self,
@@ -102,7 +103,8 @@ class Decoder(nnx.Module):
             _layers = [DecoderLayer(shards, n, rngs) for n in range(config.num_layers)]
         self.layers = nnx.List(_layers)
         self.norm = RMSNorm(config.hidden_size, config)
-        self.lm_head = None if config.tied_embeddings else Vocabulary(shards, rngs)
+        head_format = dict(config.weight_formats).get(HEAD)
+        self.lm_head = None if config.tied_embeddings else Vocabulary(shards, rngs, head_format)
 
     def __call__(
         self,
@@ -152,6 +154,16 @@ def weight_bytes(shards: Shards) -> int:
 
 
 @functools.lru_cache(maxsize=64)
+def dequantized_bytes(shards: Shards) -> int:
+    """The most that a device's quantized matrices take in a product: a layer's, or the head."""
+    model, most = _abstract_decoder(shards), 0
+    for part in (*model.layers, model.lm_head):
+        modules = (x for _, x in nnx.iter_graph(part) if isinstance(x, Linear))
+        most = max(most, sum(math.prod(x.weight.shape) for x in modules if x.scaling is not None))
+    return most * jnp.dtype(shards.config.dtype).itemsize // shards.count
+
+
+@functools.lru_cache(maxsize=64)
 def cache_bytes_per_token(shards: Shards, backend: Backend = XLA) -> int:
     """What each device keeps for a token, over all layers."""
     caches = [layer.self_attn.cache_shape(1, backend) for layer in _abstract_decoder(shards).layers]
@@ -168,7 +180,10 @@ def _abstract_decoder(shards: Shards) -> Decoder:
         return nnx.eval_shape(lambda: DecoderLayer(shards, number, nnx.Rngs(0)))
 
     model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), _shards=shards, _layers=[]))
-    kinds = [(window, n in config.no_rope_layers) for n, window in enumerate(config.windows)]
+    kinds = [
+        (window, n in config.no_rope_layers, formats_under(config, f"layers.{n}"))
+        for n, window in enumerate(config.windows)
+    ]
     model.layers = nnx.List([_copy(layer(kinds.index(kind))) for kind in kinds])
     return model
 
@@ -178,4 +193,4 @@ def _copy[M: nnx.Module](module: M) -> M:
 
 
 def _bytes(array: Any) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize
+    return math.prod(array.shape) * jax.dtypes.itemsize_bits(array.dtype) // 8

@@ -7,6 +7,8 @@ from typing import Any
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from lcattn.checks import real_number, whole_number
+from lcattn.models import hf_quantization
+from lcattn.models.weight_format import WeightFormats, linear_modules
 
 type _Fields = Mapping[str, Any]
 
@@ -75,18 +77,21 @@ def translate(config: _Fields) -> dict[str, Any]:
         "windows": _windows(config),
         "no_rope_layers": _no_rope_layers(config),
         "dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
+        "weight_formats": _weight_formats(config),
         **_dual_chunk(config),
     }
 
 
+def _weight_formats(config: _Fields) -> WeightFormats:
+    if (schemes := hf_quantization.read(config)) is None:
+        return ()
+    with_head = not _switch(config, "tie_word_embeddings")
+    modules = linear_modules(_size(config, "num_hidden_layers"), with_head=with_head)
+    return hf_quantization.formats(schemes.expected, modules)
+
+
 def _refuse_unsupported(config: _Fields) -> None:
     family = config.get("model_type")
-    if quantization := config.get("quantization_config") or config.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ValueError(
-            f"quantized weights (quantization_config: {method or quantization}) are not supported; "
-            "use the model's bfloat16 or float16 checkpoint"
-        )
     for key in ("num_experts", "num_local_experts", "n_routed_experts"):
         if config.get(key):
             raise ValueError(

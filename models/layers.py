@@ -1,37 +1,101 @@
 """The decoder's parts other than attention. Weights keep Hugging Face's [out, in] layout."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from lcattn.models.config import ModelConfig
-from lcattn.models.sharding import Shards
+from lcattn.models.config import ModelConfig, formats_under
+from lcattn.models.sharding import PADDING, Groups, Shards
+from lcattn.models.weight_format import WeightFormat
+
+_CODE_SPREAD = 2
+"""The standard deviation of a random matrix's codes."""
+
+
+class Scaling(nnx.Module):
+    """Turns one device's codes [rows, columns] into float32 weights."""
+
+    def __init__(
+        self,
+        format: WeightFormat,
+        shape: tuple[int, ...],
+        axes: tuple[str | None, ...],
+        shards: Shards,
+    ) -> None:
+        (num_rows, num_columns), (row_axis, column_axis) = shape, axes
+        num_columns_in_all = num_columns
+        if column_axis is not None:
+            num_columns_in_all = int(shards.sources(column_axis).max()) + 1
+        num_groups, group_axis = format.num_groups(num_columns_in_all), None
+        # With an order any column may be in any group, so every device has all of the groups.
+        if column_axis is not None and not format.has_order:
+            group_axis = Groups(column_axis, format.group_size or num_columns_in_all)
+            num_groups = shards.sources(group_axis).size
+        self.group_size = None if column_axis else format.group_size
+
+        def for_each_group(value: float, dtype: DTypeLike) -> nnx.Param:
+            table = jnp.full((num_rows, num_groups), value, dtype)
+            return nnx.Param(table, axes=(row_axis, group_axis))
+
+        self.scales = for_each_group(num_columns**-0.5 / _CODE_SPREAD, jnp.float32)
+        self.zeros = for_each_group(0, jnp.int8) if format.has_zeros else None
+        groups = jnp.arange(num_columns, dtype=jnp.int32) % num_groups
+        self.groups = nnx.Param(groups, axes=(column_axis,)) if format.has_order else None
+
+    def __call__(self, codes: jax.Array) -> jax.Array:
+        def by_column(table: jax.Array) -> jax.Array:
+            if self.groups is not None:
+                return jnp.take(table, self.groups[...], axis=1, mode="clip")
+            repeats = self.group_size or codes.shape[1] // table.shape[1]
+            return jnp.repeat(table, repeats, axis=1)[:, : codes.shape[1]]
+
+        weights = codes.astype(jnp.float32)
+        if self.zeros is not None:
+            weights -= by_column(self.zeros[...])
+        return weights * by_column(self.scales[...])
 
 
 class Linear(nnx.Module):
     """One device's part of `x @ weight.T + bias`.
 
     `axis` is the logical axis that is split, and the other one is the hidden size. With this layout
-    a decode step reads each weight row in order.
+    a decode step reads each weight row in order. A quantized `weight` holds the codes.
     """
 
     def __init__(
-        self, axis: str, shards: Shards, rngs: nnx.Rngs, *, to_hidden: bool, bias: bool = False
+        self,
+        axis: str,
+        shards: Shards,
+        rngs: nnx.Rngs,
+        format: WeightFormat | None,
+        *,
+        to_hidden: bool,
+        bias: bool = False,
     ) -> None:
         config, order = shards.config, -1 if to_hidden else 1
         shape = (shards.sources(axis).size, config.hidden_size)[::order]
         axes = (axis, None)[::order]
-        self.shards, self.to_hidden = shards, to_hidden
-        self.weight = nnx.Param(_random_matrix(rngs.params(), shape, config.dtype), axes=axes)
+        self.shards, self.axis, self.to_hidden = shards, axis, to_hidden
+        matrix = _random_matrix(rngs.params(), shape, config.dtype)
+        self.scaling = None if format is None else Scaling(format, shape, axes, shards)
+        self.weight = nnx.Param(matrix if format is None else _as_codes(matrix, format), axes=axes)
         self.bias = nnx.Param(jnp.zeros(shape[0], config.dtype), axes=axes[:1]) if bias else None
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         # Without HIGHEST, a GPU rounds float32 operands to TF32.
         precision = "highest" if x.dtype == jnp.float32 else None
+        weight = self.weight[...]
+        if self.scaling is not None:
+            weight = self.scaling(weight).astype(x.dtype)
+            is_real = self.shards.sources(self.axis) != PADDING
+            if self.to_hidden and not is_real.all():  # A padding code of 0 need not weigh 0.
+                x = jnp.where(self.shards.mine(is_real), x, 0)
         y = jnp.einsum(
-            "...i,oi->...o", x, self.weight[...], precision=precision, preferred_element_type=dtype
+            "...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype
         )
         y = self.shards.sum(y) if self.to_hidden else y
         return y if self.bias is None else y + self.bias[...]
@@ -40,8 +104,8 @@ class Linear(nnx.Module):
 class Vocabulary(Linear):
     """A row for each token, to look up or to score against."""
 
-    def __init__(self, shards: Shards, rngs: nnx.Rngs) -> None:
-        super().__init__("vocab", shards, rngs, to_hidden=False)
+    def __init__(self, shards: Shards, rngs: nnx.Rngs, format: WeightFormat | None = None) -> None:
+        super().__init__("vocab", shards, rngs, format, to_hidden=False)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """The rows of `tokens`; NaN for an id outside the vocabulary."""
@@ -84,11 +148,12 @@ class RMSNorm(nnx.Module):
 
 
 class MLP(nnx.Module):
-    def __init__(self, shards: Shards, rngs: nnx.Rngs) -> None:
-        self.shards, bias = shards, shards.config.mlp_bias
-        self.gate_proj = Linear("mlp", shards, rngs, to_hidden=False, bias=bias)
-        self.up_proj = Linear("mlp", shards, rngs, to_hidden=False, bias=bias)
-        self.down_proj = Linear("mlp", shards, rngs, to_hidden=True, bias=bias)
+    def __init__(self, shards: Shards, layer: int, rngs: nnx.Rngs) -> None:
+        self.shards, formats = shards, formats_under(shards.config, f"layers.{layer}")
+        linear = functools.partial(Linear, "mlp", shards, rngs, bias=shards.config.mlp_bias)
+        self.gate_proj = linear(formats.get("gate_proj"), to_hidden=False)
+        self.up_proj = linear(formats.get("up_proj"), to_hidden=False)
+        self.down_proj = linear(formats.get("down_proj"), to_hidden=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.shards.run(MLP._local, self, x)
@@ -100,3 +165,8 @@ class MLP(nnx.Module):
 @jax.jit(static_argnums=(1, 2))
 def _random_matrix(key: jax.Array, shape: tuple[int, ...], dtype: str) -> jax.Array:
     return (jax.random.normal(key, shape) * shape[1] ** -0.5).astype(dtype)
+
+
+def _as_codes(matrix: jax.Array, format: WeightFormat) -> jax.Array:
+    codes = jnp.round(matrix * matrix.shape[1] ** 0.5 * _CODE_SPREAD)
+    return jnp.clip(codes, -7, 7).astype(format.dtype)

@@ -6,10 +6,13 @@ from typing import Any
 
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from lcattn.models.weight_format import WeightFormat, WeightFormats
 
 MODEL_TYPE = "lcattn"
 DUAL_CHUNK = "lcattn_dual_chunk"
 """The key, in any saved config, for a dual chunk setting that replaces the model's own."""
+WEIGHT_FORMATS = "lcattn_weight_formats"
+"""Likewise for the formats of quantized weights, which replace those of `quantization_config`."""
 _SCALINGS = {"linear": LinearScaling, "llama3": Llama3Scaling, "yarn": YarnScaling}
 
 
@@ -19,7 +22,16 @@ def describe(config: Any) -> dict[str, Any]:
     for name, kind in _SCALINGS.items():
         if isinstance(config.rope.scaling, kind):
             fields["rope"]["scaling"] = {name: fields["rope"]["scaling"]}
-    return {"model_type": MODEL_TYPE, **fields}
+    del fields["weight_formats"]
+    return {"model_type": MODEL_TYPE, **fields, **describe_formats(config.weight_formats)}
+
+
+def describe_formats(formats: WeightFormats) -> dict[str, Any]:
+    return {WEIGHT_FORMATS: {name: dataclasses.asdict(x) for name, x in formats}} if formats else {}
+
+
+def formats_in(content: Mapping[str, Any]) -> WeightFormats:
+    return tuple((name, WeightFormat(**x)) for name, x in content[WEIGHT_FORMATS].items())
 
 
 def describe_dual_chunk(chunks: DualChunk | None) -> dict[str, Any]:
@@ -28,9 +40,8 @@ def describe_dual_chunk(chunks: DualChunk | None) -> dict[str, Any]:
 
 def translate(content: Mapping[str, Any]) -> dict[str, Any]:
     """The keyword arguments of `ModelConfig`."""
-    fields = {
-        name: value for name, value in content.items() if name not in ("model_type", DUAL_CHUNK)
-    }
+    apart = ("model_type", DUAL_CHUNK, WEIGHT_FORMATS)
+    fields = {name: value for name, value in content.items() if name not in apart}
     rope, chunks = fields["rope"], fields["dual_chunk"]
     scalings = (_SCALINGS[name](**x) for name, x in (rope["scaling"] or {}).items())
     return fields | {

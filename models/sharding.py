@@ -7,7 +7,7 @@ written for one device and runs under `Shards.run`. Sizes that do not divide are
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +32,18 @@ MESH_AXES: dict[str | None, str | None] = {
 PADDING = -1
 
 
-def spec(*axes: str | None) -> jax.P:
-    return jax.P(*(MESH_AXES[axis] for axis in axes))
+class Groups(NamedTuple):
+    """The logical axis of the groups of `size` entries along `axis`, as quantized weights have."""
+
+    axis: str
+    size: int
+
+
+type Axis = str | Groups | None
+
+
+def spec(*axes: Axis) -> jax.P:
+    return jax.P(*(MESH_AXES[x.axis if isinstance(x, Groups) else x] for x in axes))
 
 
 def valid_counts(config: ModelConfig) -> range:
@@ -100,12 +110,20 @@ class Shards:
         first_of_group = np.repeat(self.kv_heads, size, axis=1) * self._group_size
         return np.where(self.q_heads == PADDING, first_of_group, self.q_heads)
 
-    def sources(self, axis: str) -> np.ndarray:
+    def sources(self, axis: str | Groups) -> np.ndarray:
         """Where each device's entries along a logical axis come from: [count, local size].
 
         An entry is an index into the whole model's axis, or PADDING for a zero.
         """
-        return self._sources[axis]
+        return self._group_sources(axis) if isinstance(axis, Groups) else self._sources[axis]
+
+    def _group_sources(self, groups: Groups) -> np.ndarray:
+        """Where devices cut through groups, each group is repeated for equal, shorter runs."""
+        entries = self._sources[groups.axis]
+        numbers = entries // groups.size  # PADDING stays PADDING.
+        begins = (np.diff(numbers) != 0) & (entries[:, 1:] != PADDING)
+        run = np.gcd.reduce([entries.shape[1], *(np.nonzero(begins)[1] + 1)])
+        return numbers[:, ::run]
 
     @functools.cached_property
     def _sources(self) -> dict[str, np.ndarray]:
@@ -130,7 +148,7 @@ class Shards:
         assert self.mesh is not None
         return list(self.mesh.local_devices)
 
-    def sharding(self, *axes: str | None) -> NamedSharding:
+    def sharding(self, *axes: Axis) -> NamedSharding:
         assert self.mesh is not None
         return NamedSharding(self.mesh, spec(*axes))
 

@@ -91,7 +91,7 @@ def test_unsupported_configs_are_refused_by_name(fields, message):
 
 @needs_published
 def test_every_published_config_is_understood_or_refused():
-    refused = {"Qwen3-32B-FP8": "quantized.*fp8", "Qwen3-30B-A3B-Instruct-2507.EDITED": "experts"}
+    refused = {"Qwen3-30B-A3B-Instruct-2507.EDITED": "experts"}
     configs = {}
     for path in (PUBLISHED / "configs").glob("*/config.json"):
         name = path.parent.name

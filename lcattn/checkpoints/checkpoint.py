@@ -10,17 +10,18 @@ from typing import Any
 
 from lcattn.attn.patterns import PatternSet, load_patterns
 from lcattn.attn.patterns.pattern_set import as_vllm_runs, to_json
-from lcattn.checkpoints import orbax_folder, safetensors_files, tokenizer_files
+from lcattn.checkpoints import orbax_folder, packed, safetensors_files, tensors, tokenizer_files
 from lcattn.checkpoints.hub import Source
 from lcattn.checkpoints.orbax_folder import Manifest
 from lcattn.checkpoints.tensors import Read
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.files import read_json
-from lcattn.models import own_config
+from lcattn.models import hf_quantization, own_config
 from lcattn.models.config import ModelConfig
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 PATTERNS = "sparse_attention_config.json"
+_GPTQ_CONFIG = "quantize_config.json"  # Old GPTQ models have this for a quantization_config.
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _REMARKS = ("transformers_version", "_name_or_path", "use_cache")  # These change no answer.
 
@@ -41,9 +42,12 @@ class Checkpoint:
         tokenizer: str | os.PathLike[str] | None = None,
     ) -> "Checkpoint":
         """Reads the config of a folder or hub id, and refuses a model that is not supported."""
-        small = [CONFIG, GENERATION_CONFIG, PATTERNS, _INDEX, orbax_folder.MANIFEST]
+        small = [CONFIG, GENERATION_CONFIG, PATTERNS, _GPTQ_CONFIG, _INDEX, orbax_folder.MANIFEST]
         source = Source.find("model", model, revision, [*small, *tokenizer_files.PATTERNS])
         manifest, fields = Manifest.find(source.folder), read_json(source.folder / CONFIG)
+        if (source.folder / _GPTQ_CONFIG).exists() and not fields.get("quantization_config"):
+            gptq = read_json(source.folder / _GPTQ_CONFIG)
+            fields["quantization_config"] = {"quant_method": "gptq"} | gptq
         try:
             config = ModelConfig.from_dict(fields)
         except ValueError as error:
@@ -105,12 +109,24 @@ class Checkpoint:
             ids.update(token for token in named if token >= 0)
         return tuple(sorted(ids))
 
-    def reader(self, progress: bool) -> Read:
-        """Fetches the weights if need be, checks them against the config, and opens them."""
+    def as_stored(self, progress: bool) -> "Checkpoint":
+        """With the formats that its tensors have. Only quantized weights are fetched for that."""
+        if self.manifest is not None or (schemes := hf_quantization.read(self.fields)) is None:
+            return self
+        stored, _ = safetensors_files.contents(self.weight_files(progress))
+        formats = packed.formats_of(stored, schemes, self.config)
+        config = dataclasses.replace(self.config, weight_formats=formats)
+        return self if config == self.config else dataclasses.replace(self, config=config)
+
+    def reader(self, target: ModelConfig, progress: bool) -> Read:
+        """Fetches the weights if need be, checks them, and opens them as those of `target`."""
         if self.manifest is None:
-            return safetensors_files.reader(self.weight_files(progress), self.config)
-        self.source.fetch([f"{orbax_folder.WEIGHTS}/*"], progress)
-        return self.manifest.reader(self.config)
+            schemes = hf_quantization.read(self.fields)
+            read = safetensors_files.reader(self.weight_files(progress), self.config, schemes)
+        else:
+            self.source.fetch([f"{orbax_folder.WEIGHTS}/*"], progress)
+            read = self.manifest.reader(self.config)
+        return tensors.quantized(read, self.config, target)
 
     def companions(self) -> dict[str, bytes]:
         """The generation config, tokenizer and pattern files, as a saved folder holds them."""
@@ -173,7 +189,9 @@ def companions(
     files, fields = {}, own_config.describe(config)
     if checkpoint is not None:
         files = checkpoint.companions()
-        fields = {name: x for name, x in checkpoint.fields.items() if name != "torch_dtype"}
+        outdated = ("torch_dtype", *hf_quantization.KEYS)
+        fields = {name: x for name, x in checkpoint.fields.items() if name not in outdated}
+        fields |= own_config.describe_formats(config.weight_formats)
         if config.dual_chunk != checkpoint.config.dual_chunk:
             fields |= own_config.describe_dual_chunk(config.dual_chunk)
     files[CONFIG] = json.dumps(fields | {"dtype": config.dtype}, indent=2).encode()

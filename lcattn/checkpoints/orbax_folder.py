@@ -28,7 +28,8 @@ from lcattn.models.config import ModelConfig
 from lcattn.progress import progress_bar
 
 MANIFEST, WEIGHTS = "lcattn.json", "orbax"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds quantized tensors. A folder without any is still written as version 1."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,14 +60,14 @@ class Manifest:
             manifest = cls(folder, stored, {name: x["crc32"] for name, x in entries})
         except (AttributeError, KeyError, TypeError):
             manifest = None
-        if manifest is None or version != FORMAT_VERSION:
+        if manifest is None or version not in (1, FORMAT_VERSION):
             raise _damaged(folder, f"{MANIFEST} is not a manifest")
         if missing:
             raise _damaged(folder, f"{missing[0]} is missing")
         return manifest
 
     def reader(self, config: ModelConfig) -> Read:
-        tensors.check(self.stored, config)
+        tensors.check(self.stored, tensors.layout(config))
 
         @functools.lru_cache(maxsize=1)
         def restore(group: str) -> Mapping[str, np.ndarray]:
@@ -101,10 +102,10 @@ def write(
     With several processes all call this, since reading a sharded tensor takes all of them, and the
     first one writes.
     """
-    names = list(tensors.shapes(config))
-    groups = [(group, list(members)) for group, members in itertools.groupby(names, _group)]
+    layout = tensors.layout(config)
+    groups = [(group, list(members)) for group, members in itertools.groupby(layout, _group)]
     if jax.process_index():
-        for name in names:
+        for name in layout:
             read(name)
         return
     check_target(target := target.resolve())
@@ -113,12 +114,13 @@ def write(
     entries: dict[str, Any] = {}
     try:
         for group, members in progress_bar(progress, groups, desc="Saving weights"):
-            arrays = {name: read(name).astype(config.dtype, copy=False) for name in members}
+            arrays = {name: read(name).astype(layout[name].dtype, copy=False) for name in members}
             for name, x in arrays.items():
-                entries[name] = {"shape": x.shape, "dtype": config.dtype, "crc32": _checksum(x)}
+                entries[name] = {"shape": x.shape, "dtype": x.dtype.name, "crc32": _checksum(x)}
             with writing(target):
                 _save(staging / WEIGHTS / group, arrays)
-        manifest = {"version": FORMAT_VERSION, "files": sorted(files), "tensors": entries}
+        version = FORMAT_VERSION if config.weight_formats else 1
+        manifest = {"version": version, "files": sorted(files), "tensors": entries}
         for name, content in {**files, MANIFEST: json.dumps(manifest, indent=1).encode()}.items():
             (staging / name).parent.mkdir(exist_ok=True)
             with writing(target), (staging / name).open("wb") as file:
@@ -164,7 +166,7 @@ def _checkpointer() -> Any:
 
 def _group(name: str) -> str:
     layer = re.match(r"model\.layers\.\d+", name)
-    return (layer[0] if layer else name.removesuffix(".weight")).removeprefix("model.")
+    return (layer[0] if layer else tensors.split_name(name)[0]).removeprefix("model.")
 
 
 def _checksum(tensor: np.ndarray) -> int:

@@ -10,13 +10,15 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from lcattn.checkpoints import tensors
+from lcattn.checkpoints import packed, tensors
 from lcattn.checkpoints.tensors import EMBEDDING, HEAD, Read, Stored
 from lcattn.models.config import ModelConfig
+from lcattn.models.hf_quantization import Schemes
+from lcattn.models.weight_format import FP8
 
 
-def reader(files: Sequence[Path], config: ModelConfig) -> Read:
-    """Checks every tensor's name, shape and type against `config` before any is read."""
+def contents(files: Sequence[Path]) -> tuple[dict[str, Stored], dict[str, Path]]:
+    """Each tensor's shape and type, and its file."""
     paths: dict[str, Path] = {}
     stored: dict[str, Stored] = {}
     for path in files:
@@ -29,24 +31,49 @@ def reader(files: Sequence[Path], config: ModelConfig) -> Read:
                     stored[name] = Stored(tuple(header.get_shape()), header.get_dtype())
         except safetensors.SafetensorError as error:
             raise _damaged(path, error) from None
+    return stored, paths
+
+
+def reader(files: Sequence[Path], config: ModelConfig, schemes: Schemes | None) -> Read:
+    """Checks every tensor's name, shape and type against `config` before any is read."""
+    stored, paths = contents(files)
     aliases = {}
     if config.tied_embeddings and HEAD in stored and EMBEDDING not in stored:
         aliases[EMBEDDING] = HEAD  # A tied matrix may be saved under either of its names.
         stored[EMBEDDING] = stored.pop(HEAD)
-    tensors.check(stored, config)
 
     def read(name: str) -> np.ndarray:
-        name = aliases.get(name, name)
+        dtype, name = stored[name].dtype, aliases.get(name, name)
+        if dtype == "F8_E4M3":
+            return _read_fp8(paths[name], name).reshape(stored[name].shape)
         with safetensors.safe_open(paths[name], framework="numpy") as file:
             return file.get_tensor(name)
 
+    if schemes is None:
+        tensors.check(stored, tensors.layout(config))
+    unpacked = read if schemes is None else packed.reader(read, stored, schemes, config)
     has_both = config.tied_embeddings and HEAD in stored
     if has_both and not np.array_equal(read(HEAD), read(EMBEDDING)):
         raise ValueError(
             f"the config ties the embeddings, but {HEAD} differs from {EMBEDDING}; "
             "set tie_word_embeddings to false"
         )
-    return read
+    return unpacked
+
+
+def _read_fp8(path: Path, name: str) -> np.ndarray:
+    """The library has no NumPy type for it."""
+    first, last = _byte_ranges(path)[name]
+    return np.fromfile(path, np.uint8, last - first, offset=first).view(FP8)
+
+
+def _byte_ranges(path: Path) -> dict[str, tuple[int, int]]:
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    offsets = {name: entry["data_offsets"] for name, entry in header.items()}
+    return {name: (start + first, start + last) for name, (first, last) in offsets.items()}
 
 
 def checksums(files: Sequence[Path]) -> dict[str, int]:
@@ -67,15 +94,13 @@ def _checksums_in(path: Path) -> dict[str, int]:
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
         ThreadPoolExecutor() as threads,
     ):
-        start = 8 + int.from_bytes(data[:8], "little")
-        header = json.loads(data[8:start])
-        header.pop("__metadata__", None)
+        ranges = _byte_ranges(path)
 
         def checksum(name: str) -> int:
-            first, last = header[name]["data_offsets"]
-            return zlib.crc32(memoryview(data)[start + first : start + last])
+            first, last = ranges[name]
+            return zlib.crc32(memoryview(data)[first:last])
 
-        return dict(zip(header, threads.map(checksum, header), strict=True))
+        return dict(zip(ranges, threads.map(checksum, ranges), strict=True))
 
 
 def _damaged(path: Path, cause: Exception) -> ValueError:

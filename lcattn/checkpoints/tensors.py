@@ -1,6 +1,7 @@
 """Moves a model between devices and whole tensors under Hugging Face's names, one at a time."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jax.experimental import multihost_utils
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
 from lcattn.models.sharding import PADDING, Shards
+from lcattn.models.weight_format import FP8, FP8_MAX, checkpoint_names
 from lcattn.progress import progress_bar
 
 type Shape = tuple[int, ...]
@@ -27,26 +29,49 @@ class Stored(NamedTuple):
     dtype: str
 
 
-def shapes(config: ModelConfig) -> dict[str, Shape]:
-    """Every tensor of a checkpoint, in the order in which `place` reads them."""
-    found = {}
-    for parameter, parts in _parameters(abstract_decoder(Shards(config))):
+def layout(config: ModelConfig) -> dict[str, Stored]:
+    """Every tensor of a model, in the order in which `place` reads them.
+
+    A quantized matrix `P` has `P.weight` for its codes, and those of `P.scaling.scales`, `.zeros`
+    and `.groups` that its format calls for.
+    """
+    shards, found = Shards(config), {}
+    for parameter, parts in _parameters(abstract_decoder(shards)):
+        sizes = zip(parameter.shape, parameter.axes, strict=True)
+        shape = [
+            size if axis is None else int(shards.sources(axis).max()) + 1 for size, axis in sizes
+        ]
         for name, rows in parts.items():
-            found[name] = (rows or parameter.shape[0], *parameter.shape[1:])
+            found[name] = Stored((rows or shape[0], *shape[1:]), parameter.dtype.name)
     return found
 
 
-def check(stored: dict[str, Stored], config: ModelConfig) -> None:
-    """Raises ValueError unless the names, shapes and types are those that `config` calls for."""
-    problems, expected = [], shapes(config)
+def shapes(config: ModelConfig) -> dict[str, Shape]:
+    return {name: tensor.shape for name, tensor in layout(config).items()}
+
+
+def is_float(dtype: str) -> bool:
+    return dtype.lower() in _FLOAT_TYPES
+
+
+def check(stored: Mapping[str, Stored], expected: Mapping[str, Stored]) -> None:
+    """Raises ValueError unless names, shapes and types agree. Any float may stand for another."""
+    problems = []
     for name, found in stored.items():
-        if found.dtype.lower() not in _FLOAT_TYPES:
-            problems.append(f"{name} is {found.dtype}, and quantized weights are not supported")
-        elif name in expected and found.shape != expected[name]:
-            problems.append(f"{name} has shape {list(found.shape)}, not {list(expected[name])}")
-        # Old checkpoints store RoPE's frequencies, and some tied ones a copy of the embeddings.
-        elif name not in expected and name != HEAD and not name.endswith("rotary_emb.inv_freq"):
-            problems.append(f"{name} is unexpected")
+        if name not in expected:
+            # Old checkpoints store RoPE's frequencies, and some tied ones a copy of the embeddings.
+            if name != HEAD and not name.endswith("rotary_emb.inv_freq"):
+                problems.append(f"{name} is unexpected")
+        elif is_float(expected[name].dtype) and not is_float(found.dtype):
+            problems.append(
+                f"{name} is {found.dtype}, and quantized weights are not expected there"
+            )
+        elif not is_float(expected[name].dtype) and found.dtype != expected[name].dtype:
+            problems.append(f"{name} is {found.dtype}, not {expected[name].dtype}")
+        elif found.shape != expected[name].shape:
+            problems.append(
+                f"{name} has shape {list(found.shape)}, not {list(expected[name].shape)}"
+            )
     problems += [f"{name} is missing" for name in expected if name not in stored]
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
@@ -65,12 +90,46 @@ def place(read: Read, shards: Shards, progress: bool) -> Decoder:
 
 def moved(model: Decoder, shards: Shards, progress: bool) -> Decoder:
     """`model` on `shards.mesh`. Weights that are already in place are shared and not copied."""
-    if model.shards.count != shards.count:
-        return place(reader(model), shards, progress)
+    if not is_in_place(model, shards):
+        return place(quantized(reader(model), model.config, shards.config), shards, progress)
     new = abstract_decoder(shards)
     for (target, _), (source, _) in zip(_parameters(new), _parameters(model), strict=True):
         target.set_value(jax.device_put(source.get_value(), shards.sharding(*target.axes)))
     return new
+
+
+def is_in_place(model: Decoder, shards: Shards) -> bool:
+    same_formats = model.config.weight_formats == shards.config.weight_formats
+    return same_formats and model.shards.count == shards.count
+
+
+def quantized(read: Read, source: ModelConfig, target: ModelConfig) -> Read:
+    """Reads the tensors of `source` as those of `target`, which may have fp8 in place of floats."""
+    modules = dict(target.weight_formats).keys() - dict(source.weight_formats).keys()
+    matrices = {name for module in modules for name in checkpoint_names(module)}
+
+    @functools.lru_cache(maxsize=3)  # q, k and v give their scales before their codes.
+    def to_fp8(matrix: str) -> dict[str, np.ndarray]:
+        weight = read(f"{matrix}.weight").astype(np.float32)
+        peaks = np.maximum(weight.max(axis=1), -weight.min(axis=1))[:, None]
+        scales = np.where(peaks > 0, peaks / FP8_MAX, np.float32(1))
+        weight /= scales
+        codes = np.clip(weight, -FP8_MAX, FP8_MAX, out=weight).astype(FP8)  # Past it lies NaN.
+        return {"weight": codes, "scaling.scales": scales}
+
+    def read_quantized(name: str) -> np.ndarray:
+        matrix, part = split_name(name)
+        return to_fp8(matrix)[part] if matrix in matrices and part != "bias" else read(name)
+
+    return read_quantized
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A tensor's module, and its name within it."""
+    module, _, part = name.rpartition(".")
+    if module.endswith(".scaling"):
+        return module.removesuffix(".scaling"), f"scaling.{part}"
+    return module, part
 
 
 def reader(model: Decoder) -> Read:
@@ -100,9 +159,10 @@ def _parameters(model: Decoder) -> Iterator[tuple[nnx.Param, dict[str, int]]]:
     for path, parameter in nnx.iter_graph(model):
         if isinstance(parameter, nnx.Param):
             name = ".".join(map(str, path))
-            name = name if name == HEAD else f"model.{name}"
+            name = name if path[0] == "lm_head" else f"model.{name}"
             stacked = {name.replace("qkv", x): n * config.head_dim for x, n in heads.items()}
-            yield parameter, stacked if "qkv_proj" in path else {name: 0}
+            has_rows = path[-1] != "groups"  # q, k and v have one order of columns.
+            yield parameter, stacked if "qkv_proj" in path and has_rows else {name: 0}
 
 
 def _distribute(parts: list[np.ndarray], like: nnx.Param, shards: Shards) -> jax.Array:

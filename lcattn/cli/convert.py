@@ -22,10 +22,11 @@ def convert(
     """Write a self-contained Orbax checkpoint. It needs no GPU, and holds one layer at a time."""
     orbax_folder.check_target(output)
     check_writable(output)
-    checkpoint = source.open()
-    config = checkpoint.config.with_dtype(source.dtype)
+    checkpoint = source.open().as_stored(progress=True)
+    config = source.config_of(checkpoint)
     if (shipped := None if patterns is None else load_patterns(patterns)) is not None:
         shipped.check_model(config.num_layers, config.num_q_heads)
     files = companions(checkpoint, config, shipped)
-    orbax_folder.write(output, checkpoint.reader(progress=True), config, files, progress=True)
+    read = checkpoint.reader(config, progress=True)
+    orbax_folder.write(output, read, config, files, progress=True)
     print(f"Wrote {output}; use it with --model {output}", file=sys.stderr)

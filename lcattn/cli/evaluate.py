@@ -40,14 +40,14 @@ class Settings:
 
     def engines(self, model: options.Model) -> dict[str, Engine]:
         """An engine for each setting. None refuses a length, since failing is a result here."""
-        checkpoint, chosen = model.open(), dict[str, tuple[Any, str]]()
+        checkpoint, chosen = model.open().as_stored(progress=True), dict[str, tuple[Any, str]]()
         for name in self.attention or ([] if self.patterns else ["auto"]):
             pattern, has_chunks, chunks = name.partition("dual-chunk:")
             pattern = pattern.removesuffix("+") or "dense"
             chosen[name] = (pattern, chunks if has_chunks else model.dual_chunk)
         for path in self.patterns or []:
             chosen[str(path)] = (load_patterns(path), model.dual_chunk)
-        config, engines = checkpoint.config.with_dtype(model.dtype), {}
+        config, engines = model.config_of(checkpoint), {}
         for name, choice in chosen.items():
             policy = dataclasses.replace(
                 Policy.choose(config, *choice, checkpoint), any_length=True

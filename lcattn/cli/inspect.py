@@ -37,7 +37,7 @@ def inspect(
 ) -> None:
     """Say what a model needs on each device and what fits, from its config alone."""
     checkpoint = model.open()
-    config = checkpoint.config.with_dtype(model.dtype)
+    config = model.config_of(checkpoint)
     policy = Policy.choose(config, attention.pattern(), model.dual_chunk, checkpoint)
     config = policy.config
     shards = Shards(config, whole_number("--tensor-parallel", model.tensor_parallel, 1))
@@ -76,6 +76,7 @@ def inspect(
     report = {
         "model": model.model,
         "dtype": config.dtype,
+        "quantization": sorted({str(format) for _, format in config.weight_formats}),
         "parameters": config.num_parameters,
         "num_layers": config.num_layers,
         "num_q_heads": config.num_q_heads,
@@ -136,7 +137,7 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
             f"1 to {report['valid_tensor_parallel'][-1]}; no head is padded on "
             + ", ".join(map(str, report["unpadded_tensor_parallel"]))
         ),
-        "Weights": gib(report["weight_bytes"]) + each,
+        "Weights": "; ".join([gib(report["weight_bytes"]) + each, *report["quantization"]]),
         "Cache per token": f"{report['cache_bytes_per_token']:,} bytes{each}",
         f"At {report['max_model_len']:,} tokens": (
             f"cache {gib(report['cache_bytes'])}, peak {gib(report['peak_bytes'])}{each} in steps "

@@ -22,6 +22,7 @@ from lcattn.engine.config import EngineArgs
 from lcattn.engine.params import SamplingParams
 from lcattn.engine.prompts import Prompts
 from lcattn.files import local_path, read_json, read_text
+from lcattn.models.config import ModelConfig, with_quantization
 
 PATTERNS_HELP = (
     "auto, dense, adaptive, vertical-slash, block-sparse, a-shape or sliding-window, with any "
@@ -45,6 +46,9 @@ class Source:
     dtype: Annotated[str, Option(help="auto (the checkpoint's), bfloat16, float16 or float32.")] = (
         "auto"
     )
+    quantization: Annotated[
+        str, Option(help="auto (the checkpoint's), or fp8 to quantize 16-bit weights as they load.")
+    ] = "auto"
     revision: Annotated[str | None, Option(help="A hub model's branch, tag or commit.")] = None
     tokenizer: Annotated[
         str | None, Option(help="A hub id or a folder to take the tokenizer from.")
@@ -52,6 +56,9 @@ class Source:
 
     def open(self) -> Checkpoint:
         return Checkpoint.open(self.model, self.revision, self.tokenizer)
+
+    def config_of(self, checkpoint: Checkpoint) -> ModelConfig:
+        return with_quantization(checkpoint.config.with_dtype(self.dtype), self.quantization)
 
 
 @dataclasses.dataclass(frozen=True)

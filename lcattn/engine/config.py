@@ -30,6 +30,7 @@ class EngineArgs:
     revision: str | None = None
     tokenizer: str | os.PathLike[str] | None = None
     dtype: DTypeLike = "auto"
+    quantization: str = "auto"
     pattern: ModelPattern | str | None = "auto"
     dual_chunk: DualChunk | str | None = "auto"
     max_model_len: int | None = None

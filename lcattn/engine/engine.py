@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable, Sequence
 
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.distributed import is_first
 from lcattn.engine.config import EngineArgs, EngineConfig
 from lcattn.engine.memory import MemoryPlan
 from lcattn.engine.model_runner import ModelRunner
@@ -16,6 +17,7 @@ from lcattn.engine.processor import Processor
 from lcattn.engine.request import Request
 from lcattn.engine.scheduler import Scheduler
 from lcattn.engine.sizing import MemoryPlanner
+from lcattn.models.config import with_quantization
 from lcattn.models.decoder import Decoder, Origin
 
 type Source = str | os.PathLike[str] | Decoder | Checkpoint
@@ -32,7 +34,8 @@ class Engine:
         """`policy` stands in for the pattern and positions of `args`."""
         if not isinstance(model, Decoder | Checkpoint):
             model = Checkpoint.open(model, args.revision, args.tokenizer)
-        source: Decoder | Checkpoint = model
+        progress = args.progress and is_first()
+        source = model if isinstance(model, Decoder) else model.as_stored(progress)
         self.checkpoint = source if isinstance(source, Checkpoint) else _origin_of(source, args)
         model_config = source.config.with_dtype(args.dtype)
         if isinstance(source, Decoder) and model_config != source.config:
@@ -40,11 +43,12 @@ class Engine:
                 f"dtype={model_config.dtype} is not the Decoder's {source.config.dtype}; "
                 "leave it unset"
             )
+        model_config = with_quantization(model_config, args.quantization)
         policy = policy or Policy.choose(
             model_config, args.pattern, args.dual_chunk, self.checkpoint
         )
         self.config = EngineConfig.resolve(args, policy)
-        loaded = isinstance(source, Decoder) and source.shards.count == self.config.shards.count
+        loaded = isinstance(source, Decoder) and tensors.is_in_place(source, self.config.shards)
         self.planner = MemoryPlanner(self.config, loaded=loaded)
         self.processor = Processor(self.config, self.planner, self.checkpoint)
         self._source: Decoder | Checkpoint | None = source
@@ -62,7 +66,7 @@ class Engine:
         if isinstance(source, Decoder):
             self.model = tensors.moved(source, shards, progress)
         else:
-            self.model = tensors.place(source.reader(progress), shards, progress)
+            self.model = tensors.place(source.reader(shards.config, progress), shards, progress)
         self.model.origin = Origin(self.checkpoint)
         self._source = None
 

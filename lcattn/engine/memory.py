@@ -12,7 +12,8 @@ from lcattn.engine import card_memory, kv_cache
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.prefill_plan import PrefillPlan
 from lcattn.engine.request import Request
-from lcattn.models.decoder import weight_bytes
+from lcattn.models.config import with_quantization
+from lcattn.models.decoder import dequantized_bytes, weight_bytes
 from lcattn.models.sharding import Shards, valid_counts
 from lcattn.shapes import bucket
 
@@ -96,7 +97,8 @@ class MemoryPlan:
         copies = 2 + (shards.count if shards.ordered_sums else 0)
         hidden = copies * max(step, packed) * model.hidden_size * itemsize
         penalties = self.max_running * vocab_size * 8
-        return max(hidden + largest + penalties, self.min_working_bytes)
+        total = hidden + largest + penalties + dequantized_bytes(shards)
+        return max(total, self.min_working_bytes)
 
     @property
     def peak_bytes(self) -> int:
@@ -164,6 +166,11 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
         policy = dataclasses.replace(config.policy, config=halved)
         if fits(policy=policy, shards=Shards(halved, config.shards.count)):
             ways.append("use dtype bfloat16")
+    if not model.weight_formats:
+        smaller = with_quantization(model, "fp8")
+        policy = dataclasses.replace(config.policy, config=smaller)
+        if fits(policy=policy, shards=Shards(smaller, config.shards.count)):
+            ways.append("set quantization to fp8")
     counts = (n for n in valid_counts(model) if n > config.shards.count and config.on_gpu)
     if count := next((n for n in counts if fits(shards=Shards(model, n))), None):
         ways.append(f"use {count} GPUs (tensor_parallel)")

@@ -120,9 +120,12 @@ class Processor:
         policy = self._config.policy
         pattern = policy.pattern.fingerprint()
         step = self._planner.prefill_step(policy)
+        stored = self._checkpoint and self._checkpoint.config.weight_formats
+        is_requantized = policy.config.weight_formats and not stored
         return {
             "model": self._checkpoint and self._checkpoint.fingerprint(self._config.progress),
             "dtype": policy.config.dtype,
+            "quantization": "fp8" if is_requantized else None,
             "pattern": f"{pattern} past {policy.dense_up_to}" if policy.dense_up_to else pattern,
             "dual_chunk": policy.dual_chunk and list(dataclasses.astuple(policy.dual_chunk)),
             "prefill_step": step if policy.pattern.looks_ahead else None,

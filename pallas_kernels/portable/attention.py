@@ -148,7 +148,6 @@ def _heads_side_by_side(x: jax.Array) -> jax.Array:
 def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -> _Sums:
     """Walks for the rows of the query tile from `first_row` on."""
     num_rows, head_dim = buffers.q.tile.shape
-    pages = Pages(walk)
 
     def features(head: jax.Array) -> pl.Slice:
         return aligned(head * head_dim, head_dim, primitives.FEATURES)
@@ -174,6 +173,7 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
 
             buffer.mark_filled()
 
+        pages = Pages(walk)
         slot, is_regular = pages.locate(start)
         lax.cond(is_regular, whole, in_pieces)
 

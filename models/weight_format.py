@@ -1,0 +1,59 @@
+"""How a quantized matrix is held: `weight = (codes - zeros) * scales`."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from lcattn.checks import whole_number
+
+FP8 = "float8_e4m3fn"
+FP8_MAX = 448.0
+CODE_TYPES = (FP8, "int8", "int4")
+
+HEAD = "lm_head"
+_PROJECTIONS = (
+    *("self_attn.qkv_proj", "self_attn.o_proj"),
+    *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightFormat:
+    """Each row has a scale, and perhaps a zero, for each group of its columns."""
+
+    dtype: str
+    group_size: int | None = None  # None makes the whole row one group
+    has_zeros: bool = False
+    has_order: bool = False  # whether a table says which group each column is in
+
+    def __post_init__(self) -> None:
+        if self.dtype not in CODE_TYPES:
+            raise ValueError(f"weights of {self.dtype!r} must be one of {', '.join(CODE_TYPES)}")
+        if self.group_size is not None:
+            whole_number("group_size", self.group_size, 1)
+
+    def __str__(self) -> str:
+        name = "fp8" if self.dtype == FP8 else self.dtype
+        groups = "by channel" if self.group_size is None else f"in groups of {self.group_size}"
+        extras = ", asymmetric" * self.has_zeros + ", with activation order" * self.has_order
+        return f"{name} {groups}{extras}"
+
+    def num_groups(self, num_columns: int) -> int:
+        return -(-num_columns // (self.group_size or num_columns))
+
+
+type WeightFormats = tuple[tuple[str, WeightFormat], ...]
+"""The quantized modules, each by its path in the decoder, as in `layers.0.mlp.up_proj`."""
+
+
+def linear_modules(num_layers: int, *, with_head: bool) -> Iterator[str]:
+    for layer in range(num_layers):
+        yield from (f"layers.{layer}.{name}" for name in _PROJECTIONS)
+    if with_head:
+        yield HEAD
+
+
+def checkpoint_names(module: str) -> list[str]:
+    """Hugging Face's names for the matrices that a module stacks."""
+    if module.endswith("qkv_proj"):
+        return [f"model.{module.replace('qkv', x)}" for x in "qkv"]
+    return [module if module == HEAD else f"model.{module}"]
