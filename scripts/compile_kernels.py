@@ -110,6 +110,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", help="the names of the cases to compile")
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
+    # Spills depend on ptxas's version, and Mosaic would prefer the system's to pip's.
+    pips_ptxas = Path(os.environ["MOSAIC_GPU_CUDA_ROOT"], "bin")
+    os.environ["PATH"] = f"{pips_ptxas}{os.pathsep}{os.environ['PATH']}"
     card = Card.parse(arguments.capability)
     device = jax.devices()[0]
     for head_dim in arguments.head_dims:

@@ -67,7 +67,7 @@ def test_the_decoder_is_a_plain_flax_module():
     ],
     ids=["dense", "window", "a-shape", "vertical-slash"],
 )
-@pytest.mark.parametrize("head_dim", [64, 80])
+@pytest.mark.parametrize("head_dim", [64, 96])
 def test_the_engine_gives_the_same_scores_through_the_kernels(kernels, head_dim, options):
     model = Decoder(dataclasses.replace(WIDE, dtype="float16", head_dim=head_dim), rngs=nnx.Rngs(0))
     prompt = random_prompt(1300)

@@ -14,13 +14,21 @@ type Mask = Callable[[jax.Array], jax.Array]
 
 
 def of_keys(
-    segment: Segment, start: jax.Array, first_row: jax.Array, shape: tuple[int, int]
+    segment: Segment,
+    start: jax.Array,
+    first_row: jax.Array,
+    shape: tuple[int, int],
+    read_again: Callable[[], Segment] | None = None,
 ) -> Mask:
-    """Masks a tile of keys, if it is at an edge of some row's range."""
+    """Masks a tile of keys, if it is at an edge of some row's range.
+
+    With `read_again`, the rows' bounds take no registers between one edge and the next.
+    """
     num_rows, num_keys = shape
 
     def mask_edge(scores: jax.Array) -> jax.Array:
-        bounds = segment.row_bounds(iota((num_rows,), 0) + first_row)
+        at_edge = segment if read_again is None else read_again()
+        bounds = at_edge.row_bounds(iota((num_rows,), 0) + first_row)
         lo, hi = (along_rows(bound - start, scores) for bound in bounds)
         return jnp.where(columns_in(lo, hi), scores, -jnp.inf)
 

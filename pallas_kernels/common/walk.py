@@ -1,6 +1,7 @@
 """The walk over a tile plan, as seen from one thread block."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class Run(NamedTuple):
     first: jax.Array
     last: jax.Array
     start: Callable[[jax.Array], jax.Array]  # a step's first key or column
+    read_again: Callable[[], Segment]  # for a kernel with no registers to keep the segment in
 
 
 type Rotate = Callable[[jax.Array, jax.Array], None]
@@ -56,13 +58,14 @@ class Walk:
         def visit_segment(n: jax.Array, state: tuple[jax.Array, C]) -> tuple[jax.Array, C]:
             rotation, carry = state
             at = shared_index(plan.segments, self.row, self.head, self.q_tile, n)
-            segment = Segment.read(lambda field: plan.segments[*at, field])
+            read = functools.partial(Segment.read, lambda field: plan.segments[*at, field])
+            segment = read()
             wanted = jnp.where(segment.is_empty(), rotation, segment.rotation)
             pl.when(wanted != rotation)(lambda: rotate(rotation, wanted))
-            carry = keys(self._keys_of(segment), carry)
+            carry = keys(self._keys_of(segment, read), carry)
             if plan.columns is not None:
                 first, last = segment.column_tiles(self.step)
-                carry = columns(Run(segment, first, last, lambda n: n * self.step), carry)
+                carry = columns(Run(segment, first, last, lambda n: n * self.step, read), carry)
             return wanted, carry
 
         state = (jnp.int32(NO_ROTATION), carry)
@@ -70,7 +73,7 @@ class Walk:
             return visit_segment(jnp.int32(0), state)
         return lax.fori_loop(0, plan.segments.shape[3], visit_segment, state)
 
-    def _keys_of(self, segment: Segment) -> Run:
+    def _keys_of(self, segment: Segment, read: Callable[[], Segment]) -> Run:
         starts, steps_per_tile = self.plan.starts, self.plan.block_kv // self.step
 
         def start(n: jax.Array) -> jax.Array:
@@ -80,7 +83,8 @@ class Walk:
             at = shared_index(starts, self.row, self.head, self.q_tile)
             return segment.base + starts[*at, tile] + part * self.step
 
-        return Run(segment, segment.first * steps_per_tile, segment.last * steps_per_tile, start)
+        first, last = segment.first * steps_per_tile, segment.last * steps_per_tile
+        return Run(segment, first, last, start, read)
 
 
 class Pages:

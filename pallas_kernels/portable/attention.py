@@ -148,6 +148,7 @@ def _heads_side_by_side(x: jax.Array) -> jax.Array:
 def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -> _Sums:
     """Walks for the rows of the query tile from `first_row` on."""
     num_rows, head_dim = buffers.q.tile.shape
+    pages = Pages(walk)
 
     def features(head: jax.Array) -> pl.Slice:
         return aligned(head * head_dim, head_dim, primitives.FEATURES)
@@ -173,7 +174,6 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
 
             buffer.mark_filled()
 
-        pages = Pages(walk)
         slot, is_regular = pages.locate(start)
         lax.cond(is_regular, whole, in_pieces)
 
@@ -193,13 +193,13 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
             pl.when(n < run.last)(lambda: fetch(k, buffers.k, run.start(n)))
 
         def step(n: jax.Array, sums: _Sums) -> _Sums:
+            start = run.start(n)
             buffers.k.wait()
-            fetch(v, buffers.v, run.start(n))
+            fetch(v, buffers.v, start)
             scores = primitives.matmul_transposed(
                 buffers.q.tile, buffers.k.tile, unroll=head_dim <= MAX_NARROW_HEAD
             )
-            mask = mask_at(run.start(n))  # Read again, since no register is free to keep it.
-            totals, decay, weights = softmax.step(sums.totals, mask(scores), scale)
+            totals, decay, weights = softmax.step(sums.totals, mask_at(start)(scores), scale)
             weights = primitives.as_left_operand(weights, v.dtype)
             acc = sums.acc * along_rows(decay, sums.acc)
             buffers.v.wait()
@@ -211,7 +211,8 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
 
     def keys(run: Run, sums: _Sums) -> _Sums:
         def mask_at(start: jax.Array) -> masks.Mask:
-            return masks.of_keys(run.segment, start, first_row, (num_rows, walk.step))
+            shape = (num_rows, walk.step)
+            return masks.of_keys(run.segment, start, first_row, shape, run.read_again)
 
         return fold_in(run, sums, (walk.kv.k, walk.kv.v), fetch_paged, mask_at)
 
