@@ -51,6 +51,14 @@ def adaptive(folder: Path) -> None:
         _show(setting=name, perplexity=float(np.exp(-llm.score(tokens).mean())))
 
 
+def fp8(folder: Path) -> None:
+    """Perplexity with the weights as they are, and rounded to fp8."""
+    tokens = reference_tokens(4096)
+    for quantization in ("auto", "fp8"):
+        llm = lcattn.LLM(dtype="float32", quantization=quantization)
+        _show(quantization=quantization, perplexity=float(np.exp(-llm.score(tokens).mean())))
+
+
 def calibrate(folder: Path, length: int = 4096) -> None:
     """Calibrated budgets on unseen text, beside the uniform budgets that do as well there."""
     seen, unseen = np.split(reference_tokens(2 * length), 2)
@@ -114,7 +122,7 @@ def _show(**row: Any) -> None:
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (adaptive, calibrate, perplexity, needle)}
+    cases = {case.__name__: case for case in (adaptive, fp8, calibrate, perplexity, needle)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("folder", type=Path, help="where to write results and plots")
