@@ -5,7 +5,6 @@ next keys while the values are summed. A second block on the multiprocessor hide
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -219,7 +218,10 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
     def columns(run: Run, sums: _Sums) -> _Sums:
         gathered = walk.plan.columns
         assert gathered is not None
-        mask_at = functools.partial(masks.of_columns, walk, run.segment)
+
+        def mask_at(start: jax.Array) -> masks.Mask:
+            return masks.of_columns(walk, run.read_again(), start)
+
         return fold_in(run, sums, (gathered.k, gathered.v), fetch_gathered, mask_at)
 
     nothing = _Sums(softmax.start(num_rows), filled((num_rows, head_dim), 0))
