@@ -4,6 +4,7 @@ from lcattn import models
 from lcattn.analysis.report import Analysis
 from lcattn.attn.api import attention, attention_mask
 from lcattn.attn.backends import choose_backend
+from lcattn.attn.flax_attention import flax_attention
 from lcattn.attn.merge import merge_states
 from lcattn.attn.patterns import (
     Adaptive,
@@ -50,6 +51,7 @@ __all__ = [
     "attention",
     "attention_mask",
     "choose_backend",
+    "flax_attention",
     "load_patterns",
     "merge_states",
     "models",

@@ -17,9 +17,8 @@ from lcattn.analysis.report import Analysis
 from lcattn.attn.backends import BackendChoice
 from lcattn.attn.patterns import Pattern, PatternSet
 from lcattn.attn.positions import DualChunk
-from lcattn.checkpoints import orbax_folder, tensors
+from lcattn.checkpoints import saving, tensors
 from lcattn.checkpoints.chat_template import ChatOptions, Conversation, Tools
-from lcattn.checkpoints.checkpoint import companions
 from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.engine.calls import Stream, run_to_end
@@ -28,6 +27,7 @@ from lcattn.engine.engine import Engine
 from lcattn.engine.params import Result, SamplingParams, ScoredContinuation
 from lcattn.engine.prompts import Prompt, as_list
 from lcattn.files import local_path
+from lcattn.models import adapters
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder
 
@@ -233,16 +233,25 @@ class LLM:
         q, k, v = (x[:, : len(ids)] for x in layers.inputs_of(self._engine, ids, layer).qkv)
         return q, k, v
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the model to a new folder with Orbax. `LLM(folder)` restores it on any mesh.
+    def save(self, folder: str | os.PathLike[str], format: str = "orbax") -> None:
+        """Writes the model to a new folder. `LLM(folder)` restores it on any mesh.
 
-        Its dual chunk setting and any pattern file go with it.
+        Its tokenizer, its dual chunk setting and any pattern file go with it, and LoRA is merged
+        into its weights. "safetensors" dequantizes them, and writes what Transformers loads.
         """
         config, target = self._engine.config, local_path(folder)
-        distributed.on_first(lambda: orbax_folder.check_target(target))
-        patterns = config.policy.pattern if isinstance(config.policy.pattern, PatternSet) else None
-        files = companions(self._engine.checkpoint, self.config, patterns)
-        orbax_folder.write(target, tensors.reader(self.model), self.config, files, config.progress)
+        distributed.on_first(lambda: saving.check_target(target, format))
+        pattern, (model, found) = config.policy.pattern, adapters.split(self.model)
+        saving.save(
+            target,
+            format,
+            tensors.reader(model),
+            self.config,
+            checkpoint=self._engine.checkpoint,
+            patterns=pattern if isinstance(pattern, PatternSet) else None,
+            adapters=found,
+            progress=config.progress,
+        )
         distributed.from_all(None)  # No process goes on before the folder is there.
 
     def _generate(

@@ -12,7 +12,7 @@ from lcattn.attn.cache import LayerCache
 from lcattn.attn.context import QKV, AttentionContext, AttentionOutput, LayerSpec, WholeSequences
 from lcattn.attn.patterns import Pattern
 from lcattn.models.config import ModelConfig, formats_under
-from lcattn.models.layers import Linear, RMSNorm
+from lcattn.models.layers import Linear, RMSNorm, project
 from lcattn.models.sharding import PADDING, Shards, spec
 
 CACHE_AXES = (None, "kv_heads", None)
@@ -72,7 +72,7 @@ class Attention(nnx.Module):
                 all_heads=config.num_q_heads,
             )
             out, cache, report = context.attend(self._project(x), cache, pattern, layer)
-            out = self.o_proj(out.reshape(*out.shape[:2], -1))
+            out = project(self.o_proj, out.reshape(*out.shape[:2], -1))
             return AttentionOutput(out, cache, jax.tree.map(lambda part: part[None], report))
 
         cached = spec(*CACHE_AXES)
@@ -92,7 +92,7 @@ class Attention(nnx.Module):
 
     def _project(self, x: jax.Array) -> QKV:
         local = self.shards.local
-        heads = self.qkv_proj(x).reshape(*x.shape[:2], -1, local.head_dim)
+        heads = project(self.qkv_proj, x).reshape(*x.shape[:2], -1, local.head_dim)
         q, k, v = jnp.split(heads, [local.num_q_heads, local.num_q_heads + local.num_kv_heads], 2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)

@@ -20,6 +20,10 @@ from lcattn.models.config import ModelConfig, formats_under
 from lcattn.models.layers import MLP, Linear, RMSNorm, Vocabulary
 from lcattn.models.sharding import Shards
 from lcattn.models.weight_format import HEAD
+from lcattn.shapes import pad_axis, round_up
+
+SCORE_SLICE = 512
+"""Scoring holds the logits of this many tokens at a time."""
 
 
 class LayerOutput(NamedTuple):
@@ -115,11 +119,53 @@ class Decoder(nnx.Module):
         backend: str = "auto",
     ) -> jax.Array:
         """Float32 logits [B, T, vocab] for whole sequences [B, T], with no cache."""
-        x = self.embed_tokens.embed(jnp.asarray(tokens))
+        return OutputHead.of(self)(self._hidden(jnp.asarray(tokens), pattern, lens, backend, False))
+
+    def score(
+        self,
+        tokens: jax.Array,
+        *,
+        pattern: Pattern | None = None,
+        lens: Lengths = None,
+        backend: str = "auto",
+        remat: bool = False,
+    ) -> jax.Array:
+        """The log-probability of each token after the first, [B, T - 1], and 0 for padding.
+
+        Logits exist for a few tokens at a time, in the backward pass too. With `remat`, that pass
+        also computes each layer again in place of keeping its activations.
+        """
+        tokens = jnp.asarray(tokens)
+        hidden = self._hidden(tokens, pattern, lens, backend, remat)[:, :-1]
+        limits = jnp.full(len(tokens), tokens.shape[1]) if lens is None else jnp.asarray(lens)
+        is_real = jnp.arange(1, tokens.shape[1]) < limits[:, None]
+        hidden, targets = jnp.where(is_real[..., None], hidden, 0), tokens[:, 1:] * is_real
+
+        @jax.checkpoint
+        def score_slice(head: OutputHead, inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+            log_probabilities = jax.nn.log_softmax(head(inputs[0]))
+            return jnp.take_along_axis(log_probabilities, inputs[1][:, None], axis=1)[:, 0]
+
+        def in_slices(x: jax.Array) -> jax.Array:
+            x, size = x.reshape(-1, *x.shape[2:]), max(1, min(SCORE_SLICE, targets.size))
+            return pad_axis(x, 0, round_up(len(x), size)).reshape(-1, size, *x.shape[1:])
+
+        with_head = functools.partial(score_slice, OutputHead.of(self))
+        scores = lax.map(with_head, (in_slices(hidden), in_slices(targets)))
+        return jnp.where(is_real, scores.ravel()[: targets.size].reshape(targets.shape), 0)
+
+    def _hidden(
+        self, tokens: jax.Array, pattern: Pattern | None, lens: Lengths, backend: str, remat: bool
+    ) -> jax.Array:
+        x = self.embed_tokens.embed(tokens)
         context = WholeSequences.checked(x, pattern, lens, backend)
+
+        def run(layer: DecoderLayer, x: jax.Array) -> jax.Array:
+            return layer(x, context, pattern).hidden
+
         for layer in self.layers:
-            x = layer(x, context, pattern).hidden
-        return OutputHead.of(self)(x)
+            x = (jax.checkpoint(run) if remat else run)(layer, x)
+        return x
 
 
 class OutputHead(NamedTuple):

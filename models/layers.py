@@ -1,6 +1,7 @@
 """The decoder's parts other than attention. Weights keep Hugging Face's [out, in] layout."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +28,7 @@ class Scaling(nnx.Module):
         shards: Shards,
     ) -> None:
         (num_rows, num_columns), (row_axis, column_axis) = shape, axes
-        num_columns_in_all = num_columns
-        if column_axis is not None:
-            num_columns_in_all = int(shards.sources(column_axis).max()) + 1
+        num_columns_in_all = num_columns if column_axis is None else shards.whole_size(column_axis)
         num_groups, group_axis = format.num_groups(num_columns_in_all), None
         # With an order any column may be in any group, so every device has all of the groups.
         if column_axis is not None and not format.has_order:
@@ -85,6 +84,15 @@ class Linear(nnx.Module):
         self.weight = nnx.Param(matrix if format is None else _as_codes(matrix, format), axes=axes)
         self.bias = nnx.Param(jnp.zeros(shape[0], config.dtype), axes=axes[:1]) if bias else None
 
+    @property
+    def in_features(self) -> int:
+        """In the whole model, however it is split."""
+        return self.shards.whole_size(self.axis) if self.to_hidden else self.weight.shape[1]
+
+    @property
+    def out_features(self) -> int:
+        return self.weight.shape[0] if self.to_hidden else self.shards.whole_size(self.axis)
+
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         # Without HIGHEST, a GPU rounds float32 operands to TF32.
         precision = "highest" if x.dtype == jnp.float32 else None
@@ -99,6 +107,37 @@ class Linear(nnx.Module):
         )
         y = self.shards.sum(y) if self.to_hidden else y
         return y if self.bias is None else y + self.bias[...]
+
+
+def project(module: Any, x: jax.Array) -> jax.Array:
+    """Calls a `Linear`, or an `nnx.LoRA` around one, whose matrices are whole on every device."""
+    if type(module) is not nnx.LoRA:
+        return module(x)
+    linear, a, b = wrapped_linear(module), module.lora_a[...], module.lora_b[...]
+    shards = linear.shards
+    if shards.count > 1 and linear.to_hidden:
+        a = shards.share_of(a, linear.axis, 0)
+    elif shards.count > 1:
+        b = shards.share_of(b, linear.axis, 1)
+    inputs, a, b = module.promote_dtype((x, a, b), dtype=module.dtype)
+    update = inputs @ a @ b
+    return linear(x) + (shards.sum(update) if linear.to_hidden else update).astype(x.dtype)
+
+
+def wrapped_linear(adapter: nnx.LoRA) -> Linear:
+    linear = adapter.base_module
+    if type(linear) is not Linear:
+        raise ValueError(
+            f"a LoRA's base_module is {type(linear).__name__}; wrap one of a layer's qkv_proj, "
+            "o_proj, gate_proj, up_proj or down_proj, once"
+        )
+    sizes = adapter.lora_a.shape[0], adapter.lora_b.shape[1]
+    if sizes != (linear.in_features, linear.out_features):
+        raise ValueError(
+            f"a LoRA from {sizes[0]} to {sizes[1]} features wraps a matrix from "
+            f"{linear.in_features} to {linear.out_features}; use its in_features and out_features"
+        )
+    return linear
 
 
 class Vocabulary(Linear):
@@ -159,7 +198,8 @@ class MLP(nnx.Module):
         return self.shards.run(MLP._local, self, x)
 
     def _local(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+        gated = jax.nn.silu(project(self.gate_proj, x)) * project(self.up_proj, x)
+        return project(self.down_proj, gated)
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -163,13 +163,34 @@ class Shards:
         """Calls `function(module, *arguments)` on each device's share. Specs default to whole."""
         if self.mesh is None:
             return function(module, *arguments)
-        weights = jax.tree.map(
-            lambda p: spec(*p.axes), module, is_leaf=lambda x: isinstance(x, nnx.Param)
-        )
+        weights = jax.tree.map(lambda p: spec(*axes_of(p)), module, is_leaf=_is_variable)
+        if self.count > 1:
+            module = jax.tree.map(self._with_one_gradient, module, is_leaf=_is_variable)
         whole = (jax.P(),) * (len(arguments) - len(in_specs))
         return on_mesh(self.mesh, function, (weights, *in_specs, *whole), out_specs)(
             module, *arguments
         )
+
+    def _with_one_gradient(self, parameter: nnx.Variable) -> nnx.Variable:
+        """Gives each copy of an entry the sum of their gradients, and padding none.
+
+        An optimizer then keeps copies equal and padding zero. The forward pass is unchanged.
+        """
+        if not jnp.issubdtype(parameter.dtype, jnp.floating):
+            return parameter
+        for dimension, axis in enumerate(axes_of(parameter)):
+            if axis is not None and self.sources(axis).size != self.whole_size(axis):
+                tie = functools.partial(_tied, self, axis, dimension)
+                parameter = jax.tree.map(tie, parameter)
+        return parameter
+
+    def whole_size(self, axis: str | Groups) -> int:
+        """The axis's length in the whole model, with no copies and no padding."""
+        return int(self.sources(axis).max()) + 1
+
+    def share_of(self, whole: jax.Array, axis: str, dimension: int) -> jax.Array:
+        """Within `run`, this device's entries of an array that every device has."""
+        return _take(whole, self.mine(self.sources(axis)), dimension)
 
     def mine(self, table: np.ndarray) -> jax.Array:
         """Within `run`, this device's row of `table` [count, ...]."""
@@ -197,3 +218,33 @@ class Shards:
     def _replicas(self) -> int:
         """The devices that hold each KV head, and share its query heads between them."""
         return max(1, self.count // self.config.num_kv_heads)
+
+
+def axes_of(parameter: nnx.Variable) -> tuple[Axis, ...]:
+    """A parameter that a user has added has none, and lies whole on every device."""
+    return parameter.get_metadata().get("axes", ())
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _take(x: jax.Array, sources: jax.Array | np.ndarray, dimension: int) -> jax.Array:
+    past_the_end = jnp.where(sources == PADDING, x.shape[dimension], sources)
+    return jnp.take(x, past_the_end, dimension, mode="fill", fill_value=0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _tied(shards: Shards, axis: str | Groups, dimension: int, x: jax.Array) -> jax.Array:
+    return x
+
+
+def _tied_backward(
+    shards: Shards, axis: str | Groups, dimension: int, _: None, gradient: jax.Array
+) -> tuple[jax.Array]:
+    sources, by_entry = shards.sources(axis).ravel(), jnp.moveaxis(gradient, dimension, 0)
+    sums = jax.ops.segment_sum(by_entry, sources, shards.whole_size(axis))  # It drops PADDING.
+    return (jnp.moveaxis(_take(sums, sources, 0), 0, dimension),)
+
+
+_tied.defvjp(lambda shards, axis, dimension, x: (x, None), _tied_backward)

@@ -13,6 +13,7 @@ from lcattn.attn.patterns.pattern_set import as_vllm_runs, to_json
 from lcattn.checkpoints import orbax_folder, packed, safetensors_files, tensors, tokenizer_files
 from lcattn.checkpoints.hub import Source
 from lcattn.checkpoints.orbax_folder import Manifest
+from lcattn.checkpoints.safetensors_files import INDEX, WEIGHTS
 from lcattn.checkpoints.tensors import Read
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.files import read_json
@@ -22,7 +23,6 @@ from lcattn.models.config import ModelConfig
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 PATTERNS = "sparse_attention_config.json"
 _GPTQ_CONFIG = "quantize_config.json"  # Old GPTQ models have this for a quantization_config.
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _REMARKS = ("transformers_version", "_name_or_path", "use_cache")  # These change no answer.
 
 
@@ -42,7 +42,7 @@ class Checkpoint:
         tokenizer: str | os.PathLike[str] | None = None,
     ) -> "Checkpoint":
         """Reads the config of a folder or hub id, and refuses a model that is not supported."""
-        small = [CONFIG, GENERATION_CONFIG, PATTERNS, _GPTQ_CONFIG, _INDEX, orbax_folder.MANIFEST]
+        small = [CONFIG, GENERATION_CONFIG, PATTERNS, _GPTQ_CONFIG, INDEX, orbax_folder.MANIFEST]
         source = Source.find("model", model, revision, [*small, *tokenizer_files.PATTERNS])
         manifest, fields = Manifest.find(source.folder), read_json(source.folder / CONFIG)
         if (source.folder / _GPTQ_CONFIG).exists() and not fields.get("quantization_config"):
@@ -153,8 +153,8 @@ class Checkpoint:
 
     def weight_files(self, progress: bool) -> list[Path]:
         """The safetensors files that Transformers would choose, downloaded if need be."""
-        first = str(self.fields.get("transformers_weights") or _WEIGHTS)
-        index = first if first.endswith(".index.json") else _INDEX
+        first = str(self.fields.get("transformers_weights") or WEIGHTS)
+        index = first if first.endswith(".index.json") else INDEX
         if not all((self.folder / name).is_file() for name in self._listed_in(index) or [first]):
             self.source.fetch([first], progress)
         has_whole = first != index and (self.folder / first).is_file()
@@ -180,22 +180,6 @@ class Checkpoint:
         """A folder that lcattn saved holds the budgets as they are run."""
         patterns = load_patterns(self.folder / PATTERNS)
         return as_vllm_runs(patterns) if self.manifest is None else patterns
-
-
-def companions(
-    checkpoint: Checkpoint | None, config: ModelConfig, patterns: PatternSet | None
-) -> dict[str, bytes]:
-    """The files to save beside the weights of `config`, with `patterns` for the checkpoint's."""
-    files, fields = {}, own_config.describe(config)
-    if checkpoint is not None:
-        files = checkpoint.companions()
-        outdated = ("torch_dtype", *hf_quantization.KEYS)
-        fields = {name: x for name, x in checkpoint.fields.items() if name not in outdated}
-        fields |= own_config.describe_formats(config.weight_formats)
-        if config.dual_chunk != checkpoint.config.dual_chunk:
-            fields |= own_config.describe_dual_chunk(config.dual_chunk)
-    files[CONFIG] = json.dumps(fields | {"dtype": config.dtype}, indent=2).encode()
-    return files | ({} if patterns is None else {PATTERNS: to_json(patterns).encode()})
 
 
 def _find_tokenizer(tokenizer: str | os.PathLike[str]) -> Source:

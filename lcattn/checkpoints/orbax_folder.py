@@ -11,10 +11,8 @@ import json
 import logging
 import os
 import re
-import secrets
-import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +21,7 @@ import numpy as np
 
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.tensors import Read, Stored
-from lcattn.files import read_json, writing
+from lcattn.files import read_json
 from lcattn.models.config import ModelConfig
 from lcattn.progress import progress_bar
 
@@ -89,48 +87,21 @@ class Manifest:
         return read
 
 
-def check_target(target: Path) -> None:
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ValueError(f"{target} already exists, and is never overwritten; name a new folder")
-
-
 def write(
-    target: Path, read: Read, config: ModelConfig, files: Mapping[str, bytes], progress: bool
+    folder: Path, read: Read, config: ModelConfig, files: Iterable[str], progress: bool
 ) -> None:
-    """Writes beside `target`, and renames the folder once it is complete.
-
-    With several processes all call this, since reading a sharded tensor takes all of them, and the
-    first one writes.
-    """
-    layout = tensors.layout(config)
+    """Writes the weights, and a manifest that also lists the folder's other `files`."""
+    layout, entries = tensors.layout(config), dict[str, Any]()
     groups = [(group, list(members)) for group, members in itertools.groupby(layout, _group)]
-    if jax.process_index():
-        for name in layout:
-            read(name)
-        return
-    check_target(target := target.resolve())
-    staging = target.with_name(f"{target.name}.partial-{secrets.token_hex(4)}")
-    (staging / WEIGHTS).mkdir(parents=True)
-    entries: dict[str, Any] = {}
-    try:
-        for group, members in progress_bar(progress, groups, desc="Saving weights"):
-            arrays = {name: read(name).astype(layout[name].dtype, copy=False) for name in members}
-            for name, x in arrays.items():
-                entries[name] = {"shape": x.shape, "dtype": x.dtype.name, "crc32": _checksum(x)}
-            with writing(target):
-                _save(staging / WEIGHTS / group, arrays)
-        version = FORMAT_VERSION if config.weight_formats else 1
-        manifest = {"version": version, "files": sorted(files), "tensors": entries}
-        for name, content in {**files, MANIFEST: json.dumps(manifest, indent=1).encode()}.items():
-            (staging / name).parent.mkdir(exist_ok=True)
-            with writing(target), (staging / name).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        staging.replace(target)  # This fails, and harms nothing, if the target has filled since.
-    except BaseException:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
+    (folder / WEIGHTS).mkdir()
+    for group, members in progress_bar(progress, groups, desc="Saving weights"):
+        arrays = {name: read(name).astype(layout[name].dtype, copy=False) for name in members}
+        for name, x in arrays.items():
+            entries[name] = {"shape": x.shape, "dtype": x.dtype.name, "crc32": _checksum(x)}
+        _save(folder / WEIGHTS / group, arrays)
+    version = FORMAT_VERSION if config.weight_formats else 1
+    manifest = {"version": version, "files": sorted(files), "tensors": entries}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 
 
 def _save(folder: Path, arrays: dict[str, np.ndarray]) -> None:

@@ -1,6 +1,7 @@
 """Reads a checkpoint's safetensors files."""
 
 import json
+import math
 import mmap
 import zlib
 from collections.abc import Sequence
@@ -9,12 +10,17 @@ from pathlib import Path
 
 import numpy as np
 import safetensors
+import safetensors.numpy
 
 from lcattn.checkpoints import packed, tensors
 from lcattn.checkpoints.tensors import EMBEDDING, HEAD, Read, Stored
 from lcattn.models.config import ModelConfig
 from lcattn.models.hf_quantization import Schemes
 from lcattn.models.weight_format import FP8
+from lcattn.progress import progress_bar
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_SHARD_BYTES = 2**31
 
 
 def contents(files: Sequence[Path]) -> tuple[dict[str, Stored], dict[str, Path]]:
@@ -74,6 +80,27 @@ def _byte_ranges(path: Path) -> dict[str, tuple[int, int]]:
     header.pop("__metadata__", None)
     offsets = {name: entry["data_offsets"] for name, entry in header.items()}
     return {name: (start + first, start + last) for name, (first, last) in offsets.items()}
+
+
+def write(folder: Path, read: Read, config: ModelConfig, progress: bool) -> None:
+    """Writes the weights in shards with an index, as Transformers does, one shard at a time."""
+    layout, shards, total = tensors.layout(config), list[list[str]](), 0
+    itemsize = np.dtype(config.dtype).itemsize
+    for name, tensor in layout.items():
+        if total // _SHARD_BYTES >= len(shards):
+            shards.append([])
+        shards[-1].append(name)
+        total += math.prod(tensor.shape) * itemsize
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(progress_bar(progress, shards, desc="Saving weights"), 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
+        arrays = {name: np.ascontiguousarray(read(name), config.dtype) for name in names}
+        # Written here, since the library's own writing hides the system's error.
+        (folder / file).write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
+        weight_map |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
 def checksums(files: Sequence[Path]) -> dict[str, int]:

@@ -10,9 +10,11 @@ import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
 
+from lcattn.models import adapters
+from lcattn.models.adapters import Adapters
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
-from lcattn.models.sharding import PADDING, Shards
+from lcattn.models.sharding import PADDING, Shards, axes_of
 from lcattn.models.weight_format import FP8, FP8_MAX, checkpoint_names
 from lcattn.progress import progress_bar
 
@@ -38,9 +40,7 @@ def layout(config: ModelConfig) -> dict[str, Stored]:
     shards, found = Shards(config), {}
     for parameter, parts in _parameters(abstract_decoder(shards)):
         sizes = zip(parameter.shape, parameter.axes, strict=True)
-        shape = [
-            size if axis is None else int(shards.sources(axis).max()) + 1 for size, axis in sizes
-        ]
+        shape = [size if axis is None else shards.whole_size(axis) for size, axis in sizes]
         for name, rows in parts.items():
             found[name] = Stored((rows or shape[0], *shape[1:]), parameter.dtype.name)
     return found
@@ -90,11 +90,17 @@ def place(read: Read, shards: Shards, progress: bool) -> Decoder:
 
 def moved(model: Decoder, shards: Shards, progress: bool) -> Decoder:
     """`model` on `shards.mesh`. Weights that are already in place are shared and not copied."""
-    if not is_in_place(model, shards):
-        return place(quantized(reader(model), model.config, shards.config), shards, progress)
-    new = abstract_decoder(shards)
-    for (target, _), (source, _) in zip(_parameters(new), _parameters(model), strict=True):
-        target.set_value(jax.device_put(source.get_value(), shards.sharding(*target.axes)))
+    plain, found = adapters.split(model)
+    if is_in_place(plain, shards):
+        new = abstract_decoder(shards)
+        for (target, _), (source, _) in zip(_parameters(new), _parameters(plain), strict=True):
+            target.set_value(jax.device_put(source.get_value(), shards.sharding(*target.axes)))
+    else:
+        new = place(quantized(reader(plain), plain.config, shards.config), shards, progress)
+    for adapter in found.values():
+        for matrix in (adapter.lora_a, adapter.lora_b):
+            matrix.set_value(jax.device_put(matrix.get_value(), shards.sharding()))
+    adapters.attach(new, found)
     return new
 
 
@@ -122,6 +128,45 @@ def quantized(read: Read, source: ModelConfig, target: ModelConfig) -> Read:
         return to_fp8(matrix)[part] if matrix in matrices and part != "bias" else read(name)
 
     return read_quantized
+
+
+def dequantized(read: Read, config: ModelConfig) -> Read:
+    """Reads the tensors of `config` as those of the same model with float weights."""
+    modules = {name: x for x in dict(config.weight_formats) for name in checkpoint_names(x)}
+
+    def read_float(name: str) -> np.ndarray:
+        matrix, part = split_name(name)
+        if matrix not in modules or part != "weight":
+            return read(name)
+        module, weight = modules[matrix], read(name).astype(np.float32)
+        format, columns = dict(config.weight_formats)[module], np.arange(weight.shape[1])
+        groups = columns // (format.group_size or len(columns))
+        if format.has_order:
+            groups = read(f"{_prefixed(module)}.scaling.groups")
+        if format.has_zeros:
+            weight -= read(f"{matrix}.scaling.zeros")[:, groups]
+        return weight * read(f"{matrix}.scaling.scales")[:, groups]
+
+    return read_float
+
+
+def merged(read: Read, found: Adapters, config: ModelConfig) -> Read:
+    """Adds each adapter's product to the float matrix that it wraps."""
+    places = {}
+    for module, adapter in found.items():
+        first = 0
+        for name, rows in _parts(f"{_prefixed(module)}.weight", config).items():
+            places[name] = adapter, slice(first, first + rows if rows else None)
+            first += rows
+
+    def read_merged(name: str) -> np.ndarray:
+        if name not in places:
+            return read(name)
+        adapter, rows = places[name]
+        a, b = (np.asarray(x[...], np.float32) for x in (adapter.lora_a, adapter.lora_b))
+        return read(name).astype(np.float32) + b[:, rows].T @ a.T
+
+    return read_merged
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -154,15 +199,26 @@ def reader(model: Decoder) -> Read:
 
 def _parameters(model: Decoder) -> Iterator[tuple[nnx.Param, dict[str, int]]]:
     """Each parameter, with the tensors that it is stacked from and, if several, their rows."""
-    config = model.config
-    heads = {"q": config.num_q_heads, "k": config.num_kv_heads, "v": config.num_kv_heads}
     for path, parameter in nnx.iter_graph(model):
         if isinstance(parameter, nnx.Param):
-            name = ".".join(map(str, path))
-            name = name if path[0] == "lm_head" else f"model.{name}"
-            stacked = {name.replace("qkv", x): n * config.head_dim for x, n in heads.items()}
-            has_rows = path[-1] != "groups"  # q, k and v have one order of columns.
-            yield parameter, stacked if "qkv_proj" in path and has_rows else {name: 0}
+            name = _prefixed(".".join(map(str, path)))
+            if not axes_of(parameter):
+                raise ValueError(
+                    f"{name} is no part of a Decoder, and of added modules only nnx.LoRA can be "
+                    "run by LLM or saved; merge it into the weights"
+                )
+            yield parameter, _parts(name, model.config)
+
+
+def _parts(name: str, config: ModelConfig) -> dict[str, int]:
+    if "qkv_proj" not in name or name.endswith("groups"):  # q, k and v have one order of columns.
+        return {name: 0}
+    heads = {"q": config.num_q_heads, "k": config.num_kv_heads, "v": config.num_kv_heads}
+    return {name.replace("qkv", x): n * config.head_dim for x, n in heads.items()}
+
+
+def _prefixed(path: str) -> str:
+    return path if path.startswith("lm_head") else f"model.{path}"
 
 
 def _distribute(parts: list[np.ndarray], like: nnx.Param, shards: Shards) -> jax.Array:

@@ -13,12 +13,9 @@ from lcattn.engine.config import EngineConfig
 from lcattn.engine.prefill_plan import PrefillPlan
 from lcattn.engine.request import Request
 from lcattn.models.config import with_quantization
-from lcattn.models.decoder import dequantized_bytes, weight_bytes
+from lcattn.models.decoder import SCORE_SLICE, dequantized_bytes, weight_bytes
 from lcattn.models.sharding import Shards, valid_counts
 from lcattn.shapes import bucket
-
-SCORE_SLICE = 512
-"""Scoring holds the logits of this many tokens at a time."""
 
 _MIN_STEP = 128
 _FIRST_RUNNING = 32

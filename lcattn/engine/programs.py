@@ -16,12 +16,11 @@ from jax.tree_util import PyTreeDef
 from lcattn.attn.cache import PAGE_SIZE, AttentionMetadata, LayerCache
 from lcattn.attn.patterns import Pattern
 from lcattn.engine import penalties, sampling
-from lcattn.engine.memory import SCORE_SLICE
 from lcattn.engine.penalties import PenaltyTables
 from lcattn.engine.request import BROKEN
 from lcattn.engine.sampling import Needs
 from lcattn.engine.transfer import Bundle
-from lcattn.models.decoder import DecoderLayer
+from lcattn.models.decoder import SCORE_SLICE, DecoderLayer
 from lcattn.shapes import pad_axis
 
 type Weights = list[jax.Array]

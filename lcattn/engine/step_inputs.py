@@ -11,7 +11,7 @@ from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.patterns.base import QUERY_TILE
 from lcattn.engine import cascade
 from lcattn.engine.batch import Chunk, Decode, PrefillShape, ScheduledBatch
-from lcattn.engine.memory import SCORE_SLICE, MemoryPlan
+from lcattn.engine.memory import MemoryPlan
 from lcattn.engine.params import Sampling
 from lcattn.engine.penalties import PenaltyMetadata
 from lcattn.engine.programs import StepTokens
@@ -19,6 +19,7 @@ from lcattn.engine.running import RunningRequest
 from lcattn.engine.sampling import Needs, SamplingMetadata
 from lcattn.engine.token_budget import row_bucket, table_width
 from lcattn.engine.transfer import Bundle
+from lcattn.models.decoder import SCORE_SLICE
 from lcattn.shapes import UNBOUNDED, bucket
 
 _IDLE = Sampling()

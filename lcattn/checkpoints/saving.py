@@ -1,0 +1,103 @@
+"""Saves a model to a new folder, which appears only when it is complete."""
+
+import dataclasses
+import json
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+import jax
+
+from lcattn.attn.patterns import PatternSet
+from lcattn.attn.patterns.pattern_set import to_json
+from lcattn.checkpoints import orbax_folder, safetensors_files, tensors
+from lcattn.checkpoints.checkpoint import CONFIG, PATTERNS, Checkpoint
+from lcattn.checkpoints.tensors import Read
+from lcattn.files import writing
+from lcattn.models import hf_quantization, own_config
+from lcattn.models.adapters import Adapters
+from lcattn.models.config import ModelConfig
+
+
+def check_target(target: Path, format: str) -> None:
+    if format not in ("orbax", "safetensors"):
+        raise ValueError(f"format={format!r} must be 'orbax' or 'safetensors'")
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ValueError(f"{target} already exists, and is never overwritten; name a new folder")
+
+
+def save(
+    target: Path,
+    format: str,
+    read: Read,
+    config: ModelConfig,
+    *,
+    checkpoint: Checkpoint | None,
+    patterns: PatternSet | None,
+    adapters: Adapters,
+    progress: bool,
+) -> None:
+    """Writes beside `target`, and then renames the folder. Adapters are merged into the weights.
+
+    With several processes all call this, since reading a sharded tensor takes all of them, and the
+    first one writes.
+    """
+    if format == "safetensors":
+        if checkpoint is None or checkpoint.fields["model_type"] == own_config.MODEL_TYPE:
+            raise ValueError(
+                "this model was built from a ModelConfig, and Transformers knows no such "
+                "architecture; use format='orbax'"
+            )
+        read = tensors.dequantized(read, config)
+        config = dataclasses.replace(config, weight_formats=())
+    if quantized := sorted(adapters.keys() & dict(config.weight_formats)):
+        raise ValueError(
+            f"the LoRA of {quantized[0]} cannot be merged into quantized weights; use "
+            "format='safetensors', which dequantizes them"
+        )
+    read, files = tensors.merged(read, adapters, config), _companions(checkpoint, config, patterns)
+    if jax.process_index():
+        for name in tensors.layout(config):
+            read(name)
+        return
+    check_target(target := target.resolve(), format)
+    staging = target.with_name(f"{target.name}.partial-{secrets.token_hex(4)}")
+    staging.mkdir(parents=True)
+    try:
+        with writing(target):
+            for name, content in files.items():
+                (staging / name).parent.mkdir(exist_ok=True)
+                (staging / name).write_bytes(content)
+            if format == "orbax":
+                orbax_folder.write(staging, read, config, files, progress)
+            else:
+                safetensors_files.write(staging, read, config, progress)
+            for path in filter(Path.is_file, staging.rglob("*")):
+                with path.open("r+b") as file:
+                    os.fsync(file.fileno())
+        staging.replace(target)  # This fails, and harms nothing, if the target has filled since.
+    except BaseException:
+        shutil.rmtree(staging, ignore_errors=True)
+        raise
+
+
+def _companions(
+    checkpoint: Checkpoint | None, config: ModelConfig, patterns: PatternSet | None
+) -> dict[str, bytes]:
+    """The files to save beside the weights of `config`, with `patterns` for the checkpoint's."""
+    files, fields = {}, own_config.describe(config)
+    if checkpoint is not None:
+        files = checkpoint.companions()
+        outdated = (
+            "torch_dtype",
+            "transformers_weights",
+            own_config.WEIGHT_FORMATS,
+            *hf_quantization.KEYS,
+        )
+        fields = {name: x for name, x in checkpoint.fields.items() if name not in outdated}
+        fields |= own_config.describe_formats(config.weight_formats)
+        if config.dual_chunk != checkpoint.config.dual_chunk:
+            fields |= own_config.describe_dual_chunk(config.dual_chunk)
+    files[CONFIG] = json.dumps(fields | {"dtype": config.dtype}, indent=2).encode()
+    return files | ({} if patterns is None else {PATTERNS: to_json(patterns).encode()})
