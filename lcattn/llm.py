@@ -199,7 +199,7 @@ class LLM:
         request = self._processor.to_score(self._prompts.plain(prompt), policy)
         run_to_end(self._engine, [request])
         request.raise_if_failed()
-        return request.scores
+        return request.scores.logprobs
 
     def score_continuations(
         self, context: Prompt, continuations: Sequence[Prompt], pattern: _Pattern = None
@@ -214,7 +214,9 @@ class LLM:
             request.raise_if_failed()
         return [
             ScoredContinuation(
-                token_ids=x.tokens, logprobs=x.scores, is_greedy=bool(x.is_likeliest.all())
+                token_ids=x.tokens,
+                logprobs=x.scores.logprobs,
+                is_greedy=bool(x.scores.is_likeliest.all()),
             )
             for x in requests
         ]

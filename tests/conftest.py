@@ -19,6 +19,7 @@ os.environ.setdefault(
 import hypothesis
 import jax
 import pytest
+import vocabularies
 from support import CARD, HAS_KERNELS, add_tokenizer, copy_model
 
 import lcattn
@@ -114,6 +115,11 @@ def model(tmp_path):
     return add_tokenizer(
         copy_model("qwen3", tmp_path / "model"), template="{{ messages[0].content }}:"
     )
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    return vocabularies.byte_model(tmp_path_factory.mktemp("bytes"))
 
 
 @pytest.fixture

@@ -127,13 +127,18 @@ def test_names_in_plots_are_plain_text():
     assert len(picture.axes[0].get_legend().get_texts()) == 2
 
 
-def test_inspect_names_settings_that_would_fit(run, tmp_path):
+@pytest.mark.parametrize(("head_dim", "halving_helps"), [(64, True), (16, False)])
+def test_inspect_names_settings_that_would_fit(run, tmp_path, head_dim, halving_helps):
+    """The kernels pad heads of 16 to 64, so their cache is larger in bfloat16."""
     sizes = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 12}
-    sizes |= {"layer_types": None, "max_position_embeddings": 2**20}
-    write_lines(tmp_path / "config.json", [expected("qwen3", "config.json") | sizes])
+    sizes |= {"layer_types": None, "max_position_embeddings": 2**24 // head_dim}
+    config = expected("qwen3", "config.json") | sizes | {"head_dim": head_dim}
+    write_lines(tmp_path / "config.json", [config])
     command = ["inspect", "--model", tmp_path, "--memory-gib=12"]
     out = run(*command)[1]
-    assert "does not fit" in out and "dtype bfloat16" in out and "use 2 GPUs" in out
+    assert "does not fit" in out and "use 2 GPUs" in out
     longest = out.split("stay within ")[1].split()[0].replace(",", "")
-    for flag in ("--dtype=bfloat16", "--tensor-parallel=2", f"--max-model-len={longest}"):
+    for flag in ("--tensor-parallel=2", f"--max-model-len={longest}"):
         assert "; fits in" in run(*command, flag)[1]
+    fits = "; fits in" in run(*command, "--dtype=bfloat16")[1]
+    assert fits == ("dtype bfloat16" in out) == halving_helps

@@ -97,7 +97,9 @@ def test_programs_hold_one_cache_and_no_logits_for_the_whole_prompt():
     assert (temporaries(2**18) < temporaries(2**15) + 2**24).all()
     weights, structure = jax.tree.flatten(OutputHead.of(model))
     hidden = jax.ShapeDtypeStruct((4096, 1, 64), jnp.float32)
-    scoring = programs.score.lower(structure, weights, hidden, np.zeros(4096, np.int32)).compile()
+    scoring = programs.score.lower(
+        programs.Scorer(structure, 0), weights, hidden, np.zeros(4096, np.int32)
+    ).compile()
     # All logits would take 64 MiB. A GPU adds 32 MiB of workspace.
     assert scoring.memory_analysis().temp_size_in_bytes < 48 * 2**20
 
@@ -143,7 +145,7 @@ def test_cut_and_missing_files_are_refused(tmp_path):
 def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
     config = json.loads((FIXTURES / "qwen2" / "config.json").read_text())
     (tmp_path / "config.json").write_text(
-        json.dumps(config | {"quantization_config": {"quant_method": "awq"}})
+        json.dumps(config | {"quantization_config": {"quant_method": "bitsandbytes"}})
     )
     asked = []
 
@@ -152,7 +154,7 @@ def test_an_unsupported_hub_model_is_refused_before_its_weights_are_fetched(tmp_
         return tmp_path
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    with pytest.raises(ValueError, match=r"quantized weights .*awq"):
+    with pytest.raises(ValueError, match=r"quantized weights .*bitsandbytes"):
         lcattn.LLM("someone/model")
     assert "config.json" in asked and not any(name.endswith(("safetensors", "*")) for name in asked)
 

@@ -21,6 +21,7 @@ LAYERS = [
     "analysis",
     "protocol",
     "batch",
+    "server",
     "llm",
     "cli",
 ]

@@ -10,6 +10,7 @@ from openai.types.chat import completion_create_params as chat_params
 from support import greedy, read_lines, write_lines
 
 import lcattn
+from lcattn.protocol.grammar import ToolRules
 from lcattn.protocol.requests import ChatRequest, CompletionRequest
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -35,19 +36,24 @@ ASKS_FOR_SOMETHING = {
     **dict.fromkeys(["max_tokens", "max_completion_tokens", "n", "seed"], 2),
     **dict.fromkeys(["logprobs", "echo", "stream"], True),
     "parallel_tool_calls": False,
+    "stream_options": {"include_usage": True},
+    "response_format": {"type": "json_object"},
 }
 NO_EFFECT = {
-    *("model", "user", "metadata", "store", "stream_options", "service_tier", "prediction"),
+    *("model", "user", "metadata", "store", "service_tier", "prediction"),
     *("safety_identifier", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
 
 
 def meaning(kind, body):
     request = kind.parse(body)
+    delivery = (request.stream, request.stream_options.include_usage)
     if kind is CompletionRequest:
-        return request.sampling(), request.prompt
+        return request.sampling(), request.prompts(), request.echo, *delivery
+    tools = None if request.tool_choice == "none" else request.tools
+    rules = ToolRules.of(tools, request.tool_choice, request.parallel_tool_calls is not False)
     arguments = request.template_arguments(lambda name: True)
-    return request.sampling(), request.conversation(), request.offered_tools(), arguments
+    return request.sampling(), request.conversation(), rules.schemas and rules, arguments, *delivery
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -55,7 +61,7 @@ def test_each_of_openais_fields_is_honoured_or_has_no_effect_or_is_refused_by_na
     theirs, least = KINDS[kind]
     assert len(theirs.__annotations__) > 15
     for name in theirs.__annotations__:
-        base = least | ({"tools": [TOOL]} if name == "parallel_tool_calls" else {})
+        base = least | ({"tools": [TOOL]} if name in ("parallel_tool_calls", "tool_choice") else {})
         try:
             changed = meaning(kind, base | {name: ASKS_FOR_SOMETHING.get(name, {"a": 1})})
         except ValueError as error:
@@ -94,7 +100,7 @@ def test_values_that_ask_for_nothing(fields):
     ],
 )
 def test_sampling_as_clients_spell_it(fields, sampling):
-    assert meaning(CompletionRequest, {"prompt": ["Hi"]} | fields) == (sampling, "Hi")
+    assert meaning(CompletionRequest, {"prompt": ["Hi"]} | fields)[:2] == (sampling, ["Hi"])
 
 
 @pytest.mark.parametrize(
@@ -109,12 +115,13 @@ def test_sampling_as_clients_spell_it(fields, sampling):
         ({"messages": None}, "it has no messages"),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         ({"tools": [{"type": "custom"}]}, "type='custom' is not supported"),
-        ({"tools": [{"function": {"strict": True}}]}, "strict=True is not supported"),
+        ({"tool_choice": "required"}, "tool_choice='required' is not supported"),
+        ({"response_format": {"type": "json_schema"}}, "with a json_schema.schema"),
     ],
 )
 def test_a_refusal_names_the_field(fields, message):
     with pytest.raises(ValueError, match=message):
-        ChatRequest.parse(CHAT | fields)
+        meaning(ChatRequest, CHAT | fields)
 
 
 def test_a_calls_arguments_reach_the_template_as_an_object():

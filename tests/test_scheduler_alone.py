@@ -16,7 +16,7 @@ from lcattn.engine.memory import MemoryPlan
 from lcattn.engine.params import Sampling
 from lcattn.engine.policy import Policy
 from lcattn.engine.prefill_plan import PrefillPlan
-from lcattn.engine.request import Request
+from lcattn.engine.request import Request, Scores
 from lcattn.engine.scheduler import Scheduler
 from lcattn.models.sharding import Shards
 
@@ -134,7 +134,7 @@ class Device:
             for running, end in zip(batch.samplers, ends, strict=True)
         ]
         self.sampled = tokens or self.sampled
-        return StepOutput(tokens, {}, [np.ones(4)] * len(batch.chunks), np.zeros(0), np.zeros(0))
+        return StepOutput(tokens, {}, [np.ones(4)] * len(batch.chunks), Scores.zeros(0))
 
 
 def run(scheduler, requests):

@@ -1,6 +1,12 @@
-"""Small tokenizers of the two kinds that real models have."""
+"""Small tokenizers of the two kinds that real models have, and a model for one of them."""
 
+import dataclasses
 import json
+
+from flax import nnx
+from support import WIDE, load
+
+from lcattn.models import Decoder
 
 FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
 SPECIAL = ["<s>", "</s>", "<|start|>", "<|end|>"]
@@ -35,6 +41,21 @@ def byte_fallback(folder, **config):
     tokens = [*(f"<0x{x:02X}>" for x in range(256)), *SPECIAL, *"▁abok中", "▁o", "▁ok"]
     model = {"byte_fallback": True, "merges": [["▁", "o"], ["▁o", "k"]]}
     return _write(folder, tokens, parts, model, config)
+
+
+HERMES = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}<tool_call>{% endfor %}"
+    "{% for m in messages %}<|start|>{{ m.content }}<|end|>{% endfor %}{{ opening }}"
+)
+
+
+def byte_model(folder, **sizes):
+    """Saves a tiny random model that writes bytes, and takes tools."""
+    sizes = {"vocab_size": 260, "head_dim": 16, "max_position": 2048} | sizes
+    model = Decoder(dataclasses.replace(WIDE, **sizes), rngs=nnx.Rngs(0))
+    tokenizer = byte_level(folder / "tokenizer", chat_template=HERMES)
+    load(model, tokenizer=tokenizer).save(folder / "model")
+    return folder / "model"
 
 
 def _write(folder, tokens, parts, model, config):

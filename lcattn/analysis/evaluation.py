@@ -26,7 +26,7 @@ def perplexity(settings: Settings, tokens: np.ndarray, band: int) -> dict[str, A
     for name, engine in loaded(settings, len(tokens)):
         run_to_end(engine, [request := engine.processor.to_score(tokens)])
         request.raise_if_failed()
-        scores = request.scores.astype(np.float64)
+        scores = request.scores.logprobs.astype(np.float64)
         results.append(
             {
                 "name": name,

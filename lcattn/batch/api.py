@@ -30,17 +30,22 @@ def run_batch(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     allow_special_tokens: bool = False,
     keep_fields: Sequence[str] = (),
+    reasoning_parser: str | None = None,
+    tool_call_parser: str = "auto",
     **options: Any,
 ) -> BatchSummary:
     """Answers the requests in `input`, appending to `output`. Running it again resumes.
 
     `params` gives the sampling fields that a line leaves out, and the next three arguments are
     those of `LLM.chat`. `raw` continues a `prompt` with no chat template. `keep_fields` names the
-    fields of a line that are copied to its result. `options` are the keyword arguments of `LLM`.
+    fields of a line that are copied to its result. `reasoning_parser="think"` sets `<think>` text
+    apart, and `tool_call_parser` names the form of tool calls if the template does not show it.
+    `options` are the keyword arguments of `LLM`.
     """
     # Building the pydantic models takes a while, which only a job should pay.
     from lcattn.batch import index, job, records
     from lcattn.batch import output as output_file
+    from lcattn.protocol.encoder import Parsers
 
     if not isinstance(model, str | os.PathLike):
         raise ValueError(
@@ -69,7 +74,8 @@ def run_batch(
     ):
         distributed.on_first(lambda: results.claim(source))
         engine = Engine(model, EngineArgs(**options))
-        work = job.Job(engine, params or SamplingParams(), lines, results)
+        parsers = Parsers.choose(engine.processor.prompts, reasoning_parser, tool_call_parser)
+        work = job.Job(engine, params or SamplingParams(), parsers, lines, results)
         work.check(source, raw, chat, keep)
         work.resume()
         work.run()

@@ -25,7 +25,7 @@ def digest(style: Any, sampling: dict[str, Any], prompt: np.ndarray, defaults: S
     fields = {
         name: value
         for name, value in sampling.items()
-        if name in _ALWAYS_HASHED or value != getattr(defaults, name)
+        if name in _ALWAYS_HASHED or value != getattr(defaults, name, None)
     }
     if style == COMPLETION and fields.get("logprobs") == 0:
         del fields["logprobs"]  # That release accepted this too.

@@ -22,6 +22,8 @@ class Entry:
     error: str | None = None
     sampling: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_chat: bool = False
+    reading: dict[str, Any] = dataclasses.field(default_factory=dict)  # the fields of a `Reading`
+    grammar: str | None = None
     kept: dict[str, Any] = dataclasses.field(default_factory=dict)  # to copy to the result
     digest: str | None = None  # of the tokens and the sampling fields
     earlier_digest: str | None = None  # what an earlier release made of the same line

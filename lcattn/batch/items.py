@@ -5,15 +5,16 @@ import functools
 import math
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pydantic
 
 from lcattn.checkpoints.chat_template import ChatOptions
-from lcattn.engine.prompts import Prompts
 from lcattn.files import local_path, read_text
-from lcattn.protocol.fields import Fields, NoEffect, SamplingFields
+from lcattn.protocol.encoder import ChatEncoder, Item
+from lcattn.protocol.fields import Fields, NoEffect, SamplingFields, unsupported
+from lcattn.protocol.grammar import ToolRules
 from lcattn.protocol.requests import CHAT_URL as CHAT
 from lcattn.protocol.requests import COMPLETION_URL as COMPLETION
 from lcattn.protocol.requests import ChatRequest, CompletionRequest, Object, with_system_role
@@ -55,13 +56,6 @@ class OpenAILine(Fields):
     metadata: NoEffect = None
 
 
-class Item(NamedTuple):
-    prompt: np.ndarray
-    sampling: dict[str, Any]
-    is_chat: bool
-    model: Any = None
-
-
 def style_of(fields: Any, keep: Collection[str]) -> str:
     """The kind of result that the line gets, even if the rest of it is wrong."""
     if not isinstance(fields, dict):
@@ -81,11 +75,9 @@ def id_of(fields: dict[str, Any], style: str, default: str) -> str | float:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Encoder:
-    prompts: Prompts
+class Encoder(ChatEncoder):
     folder: Path  # Files are looked for here, and then in the working directory.
     raw: bool
-    chat: ChatOptions  # the job's own, which a line adds to
     keep: Collection[str]  # fields that are the user's own
     allows_empty_files = False
 
@@ -96,36 +88,37 @@ class Encoder:
         if isinstance(line, PlainLine):
             return self._plain(line)
         assert isinstance(line, OpenAILine)
-        if style == CHAT:
-            return self._chat(ChatRequest.parse(line.body))
-        body = CompletionRequest.parse(line.body)
-        return Item(self.prompts.plain(body.prompt), body.sampling(), False, body.model)
-
-    def conversation_of(self, body: ChatRequest) -> list[Object]:
-        return body.conversation()
-
-    def _chat(self, body: ChatRequest) -> Item:
-        arguments = body.template_arguments(self.prompts.template_reads)
-        options = self._options(body.offered_tools(), arguments)
-        if body.tool_choice == "none":
-            options = dataclasses.replace(options, tools=None)
-        ids = self.prompts.chat(self.conversation_of(body), options)
-        return Item(ids, body.sampling(), True, body.model)
+        body = (ChatRequest if style == CHAT else CompletionRequest).parse(
+            line.body | {"stream_options": None}
+        )
+        if body.stream:
+            raise unsupported("stream", True, "a batch writes whole answers; leave it out")
+        if isinstance(body, ChatRequest):
+            return self.encode_chat(body)
+        assert isinstance(body, CompletionRequest)
+        if body.echo:
+            raise unsupported("echo", True, "leave it out, or use lcattn serve")
+        prompt, *others = body.prompts()
+        if others:
+            raise unsupported("prompt", body.prompt, "give each prompt a line of its own")
+        return Item(self.prompts.plain(prompt), body.sampling(), False, body.model)
 
     def _plain(self, line: PlainLine) -> Item:
-        options, context = self._options(line.tools, line.chat_template_kwargs), ""
+        options, context = self.options(line.tools, line.chat_template_kwargs), ""
         if line.context_file is not None:
             document = self._file("context_file", line.context_file)
             context = self.prompts.document(document, options.allow_special_tokens) + "\n\n"
         if line.messages is not None:
             messages = _after(context, list(map(with_system_role, line.messages)))
-            return Item(self.prompts.chat(messages, options), line.sampling(), True)
+            return self._chat_item(self.prompts.chat(messages, options), line, options)
         prompt = line.prompt
         if line.prompt_file is not None:
             prompt = self._file("prompt_file", line.prompt_file)
         if isinstance(prompt, str):
             ids = self.prompts.question(prompt and context + prompt, self.raw, options)
-            return Item(ids, line.sampling(), self.prompts.can_chat and not self.raw)
+            if self.prompts.can_chat and not self.raw:
+                return self._chat_item(ids, line, options)
+            return Item(ids, line.sampling(), False)
         if context or line.tools or line.chat_template_kwargs:
             raise ValueError(
                 "context_file, tools and chat_template_kwargs need a prompt that is text, and not "
@@ -133,12 +126,9 @@ class Encoder:
             )
         return Item(self.prompts.plain(prompt), line.sampling(), False)
 
-    def _options(self, tools: list[Object] | None, arguments: Object | None) -> ChatOptions:
-        return dataclasses.replace(
-            self.chat,
-            tools=tools or self.chat.tools,
-            chat_template_kwargs={**(self.chat.chat_template_kwargs or {}), **(arguments or {})},
-        )
+    def _chat_item(self, ids: np.ndarray, line: PlainLine, options: ChatOptions) -> Item:
+        rules = ToolRules.of(options.tools) if self.parsers.call_format else ToolRules()
+        return Item(ids, line.sampling(), True, None, self.reading(ids, rules), rules)
 
     def _file(self, name: str, given: str) -> str:
         path = local_path(given)

@@ -27,16 +27,18 @@ from lcattn.engine.engine import Engine
 from lcattn.engine.params import SamplingParams
 from lcattn.engine.request import Request
 from lcattn.progress import progress_bar
+from lcattn.protocol.answers import Reading
+from lcattn.protocol.encoder import Item, Parsers
 
 
 class Job:
     def __init__(
-        self, engine: Engine, params: SamplingParams, index: Index, output: Output
+        self, engine: Engine, params: SamplingParams, parsers: Parsers, index: Index, output: Output
     ) -> None:
         assert engine.checkpoint is not None
         self._engine, self._params, self._index, self._output = engine, params, index, output
         self._checkpoint, self._model = engine.checkpoint, engine.checkpoint.name
-        self._longest, self._style = 0, items.PLAIN
+        self._parsers, self._longest, self._style = parsers, 0, items.PLAIN
         self._other_model: Any = None
         self._running: dict[Request, tuple[Entry, list[Request]]] = {}
         self.summary = BatchSummary()
@@ -53,6 +55,7 @@ class Job:
             raw=raw,
             chat=dataclasses.replace(chat, now=datetime.datetime.fromisoformat(self._started)),
             keep=keep,
+            parsers=self._parsers,
         )
         self._earlier = EarlierRelease(self._checkpoint, encoder, modified)
         entry, whole = None, hashlib.sha256()
@@ -116,7 +119,7 @@ class Job:
     @functools.cached_property
     def _settings(self) -> dict[str, Any]:
         """It reads all of the weights, so a job whose lines all fail never asks."""
-        return self._engine.processor.describe()
+        return self._engine.processor.describe() | {"reasoning_parser": self._parsers.reasoning}
 
     def _read_output(self) -> tuple[str, float]:
         """Notes the answers of earlier releases. Returns when the job started, and last wrote."""
@@ -142,11 +145,17 @@ class Job:
     def _start_lines(self) -> Iterator[list[Request]]:
         for entry, prompt in self._index.waiting():
             params = SamplingParams(**entry.sampling)
-            samples = self._engine.processor.to_generate(prompt, params, is_chat=entry.is_chat)
+            samples = self._engine.processor.to_generate(
+                prompt,
+                params,
+                is_chat=entry.is_chat,
+                grammar=entry.grammar,
+                shown=Reading(**entry.reading).markers,
+            )
             self._running |= dict.fromkeys(samples, (entry, samples))
             yield samples
 
-    def _encode(self, encoder: items.Encoder, entry: Entry, line: dict[str, Any]) -> items.Item:
+    def _encode(self, encoder: items.Encoder, entry: Entry, line: dict[str, Any]) -> Item:
         assert entry.style is not None
         try:
             return encoder.encode(line, entry.style)
@@ -155,21 +164,26 @@ class Job:
                 raise
             return self._earlier.encoder.encode(line, entry.style)  # Its answer stands.
 
-    def _prepare(self, entry: Entry, line: dict[str, Any], item: items.Item) -> np.ndarray:
+    def _prepare(self, entry: Entry, line: dict[str, Any], item: Item) -> np.ndarray:
         """Checks the item against the model and the memory, and settles its sampling."""
         engine, fields, seed = self._engine, item.sampling, self._params.seed
         if "seed" not in fields and (seed is not None or engine.config.deterministic):
             # A seed for each line, so that a repeated prompt is sampled afresh.
             own = hashlib.sha256(json.dumps([seed or 0, entry.id]).encode()).digest()
             fields = fields | {"seed": int.from_bytes(own[:8])}
+        if "json_schema" in fields or "regex" in fields:  # Either replaces the job's.
+            fields = {"json_schema": None, "regex": None} | fields
         params = dataclasses.replace(self._params, **fields)
         sampling = engine.processor.sampling(item.prompt, params, engine.config.policy)
         if (length := len(item.prompt) + sampling.max_tokens) > self._longest:
             engine.planner.check_fits(length)
             self._longest = length
+        entry.grammar = item.grammar(engine.processor, params)
+        engine.processor.constraint(sampling, entry.grammar)
         entry.sampling = dataclasses.asdict(sampling) | {"seed": fields.get("seed")}
-        entry.digest = digest(entry.style, entry.sampling, item.prompt, engine.processor.defaults)
-        entry.is_chat = item.is_chat
+        asked = entry.sampling | {"grammar": entry.grammar}
+        entry.digest = digest(entry.style, asked, item.prompt, engine.processor.defaults)
+        entry.is_chat, entry.reading = item.is_chat, dataclasses.asdict(item.reading)
         if (stored := self._index.earlier_digest(entry.id)) not in (None, entry.digest):
             is_same = stored in self._earlier_digests(entry, line, params)
             entry.earlier_digest = stored if is_same else None

@@ -8,13 +8,23 @@ from lcattn.batch.index import Entry
 from lcattn.batch.items import CHAT, PLAIN
 from lcattn.engine.params import Result
 from lcattn.protocol import responses
+from lcattn.protocol.answers import Reading
+from lcattn.protocol.logprobs import TokenBytes
 
 FORMAT_VERSION = 1
 
 FIELDS = (
     *("id", "line", "text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "samples"),
     *("prompt_tokens", "cached_tokens", "completion_tokens", "pattern", "backend", "density"),
-    *("estimated_recall", "custom_id", "response", "error", "lcattn"),
+    *(
+        "estimated_recall",
+        "reasoning_content",
+        "tool_calls",
+        "custom_id",
+        "response",
+        "error",
+        "lcattn",
+    ),
 )
 """Every name that a record can have of its own."""
 
@@ -22,7 +32,7 @@ type Record = dict[str, Any]
 
 
 def answer(
-    entry: Entry, result: Result, model: str, job: Record, token_bytes: responses.TokenBytes
+    entry: Entry, result: Result, model: str, job: Record, token_bytes: TokenBytes
 ) -> Record:
     """`job` is what a rerun must know: the settings, and when the job started."""
     rest = entry.kept | {"lcattn": {"version": FORMAT_VERSION, "request": entry.digest, **job}}
@@ -31,9 +41,17 @@ def answer(
     if entry.style == PLAIN:
         generated = sum(len(sample.token_ids) for sample in result.samples)
         end = {"completion_tokens": generated, "error": None}
-        return {"id": entry.id, "line": entry.line} | _plain(result) | end | rest
-    kind = responses.ChatCompletion if entry.style == CHAT else responses.Completion
-    body = kind.of(result, _name(entry), model, token_bytes)
+        return {"id": entry.id, "line": entry.line} | _plain(entry, result) | end | rest
+    name, samples = _name(entry), enumerate(result.samples)
+    common: Record = {"model": model, "usage": responses.Usage.of(result)}
+    if entry.style == CHAT:
+        reading = Reading(**entry.reading)
+        common |= {"id": f"chatcmpl-{name}", "object": "chat.completion"}
+        common["choices"] = [responses.chat_choice(*x, reading, name, token_bytes) for x in samples]
+    else:
+        common |= {"id": f"cmpl-{name}", "object": "text_completion"}
+        common["choices"] = [responses.completion_choice(*x, token_bytes) for x in samples]
+    body = responses.Response(**common)
     return _openai(entry, 200, body.model_dump(), None) | rest
 
 
@@ -54,19 +72,27 @@ def id_of(record: Record) -> Any:
     return record["custom_id"] if "custom_id" in record else record.get("id")
 
 
-def _plain(result: Result) -> Record:
-    """Log-probabilities and samples are there only if the line asked for them."""
+def _plain(entry: Entry, result: Result) -> Record:
+    """Log-probabilities, samples, reasoning and tool calls are there only if there are some."""
+    reading = Reading(**entry.reading)
 
-    def of_sample(sample: Result) -> Record:
+    def of_sample(index: int, sample: Result) -> Record:
         names = ["text", "token_ids", "finish_reason"]
         if sample.logprobs is not None:
             names += ["logprobs", "top_logprobs"]
-        return {name: getattr(sample, name) for name in names}
+        record = {name: getattr(sample, name) for name in names}
+        if sample.text is None:
+            return record
+        parts = reading.split(sample.text)
+        message = responses.Message.of(parts, f"{_name(entry)} {index}").model_dump()
+        record |= {x: message[x] for x in ("reasoning_content", "tool_calls") if x in message}
+        reason = responses.finish_reason(sample.finish_reason, parts)
+        return record | {"text": parts.content, "finish_reason": reason}
 
     names = ("prompt_tokens", "cached_tokens", "pattern", "backend", "density")
-    record = of_sample(result) | {name: getattr(result, name) for name in names}
+    record = of_sample(0, result) | {name: getattr(result, name) for name in names}
     if len(result.samples) > 1:
-        record["samples"] = list(map(of_sample, result.samples))
+        record["samples"] = [of_sample(*sample) for sample in enumerate(result.samples)]
     return record
 
 

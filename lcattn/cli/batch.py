@@ -21,6 +21,7 @@ def batch(
     ] = None,
     raw: options.Raw = False,
     chat: options.Chat,
+    parsers: options.Parsers,
     model: options.Model,
     attention: options.Attention,
     sampling: options.Sampling,
@@ -30,7 +31,7 @@ def batch(
     """Answer many requests. The exit status is 1 if any of them failed."""
     params = sampling.params()
     chosen = model.options(pattern=attention.pattern(), deterministic=deterministic)
-    arguments = vars(chosen) | chat.arguments()
+    arguments = vars(chosen) | chat.arguments() | vars(parsers)
     processes.join()
     summary = run_batch(
         input, output, model.model, params, raw=raw, keep_fields=keep_field or (), **arguments

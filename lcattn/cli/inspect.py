@@ -8,15 +8,12 @@ from typer import Option
 
 from lcattn import distributed
 from lcattn.attn import backends
-from lcattn.attn.backends import pallas
-from lcattn.attn.backends.xla import XLA
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
 from lcattn.engine import card_memory, memory
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.memory import gib
 from lcattn.engine.policy import MAX_LENGTH, Policy
-from lcattn.models.config import ModelConfig
 from lcattn.models.sharding import Shards, valid_counts
 
 _CARDS_GIB = {"12 GiB": 11.6, "24 GiB": 23.5, "48 GiB": 44.4, "H100": 79.1, "H200": 139.8}
@@ -59,7 +56,8 @@ def inspect(
     engine = EngineConfig(
         policy=policy, shards=shards, on_gpu=on_gpu, chosen=here, prefill_step=prefill_step
     )
-    on_cards = dataclasses.replace(engine, on_gpu=True, chosen=_on_a_card(model.backend, config))
+    planned = backends.for_planning(model.backend, config.dtype, config.head_dim)
+    on_cards = dataclasses.replace(engine, on_gpu=True, chosen=planned)
     if memory_gib is not None:
         name, engine = f"a GPU of {memory_gib:g} GiB", on_cards
         budget = _share_of(real_number("--memory-gib", memory_gib))
@@ -105,12 +103,6 @@ def inspect(
         "longest_sequence_in_long_steps": longest_in_long_steps,
     }
     print(json.dumps(report, indent=2) if as_json else _as_table(report, policy))
-
-
-def _on_a_card(backend: str, config: ModelConfig) -> backends.Chosen:
-    """The kernels wherever they could serve, since they may pad the heads in the cache."""
-    has_kernels = backend != "xla" and not pallas.unsupported(config.dtype, config.head_dim)
-    return backends.Chosen(pallas.HOPPER if has_kernels else XLA, "for planning")
 
 
 def _share_of(card_gib: float) -> int:

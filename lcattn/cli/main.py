@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import typer
 
-from lcattn.cli import analyze, batch, check, convert, evaluate, generate, inspect
+from lcattn.cli import analyze, batch, check, convert, evaluate, generate, inspect, serve
 from lcattn.cli.options import with_groups
 from lcattn.engine import program_cache
 from lcattn.engine.card_memory import FRACTION_VARIABLES, full_fraction, smallest_card_bytes
@@ -26,6 +26,7 @@ app = typer.Typer(
 for command in (
     generate.generate,
     batch.batch,
+    serve.serve,
     inspect.inspect,
     check.check,
     convert.convert,

@@ -70,9 +70,22 @@ class Model(Source):
         int | None, Option(help="The most tokens in a prompt and its answer.")
     ] = None
     prefill_step: Annotated[
-        int | None, Option(help="Prompt tokens per step; by default, what suits the memory.")
+        int | None,
+        Option(
+            "--prefill-step",
+            "--max-num-batched-tokens",
+            help="Prompt tokens per step; by default, what suits the memory.",
+        ),
     ] = None
-    tensor_parallel: Annotated[int, Option(help="The devices to split the model over.")] = 1
+    tensor_parallel: Annotated[
+        int,
+        Option(
+            "--tensor-parallel",
+            "--tensor-parallel-size",
+            "-tp",
+            help="The devices to split the model over.",
+        ),
+    ] = 1
     backend: Annotated[str, Option(help="auto, pallas, pallas-portable or xla.")] = "auto"
 
     def options(self, **others: Any) -> EngineArgs:
@@ -102,7 +115,12 @@ class Chat:
         Path | None, Option(help="A JSON file with a list of tools for the chat template.")
     ] = None
     chat_template_kwargs: Annotated[
-        str | None, Option(help="JSON for the chat template, as in '{\"enable_thinking\": false}'.")
+        str | None,
+        Option(
+            "--chat-template-kwargs",
+            "--default-chat-template-kwargs",
+            help="JSON for the chat template, as in '{\"enable_thinking\": false}'.",
+        ),
     ] = None
     allow_special_tokens: AllowSpecialTokens = False
 
@@ -118,6 +136,16 @@ class Chat:
             ) from None
         tools = None if self.tools is None else read_json(self.tools, list)
         return vars(self) | {"tools": tools, "chat_template_kwargs": parsed}
+
+
+@dataclasses.dataclass(frozen=True)
+class Parsers:
+    reasoning_parser: Annotated[
+        str | None, Option(help="think, to move <think> text to reasoning_content.")
+    ] = None
+    tool_call_parser: Annotated[
+        str, Option(help="auto (from the chat template), hermes, mistral or llama3_json.")
+    ] = "auto"
 
 
 def document_tokens(prompts: Prompts, path: Path, allow_special_tokens: bool) -> np.ndarray:
@@ -157,6 +185,12 @@ class Sampling:
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Go on past the model's end-of-text tokens.")
     ] = False
+    json_schema: Annotated[
+        str | None, Option(help="A JSON schema, as text, that the answer must fit.")
+    ] = None
+    regex: Annotated[
+        str | None, Option(help="A regular expression that the whole answer must match.")
+    ] = None
 
     def params(self) -> SamplingParams:
         bias = None if self.logit_bias is None else dict(map(_bias_entry, self.logit_bias))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern
-from lcattn.engine.request import Logprobs
+from lcattn.engine.request import Logprobs, Scores
 from lcattn.engine.running import RunningRequest
 
 
@@ -88,5 +88,4 @@ class StepOutput(NamedTuple):
     tokens: list[int]  # for each of the batch's samplers
     logprobs: dict[int, Logprobs]  # by row, for those that asked
     counts: list[np.ndarray]  # for each chunk
-    scores: np.ndarray  # for the scored tokens of `all_chunks`, end to end
-    is_likeliest: np.ndarray
+    scores: Scores  # for the scored tokens of `all_chunks`, end to end

@@ -2,7 +2,7 @@
 
 import codecs
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from lcattn.checkpoints.tokenizer import Tokenizer
 
@@ -16,9 +16,18 @@ class Detokenizer:
     cannot tell a real U+FFFD from half a character.
     """
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stop: Sequence[str]) -> None:
-        """The text continues that of the tokens `before`, which are none for a chat answer."""
-        self._tokenizer, self._stop = tokenizer, stop
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        before: Sequence[int],
+        stop: Sequence[str],
+        shown: Collection[str] = (),
+    ) -> None:
+        """The text continues that of the tokens `before`, which are none for a chat answer.
+
+        It leaves out special tokens, apart from those `shown`.
+        """
+        self._tokenizer, self._stop, self._shown = tokenizer, stop, shown
         last = [x for x in before[-_MAX_CHARACTER_BYTES:] if x not in tokenizer.special_tokens]
         self._bytes_before = b"".join(map(tokenizer.token_bytes, last))
         self._continues = any(token not in tokenizer.special_tokens for token in before)
@@ -36,8 +45,8 @@ class Detokenizer:
     def add(self, token: int) -> None:
         if (special := self._tokenizer.special_tokens.get(token)) is None:
             self._hold(self._utf8.decode(self._bytes_of(token)), is_shown=True)
-        elif any(special in stop for stop in self._stop):
-            self._hold(special, is_shown=False)
+        elif special in self._shown or any(special in stop for stop in self._stop):
+            self._hold(special, is_shown=special in self._shown)
         self._release(final=False)
 
     def close(self) -> None:

@@ -1,9 +1,11 @@
 """The engine: add requests, abort them and step, at any time."""
 
+import dataclasses
 import itertools
 import os
 import threading
 from collections.abc import Generator, Iterable, Sequence
+from typing import Any
 
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.checkpoint import Checkpoint
@@ -73,8 +75,15 @@ class Engine:
     def load(self, longest: int | None = None, shared: Decoder | None = None) -> None:
         """Loads the weights, and allocates a cache for sequences of `longest` tokens."""
         memory = self.planner.initial if longest is None else self.planner.for_job(longest)
-        self.load_weights(shared)
-        self.runner, self.scheduler = ModelRunner(self.model, memory), Scheduler(memory)
+        self._load(memory, shared)
+
+    def load_to_serve(self) -> None:
+        """Loads the weights, allocates a cache that never grows, and compiles the usual steps."""
+        self._load(self.planner.for_serving())
+        defaults = self.processor.defaults
+        changes: list[dict[str, Any]] = [{}, {"temperature": 0}, {"temperature": 1}]
+        changes.append({"temperature": 1, "top_p": 0.9})
+        self.runner.compile_ahead([dataclasses.replace(defaults, **x) for x in changes])
 
     @property
     def memory(self) -> MemoryPlan:
@@ -129,10 +138,13 @@ class Engine:
             self._changing = False
             return changed
 
-    def run(self, groups: Iterable[Sequence[Request]]) -> Generator[list[Request], None, None]:
+    def run(
+        self, groups: Iterable[Sequence[Request] | None]
+    ) -> Generator[list[Request], None, None]:
         """The driver loop. It yields the requests that have ended, after each step.
 
-        A group is added when the queue runs low. If the loop is left early, its requests end.
+        A group is added when the queue runs low, and None says that there is none just now. If the
+        loop is left early, its requests end.
         """
         groups, live, enough = iter(groups), list[Request](), 2 * self.config.max_running
         try:
@@ -174,6 +186,10 @@ class Engine:
             else:
                 self._restart(memory)
             self._changing = False
+
+    def _load(self, memory: MemoryPlan, shared: Decoder | None = None) -> None:
+        self.load_weights(shared)
+        self.runner, self.scheduler = ModelRunner(self.model, memory), Scheduler(memory)
 
     def _begin_change(self) -> None:
         was_interrupted, self._changing = self._changing, True

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from lcattn.attn import backends
 from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.inputs import Workload
 from lcattn.engine import card_memory, kv_cache
@@ -32,10 +33,20 @@ class MemoryPlan:
     prefill_step: int
     mlp_slice: int
     min_working_bytes: int = 0  # for running requests that have another pattern
+    serving: bool = False
+    """Whether requests come from people who wait. Such a plan never changes, has few shapes, and
+    lets no long prompt hold up the others."""
 
     def step_for(self, plan: PrefillPlan) -> int:
-        """The most tokens in a chunk of that prompt. Looking ahead makes results depend on it."""
-        return plan.step if plan.pattern.looks_ahead else min(plan.step, self.prefill_step)
+        """The most tokens in a chunk of that prompt. Results may depend on the plan's own."""
+        return (
+            plan.step if plan.depends_on_step(plan.pattern) else min(plan.step, self.prefill_step)
+        )
+
+    @property
+    def shared_step(self) -> int:
+        """The most prompt tokens in a step that several requests share."""
+        return min(self.prefill_step, self.mlp_slice)
 
     def most_pages(self, request: Request) -> int:
         """The most pages that `request` holds at once."""
@@ -82,7 +93,7 @@ class MemoryPlan:
 
         work = Workload(step, self.max_length, model.num_q_heads, head_bytes)
         estimation = policy.for_prompt(self.max_length).workspace_bytes(work)
-        packed = min(self.prefill_step, self.mlp_slice)  # Its rows hold up to twice its tokens.
+        packed = self.shared_step  # Its rows hold up to twice its tokens.
         mlp_token = (3 * model.mlp_size + 2 * model.hidden_size) * itemsize
         largest = max(
             attention(step, step) + estimation,
@@ -161,7 +172,10 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
     if model.dtype == "float32":
         halved = model.with_dtype("bfloat16")
         policy = dataclasses.replace(config.policy, config=halved)
-        if fits(policy=policy, shards=Shards(halved, config.shards.count)):
+        chosen = backends.for_planning(
+            "auto" if config.on_gpu else "xla", "bfloat16", model.head_dim
+        )
+        if fits(policy=policy, shards=Shards(halved, config.shards.count), chosen=chosen):
             ways.append("use dtype bfloat16")
     if not model.weight_formats:
         smaller = with_quantization(model, "fp8")

@@ -14,16 +14,18 @@ from jax.tree_util import PyTreeDef
 from lcattn.attn.cache import LayerCache
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern
 from lcattn.attn.planner import NUM_COUNTS
-from lcattn.engine import programs, step_inputs
+from lcattn.engine import constraints, programs, step_inputs
 from lcattn.engine.batch import ScheduledBatch
 from lcattn.engine.compiler import Compiler
 from lcattn.engine.memory import MemoryPlan
+from lcattn.engine.params import Sampling
 from lcattn.engine.penalties import PenaltyTables
 from lcattn.engine.pending import PendingOutput
 from lcattn.engine.request import Request
 from lcattn.engine.running import RunningRequest
+from lcattn.engine.sampling import top_bucket
 from lcattn.engine.step_inputs import ForwardInputs, SampleInputs
-from lcattn.engine.token_budget import row_bucket
+from lcattn.engine.token_budget import TokenBudget, row_bucket
 from lcattn.engine.transfer import Bundle
 from lcattn.models.decoder import Decoder, OutputHead
 
@@ -107,6 +109,22 @@ class ModelRunner:
         if self.memory.config.on_gpu:  # A CPU has no cores to spare for programs it may not need.
             self._expected = requests
 
+    def compile_ahead(self, samplings: Sequence[Sampling]) -> None:
+        """Compiles a server's dense steps of every shape, and each of those ways to sample."""
+        memory, pattern = self.memory, self.memory.config.policy.for_prompt(1)
+        futures = []
+        for shape in TokenBudget.dense_shapes(memory):
+            batch = ScheduledBatch(
+                num_running=0, prefill_shape=shape, decode_pattern=pattern.decode_pattern
+            )
+            for num_rows in {0, 0 if memory.config.deterministic else memory.max_running}:
+                inputs = step_inputs.for_chunks(batch, num_rows, memory)
+                dense = Dense() if pattern.is_sparse else pattern
+                futures += self._start_forward(inputs, Bundle.of(inputs), dense).groups
+        for sampling in samplings:
+            futures += self._start_decodes([sampling] * memory.max_running, pattern.decode_pattern)
+        self._compiler.wait(futures)
+
     def execute(self, batch: ScheduledBatch) -> PendingOutput:
         """Dispatches a step, and returns before the device has run it."""
         inputs = step_inputs.for_forward(batch, self.memory)
@@ -130,11 +148,13 @@ class ModelRunner:
         sampled = scores = None
         if sample_inputs is not None:
             rows = self._gather(hidden, sample_inputs.hidden_rows) if batch.chunks else hidden
-            sampled = self._sample(sampler, rows, sample_inputs)
+            sampled = self._sample(sampler, batch, rows, sample_inputs)
         if score_inputs := step_inputs.for_scoring(batch, num_decode_rows, self.memory):
             hidden_rows, targets = score_inputs
             arguments = (self._head.arrays, self._gather(hidden, hidden_rows), targets)
-            scores = self._compiler.run(programs.score, self._head.structure, *arguments)
+            most = max(chunk.running.request.num_top for chunk in batch.all_chunks)
+            static = programs.Scorer(self._head.structure, most and top_bucket(most))
+            scores = self._compiler.run(programs.score, static, *arguments)
         return PendingOutput(batch, sampled, scores, counts)
 
     def _enlarged[T](self, old: T | None, shapes: T) -> T:
@@ -179,11 +199,19 @@ class ModelRunner:
         return self._compiler.run(programs.gather_hidden, None, hidden, rows)
 
     def _sample(
-        self, sampler: Future[Compiled], hidden: jax.Array, inputs: SampleInputs
+        self,
+        sampler: Future[Compiled],
+        batch: ScheduledBatch,
+        hidden: jax.Array,
+        inputs: SampleInputs,
     ) -> programs.Sampled:
         (next_tokens,) = self._compiler.wait([sampler])
         tables = self._penalties if inputs.penalizes else None
-        sampled, tables = next_tokens(self._head.arrays, hidden, inputs.settings, tables)
+        allowed = None
+        if (masks := self._masks_shape(inputs)) is not None:
+            # This waits for the step before, while the device has this one's layers to run.
+            allowed = step_inputs.allowed_tokens(batch, np.asarray(self._last_sampled), masks.shape)
+        sampled, tables = next_tokens(self._head.arrays, hidden, inputs.settings, tables, allowed)
         self._last_sampled, self._penalties = sampled.tokens, tables or self._penalties
         return sampled
 
@@ -243,18 +271,22 @@ class ModelRunner:
             self._hidden_shape(len(inputs.hidden_rows), 1),
             inputs.settings,
             self._penalty_shapes() if inputs.penalizes else None,
+            self._masks_shape(inputs),
         )
 
     def _start_expected(self) -> None:
-        """A batch shrinks as its requests end, so it meets each smaller size in turn."""
         requests, self._expected = self._expected, ()
-        rows = [x.sampling for x in requests if x.sampling and x.sampling.max_tokens > 1]
-        counts = range(1, min(len(rows), self.memory.max_running) + 1)
+        if rows := [x.sampling for x in requests if x.sampling and x.sampling.max_tokens > 1]:
+            self._start_decodes(rows, requests[0].plan.decode_pattern)
+
+    def _start_decodes(self, rows: Sequence[Sampling], pattern: Pattern) -> list[Future[Compiled]]:
+        """A batch shrinks as its requests end, so it meets each smaller size in turn."""
+        counts, futures = range(1, min(len(rows), self.memory.max_running) + 1), []
         for size in sorted({row_bucket(count, self.memory) for count in counts}, reverse=True):
-            pattern = requests[0].plan.decode_pattern
             inputs = step_inputs.for_decode([], size, pattern, self.memory)
-            self._start_forward(inputs, Bundle.of(inputs), Dense())
-            self._start_sampler(step_inputs.expected_sampling(rows, size))
+            futures += self._start_forward(inputs, Bundle.of(inputs), Dense()).groups
+            futures.append(self._start_sampler(step_inputs.expected_sampling(rows, size)))
+        return futures
 
     def _groups_for(self, inputs: ForwardInputs) -> list[_Flat]:
         return self._decode_groups if inputs.metadata.prefills is None else self._prefill_groups
@@ -269,6 +301,10 @@ class ModelRunner:
         shards = self.memory.config.shards
         shape = (shards.count, len(rows.q_lens), NUM_COUNTS)
         return jax.ShapeDtypeStruct(shape, np.float32, sharding=shards.sharding("devices"))
+
+    def _masks_shape(self, inputs: SampleInputs) -> jax.ShapeDtypeStruct | None:
+        shape = constraints.mask_shape(len(inputs.hidden_rows), self.model.config.vocab_size)
+        return jax.ShapeDtypeStruct(shape, np.uint32) if inputs.constrains else None
 
     def _penalty_shapes(self) -> PenaltyTables:
         held = 0 if self._penalties is None else len(self._penalties.bias)

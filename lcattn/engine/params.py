@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -51,6 +52,8 @@ class SamplingParams:
         logit_bias: maps token ids to amounts that are added to their logits.
         stop_token_ids: more tokens that end the answer. They are not part of its text.
         ignore_eos: goes on past the model's own end-of-text tokens.
+        json_schema: holds the answer to JSON that fits this schema, a dict or its JSON text.
+        regex: holds the whole answer to this regular expression.
     """
 
     max_tokens: int | None = None
@@ -68,6 +71,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+    json_schema: Mapping[str, Any] | str | None = dataclasses.field(default=None, hash=False)
+    regex: str | None = None
 
     def __post_init__(self) -> None:
         checks = {
@@ -86,10 +91,14 @@ class SamplingParams:
             "logit_bias": _logit_bias,
             "stop_token_ids": _token_ids,
             "ignore_eos": _flag,
+            "json_schema": _schema,
+            "regex": _regex,
         }
         for name, check in checks.items():
             if (value := getattr(self, name)) is not None:
                 set_fields(self, **{name: check(name, value)})
+        if self.json_schema is not None and self.regex is not None:
+            raise ValueError("json_schema and regex both constrain the answer; give one")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -164,6 +173,8 @@ class Sampling:
     logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
 
     @functools.cached_property
     def penalizes(self) -> bool:
@@ -246,3 +257,23 @@ def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name}={value!r:.60} must be True or False")
     return value
+
+
+def _schema(name: str, schema: Any) -> dict[str, Any]:
+    """A copy, in JSON's types."""
+    try:
+        copy = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
+    except (TypeError, ValueError, RecursionError):
+        copy = None
+    if not isinstance(copy, dict):
+        raise ValueError(
+            f"{name}={schema!r:.60} must be a JSON schema, like {{'type': 'object'}}; for a "
+            "pydantic class, pass its model_json_schema()"
+        )
+    return copy
+
+
+def _regex(name: str, regex: Any) -> str:
+    if not isinstance(regex, str) or not regex:
+        raise ValueError(f"{name}={regex!r:.60} must be a non-empty string, like '[0-9]+'")
+    return regex

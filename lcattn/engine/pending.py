@@ -9,7 +9,7 @@ from jax.experimental import multihost_utils
 
 from lcattn.engine.batch import ScheduledBatch, StepOutput
 from lcattn.engine.programs import Sampled
-from lcattn.engine.request import Logprobs
+from lcattn.engine.request import Logprobs, Scores
 from lcattn.engine.step_inputs import rows_of
 
 
@@ -18,7 +18,7 @@ class PendingOutput:
         self,
         batch: ScheduledBatch,
         sampled: Sampled | None,
-        scores: tuple[jax.Array, jax.Array] | None,
+        scores: Scores | None,
         counts: jax.Array | None,
     ) -> None:
         self.batch, self._sampled, self._scores, self._counts = batch, sampled, scores, counts
@@ -27,11 +27,11 @@ class PendingOutput:
         self._finalizer = weakref.finalize(self, _finish, counts, (sampled, scores))
 
     def wait(self) -> StepOutput:
-        scores, is_likeliest = np.zeros(0), np.zeros(0, bool)
+        scores = Scores.zeros(0)
         if self._scores is not None:
-            scores, is_likeliest = map(np.asarray, self._scores)
+            scores = Scores(*map(np.asarray, self._scores))
         tokens = [] if self._sampled is None else np.asarray(self._sampled.tokens).tolist()
-        output = StepOutput(tokens, self._logprobs(), self._counts_by_chunk(), scores, is_likeliest)
+        output = StepOutput(tokens, self._logprobs(), self._counts_by_chunk(), scores)
         self._finalizer.detach()
         return output
 

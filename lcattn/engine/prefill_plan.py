@@ -76,6 +76,10 @@ class PrefillPlan:
             return self.decode_pattern
         return self.pattern if start < self._dense_from else Dense()
 
+    def depends_on_step(self, pattern: ModelPattern) -> bool:
+        """Whether a page depends on the end of its chunk, or on its start."""
+        return pattern.looks_ahead or (pattern.is_sparse and self.step % QUERY_TILE != 0)
+
     def chunk_end(self, start: int, step: int) -> int:
         """The end of the longest chunk from `start`. A sparse one must not be cut shorter."""
         if start >= len(self.prompt):
@@ -111,10 +115,7 @@ class PrefillPlan:
         return f"{scale_length} {table_width} {self.pattern.definition} ".encode()
 
     def _end_of_shared_unit(self, start: int) -> int:
-        """Pages go in whole chunks where they depend on the end of theirs, or on its start."""
-        pattern = self.pattern_at(start)
-        tiles_move = pattern.is_sparse and self.step % QUERY_TILE != 0
-        if not (pattern.looks_ahead or tiles_move):
+        if not self.depends_on_step(self.pattern_at(start)):
             return start + PAGE_SIZE
         end = self.chunk_end(start, self.step)
         while end % PAGE_SIZE:

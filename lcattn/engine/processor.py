@@ -1,12 +1,13 @@
 """Turns prompts into requests, and ended requests into results. It needs no weights."""
 
 import dataclasses
+import functools
 import hashlib
 import random
 import secrets
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lcattn import distributed
 from lcattn.attn.patterns import ModelPattern
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.engine.config import EngineConfig
+from lcattn.engine.constraints import Constraint, Grammars, answer_rule
 from lcattn.engine.params import Result, Sampling, SamplingParams
 from lcattn.engine.policy import Policy
 from lcattn.engine.prefill_plan import PrefillPlan
@@ -45,6 +47,11 @@ class Processor:
         chosen = Policy.choose(own.config, pattern, own.dual_chunk, self._checkpoint)
         return dataclasses.replace(chosen, any_length=own.any_length)
 
+    @functools.cached_property
+    def grammars(self) -> Grammars:
+        tokenizer = self.prompts.tokenizer("constrained output")
+        return Grammars(tokenizer, self._vocab_size, self._eos_ids)
+
     def room(self, prompt: np.ndarray, policy: Policy) -> int:
         """The most tokens that an answer can have."""
         return min(self._config.max_model_len or policy.max_length, policy.max_length) - len(prompt)
@@ -66,6 +73,16 @@ class Processor:
         policy.check_length(len(prompt) + sampling.max_tokens, what, config.max_model_len)
         return sampling
 
+    def constraint(self, sampling: Sampling, grammar: str | None = None) -> Constraint | None:
+        """`grammar` replaces that of the sampling fields. Raises ValueError if it is wrong."""
+        if grammar is None and (rule := answer_rule(sampling.json_schema, sampling.regex)):
+            grammar = f"start: {rule}"
+        if grammar is None:
+            return None
+        if sampling.ignore_eos:
+            raise ValueError("a constrained answer must be able to end; leave out ignore_eos")
+        return self.grammars.constraint(grammar)
+
     def to_generate(
         self,
         prompt: np.ndarray,
@@ -73,8 +90,13 @@ class Processor:
         policy: Policy | None = None,
         *,
         is_chat: bool = False,
+        grammar: str | None = None,
+        shown: Collection[str] = (),
     ) -> list[Request]:
-        """A request for each sample. They share a plan, and so the prompt's prefill."""
+        """A request for each sample. They share a plan, and so the prompt's prefill.
+
+        The special tokens `shown` are kept in their text.
+        """
         policy = policy or self._config.policy
         sampling = self.sampling(prompt, params, policy)
         plan, call = self._plan(prompt, policy, shares=True), object()
@@ -84,18 +106,22 @@ class Processor:
                 plan=plan,
                 sampling=dataclasses.replace(sampling, seed=_seed_of_sample(sampling.seed, n)),
                 stop_ids=eos_ids.union(sampling.stop_token_ids),
-                text=self.prompts.detokenizer(prompt, sampling.stop, is_chat),
+                text=self.prompts.detokenizer(prompt, sampling.stop, is_chat, shown),
+                constraint=self.constraint(sampling, grammar),
                 call=call,
             )
             for n in range(sampling.n)
         ]
 
-    def to_score(self, prompt: np.ndarray, policy: Policy | None = None) -> Request:
-        """A request for every token after the first."""
+    def to_score(
+        self, prompt: np.ndarray, policy: Policy | None = None, num_top: int = 0
+    ) -> Request:
+        """A request for every token after the first, and the `num_top` likeliest in its place."""
         policy = policy or self._config.policy
         what = f"a prompt of {len(prompt):,} tokens"
         policy.check_length(len(prompt), what, self._config.max_model_len)
-        return Request(plan=self._plan(prompt, policy, shares=False), first_scored=1)
+        plan = self._plan(prompt, policy, shares=False)
+        return Request(plan=plan, first_scored=1, num_top=min(num_top, self._vocab_size))
 
     def to_score_continuations(
         self, context: np.ndarray, continuations: Sequence[np.ndarray], policy: Policy
@@ -140,8 +166,6 @@ class Processor:
         request.raise_if_failed()
         assert request.counts is not None and request.sampling is not None
         asked, counts = request.sampling.logprobs is not None, request.counts.total()
-        recall = counts.recalled / counts.estimated if counts.estimated else None
-        _warn_if_cut(request.plan.pattern, recall)
         return Result(
             text="".join(request.text.pieces) if request.text else None,
             token_ids=request.tokens,
@@ -151,20 +175,24 @@ class Processor:
             pattern=str(request.plan.pattern),
             backend=self._config.backend.name,
             density=counts.pairs / counts.dense_pairs,
-            estimated_recall=recall,
+            estimated_recall=estimated_recall(request),
             logprobs=[own for own, _ in request.logprobs] if asked else None,
             top_logprobs=[top for _, top in request.logprobs] if asked else None,
         )
 
 
-def _warn_if_cut(pattern: ModelPattern, recall: float | None) -> None:
-    wanted = pattern.wanted_recall
-    if recall is not None and wanted is not None and recall < wanted - _RECALL_MARGIN:
+def estimated_recall(request: Request) -> float | None:
+    """What the pattern expects to have kept of the prompt's attention. Warns if it is low."""
+    if request.counts is None or not (counts := request.counts.total()).estimated:
+        return None
+    pattern, recall = request.plan.pattern, counts.recalled / counts.estimated
+    if pattern.wanted_recall is not None and recall < pattern.wanted_recall - _RECALL_MARGIN:
         warnings.warn(
             f"{pattern} kept an estimated recall of {recall:.2f}, so the answer may have missed "
             "part of the prompt; raise max_density",
             stacklevel=2,
         )
+    return recall
 
 
 def _seed_of_sample(seed: int, n: int) -> int:

@@ -15,9 +15,9 @@ from jax.tree_util import PyTreeDef
 
 from lcattn.attn.cache import PAGE_SIZE, AttentionMetadata, LayerCache
 from lcattn.attn.patterns import Pattern
-from lcattn.engine import penalties, sampling
+from lcattn.engine import constraints, penalties, sampling
 from lcattn.engine.penalties import PenaltyTables
-from lcattn.engine.request import BROKEN
+from lcattn.engine.request import BROKEN, Scores
 from lcattn.engine.sampling import Needs
 from lcattn.engine.transfer import Bundle
 from lcattn.models.decoder import SCORE_SLICE, DecoderLayer
@@ -117,15 +117,17 @@ def next_tokens(
     hidden: jax.Array,
     settings: Bundle,
     tables: PenaltyTables | None,
+    allowed: jax.Array | None = None,
 ) -> tuple[Sampled, PenaltyTables | None]:
     """Samples from hidden states [B, 1, hidden], with the rows' sampling and penalty metadata."""
     metadata, penalty_metadata = settings.open()
-    logits = jax.tree.unflatten(static.structure, weights)(hidden[:, 0])
-    if tables is None:
-        tokens = sampling.sample(logits, metadata, static.needs)
-    else:
-        penalized = penalties.penalize(logits, tables, penalty_metadata)
-        tokens = sampling.sample(penalized, metadata, static.needs)
+    adjusted = logits = jax.tree.unflatten(static.structure, weights)(hidden[:, 0])
+    if tables is not None:
+        adjusted = penalties.penalize(adjusted, tables, penalty_metadata)
+    if allowed is not None:
+        adjusted = constraints.constrain(adjusted, allowed)
+    tokens = sampling.sample(adjusted, metadata, static.needs)
+    if tables is not None:
         tables = penalties.count(tables, penalty_metadata, tokens)
     logprobs: tuple[jax.Array, ...] = ()
     if static.needs.top_logprobs:
@@ -136,21 +138,27 @@ def next_tokens(
     return Sampled(pad_axis(tokens, 0, static.max_running), logprobs), tables
 
 
+class Scorer(NamedTuple):
+    structure: PyTreeDef  # of the output head
+    num_top: int
+
+
 @program(static_argnums=0)
-def score(
-    structure: PyTreeDef, weights: Weights, hidden: jax.Array, targets: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The log-probability of `targets` [n] after hidden [n, 1, hidden], and if none is likelier."""
-    head = jax.tree.unflatten(structure, weights)
+def score(static: Scorer, weights: Weights, hidden: jax.Array, targets: jax.Array) -> Scores:
+    """The scores of `targets` [n] after hidden [n, 1, hidden]."""
+    head = jax.tree.unflatten(static.structure, weights)
 
-    def of_slice(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def of_slice(pair: tuple[jax.Array, jax.Array]) -> Scores:
         logits = head(pair[0])
-        chosen = logits[jnp.arange(len(logits)), pair[1]]
-        return chosen - jax.nn.logsumexp(logits, axis=1), chosen == logits.max(1)
+        chosen, lse = logits[jnp.arange(len(logits)), pair[1]], jax.nn.logsumexp(logits, axis=1)
+        top, top_ids = logits[:, :0], jnp.zeros((len(logits), 0), jnp.int32)
+        if static.num_top:
+            top, top_ids = sampling.largest(logits, static.num_top)
+        return Scores(chosen - lse, chosen == logits.max(1), top - lse[:, None], top_ids)
 
-    targets = targets.reshape(-1, min(len(targets), SCORE_SLICE))
-    scores, is_likeliest = lax.map(of_slice, (hidden.reshape(*targets.shape, -1), targets))
-    return scores.ravel(), is_likeliest.ravel()
+    sliced = targets.reshape(-1, min(len(targets), SCORE_SLICE))
+    scores = lax.map(of_slice, (hidden.reshape(*sliced.shape, -1), sliced))
+    return Scores(*(x.reshape(len(targets), *x.shape[2:]) for x in scores))
 
 
 @program(static_argnums=0, donate_argnums=1)

@@ -1,7 +1,7 @@
 """Checks prompts in the forms that users pass them."""
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -83,12 +83,12 @@ class Prompts:
         return self._tokenizer.token_bytes(token)
 
     def detokenizer(
-        self, prompt: np.ndarray, stop: Sequence[str], is_chat: bool
+        self, prompt: np.ndarray, stop: Sequence[str], is_chat: bool, shown: Collection[str] = ()
     ) -> Detokenizer | None:
         if self._tokenizer is None:
             return None
         before = [] if is_chat else prompt[-_CONTEXT_TOKENS:].tolist()
-        return Detokenizer(self._tokenizer, before, stop)
+        return Detokenizer(self._tokenizer, before, stop, shown)
 
 
 def as_list(prompts: Any) -> list[Prompt]:

@@ -1,9 +1,11 @@
 """One sequence's way through the engine, apart from its place in the cache."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from lcattn.engine.constraints import Constraint
 from lcattn.engine.detokenizer import Detokenizer
 from lcattn.engine.kv_cache import CountChain
 from lcattn.engine.params import Sampling
@@ -16,6 +18,24 @@ type Logprobs = tuple[float, dict[int, float]]
 """A token's log-probability, and those of the likeliest tokens."""
 
 
+class Scores(NamedTuple):
+    """An entry for each of some given tokens."""
+
+    logprobs: Any
+    is_likeliest: Any
+    top_logprobs: Any  # [tokens, count]: those of the likeliest tokens in its place
+    top_ids: Any
+
+    @classmethod
+    def zeros(cls, length: int, num_top: int = 0) -> "Scores":
+        top = np.zeros((length, num_top), np.float32)
+        return cls(np.zeros(length, np.float32), np.zeros(length, bool), top, top.astype(np.int32))
+
+    def part(self, rows: slice, num_top: int) -> "Scores":
+        top = (x[rows, :num_top] for x in (self.top_logprobs, self.top_ids))
+        return Scores(self.logprobs[rows], self.is_likeliest[rows], *top)
+
+
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Request:
     """A prompt to continue or, with no `sampling`, tokens to score."""
@@ -24,6 +44,7 @@ class Request:
     sampling: Sampling | None = None
     stop_ids: frozenset[int] = frozenset()
     text: Detokenizer | None = None
+    constraint: Constraint | None = None
     call: object = dataclasses.field(default_factory=object)
     """Requests of one call are batched in a way that does not depend on cache hits."""
 
@@ -31,8 +52,8 @@ class Request:
     """What follows the prompt: the answer so far, or a continuation to score."""
     logprobs: list[Logprobs] = dataclasses.field(default_factory=list)
     first_scored: int = 0  # the place of the first token to score
-    scores: np.ndarray = dataclasses.field(init=False)  # from there on
-    is_likeliest: np.ndarray = dataclasses.field(init=False)
+    num_top: int = 0  # how many of the likeliest tokens to give beside each
+    scores: Scores = dataclasses.field(init=False)  # from there on
 
     progress: int = 0  # the tokens that have been through the model
     cached_tokens: int = 0  # those of the prompt that another request computed
@@ -44,8 +65,7 @@ class Request:
         self.prompt = self.plan.prompt
         self.max_length = self.length + (self.sampling.max_tokens if self.sampling else 0)
         num_scored = 0 if self.sampling else self.length - self.first_scored
-        self.scores = np.zeros(num_scored, np.float32)
-        self.is_likeliest = np.zeros(num_scored, bool)
+        self.scores = Scores.zeros(num_scored, self.num_top)
 
     @property
     def length(self) -> int:
@@ -69,6 +89,9 @@ class Request:
         if token == BROKEN:
             self._fail_on_logits(self.length)
             return
+        if self.constraint and (error := self.constraint.error_after(len(self.tokens))):
+            self.fail(error)
+            return
         if logprobs is not None:
             self.logprobs.append(logprobs)
         self.tokens.append(token)
@@ -81,17 +104,19 @@ class Request:
         del self.logprobs[len(self.tokens) :]
         if self.text is not None:
             self.text.restart()
+        if self.constraint is not None:
+            self.constraint.restart()
         for length, token in enumerate(self.tokens, len(self.prompt) + 1):
             self._read_token(token, length)
 
-    def add_scores(self, first: int, scores: np.ndarray, is_likeliest: np.ndarray) -> None:
+    def add_scores(self, first: int, scores: Scores) -> None:
         """Takes the log-probabilities of the tokens from place `first` on."""
-        start = first - self.first_scored
-        self.scores[start : start + len(scores)] = scores
-        self.is_likeliest[start : start + len(scores)] = is_likeliest
-        if (broken := np.flatnonzero(~np.isfinite(scores))).size:
+        start, count = first - self.first_scored, len(scores.logprobs)
+        for own, new in zip(self.scores, scores, strict=True):
+            own[start : start + count].flat = new
+        if (broken := np.flatnonzero(~np.isfinite(scores.logprobs))).size:
             self._fail_on_logits(first + int(broken[0]))
-        elif first + len(scores) == self.length:
+        elif first + count == self.length:
             self.finish_reason = "length"
 
     def raise_if_failed(self) -> None:

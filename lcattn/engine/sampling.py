@@ -38,8 +38,13 @@ class Needs(NamedTuple):
             whole_vocabulary=bool(wide),
             top_k_search=any(row.top_k for row in wide),
             top_p_search=any(row.top_p < 1 for row in wide),
-            top_logprobs=bucket(max(asked), smallest=32) if asked else 0,
+            top_logprobs=top_bucket(max(asked)) if asked else 0,
         )
+
+
+def top_bucket(count: int) -> int:
+    """How many of the likeliest tokens a program finds, when `count` are asked for."""
+    return bucket(count, smallest=32)
 
 
 class SamplingMetadata(NamedTuple):

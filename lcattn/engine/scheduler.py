@@ -6,6 +6,7 @@ whose result is dropped.
 """
 
 import collections
+import dataclasses
 import heapq
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -62,6 +63,8 @@ class Scheduler:
         # Only pages before the last can be cache hits. While a call has any such to go, its other
         # requests wait, so a repeated call batches its last pages and decodes as it did before.
         early = [x for x in self.running.values() if x.before_last_page]
+        if self.memory.serving and self._num_steps // 2 % 2:  # Short prompts get half the steps.
+            early.sort(key=lambda running: running.prefill_end - running.position)
         held_back = {running.request.call for running in early}
         ready = [x for x in self.running.values() if x.request.call not in held_back]
         prefilling = [running for running in ready if running.prefilling] + early
@@ -92,7 +95,7 @@ class Scheduler:
                 request.cached_tokens = chunk.running.cached_tokens
                 request.counts = chunk.running.counts
             if request.sampling is None and chunk.end >= request.first_scored:
-                request.add_scores(scored.start, output.scores[these], output.is_likeliest[these])
+                request.add_scores(scored.start, output.scores.part(these, request.num_top))
                 if request.finished:
                     changed.append(request)
         for row, running in enumerate(batch.samplers):
@@ -157,7 +160,9 @@ class Scheduler:
 
     def _schedule_chunks(self, batch: ScheduledBatch, prefilling: Sequence[RunningRequest]) -> None:
         """Packs chunks in order until the budget is spent."""
-        budget, kind = None, None
+        budget, kind, memory = None, None, self.memory
+        if memory.serving and self._has_company():
+            memory = dataclasses.replace(memory, prefill_step=memory.shared_step)
         last_pages: dict[Hashable, Chunk] = {}
         for index, running in enumerate(prefilling):
             if running.request not in self.running:  # It has just been preempted.
@@ -173,12 +178,12 @@ class Scheduler:
             if budget is None:
                 kind = self._kind(running)
                 alike = [x for x in prefilling[index:] if self._kind(x) == kind]
-                budget = TokenBudget.for_step(alike, self.memory)
+                budget = TokenBudget.for_step(alike, memory)
                 batch.pattern = running.plan.pattern_at(running.position)
             elif self._kind(running) != kind:
                 continue
             in_last_page = running.plan.last_page <= running.position < len(running.plan.prompt)
-            length = budget.fitting(wanted_tokens(running, self.memory), divisible=not in_last_page)
+            length = budget.fitting(wanted_tokens(running, memory), divisible=not in_last_page)
             if length == 0:
                 break
             start, end = running.position, running.position + length
@@ -190,6 +195,11 @@ class Scheduler:
                     last_pages[running.plan, start] = chunk
         if budget is not None and batch.chunks:
             batch.prefill_shape = budget.shape()
+
+    def _has_company(self) -> bool:
+        """Whether a long chunk would keep another call waiting, and may be cut shorter."""
+        calls = {request.call for request in self.running}
+        return len(calls) > 1 and not self.memory.config.deterministic
 
     def _kind(self, running: RunningRequest) -> Hashable:
         """Chunks share a step if they are of one kind."""

@@ -65,10 +65,25 @@ class MemoryPlanner:
         plan = self._fit(self._config_for(policy), [rounded, length], self._first_budget)
         return _widened(plan, _MIN_PAGES, 1, self._first_budget)
 
+    def longest_to_serve(self) -> int:
+        """The model's own limit, halved until it fits."""
+        lengths = _halvings(self._config.policy.config.max_position)
+        return self._fit(self._config, lengths, self._first_budget).max_length
+
+    def for_serving(self) -> MemoryPlan:
+        """A plan for all the work to come, since growing would stall every stream."""
+        config, plan = self._config, self.initial
+        rows = config.max_running
+        # A GPU is the server's alone, and the host's memory is not.
+        pages = rows * plan.num_pages if config.on_gpu else 2 * max(rows, plan.num_pages)
+        return dataclasses.replace(_widened(plan, pages, rows, self._first_budget), serving=True)
+
     def make_room(
         self, current: MemoryPlan, live: Sequence[Request], new: Sequence[Request]
     ) -> Resize | None:
         """The change that lets `new` requests, of one policy, run beside the `live` ones."""
+        if current.serving:
+            return None
         policy, longest = new[0].plan.policy, max(request.max_length for request in new)
         must_change = longest > current.max_length or policy != current.config.policy
         requests = [*live, *new]
@@ -124,8 +139,7 @@ class MemoryPlanner:
         return config
 
     def _first_plan(self, config: EngineConfig) -> MemoryPlan:
-        wanted = min(config.policy.max_length, _INITIAL_LENGTH)
-        lengths = [max(wanted >> n, 1) for n in range(9)]
+        lengths = _halvings(min(config.policy.max_length, _INITIAL_LENGTH))
         if config.max_model_len is not None:
             lengths = [config.max_model_len]
         plan = self._fit(config, lengths, self._first_budget)
@@ -138,6 +152,10 @@ class MemoryPlanner:
                 return plan
         device = config.shards.local_devices[0].device_kind
         raise memory.refusal(config, lengths[-1], budget, device)
+
+
+def _halvings(length: int) -> list[int]:
+    return [max(length >> n, 1) for n in range(9)]
 
 
 def _widened(plan: MemoryPlan, num_pages: int, num_running: int, budget: int) -> MemoryPlan:

@@ -35,25 +35,32 @@ class SampleInputs(NamedTuple):
     hidden_rows: np.ndarray  # the step's tokens to sample after
     needs: Needs
     penalizes: bool
+    constrains: bool
     settings: Bundle
 
 
 def for_forward(batch: ScheduledBatch, memory: MemoryPlan) -> ForwardInputs:
-    shape = batch.prefill_shape
-    if shape is None:
+    if batch.prefill_shape is None:
         num_rows = row_bucket(len(batch.decodes), memory)
         return for_decode(batch.decodes, num_rows, batch.decode_pattern, memory)
+    # Sized for all that run, so that a wave of prompts needs one program as they start.
+    num_running = memory.max_running if memory.serving else batch.num_running
+    num_rows = row_bucket(max(num_running, _MIN_MIXED_ROWS), memory) if batch.decodes else 0
+    return for_chunks(batch, num_rows, memory)
 
+
+def for_chunks(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) -> ForwardInputs:
+    """A step of chunks, behind that many rows for its decodes."""
+    shape = batch.prefill_shape
+    assert shape is not None
     ids = np.zeros(shape.num_tokens, np.int32)
     for chunk in batch.chunks:
         tokens = chunk.running.request.token_ids(chunk.start, chunk.end)
         ids[chunk.offset : chunk.offset + len(tokens)] = tokens
     sample_rows = np.full_like(ids, -1)
     parts: dict[str, Any] = {"prefills": _prefill_rows(batch.chunks, shape, memory)}
-    if batch.decodes:
-        # Sized for all that run, so that a wave of prompts needs one program as they start.
-        num_rows = row_bucket(max(batch.num_running, _MIN_MIXED_ROWS), memory)
-        first, metadata = for_decode(batch.decodes, num_rows, batch.decode_pattern, memory)
+    if num_decode_rows:
+        first, metadata = for_decode(batch.decodes, num_decode_rows, batch.decode_pattern, memory)
         ids = np.concatenate([first.ids[:, 0], ids])
         sample_rows = np.concatenate([first.sample_rows[:, 0], sample_rows])
         parts |= {"decodes": metadata.decodes, "shared": metadata.shared}
@@ -93,20 +100,37 @@ def for_sampling(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan
     positions += [chunk.end for chunk in batch.endings]
     hidden_rows = list(range(len(batch.decodes)))
     hidden_rows += [num_decode_rows + x.offset + x.end - x.start - 1 for x in batch.endings]
+    constrains = any(x is not None and x.request.constraint for x in batch.samplers)
     penalizes = any(row.penalizes for row in rows)
     metadata = SamplingMetadata.stack(rows, _padded(positions, size))
     penalties = PenaltyMetadata.stack(rows, batch.samplers) if penalizes else None
     settings = Bundle.of((metadata, penalties))
-    return SampleInputs(_padded(hidden_rows, size), Needs.of(rows), penalizes, settings)
+    return SampleInputs(_padded(hidden_rows, size), Needs.of(rows), penalizes, constrains, settings)
 
 
 def expected_sampling(requests: Sequence[Sampling], size: int) -> SampleInputs:
     """Inputs like those of `size` rows, if each kind of request is among them."""
     rows, zeros = [_IDLE] * size, _padded([], size)
     penalizes = any(request.penalizes for request in requests)
+    constrains = any(x.json_schema is not None or x.regex is not None for x in requests)
     penalties = PenaltyMetadata.stack(rows, []) if penalizes else None
     settings = Bundle.of((SamplingMetadata.stack(rows, zeros), penalties))
-    return SampleInputs(zeros, Needs.of(requests), penalizes, settings)
+    return SampleInputs(zeros, Needs.of(requests), penalizes, constrains, settings)
+
+
+def allowed_tokens(
+    batch: ScheduledBatch, last_sampled: np.ndarray, shape: tuple[int, ...]
+) -> np.ndarray:
+    """A mask for each row to sample. `last_sampled` has the tokens that requests still lack."""
+    allowed = np.full(shape, np.iinfo(np.uint32).max, np.uint32)
+    for row, running in enumerate(batch.samplers):
+        if running is None or (constraint := running.request.constraint) is None:
+            continue
+        tokens = running.request.tokens
+        if row < len(batch.decodes) and (decode := batch.decodes[row]).token is None:
+            tokens = [*tokens, max(int(last_sampled[decode.sample_row]), 0)]  # It may be BROKEN.
+        allowed[row] = constraint.allowed_after(tokens)[: shape[1]]
+    return allowed
 
 
 def for_scoring(

@@ -1,7 +1,7 @@
 """How many tokens fit a step, and the few shapes that steps are padded to."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.patterns.base import QUERY_TILE
@@ -69,7 +69,22 @@ class TokenBudget:
         # Short rows let more prompts into a step, but each row reads all of its keys.
         few_keys = max(running.prefill_end for running in candidates) <= _SHORT_ROW_KEYS
         are_short = few_keys and sum(lengths) <= _SHORT_ROW * len(lengths)
-        return cls._packed(limit, _SHORT_ROW if are_short else QUERY_TILE, width, fixed=False)
+        row_len = _SHORT_ROW if are_short and not memory.serving else QUERY_TILE
+        return cls._packed(limit, row_len, width, fixed=False)
+
+    @classmethod
+    def dense_shapes(cls, memory: MemoryPlan) -> Iterator[PrefillShape]:
+        """Every shape of a server's steps, under a pattern that is not sparse."""
+        tuning, width = memory.config.tuning, table_width(memory)
+        if memory.config.deterministic:
+            for limit in (tuning.exact_step, tuning.exact_last_pages):
+                size = min(memory.prefill_step, limit)
+                yield cls._packed(size, QUERY_TILE, width, fixed=True).shape()
+            return
+        for size in _buckets_up_to(min(memory.prefill_step, memory.max_length)):
+            yield cls._one_row(size, width).shape()
+        for size in _buckets_up_to(memory.shared_step):
+            yield cls._packed(size, QUERY_TILE, width, fixed=True).shape()
 
     def fitting(self, wanted: int, *, divisible: bool) -> int:
         """How much of a chunk joins the step. Only a `divisible` one is cut, at a page's edge."""
@@ -137,3 +152,7 @@ class TokenBudget:
             table_width=width,
             fixed=config.deterministic,
         )
+
+
+def _buckets_up_to(tokens: int) -> list[int]:
+    return [PAGE_SIZE << n for n in range((bucket(tokens, PAGE_SIZE) // PAGE_SIZE).bit_length())]

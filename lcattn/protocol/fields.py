@@ -113,6 +113,8 @@ class SamplingFields(Fields):
     logit_bias: dict[str, float] | None = None
     stop_token_ids: list[Whole] | None = None
     ignore_eos: bool | None = None
+    json_schema: Any = None
+    regex: str | None = None
 
     def sampling(self) -> dict[str, Any]:
         """The arguments of `SamplingParams` that the request sets."""

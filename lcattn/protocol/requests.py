@@ -1,4 +1,4 @@
-"""The bodies of /v1/chat/completions and /v1/completions.
+"""The bodies of requests.
 
 Each of OpenAI's fields is here in one of three ways: with a type if it is honoured, as `NoEffect`,
 or as `OnlyOff`.
@@ -10,26 +10,31 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from lcattn.protocol.fields import NoEffect, OnlyOff, SamplingFields, Whole, unsupported
+from lcattn.protocol.fields import Fields, NoEffect, OnlyOff, SamplingFields, Whole, unsupported
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 
 Object = dict[str, Any]
+Flag = Annotated[bool, pydantic.Strict(False)]
 
 
-class _Body(SamplingFields):
+class StreamOptions(Fields):
+    include_usage: bool = False
+    include_obfuscation: NoEffect = None
+    continuous_usage_stats: Annotated[Any, OnlyOff(False)] = None
+
+
+class Body(SamplingFields):
     max_completion_tokens: Whole | None = None
     best_of: Whole | None = None
+    response_format: Object | None = None
+    stream: Flag = False
+    stream_options: StreamOptions = StreamOptions()
 
     model: NoEffect = None
     metadata: NoEffect = None
     store: NoEffect = None
-    stream_options: NoEffect = None
     user: NoEffect = None
-
-    echo: Annotated[Any, OnlyOff(False)] = None
-    response_format: Annotated[Any, OnlyOff({"type": "text"})] = None
-    stream: Annotated[Any, OnlyOff(False)] = None
 
     @pydantic.model_validator(mode="after")
     def _check_twins(self) -> Self:
@@ -40,26 +45,39 @@ class _Body(SamplingFields):
         return self
 
     def sampling(self) -> dict[str, Any]:
-        limit = self.max_completion_tokens
-        return super().sampling() | ({} if limit is None else {"max_tokens": limit})
+        given = super().sampling()
+        if self.max_completion_tokens is not None:
+            given["max_tokens"] = self.max_completion_tokens
+        if (schema := self._response_schema()) is not None:
+            if self.json_schema is not None:
+                raise ValueError("response_format and json_schema both give a schema; give one")
+            given["json_schema"] = schema
+        return given
+
+    def _response_schema(self) -> Any:
+        match self.response_format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_object"}:
+                return {"type": "object"}
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+                return schema
+        way = "give the type text or json_object, or json_schema with a json_schema.schema"
+        raise unsupported("response_format", self.response_format, way)
 
 
-class CompletionRequest(_Body):
-    prompt: Any  # text or token ids, which the engine checks
+class CompletionRequest(Body):
+    prompt: Any  # text or token ids, which the engine checks, or a list of those
+    echo: Flag = False
 
     suffix: Annotated[Any, OnlyOff("")] = None
 
-    @pydantic.field_validator("prompt")
-    @classmethod
-    def _only_prompt(cls, prompt: Any) -> Any:
-        if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
-            return prompt
-        if len(prompt) > 1:
-            raise unsupported("prompt", prompt, "give each prompt a request of its own")
-        return prompt[0]
+    def prompts(self) -> list[Any]:
+        first = self.prompt[0] if isinstance(self.prompt, list) and self.prompt else None
+        return self.prompt if isinstance(first, str | list) else [self.prompt]
 
 
-class ChatRequest(_Body):
+class ChatRequest(Body):
     messages: list[Object]
     tools: list[Object] | None = None
     tool_choice: Any = None
@@ -76,6 +94,7 @@ class ChatRequest(_Body):
     service_tier: NoEffect = None
 
     audio: Annotated[Any, OnlyOff()] = None
+    echo: Annotated[Any, OnlyOff(False)] = None
     function_call: Annotated[Any, OnlyOff("none", "auto")] = None
     functions: Annotated[Any, OnlyOff([])] = None
     modalities: Annotated[Any, OnlyOff([], ["text"])] = None
@@ -95,16 +114,9 @@ class ChatRequest(_Body):
 
     @pydantic.model_validator(mode="after")
     def _check_tools(self) -> Self:
-        """Tools are offered in the prompt, and nothing forces how the model uses them."""
-        if self.tool_choice not in (None, "auto", "none"):
-            raise unsupported("tool_choice", self.tool_choice, "use 'auto' or 'none'")
-        for tool in self.offered_tools() or []:
-            if tool.get("type", "function") != "function":
+        for tool in self.tools or []:
+            if tool.get("type", "function") != "function" and self.tool_choice != "none":
                 raise unsupported("a tool's type", tool["type"], "use 'function'")
-            if isinstance(function := tool.get("function"), dict) and function.get("strict"):
-                raise unsupported("a tool's strict", function["strict"])
-            if self.parallel_tool_calls is False:
-                raise unsupported("parallel_tool_calls", False)
         return self
 
     def sampling(self) -> dict[str, Any]:
@@ -116,9 +128,6 @@ class ChatRequest(_Body):
     def conversation(self) -> list[Object]:
         """The messages as chat templates take them."""
         return [_with_parsed_calls(with_system_role(message)) for message in self.messages]
-
-    def offered_tools(self) -> list[Object] | None:
-        return self.tools if self.tools and self.tool_choice != "none" else None
 
     def template_arguments(self, reads: Callable[[str], bool]) -> Object:
         """`reads(name)` says whether the model's template has such a variable."""
@@ -153,3 +162,14 @@ def _parsed_call(call: Any) -> Any:
     except (KeyError, TypeError, ValueError):  # It is an object already, or what a model wrote.
         return call
     return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+class TokenizeRequest(Fields):
+    model: NoEffect = None
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class DetokenizeRequest(Fields):
+    model: NoEffect = None
+    tokens: list[Whole]

@@ -1,15 +1,18 @@
 """The bodies that answer /v1/chat/completions and /v1/completions."""
 
-import codecs
+import hashlib
 import time
-from collections.abc import Callable
-from typing import Literal, Self
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
+import pydantic
 from pydantic import BaseModel, Field
 
 from lcattn.engine.params import Result
+from lcattn.protocol.answers import Parts, Reading
+from lcattn.protocol.logprobs import ChatLogprobs, CompletionLogprobs, Offsets, TokenBytes, steps_of
 
-type TokenBytes = Callable[[int], bytes]
+_CALL_ID_LENGTH = 9  # Mistral's templates take no other.
 
 
 class PromptDetails(BaseModel):
@@ -23,135 +26,121 @@ class Usage(BaseModel):
     prompt_tokens_details: PromptDetails
 
     @classmethod
+    def count(cls, read: int, cached: int, generated: int) -> Self:
+        return cls(
+            prompt_tokens=read,
+            completion_tokens=generated,
+            total_tokens=read + generated,
+            prompt_tokens_details=PromptDetails(cached_tokens=cached),
+        )
+
+    @classmethod
     def of(cls, result: Result) -> Self:
         generated = sum(len(sample.token_ids) for sample in result.samples)
-        return cls(
-            prompt_tokens=result.prompt_tokens,
-            completion_tokens=generated,
-            total_tokens=result.prompt_tokens + generated,
-            prompt_tokens_details=PromptDetails(cached_tokens=result.cached_tokens),
-        )
+        return cls.count(result.prompt_tokens, result.cached_tokens, generated)
 
 
-class TopLogprob(BaseModel):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-    @classmethod
-    def of(cls, token: int, logprob: float, token_bytes: TokenBytes) -> Self:
-        data = token_bytes(token)
-        return cls(token=data.decode(errors="replace"), logprob=logprob, bytes=list(data))
+class Function(BaseModel):
+    name: str
+    arguments: str
 
 
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob] = Field(default_factory=list)
-
-
-class ChatLogprobs(BaseModel):
-    content: list[TokenLogprob]
-    refusal: None = None
-
-    @classmethod
-    def of(cls, sample: Result, token_bytes: TokenBytes) -> Self | None:
-        if sample.logprobs is None or sample.top_logprobs is None:
-            return None
-        content = []
-        steps = zip(sample.token_ids, sample.logprobs, sample.top_logprobs, strict=True)
-        for token, own, top in steps:
-            entry = TokenLogprob.of(token, own, token_bytes)
-            entry.top_logprobs = [TopLogprob.of(*other, token_bytes) for other in top.items()]
-            content.append(entry)
-        return cls(content=content)
-
-
-class CompletionLogprobs(BaseModel):
-    tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
-    text_offset: list[int]
-
-    @classmethod
-    def of(cls, sample: Result, token_bytes: TokenBytes) -> Self | None:
-        if sample.logprobs is None or sample.top_logprobs is None:
-            return None
-        offsets, length = [], 0
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        for token in sample.token_ids:
-            offsets.append(length)
-            length += len(decoder.decode(token_bytes(token)))
-        steps = zip(sample.token_ids, sample.logprobs, sample.top_logprobs, strict=True)
-        return cls(
-            tokens=[_name(token_bytes(token)) for token in sample.token_ids],
-            token_logprobs=sample.logprobs,
-            top_logprobs=[
-                {_name(token_bytes(other)): x for other, x in (top | {token: own}).items()}
-                for token, own, top in steps
-            ],
-            text_offset=offsets,
-        )
+class ToolCall(BaseModel):
+    index: int | None = None  # in a stream
+    id: str
+    type: Literal["function"] = "function"
+    function: Function
 
 
 class Message(BaseModel):
-    role: Literal["assistant"] = "assistant"
+    """A message, or in a stream what is added to it."""
+
+    role: Literal["assistant"] | None = "assistant"
     content: str | None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+
+    @classmethod
+    def of(cls, parts: Parts, name: str) -> Self:
+        """`name` is that of the answer, and makes the calls' ids its own."""
+        calls = [
+            ToolCall(id=_call_id(name, n), function=Function(**call._asdict()))
+            for n, call in enumerate(parts.calls)
+        ]
+        return cls(
+            content=parts.content or (None if calls else ""),
+            reasoning_content=parts.reasoning or None,
+            tool_calls=calls or None,
+        )
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_absent_parts(self, serialize: Any) -> dict[str, Any]:
+        fields = serialize(self)
+        for call in fields.get("tool_calls") or ():
+            if call["index"] is None:
+                del call["index"]
+        return {name: x for name, x in fields.items() if x is not None or name == "content"}
 
 
-class ChatChoice(BaseModel):
+class Choice(BaseModel):
     index: int
+    finish_reason: str | None
+
+
+class ChatChoice(Choice):
     message: Message
     logprobs: ChatLogprobs | None
-    finish_reason: str
 
 
-class CompletionChoice(BaseModel):
-    index: int
+class ChunkChoice(Choice):
+    delta: Message
+    logprobs: ChatLogprobs | None
+
+
+class CompletionChoice(Choice):
     text: str | None
     logprobs: CompletionLogprobs | None
-    finish_reason: str
 
 
-class _Response(BaseModel):
+class Response(BaseModel):
+    """A whole answer, or one event of a stream."""
+
     id: str
+    object: Literal["chat.completion", "chat.completion.chunk", "text_completion"]
     created: int = Field(default_factory=lambda: int(time.time()))
     model: str
-    usage: Usage
+    choices: Sequence[ChatChoice | ChunkChoice | CompletionChoice]
+    usage: Usage | None = None
 
 
-class ChatCompletion(_Response):
-    object: Literal["chat.completion"] = "chat.completion"
-    choices: list[ChatChoice]
-
-    @classmethod
-    def of(cls, result: Result, name: str, model: str, token_bytes: TokenBytes) -> Self:
-        choices = [
-            ChatChoice(
-                index=n,
-                message=Message(content=sample.text),
-                logprobs=ChatLogprobs.of(sample, token_bytes),
-                finish_reason=sample.finish_reason,
-            )
-            for n, sample in enumerate(result.samples)
-        ]
-        return cls(id=f"chatcmpl-{name}", model=model, choices=choices, usage=Usage.of(result))
+class EstimatedResponse(Response):
+    estimated_recall: float
 
 
-class Completion(_Response):
-    object: Literal["text_completion"] = "text_completion"
-    choices: list[CompletionChoice]
+def chat_choice(
+    index: int, sample: Result, reading: Reading, name: str, token_bytes: TokenBytes
+) -> ChatChoice:
+    parts, steps = reading.split(sample.text or ""), steps_of(sample)
+    return ChatChoice(
+        index=index,
+        message=Message.of(parts, f"{name} {index}"),
+        logprobs=None if steps is None else ChatLogprobs.of(steps, token_bytes),
+        finish_reason=finish_reason(sample.finish_reason, parts),
+    )
 
-    @classmethod
-    def of(cls, result: Result, name: str, model: str, token_bytes: TokenBytes) -> Self:
-        choices = [
-            CompletionChoice(
-                index=n,
-                text=sample.text,
-                logprobs=CompletionLogprobs.of(sample, token_bytes),
-                finish_reason=sample.finish_reason,
-            )
-            for n, sample in enumerate(result.samples)
-        ]
-        return cls(id=f"cmpl-{name}", model=model, choices=choices, usage=Usage.of(result))
+
+def completion_choice(index: int, sample: Result, token_bytes: TokenBytes) -> CompletionChoice:
+    steps = steps_of(sample)
+    return CompletionChoice(
+        index=index,
+        text=sample.text,
+        logprobs=None if steps is None else CompletionLogprobs.of(steps, Offsets(token_bytes)),
+        finish_reason=sample.finish_reason,
+    )
+
+
+def finish_reason(own: str | None, parts: Parts) -> str | None:
+    return "tool_calls" if parts.calls and own == "stop" else own
 
 
 class Error(BaseModel):
@@ -165,9 +154,5 @@ class ErrorResponse(BaseModel):
     error: Error
 
 
-def _name(data: bytes) -> str:
-    """Parts of characters get names of their own, since the names are keys."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+def _call_id(name: str, number: int) -> str:
+    return hashlib.sha256(f"{name} {number}".encode()).hexdigest()[:_CALL_ID_LENGTH]

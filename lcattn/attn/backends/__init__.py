@@ -93,3 +93,9 @@ def warn_if_slow(backend: str, chosen: Chosen, device: jax.Device) -> None:
     if backend == "auto" and chosen.backend is XLA and device.platform == "gpu":
         message = f"lcattn is using its slower XLA back end: {chosen.reason}"
         warnings.warn(f"{message}. Pass backend='xla' to accept that.", stacklevel=4)
+
+
+def for_planning(name: str, dtype: DTypeLike, head_dim: int) -> Chosen:
+    """The kernels wherever they could serve on a GPU, since they may pad the heads in the cache."""
+    has_kernels = name != "xla" and not pallas.unsupported(dtype, head_dim)
+    return Chosen(pallas.HOPPER if has_kernels else XLA, "for planning")

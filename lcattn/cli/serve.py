@@ -1,0 +1,112 @@
+"""`lcattn serve`."""
+
+import contextlib
+import dataclasses
+import ipaddress
+import logging
+import signal
+import socket
+import sys
+import warnings
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lcattn.checkpoints.chat_template import ChatOptions
+from lcattn.checkpoints.hub import DEFAULT_MODEL
+from lcattn.checks import whole_number
+from lcattn.cli import options
+from lcattn.engine.engine import Engine
+
+KEY_VARIABLE = "LCATTN_API_KEY"
+
+
+def serve(
+    *,
+    model_tag: Annotated[
+        str | None, Argument(metavar="[MODEL]", help="Another way to give --model.")
+    ] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="The port; 0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar=KEY_VARIABLE, help="The key that clients must send.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="The model's name for clients; repeatable.")
+    ] = None,
+    chat: options.Chat,
+    parsers: options.Parsers,
+    model: options.Model,
+    attention: options.Attention,
+    deterministic: options.Deterministic = False,
+    processes: options.Hosts,
+) -> None:
+    """Serve a model through OpenAI's API."""
+    try:
+        from lcattn.server.app import Server, Settings
+    except ModuleNotFoundError as error:
+        raise ValueError(f"the server needs {error.name}; install lcattn[serve]") from None
+    if processes != options.Hosts():
+        raise ValueError(
+            "the server runs on one host; leave out --coordinator, --num-processes and --process-id"
+        )
+    if model_tag is not None and model.model not in (DEFAULT_MODEL, model_tag):
+        raise ValueError(f"{model_tag} and --model {model.model} both name a model; give one")
+    if api_key is not None and not api_key.strip():
+        raise ValueError("--api-key is empty; give a key, or leave it out")
+    name = model_tag or model.model
+    settings = Settings(
+        names=served_model_name or [name],
+        api_key=api_key and api_key.strip(),
+        chat=ChatOptions(**chat.arguments()),
+        **vars(parsers),
+    )
+    args = model.options(pattern=attention.pattern(), deterministic=deterministic)
+    with _listen(host, port) as listener:
+        address, port, *_ = listener.getsockname()
+        if api_key is None and not ipaddress.ip_address(address).is_loopback:
+            warnings.warn(
+                f"anyone who can reach {address} can use this server; set --api-key or "
+                f"{KEY_VARIABLE}",
+                stacklevel=1,
+            )
+        engine = Engine(name, args)
+        if args.max_model_len is None:
+            args = dataclasses.replace(args, max_model_len=engine.planner.longest_to_serve())
+            engine = Engine(name, args)
+        server = Server(engine, settings)
+        _configure_process()
+        shown = f"[{address}]" if ":" in address else address
+        print(f"Serving {settings.names[0]} at http://{shown}:{port}/v1", flush=True)
+        server.run([listener])
+    if server.worker.error is not None:
+        raise server.worker.error
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    whole_number("--port", port, 0, 65535)
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        raise OSError(
+            f"cannot listen on {host}:{port} ({error}); choose another --host or --port"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each token goes out at once.
+    return listener
+
+
+def _configure_process() -> None:
+    import resource  # Windows has none, and runs the other commands.
+
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("lcattn.server").setLevel(logging.INFO)
+    # Python would remember each different text, and clients choose part of these.
+    warnings.filterwarnings("always", module="lcattn.checkpoints")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each connection takes one.
+    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # After draining, uvicorn raises the signal again. That must not wait for a model to load.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The engine's thread gives up Python's lock at each dispatch, and must get it back quickly.
+    sys.setswitchinterval(0.0005)

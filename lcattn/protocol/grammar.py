@@ -1,0 +1,87 @@
+"""The grammar of a chat answer that has a schema, or tools that it must call rightly."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from lcattn.checkpoints.chat_template import Tools
+from lcattn.protocol.answers import END_THINK, THINK, Reading
+from lcattn.protocol.fields import unsupported
+from lcattn.protocol.tool_calls import Marker
+
+_ANY_TEXT = "TEXT: /(?s:.*)/"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ToolRules:
+    """What a request asks of its tool calls."""
+
+    schemas: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of each one's arguments
+    required: bool = False
+    parallel: bool = True
+    strict: bool = False
+
+    @classmethod
+    def of(cls, tools: Tools | None, choice: Any = None, parallel: bool = True) -> "ToolRules":
+        """`choice` is OpenAI's `tool_choice`. Tools may be bare functions, as templates allow."""
+        functions = [tool.get("function", tool) for tool in tools or ()]
+        named = {x["name"]: x for x in functions if isinstance(x, Mapping) and _has_name(x)}
+        match choice:
+            case {"type": "function", "function": {"name": str(name)}} if name in named:
+                named, parallel = {name: named[name]}, False
+            case "required" if named:
+                pass
+            case None | "auto" | "none":
+                choice = None
+            case _:
+                raise unsupported(
+                    "tool_choice",
+                    choice,
+                    "use auto or none, or with tools, required or one of them",
+                )
+        strict = any(function.get("strict") for function in named.values())
+        schemas = {name: _arguments_schema(function) for name, function in named.items()}
+        return cls(schemas=schemas, required=choice is not None, parallel=parallel, strict=strict)
+
+    @property
+    def constrains(self) -> bool:
+        return bool(self.schemas) and (self.required or self.strict or not self.parallel)
+
+
+def chat_grammar(reading: Reading, tools: ToolRules, content: str | None, marker: Marker) -> str:
+    """`content` is the Lark for an answer that calls no tool; None allows any text."""
+    rules, choices = [_ANY_TEXT], []
+    if (form := reading.form) is not None:
+        rules += form.rules(tools.schemas, marker, parallel=tools.parallel)
+        if tools.required or content is not None:
+            choices.append(f"{marker(form.opener) if form.opener else ''} calls")
+        elif form.opener:
+            rules.append(_text_through("opening", marker(form.opener)))
+            choices += ["opening calls", "TEXT"]
+        else:
+            choices += ["calls", r"/\s*([^{\s](?s:.*))?/"]
+    if content is not None and not tools.required:
+        rules.append(f"content: {content}")
+        choices.append("content")
+    thought = ""
+    if reading.thinks:
+        rules.append(_text_through("thought", marker(END_THINK)))
+        thought = r'thought "\n"{0,2}'
+        thought = thought if reading.in_thought else f"({marker(THINK)} {thought})?"
+    return "\n".join([f"start: {thought} ({' | '.join(choices)})", *rules])
+
+
+def _text_through(name: str, marker: str) -> str:
+    """A rule for any text, and then the marker. Text cannot hold a special token by itself."""
+    return f"{name}{'' if marker.startswith('<[') else '[lazy]'}: TEXT {marker}"
+
+
+def _has_name(function: Mapping[str, Any]) -> bool:
+    return isinstance(function.get("name"), str)
+
+
+def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = function.get("parameters") or {"additionalProperties": False}
+    if not isinstance(parameters, Mapping):
+        raise ValueError(f"a tool's parameters={parameters!r:.60} must be a JSON schema")
+    return {"type": "object", **parameters}

@@ -1,0 +1,118 @@
+"""The forms in which models write tool calls: how to read them, and how to force them."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from lcattn.engine.constraints import json_rule
+
+type Marker = Callable[[str], str]
+"""Gives the Lark for a marker, which may be a special token."""
+
+_JSON = json.JSONDecoder(strict=False)  # Models put real line breaks in strings.
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # JSON
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    opener: str  # None of the calls comes before it. Without one, they are the whole answer.
+    start: str  # a regex for a call up to its JSON's first bracket
+    end: str = ""  # and for what follows its JSON
+    markers: tuple[str, ...] = ()  # These may be special tokens.
+    arguments_key: str | None = "arguments"  # None if the name is outside the JSON
+    layout: str  # the Lark for what follows the opener, with {more} and the markers to fill in
+    more: str = ""  # the Lark for further calls
+
+    def read(self, text: str, names: Collection[str]) -> tuple[list[Call], str]:
+        """The valid calls to those tools, and the rest of the text."""
+        calls, rest, at = list[Call](), "", 0
+        start, end = re.compile(self.start), re.compile(rf"\s*(?:{self.end})?\s*")
+        while match := start.search(text, at):
+            try:
+                value, after = _JSON.raw_decode(text, match.end() - 1)
+                found = _calls_in(value, match.groupdict().get("name"), names)
+            except (ValueError, RecursionError):
+                rest, at = rest + text[at : match.end()], match.end()
+                continue
+            closing = end.match(text, after)
+            assert closing is not None
+            calls += found
+            rest, at = rest + text[at : match.start()], closing.end()
+        return calls, rest + text[at:]
+
+    def rules(self, schemas: Mapping[str, Any], marker: Marker, *, parallel: bool) -> list[str]:
+        """The Lark rules of `calls`, which follows the opener, for tools with those arguments."""
+        markers = list(map(marker, self.markers))
+        rest = self.layout.format(*markers, more=self.more.format(*markers) * parallel)
+        rules, choices = [f"calls: {rest}"], []
+        for n, (name, schema) in enumerate(schemas.items()):
+            rules.append(f"arguments_{n}: {json_rule(schema)}")
+            if self.arguments_key is None:
+                choices.append(f"{json.dumps(name)} {markers[-1]} arguments_{n}")
+            else:
+                head = f'{{"name": {json.dumps(name)}, "{self.arguments_key}": '
+                choices.append(f'{json.dumps(head)} arguments_{n} "}}"')
+        return [*rules, f"call: {' | '.join(choices)}"]
+
+
+_MISTRAL = CallFormat(
+    opener="[TOOL_CALLS]",
+    start=r"\[TOOL_CALLS\]\s*(?:(?P<name>[\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*)?[\[{]",
+    markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    layout='" "? "[" call {more} "]"',
+    more='(", " call)*',
+)
+FORMATS = {
+    "hermes": CallFormat(
+        opener="<tool_call>",
+        start=r"<tool_call>\s*\{",
+        end="</tool_call>",
+        markers=("<tool_call>", "</tool_call>"),
+        layout=r'"\n" call "\n" {1} {more}',
+        more=r'("\n" {0} "\n" call "\n" {1})*',
+    ),
+    "mistral": _MISTRAL,
+    "mistral_args": dataclasses.replace(
+        _MISTRAL, arguments_key=None, layout="call {more}", more="({0} call)*"
+    ),
+    "llama3_json": CallFormat(
+        opener="", start=r"(?:^|;)\s*\{", arguments_key="parameters", layout="call"
+    ),
+}
+
+
+def format_of(templates: Iterable[str], name: str) -> str | None:
+    """The key in `FORMATS` for `--tool-call-parser NAME`. "auto" goes by what templates write."""
+    source = "".join(templates)
+    if name == "auto":
+        if "<tool_call>" in source and not re.search("<function=|<arg_key>", source):
+            return "hermes"
+        if "[TOOL_CALLS]" not in source:
+            return "llama3_json" if '"parameters": ' in source and "ipython" in source else None
+    elif name not in (known := ("hermes", "mistral", "llama3_json")):
+        raise ValueError(f"tool_call_parser={name!r} must be auto, {', '.join(known)}")
+    elif name != "mistral":
+        return name
+    return "mistral_args" if "[ARGS]" in source else "mistral"
+
+
+def _calls_in(value: Any, name: str | None, names: Collection[str]) -> list[Call]:
+    """Raises ValueError unless `value` holds only calls to those tools."""
+    entries = value if isinstance(value, list) and value else [value]
+    calls = []
+    for entry in entries if name is None else [{"name": name, "arguments": value}]:
+        if not isinstance(entry, dict) or entry.get("name") not in list(names):
+            raise ValueError("no such tool")
+        arguments = entry.get("arguments", entry.get("parameters", {}))
+        if isinstance(arguments, str):
+            arguments = _JSON.decode(arguments)
+        if not isinstance(arguments, dict):
+            raise ValueError("the arguments are not an object")
+        calls.append(Call(entry["name"], json.dumps(arguments, allow_nan=False)))
+    return calls

@@ -1,0 +1,138 @@
+"""The routes, and the HTTP server around them."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+import prometheus_client
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, Response
+from starlette.exceptions import HTTPException
+
+from lcattn.checkpoints.chat_template import ChatOptions
+from lcattn.engine.engine import Engine
+from lcattn.protocol.encoder import ChatEncoder, Parsers
+from lcattn.protocol.requests import CHAT_URL, COMPLETION_URL, Object
+from lcattn.server.errors import Refusal
+from lcattn.server.guard import Guard
+from lcattn.server.metrics import Metrics
+from lcattn.server.orders import Order, Orders
+from lcattn.server.quota import Quota
+from lcattn.server.replies import Reply
+from lcattn.server.worker import Worker
+
+MAX_OPEN_REQUESTS, MAX_OPEN_BYTES = 4096, 2**32
+_MIN_BODY_BYTES, _BODY_BYTES_PER_TOKEN = 2**23, 64
+_IDLE_SECONDS = 75  # Longer than clients and proxies keep a connection, so that they close first.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    names: Sequence[str]
+    api_key: str | None = dataclasses.field(default=None, repr=False)
+    chat: ChatOptions = dataclasses.field(default_factory=ChatOptions)
+    reasoning_parser: str | None = None
+    tool_call_parser: str = "auto"
+
+
+class Server(uvicorn.Server):
+    """It answers at once, and requests wait until `engine`, which has a `max_model_len`, loads."""
+
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        assert engine.config.max_model_len is not None and engine.checkpoint is not None
+        prompts, metrics = engine.processor.prompts, Metrics()
+        prompts.tokenizer("the server")
+        parsers = Parsers.choose(prompts, settings.reasoning_parser, settings.tool_call_parser)
+        orders = Orders(
+            processor=engine.processor,
+            encoder=ChatEncoder(prompts=prompts, chat=settings.chat, parsers=parsers),
+            names=settings.names,
+            max_model_len=engine.config.max_model_len,
+            chat_max_tokens=engine.checkpoint.generation_config.get("max_new_tokens"),
+        )
+        self.worker = Worker(engine, metrics, self._stop)
+        app = _make_app(orders, self.worker, metrics)
+        guard = Guard(
+            app=app,
+            routes=[getattr(route, "path", "") for route in app.routes],
+            metrics=metrics,
+            api_key=settings.api_key,
+            max_body_bytes=max(_MIN_BODY_BYTES, _BODY_BYTES_PER_TOKEN * orders.max_model_len),
+            open_requests=Quota(MAX_OPEN_REQUESTS, "open requests"),
+            open_bytes=Quota(MAX_OPEN_BYTES, "bytes in open requests"),
+        )
+        options: dict[str, Any] = {"log_level": "warning", "access_log": False, "ws": "none"}
+        super().__init__(uvicorn.Config(guard, timeout_keep_alive=_IDLE_SECONDS, **options))
+
+    def _stop(self) -> None:
+        self.should_exit = True
+
+
+def _make_app(orders: Orders, worker: Worker, metrics: Metrics) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        worker.start()
+        yield
+        await asyncio.to_thread(worker.close)
+
+    app, started = FastAPI(lifespan=lifespan, openapi_url=None), int(time.time())
+
+    async def answer(request: Request, take: Callable[[bytes], Order]) -> Response:
+        order = await run_in_threadpool(take, request.state.body)
+        request.state.body = None
+        return await Reply(order, worker, metrics).send(request.state.cleanup)
+
+    def describe(name: str) -> Object:
+        own = {"owned_by": "lcattn", "max_model_len": orders.max_model_len}
+        return {"id": name, "object": "model", "created": started} | own
+
+    @app.post(CHAT_URL)
+    async def chat(request: Request) -> Response:
+        return await answer(request, orders.chat)
+
+    @app.post(COMPLETION_URL)
+    async def complete(request: Request) -> Response:
+        return await answer(request, orders.completion)
+
+    @app.post("/tokenize")
+    def tokenize(request: Request) -> Response:
+        return JSONResponse(orders.tokenize(request.state.body))
+
+    @app.post("/detokenize")
+    def detokenize(request: Request) -> Response:
+        return JSONResponse(orders.detokenize(request.state.body))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": list(map(describe, orders.names))})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return JSONResponse(describe(orders.model_named(name)))
+
+    @app.get("/health")
+    async def health() -> Response:
+        worker.check_alive()
+        if not worker.is_ready:
+            raise Refusal(503, "the model is loading; requests will wait for it")
+        return Response()
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        text = prometheus_client.generate_latest(metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            routes = f"POST {CHAT_URL}, POST {COMPLETION_URL} or GET /v1/models"
+            error = Refusal(error.status_code, f"there is no such route; try {routes}")
+        return Refusal.of(error).response()
+
+    for kind in (HTTPException, Refusal, ValueError, FloatingPointError):
+        app.add_exception_handler(kind, refuse)
+    return app

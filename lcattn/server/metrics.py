@@ -1,0 +1,50 @@
+"""What /metrics reports."""
+
+from collections.abc import Callable
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from lcattn.engine.engine import Engine
+from lcattn.engine.scheduler import Scheduler
+
+_SECONDS = [0.01 * 2**n for n in range(17)]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, namespace="lcattn", registry=registry)
+
+        self.requests = counter(
+            "requests", "Requests; 499 is a closed connection.", "route", "status"
+        )
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of answered requests.")
+        self.cached_tokens = counter("cached_tokens", "Those of them that were in the cache.")
+        self.generated_tokens = counter("generation_tokens", "Generated tokens.")
+        self.first_token_seconds = Histogram(
+            "lcattn_time_to_first_token_seconds",
+            "From queueing a request to its first token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+
+    def watch(self, engine: Engine, num_queued: Callable[[], int]) -> None:
+        """`num_queued` counts the sequences that have not reached the scheduler."""
+
+        def gauge(name: str, meaning: str, read: Callable[[Scheduler], float]) -> None:
+            Gauge(name, meaning, namespace="lcattn", registry=self.registry).set_function(
+                lambda: read(engine.scheduler) if hasattr(engine, "scheduler") else 0
+            )
+
+        gauge("num_requests_running", "Sequences in the batch.", lambda x: len(x.running))
+        gauge("num_requests_waiting", "Sequences in line.", lambda x: len(x.waiting) + num_queued())
+        gauge("num_preemptions", "Sequences that gave up their pages.", lambda x: x.num_preemptions)
+        gauge(
+            "kv_cache_usage_perc",
+            "The share of pages that running sequences hold, from 0 to 1.",
+            lambda x: 1 - x.pool.available / x.pool.num_pages,
+        )

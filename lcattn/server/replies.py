@@ -1,0 +1,99 @@
+"""Waits for an order's requests, and sends their answer whole or as server-sent events."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import Response, StreamingResponse
+
+from lcattn.protocol import responses
+from lcattn.protocol.requests import ChatRequest
+from lcattn.server.errors import Refusal
+from lcattn.server.metrics import Metrics
+from lcattn.server.orders import Order
+from lcattn.server.worker import Call, Worker
+
+KEEP_ALIVE_SECONDS = 5.0
+
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Reply:
+    def __init__(self, order: Order, worker: Worker, metrics: Metrics) -> None:
+        self._order, self._worker, self._metrics = order, worker, metrics
+        self._call = Call(order.requests, streams=order.body.stream)
+        self._created = int(time.time())
+
+    async def send(self, cleanup: contextlib.ExitStack) -> Response:
+        if self._call.requests:
+            cleanup.enter_context(self._worker.running(self._call))
+        if self._call.streams:
+            return StreamingResponse(self._events(), 200, _UNBUFFERED, "text/event-stream")
+        while not self._has_ended():
+            await self._call.changed.wait()
+        return Response(await run_in_threadpool(self._whole), media_type="application/json")
+
+    def _has_ended(self) -> bool:
+        """Raises the error of the engine, or of a request."""
+        self._call.changed.clear()
+        has_ended = all(request.finished for request in self._call.requests)
+        self._worker.check_alive()
+        for request in self._call.requests:
+            request.raise_if_failed()
+        return has_ended
+
+    def _whole(self) -> str:
+        return self._json([writer.whole() for writer in self._order.writers], **self._totals())
+
+    async def _events(self) -> AsyncIterator[str]:
+        writers, last_sent = self._order.writers, time.monotonic()
+        try:
+            while True:
+                self._has_ended()
+                news = [choice for writer in writers if (choice := writer.news()) is not None]
+                writers = [writer for writer in writers if not writer.has_ended]
+                if news or time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
+                    last_sent = time.monotonic()
+                    yield "".join(_event(self._json([x])) for x in news) or ": keep-alive\n\n"
+                if not writers:
+                    break
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(last_sent + KEEP_ALIVE_SECONDS - time.monotonic()):
+                        await self._call.changed.wait()
+            totals = self._totals()
+            if self._order.body.stream_options.include_usage:
+                yield _event(self._json([], **totals))
+        except Exception as error:  # The status has been sent.
+            yield _event(Refusal.of(error).body())
+        yield _event("[DONE]")
+
+    def _totals(self) -> dict[str, Any]:
+        """What is known only at the end."""
+        usage, recall = self._order.usage(), self._order.estimated_recall()
+        self._metrics.prompt_tokens.inc(usage.prompt_tokens)
+        self._metrics.cached_tokens.inc(usage.prompt_tokens_details.cached_tokens)
+        return {"usage": usage} | ({} if recall is None else {"estimated_recall": recall})
+
+    def _json(self, choices: list[Any], **totals: Any) -> str:
+        order = self._order
+        kind: Any = "text_completion"
+        if isinstance(order.body, ChatRequest):
+            kind = "chat.completion.chunk" if self._call.streams else "chat.completion"
+        response = (
+            responses.EstimatedResponse if "estimated_recall" in totals else responses.Response
+        )
+        return response(
+            id=order.id,
+            object=kind,
+            created=self._created,
+            model=order.model,
+            choices=choices,
+            **totals,
+        ).model_dump_json()
+
+
+def _event(data: str) -> str:
+    return f"data: {data}\n\n"

@@ -1,0 +1,161 @@
+"""Reasoning and tool calls: reading them in any pieces, and the grammars that force them."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import vocabularies
+
+from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.engine.constraints import Grammars, answer_rule
+from lcattn.engine.detokenizer import Detokenizer
+from lcattn.protocol.answers import Reading, Splitter
+from lcattn.protocol.grammar import ToolRules, chat_grammar
+from lcattn.protocol.tool_calls import format_of
+
+F, G = ("f", {"city": "北京 </tool_call>"}), ("g", {})
+ARGUMENTS = json.dumps(F[1], ensure_ascii=False)
+F_JSON, G_JSON = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name": "g", "arguments": {}}'
+TWO_CALLS = {
+    "hermes": f"<tool_call>\n{F_JSON}\n</tool_call>\n<tool_call>\n{G_JSON}\n</tool_call>",
+    "mistral": f"[TOOL_CALLS] [{F_JSON}, {G_JSON}]",
+    "mistral_args": f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g[ARGS]{{}}",
+    "llama3_json": f"{F_JSON}; {G_JSON}".replace("arguments", "parameters"),
+}
+BROKEN = '<tool_call>{"name": "f", "arguments": {"a": '
+THINKS = {"thinks": True}
+CASES = [  # the reading, the text, and its reasoning, content and calls
+    *(({"call_format": name}, text, "", "", [F, G]) for name, text in TWO_CALLS.items()),
+    ({}, f"Sure.\n\n<tool_call>{G_JSON}</tool_call> Done. ", "", "Sure.\n\nDone.", [G]),
+    ({}, f"<tool_call>{G_JSON}", "", "", [G]),
+    ({}, '<tool_call>{"name": "g", "arguments": "{}"}</tool_call>', "", "", [G]),
+    *(({}, text, "", text, []) for text in ("a <tool b \n", f"a {BROKEN}", "<think>a</think>")),
+    *(({}, x, "", x, []) for x in (BROKEN + "NaN}}", '<tool_call>{"name": "h"}', BROKEN * 2000)),
+    ({"call_format": "mistral"}, "[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}", "", "", [G]),
+    *(({"call_format": "llama3_json"}, x, "", x, []) for x in (' {"name": "Al"}', f"a; {G_JSON}")),
+    (THINKS, "\n<think>\nA </t\nB\n</think>\n\nC </think> ", "A </t\nB", "C </think> ", []),
+    (
+        THINKS,
+        f"<think>{TWO_CALLS['hermes']}</think><tool_call>{G_JSON}",
+        TWO_CALLS["hermes"],
+        "",
+        [G],
+    ),
+    (THINKS, "<think>cut sh", "cut sh", "", []),
+    (THINKS, " <thing> <think>", "", " <thing> <think>", []),
+    (THINKS, "<thi", "", "<thi", []),
+    (THINKS | {"in_thought": True}, "A\n</think>B", "A", "B", []),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=range(len(CASES)))
+def test_an_answer_splits_alike_however_it_arrives(case):
+    fields, text, *want = case
+    reading, rng = (
+        Reading(**{"call_format": "hermes", "tools": ["f", "g"]} | fields),
+        random.Random(0),
+    )
+    for count in (0, 1, 2, 5, 20, 200):
+        cuts = sorted(rng.sample(range(len(text)), min(count, len(text))))
+        splitter, ends = Splitter(reading), zip([0, *cuts], [*cuts, None], strict=True)
+        parts = [splitter.feed(text[a:b], final=b is None) for a, b in ends]
+        reasoning, content, calls = zip(*parts, strict=True)
+        found = [(call.name, json.loads(call.arguments)) for some in calls for call in some]
+        assert ["".join(reasoning), "".join(content), found] == want
+
+
+def test_plain_words_are_not_held_back():
+    splitter = Splitter(Reading(call_format="hermes", tools=["f"], thinks=True))
+    assert splitter.feed("<think>a b", final=False).reasoning == "a b"
+    assert splitter.feed("</think>c d <", final=False).content == "c d"
+
+
+@pytest.mark.parametrize(
+    ("template", "name", "want"),
+    [
+        ("<tool_call>", "auto", "hermes"),
+        ("<tool_call>\n<function=", "auto", None),
+        ("[TOOL_CALLS]", "auto", "mistral"),
+        ("[TOOL_CALLS] [ARGS]", "mistral", "mistral_args"),
+        ('ipython "parameters": ', "auto", "llama3_json"),
+        ("", "auto", None),
+        ("", "hermes", "hermes"),
+    ],
+)
+def test_the_form_of_calls_comes_from_the_template(template, name, want):
+    assert format_of([template], name) == want
+
+
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
+CITY = {"properties": {"city": {"enum": [F[1]["city"], "Rome"]}}, "required": ["city"]}
+TOOLS = [
+    {
+        "function": {
+            "name": "f",
+            "parameters": CITY | {"additionalProperties": False},
+            "strict": True,
+        }
+    },
+    {"function": {"name": "g"}},
+]
+EOS = 257
+
+
+@pytest.fixture(params=["text", "special"])
+def vocabulary(request, tmp_path):
+    """A tokenizer and its grammars, in which markers are spelled out or are special tokens."""
+    pytest.importorskip("llguidance")
+    added = {260 + n: {"content": x, "special": True} for n, x in enumerate(MARKERS)}
+    fields = {"added_tokens_decoder": added} if request.param == "special" else {}
+    tokenizer = Tokenizer(vocabularies.byte_level(tmp_path, **fields))
+    return tokenizer, Grammars(tokenizer, 266, [EOS])
+
+
+def allowed(constraint, tokens):
+    return np.flatnonzero(
+        np.unpackbits(constraint.allowed_after(tokens).view("u1"), bitorder="little")
+    )
+
+
+@pytest.mark.parametrize("form", TWO_CALLS)
+def test_any_walk_through_a_forced_grammar_is_read_as_valid_calls(vocabulary, form):
+    (tokenizer, grammars), rng = vocabulary, random.Random(0)
+    reading, seen = Reading(call_format=form, tools=["f", "g"]), []
+    grammar = chat_grammar(reading, ToolRules.of(TOOLS, "required"), None, grammars.marker)
+    for _ in range(20):
+        constraint, tokens = grammars.constraint(grammar), []
+        text = Detokenizer(tokenizer, [], [], reading.markers)
+        while (token := int(rng.choice(allowed(constraint, tokens)))) != EOS:
+            tokens.append(token)
+            text.add(token)
+        _, content, calls = reading.split("".join(text.pieces))
+        assert calls and not content
+        seen += [(call.name, json.loads(call.arguments)) for call in calls]
+    assert all(call in (F, G, ("f", {"city": "Rome"})) for call in seen) and F in seen and G in seen
+
+
+@pytest.mark.parametrize("form", TWO_CALLS)
+def test_what_each_choice_of_tools_allows(vocabulary, form):
+    tokenizer, grammars = vocabulary
+    two = TWO_CALLS[form].replace(F[1]["city"], "Rome")
+    one = two[: two.index("}}") + 2] if form != "mistral_args" else two[: two.index("}") + 1]
+    one += {"hermes": "\n</tool_call>", "mistral": "]"}.get(form, "")
+
+    def accepts(text, choice=None, parallel=True, schema=None, **fields):
+        rules = ToolRules.of(TOOLS, choice, parallel)
+        reading = Reading(call_format=form, tools=list(rules.schemas), **fields)
+        grammar = chat_grammar(reading, rules, answer_rule(schema, None), grammars.marker)
+        constraint, ids = grammars.constraint(grammar), [*tokenizer.encode(text), EOS]
+        return all(token in allowed(constraint, ids[:n]) for n, token in enumerate(ids))
+
+    assert accepts(one) and accepts("No call.\n") and not accepts(one.replace("Rome", "Oslo"))
+    assert accepts(one, "required") and not accepts("No call.", "required")
+    assert accepts(two) == (form != "llama3_json") and not accepts(two, parallel=False)
+    assert not accepts(one, {"type": "function", "function": {"name": "g"}})
+    number = {"schema": {"type": "integer"}}
+    assert accepts("12", **number) and accepts(one, **number) and not accepts("No.", **number)
+    assert accepts(f"<think>\nHm <b>.\n</think>\n\n{one}", "required", thinks=True)
+    assert accepts("12", thinks=True, **number) and not accepts("<think>12", thinks=True, **number)
+    assert accepts("Hm.</think>12", thinks=True, in_thought=True, **number)
+    assert not accepts("<think>a</think>b</think>12", thinks=True, **number)
