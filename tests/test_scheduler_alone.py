@@ -150,6 +150,8 @@ def random_job(seed):
     scheduler = make_scheduler(
         rng.randint(10, 16), max_running=rng.choice([4, 8]), step=step, deterministic=deterministic
     )
+    if seed % 3 == 0:
+        scheduler.memory = dataclasses.replace(scheduler.memory, serving=True, mlp_slice=256)
     device, requests, aborted, call = Device(scheduler), [], [], object()
     patterns = rng.sample(PATTERNS, rng.choice([1, 1, 4]))
     for number in range(rng.randint(4, 10)):
@@ -259,3 +261,18 @@ def test_tuning_checks_itself():
     tuning = make_scheduler(1).memory.config.tuning
     with pytest.raises(ValueError, match="mlp_slice=1000 must be a power of two"):
         dataclasses.replace(tuning, mlp_slice=1000)
+
+
+def test_when_serving_a_long_prompt_holds_up_no_stream_and_no_shorter_prompt():
+    scheduler = make_scheduler(64, step=2048)
+    scheduler.memory = dataclasses.replace(scheduler.memory, serving=True, mlp_slice=256)
+    (stream,), (long,), (short,) = (
+        make_requests(random_prompt(length, length), count, step=2048)
+        for length, count in ((5, 100), (4000, 2), (600, 2))
+    )
+    batches = run(scheduler, [stream, long, short])
+    assert all(x.tokens == solo(x) for x in (stream, long, short))
+    assert all(batch.decodes for batch in batches[1:100])
+    assert max(chunk.end - chunk.start for batch in batches for chunk in batch.chunks) == 256
+    ends = [chunk.running.request for batch in batches for chunk in batch.endings]
+    assert ends == [stream, short, long]

@@ -66,7 +66,7 @@ class Server(uvicorn.Server):
             open_requests=Quota(MAX_OPEN_REQUESTS, "open requests"),
             open_bytes=Quota(MAX_OPEN_BYTES, "bytes in open requests"),
         )
-        options: dict[str, Any] = {"log_level": "warning", "access_log": False, "ws": "none"}
+        options: dict[str, Any] = {"log_config": None, "access_log": False, "ws": "none"}
         super().__init__(uvicorn.Config(guard, timeout_keep_alive=_IDLE_SECONDS, **options))
 
     def _stop(self) -> None:
