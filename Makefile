@@ -2,7 +2,7 @@ VENV ?= .venv
 
 .PHONY: demo test lint
 
-demo: $(VENV)/.installed-plot
+demo: $(VENV)/.installed-plot,serve
 	$(VENV)/bin/lcattn generate --prompt "Why is the sky blue?" --max-tokens 80
 
 test: $(VENV)/.installed-dev

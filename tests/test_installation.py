@@ -15,11 +15,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.hub, pytest.mark.timeout(1200)]
 
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-FLOORS = [
-    requirement.replace(">=", "==")
-    for requirement in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["plot"]
-]
+EXTRAS = PROJECT["optional-dependencies"]
+FLOORS = [x.replace(">=", "==") for x in PROJECT["dependencies"] + EXTRAS["plot"] + EXTRAS["serve"]]
 USES_EACH_LIBRARY = ["accidents", "batch", "chat", "cli", "orbax", "protocol", "text"]
+USES_EACH_LIBRARY += ["answers", "server"]
 CALLS_PALLAS = ["kernels_on_cpu", "cards"]  # It changes quickly.
 
 

@@ -52,7 +52,7 @@ class Served:
 
     @contextlib.contextmanager
     def running(self, compile_ahead=lambda *_: None):
-        thread = threading.Thread(target=self.server.run, args=[[self._socket]])
+        thread = threading.Thread(target=self.server.run_on, args=[self._socket])
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(ModelRunner, "compile_ahead", compile_ahead)
             thread.start()

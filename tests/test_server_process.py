@@ -18,6 +18,8 @@ from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
 from lcattn.server.app import Server
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on /v1/completions
+
 
 @pytest.mark.parametrize(
     ("flags", "message"),

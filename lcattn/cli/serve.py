@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import signal
 import socket
-import sys
 import warnings
 from typing import Annotated
 
@@ -78,9 +77,7 @@ def serve(
         _configure_process()
         shown = f"[{address}]" if ":" in address else address
         print(f"Serving {settings.names[0]} at http://{shown}:{port}/v1", flush=True)
-        server.run([listener])
-    if server.worker.error is not None:
-        raise server.worker.error
+        server.run_on(listener)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -92,7 +89,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise OSError(
             f"cannot listen on {host}:{port} ({error}); choose another --host or --port"
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each token goes out at once.
     return listener
 
 
@@ -108,5 +104,3 @@ def _configure_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # After draining, uvicorn raises the signal again. That must not wait for a model to load.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # The engine's thread gives up Python's lock at each dispatch, and must get it back quickly.
-    sys.setswitchinterval(0.0005)

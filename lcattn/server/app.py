@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
+import socket
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
@@ -28,6 +30,7 @@ from lcattn.server.worker import Worker
 
 MAX_OPEN_REQUESTS, MAX_OPEN_BYTES = 4096, 2**32
 _MIN_BODY_BYTES, _BODY_BYTES_PER_TOKEN = 2**23, 64
+_SWITCH_SECONDS = 0.0005
 _IDLE_SECONDS = 75  # Longer than clients and proxies keep a connection, so that they close first.
 
 
@@ -68,6 +71,19 @@ class Server(uvicorn.Server):
         )
         options: dict[str, Any] = {"log_config": None, "access_log": False, "ws": "none"}
         super().__init__(uvicorn.Config(guard, timeout_keep_alive=_IDLE_SECONDS, **options))
+
+    def run_on(self, listener: socket.socket) -> None:
+        """Serves until a signal comes. Raises the error of a model that fails to load."""
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Each token goes at once.
+        # The engine's thread gives up Python's lock at each dispatch, and must soon get it back.
+        interval = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        try:
+            self.run([listener])
+        finally:
+            sys.setswitchinterval(interval)
+        if self.worker.error is not None and not self.worker.is_ready:
+            raise self.worker.error
 
     def _stop(self) -> None:
         self.should_exit = True

@@ -18,6 +18,8 @@ from lcattn.server.metrics import Metrics
 from lcattn.server.quota import Quota
 
 MAX_OPEN_SEQUENCES = 2**16
+_EVENTS_PER_SECOND = 2000
+"""Writing events takes Python's lock from the engine, so many streams get several tokens each."""
 
 
 class Call:
@@ -29,6 +31,7 @@ class Call:
         self.changed = asyncio.Event()
         self.is_abandoned = False
         self.num_tokens = 0  # as of the last step
+        self.num_announced = 0
 
 
 class Worker:
@@ -40,7 +43,7 @@ class Worker:
         self._live: list[Call] = []
         self._sequences = Quota(MAX_OPEN_SEQUENCES, "open sequences")
         self._has_mail = threading.Event()
-        self._is_closing = False
+        self._is_closing, self._announced_at = False, 0.0
         self._thread = threading.Thread(target=self._run, name="lcattn-engine", daemon=True)
         self.is_ready = False
         self.error: BaseException | None = None
@@ -119,18 +122,22 @@ class Worker:
                 yield call.requests
 
     def _after_step(self) -> None:
-        changed, live, generated = [], [], 0
+        changed, live, generated, now = [], [], 0, time.perf_counter()
+        if streams_are_due := now >= self._announced_at + len(self._live) / _EVENTS_PER_SECOND:
+            self._announced_at = now
         for call in self._live:
             requests, known = call.requests, call.num_tokens
             call.num_tokens = sum(len(request.tokens) for request in requests)
             generated += call.num_tokens - known
             if call.num_tokens and not known:
-                self._metrics.first_token_seconds.observe(time.perf_counter() - call.arrived)
+                self._metrics.first_token_seconds.observe(now - call.arrived)
             if call.is_abandoned:
                 self._engine.abort(requests)
             has_ended = all(request.finished for request in requests)
             has_failed = any(request.error for request in requests)
-            if has_ended or has_failed or (call.streams and call.num_tokens > known):
+            has_news = call.streams and call.num_tokens > call.num_announced
+            if has_ended or has_failed or (has_news and (streams_are_due or not known)):
+                call.num_announced = call.num_tokens
                 changed.append(call)
             if not has_ended:
                 live.append(call)

@@ -220,7 +220,9 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
         assert gathered is not None
 
         def mask_at(start: jax.Array) -> masks.Mask:
-            return masks.of_columns(walk, run.read_again(), start)
+            # Wide heads leave no registers to keep the segment in.
+            segment = run.read_again() if head_dim > MAX_NARROW_HEAD else run.segment
+            return masks.of_columns(walk, segment, start)
 
         return fold_in(run, sums, (gathered.k, gathered.v), fetch_gathered, mask_at)
 
