@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import json
+import re
 
+import finetune
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -195,3 +197,24 @@ def test_convert_writes_shards_that_equal_transformers_own(run, tmp_path, monkey
     with pytest.raises(ValueError, match="Transformers knows no such architecture"):
         load(Decoder(WIDE, rngs=nnx.Rngs(0))).save(tmp_path / "own", format="safetensors")
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@slow
+@needs_devices
+def test_the_script_learns_and_resumes_on_another_mesh_as_if_never_stopped(model, tmp_path, capsys):
+    (tmp_path / "text").write_text(text := "The cat sat on the mat. " * 30)
+
+    def run(output, *flags):
+        common = ["--model", model, "--length=64", "--learning-rate=1e-2", "--attention=adaptive"]
+        finetune.main([str(x) for x in (tmp_path / "text", "--output", output, *common, *flags)])
+        return [float(x) for x in re.findall(r"held-out .*: (.*)", capsys.readouterr().out)]
+
+    before, after = run(tmp_path / "whole", "--steps=6")
+    run(tmp_path / "parts", "--steps=3")
+    with pytest.raises(SystemExit):
+        run(tmp_path / "parts", "--steps=6", "--rank=2")
+    assert "begun with another rank" in capsys.readouterr().err
+    run(tmp_path / "parts", "--steps=6", "--tensor-parallel=2")
+    whole, parts = (load(tmp_path / x / "step-6").score(text[-64:]) for x in ("whole", "parts"))
+    assert after < before - 0.5 and -whole.mean() == pytest.approx(after, abs=1e-3)
+    np.testing.assert_allclose(parts, whole, atol=1e-2)
