@@ -1,7 +1,9 @@
 """The server, through the `openai` client on loopback. Its answers are held to `LLM`'s."""
 
 import contextlib
+import itertools
 import json
+import random
 import socket
 import threading
 import time
@@ -21,6 +23,7 @@ import lcattn
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
 from lcattn.engine.model_runner import ModelRunner
+from lcattn.protocol.requests import ChatRequest, CompletionRequest
 from lcattn.server import app, replies
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on /v1/completions
@@ -261,6 +264,44 @@ def test_the_key_guards_all_but_health_and_logs_hold_no_secrets(served, caplog):
     served.http.get(f"/{KEY}")
     wait_until(lambda: "other 404" in caplog.text)
     assert f"{URL} 200" in caplog.text and KEY not in caplog.text and "diary" not in caplog.text
+
+
+def test_a_fault_of_ours_is_a_500_that_keeps_the_prompt_out_of_the_log(served, caplog, monkeypatch):
+    monkeypatch.setattr(served.engine.processor.prompts, "plain", {}.__getitem__)
+    response = served.http.post(URL, json={"prompt": "my diary"})
+    assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+    assert "KeyError" in caplog.text and "diary" not in caplog.text
+
+
+ODD = [0, -1, 1, 0.5, 1e-45, 1e-320, 3e38, 1e300, 2**31 - 1, 2**31, 2**64, 10**400, True, "", "\0"]
+ODD += [
+    [],
+    {},
+    [[]],
+    [None],
+    [2**40],
+    {"1": 1e38},
+    {"type": {}},
+    [{}],
+    [{"function": []}],
+    "9" * 5000,
+]
+
+
+@pytest.mark.parametrize(
+    "share", [0.1, pytest.param(1, marks=pytest.mark.slow)], ids=["some", "all"]
+)
+def test_no_value_of_any_field_is_a_fault_of_the_server(served, share):
+    rng = random.Random(0)
+    for url, kind, least in (
+        (URL, CompletionRequest, {"prompt": "a"}),
+        (CHAT_URL, ChatRequest, CHAT),
+    ):
+        for name, value in itertools.product(kind.model_fields, ODD):
+            if rng.random() < share:
+                body = least | {"max_tokens": 2, "temperature": 1, "top_k": 2, name: value}
+                response = served.http.post(url, json=body)
+                assert response.status_code in (200, 400, 404), (name, value, response.text)
 
 
 @pytest.mark.parametrize("stream", [True, False])

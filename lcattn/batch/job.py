@@ -179,7 +179,7 @@ class Job:
             engine.planner.check_fits(length)
             self._longest = length
         entry.grammar = item.grammar(engine.processor, params)
-        engine.processor.constraint(sampling, entry.grammar)
+        engine.processor.grammar(sampling, entry.grammar)
         entry.sampling = dataclasses.asdict(sampling) | {"seed": fields.get("seed")}
         asked = entry.sampling | {"grammar": entry.grammar}
         entry.digest = digest(entry.style, asked, item.prompt, engine.processor.defaults)

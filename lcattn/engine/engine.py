@@ -94,7 +94,8 @@ class Engine:
         with self._lock:
             self.make_room(requests)
             self._begin_change()
-            if self.runner.weights_changed():  # The cached pages are those of other weights.
+            # The cached pages would be those of other weights. No one can reach a server's.
+            if not self.memory.serving and self.runner.weights_changed():
                 self.runner.read_weights()
                 self._restart(self.memory)
             self._requests.update(dict.fromkeys(requests))

@@ -16,7 +16,7 @@ from lcattn import distributed
 from lcattn.attn.patterns import ModelPattern
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.engine.config import EngineConfig
-from lcattn.engine.constraints import Constraint, Grammars, answer_rule
+from lcattn.engine.constraints import Grammars, answer_rule
 from lcattn.engine.params import Result, Sampling, SamplingParams
 from lcattn.engine.policy import Policy
 from lcattn.engine.prefill_plan import PrefillPlan
@@ -73,15 +73,15 @@ class Processor:
         policy.check_length(len(prompt) + sampling.max_tokens, what, config.max_model_len)
         return sampling
 
-    def constraint(self, sampling: Sampling, grammar: str | None = None) -> Constraint | None:
-        """`grammar` replaces that of the sampling fields. Raises ValueError if it is wrong."""
-        if grammar is None and (rule := answer_rule(sampling.json_schema, sampling.regex)):
-            grammar = f"start: {rule}"
-        if grammar is None:
-            return None
-        if sampling.ignore_eos:
-            raise ValueError("a constrained answer must be able to end; leave out ignore_eos")
-        return self.grammars.constraint(grammar)
+    def grammar(self, sampling: Sampling, given: str | None = None) -> str | None:
+        """`given`, or else that of the sampling fields. Raises ValueError if it is wrong."""
+        if given is None and (rule := answer_rule(sampling.json_schema, sampling.regex)):
+            given = f"start: {rule}"
+        if given is not None:
+            if sampling.ignore_eos:
+                raise ValueError("a constrained answer must be able to end; leave out ignore_eos")
+            self.grammars.constraint(given)
+        return given
 
     def to_generate(
         self,
@@ -100,6 +100,7 @@ class Processor:
         policy = policy or self._config.policy
         sampling = self.sampling(prompt, params, policy)
         plan, call = self._plan(prompt, policy, shares=True), object()
+        grammar = self.grammar(sampling, grammar)
         eos_ids = frozenset() if sampling.ignore_eos else self._eos_ids
         return [
             Request(
@@ -107,7 +108,7 @@ class Processor:
                 sampling=dataclasses.replace(sampling, seed=_seed_of_sample(sampling.seed, n)),
                 stop_ids=eos_ids.union(sampling.stop_token_ids),
                 text=self.prompts.detokenizer(prompt, sampling.stop, is_chat, shown),
-                constraint=self.constraint(sampling, grammar),
+                constraint=None if grammar is None else self.grammars.constraint(grammar),
                 call=call,
             )
             for n in range(sampling.n)

@@ -149,6 +149,6 @@ def _make_app(orders: Orders, worker: Worker, metrics: Metrics) -> FastAPI:
             error = Refusal(error.status_code, f"there is no such route; try {routes}")
         return Refusal.of(error).response()
 
-    for kind in (HTTPException, Refusal, ValueError, FloatingPointError):
+    for kind in (HTTPException, Refusal, ValueError, FloatingPointError, Exception):
         app.add_exception_handler(kind, refuse)
     return app

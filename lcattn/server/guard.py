@@ -52,9 +52,8 @@ class Guard:
         except ClientDisconnect:
             status = _CLIENT_CLOSED
         except Exception as error:
-            refusal = Refusal.of(error)
-            if status is None:
-                await refusal.response()(scope, receive, send_noting_status)
+            if status is None:  # FastAPI answers its handlers' errors, and then raises them again.
+                await Refusal.of(error).response()(scope, receive, send_noting_status)
         # Any other path, and the query, may hold a client's secrets.
         route = scope["path"] if scope["path"] in self.routes else "other"
         self.metrics.requests.labels(route, status).inc()

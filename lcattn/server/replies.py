@@ -32,12 +32,12 @@ class Reply:
             cleanup.enter_context(self._worker.running(self._call))
         if self._call.streams:
             return StreamingResponse(self._events(), 200, _UNBUFFERED, "text/event-stream")
-        while not self._has_ended():
+        while not self._catch_up():
             await self._call.changed.wait()
         return Response(await run_in_threadpool(self._whole), media_type="application/json")
 
-    def _has_ended(self) -> bool:
-        """Raises the error of the engine, or of a request."""
+    def _catch_up(self) -> bool:
+        """Returns whether all requests have ended. Raises the error of one, or of the engine."""
         self._call.changed.clear()
         has_ended = all(request.finished for request in self._call.requests)
         self._worker.check_alive()
@@ -52,7 +52,7 @@ class Reply:
         writers, last_sent = self._order.writers, time.monotonic()
         try:
             while True:
-                self._has_ended()
+                self._catch_up()
                 news = [choice for writer in writers if (choice := writer.news()) is not None]
                 writers = [writer for writer in writers if not writer.has_ended]
                 if news or time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
