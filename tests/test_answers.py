@@ -10,7 +10,7 @@ import vocabularies
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.engine.constraints import Grammars, answer_rule
 from lcattn.engine.detokenizer import Detokenizer
-from lcattn.protocol.answers import Reading, Splitter
+from lcattn.protocol.answers import THINK, Reading, Splitter
 from lcattn.protocol.grammar import ToolRules, chat_grammar
 from lcattn.protocol.tool_calls import format_of
 
@@ -88,7 +88,8 @@ def test_the_form_of_calls_comes_from_the_template(template, name, want):
 
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
-CITY = {"properties": {"city": {"enum": [F[1]["city"], "Rome"]}}, "required": ["city"]}
+CITY = {"properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"]}
+CITY["$defs"] = {"city": {"enum": [F[1]["city"], "Rome"]}}
 TOOLS = [
     {
         "function": {
@@ -158,4 +159,9 @@ def test_what_each_choice_of_tools_allows(vocabulary, form):
     assert accepts(f"<think>\nHm <b>.\n</think>\n\n{one}", "required", thinks=True)
     assert accepts("12", thinks=True, **number) and not accepts("<think>12", thinks=True, **number)
     assert accepts("Hm.</think>12", thinks=True, in_thought=True, **number)
+    person = {"schema": {"properties": {"name": {"type": "string"}}, "required": ["name"]}}
+    assert accepts('{"name": "Al"}', **person) and accepts(one, **person)
+    if THINK not in tokenizer.special_tokens.values():  # A thought holds no special token.
+        assert accepts(f"<think>Is it {one}?</think>No.", thinks=True)
+    assert not accepts(f"<think>a</think>{one.replace('Rome', 'Oslo')}", thinks=True)
     assert not accepts("<think>a</think>b</think>12", thinks=True, **number)

@@ -74,7 +74,7 @@ def test_no_module_uses_anothers_private_names():
         nodes = list(ast.walk(tree))
         attributes = [x for x in nodes if isinstance(x, ast.Attribute)]
         own = {x.attr for x in attributes if isinstance(x.ctx, ast.Store)} | of_libraries
-        own |= {x.name for x in nodes if isinstance(x, ast.FunctionDef)}
+        own |= {x.name for x in nodes if isinstance(x, ast.FunctionDef | ast.AsyncFunctionDef)}
         own |= {x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
         used = {x.attr for x in attributes} | {x.name for x in nodes if isinstance(x, ast.alias)}
         assert set(filter(is_private, used)) <= own, module

@@ -9,7 +9,7 @@ from lcattn.protocol.answers import END_THINK, THINK, Reading
 from lcattn.protocol.fields import unsupported
 from lcattn.protocol.tool_calls import Marker
 
-_ANY_TEXT = "TEXT: /(?s:.*)/"
+_ANY = "(?s:.*)"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,30 +50,32 @@ class ToolRules:
 
 def chat_grammar(reading: Reading, tools: ToolRules, content: str | None, marker: Marker) -> str:
     """`content` is the Lark for an answer that calls no tool; None allows any text."""
-    rules, choices = [_ANY_TEXT], []
+    not_thought = rf" & ~/\s*{THINK}{_ANY}/" * reading.thinks
+    rules, choices = [f"THOUGHT: /{_ANY}/", f"TEXT: /{_ANY}/{not_thought}"], []
     if (form := reading.form) is not None:
         rules += form.rules(tools.schemas, marker, parallel=tools.parallel)
         if tools.required or content is not None:
             choices.append(f"{marker(form.opener) if form.opener else ''} calls")
         elif form.opener:
-            rules.append(_text_through("opening", marker(form.opener)))
+            rules.append(_text_through("opening", "TEXT", marker(form.opener)))
             choices += ["opening calls", "TEXT"]
         else:
-            choices += ["calls", r"/\s*([^{\s](?s:.*))?/"]
+            rules.append(rf"NO_JSON: TEXT & ~/\s*\{{{_ANY}/")
+            choices += ["calls", "NO_JSON"]
     if content is not None and not tools.required:
         rules.append(f"content: {content}")
         choices.append("content")
     thought = ""
     if reading.thinks:
-        rules.append(_text_through("thought", marker(END_THINK)))
+        rules.append(_text_through("thought", "THOUGHT", marker(END_THINK)))
         thought = r'thought "\n"{0,2}'
         thought = thought if reading.in_thought else f"({marker(THINK)} {thought})?"
     return "\n".join([f"start: {thought} ({' | '.join(choices)})", *rules])
 
 
-def _text_through(name: str, marker: str) -> str:
-    """A rule for any text, and then the marker. Text cannot hold a special token by itself."""
-    return f"{name}{'' if marker.startswith('<[') else '[lazy]'}: TEXT {marker}"
+def _text_through(name: str, text: str, marker: str) -> str:
+    """A rule for some text, and then the marker. Text cannot hold a special token by itself."""
+    return f"{name}{'' if marker.startswith('<[') else '[lazy]'}: {text} {marker}"
 
 
 def _has_name(function: Mapping[str, Any]) -> bool:

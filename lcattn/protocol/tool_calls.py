@@ -50,15 +50,16 @@ class CallFormat:
         """The Lark rules of `calls`, which follows the opener, for tools with those arguments."""
         markers = list(map(marker, self.markers))
         rest = self.layout.format(*markers, more=self.more.format(*markers) * parallel)
-        rules, choices = [f"calls: {rest}"], []
-        for n, (name, schema) in enumerate(schemas.items()):
-            rules.append(f"arguments_{n}: {json_rule(schema)}")
+        choices = []
+        for name, schema in schemas.items():
             if self.arguments_key is None:
-                choices.append(f"{json.dumps(name)} {markers[-1]} arguments_{n}")
-            else:
-                head = f'{{"name": {json.dumps(name)}, "{self.arguments_key}": '
-                choices.append(f'{json.dumps(head)} arguments_{n} "}}"')
-        return [*rules, f"call: {' | '.join(choices)}"]
+                choices.append(f"{json.dumps(name)} {markers[-1]} {json_rule(schema)}")
+                continue
+            # With an id of its own, the schema's references still start from it.
+            fields = {"name": {"const": name}, self.arguments_key: {"$id": "arguments", **schema}}
+            closed = {"required": list(fields), "additionalProperties": False}
+            choices.append(json_rule({"type": "object", "properties": fields} | closed))
+        return [f"calls: {rest}", f"call: {' | '.join(choices)}"]
 
 
 _MISTRAL = CallFormat(

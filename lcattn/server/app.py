@@ -23,7 +23,7 @@ from lcattn.protocol.requests import CHAT_URL, COMPLETION_URL, Object
 from lcattn.server.errors import Refusal
 from lcattn.server.guard import Guard
 from lcattn.server.metrics import Metrics
-from lcattn.server.orders import Order, Orders
+from lcattn.server.preprocessor import PreparedRequest, Preprocessor
 from lcattn.server.quota import Quota
 from lcattn.server.replies import Reply
 from lcattn.server.worker import Worker
@@ -51,7 +51,7 @@ class Server(uvicorn.Server):
         prompts, metrics = engine.processor.prompts, Metrics()
         prompts.tokenizer("the server")
         parsers = Parsers.choose(prompts, settings.reasoning_parser, settings.tool_call_parser)
-        orders = Orders(
+        preprocessor = Preprocessor(
             processor=engine.processor,
             encoder=ChatEncoder(prompts=prompts, chat=settings.chat, parsers=parsers),
             names=settings.names,
@@ -59,13 +59,13 @@ class Server(uvicorn.Server):
             chat_max_tokens=engine.checkpoint.generation_config.get("max_new_tokens"),
         )
         self.worker = Worker(engine, metrics, self._stop)
-        app = _make_app(orders, self.worker, metrics)
+        app = _make_app(preprocessor, self.worker, metrics)
         guard = Guard(
             app=app,
             routes=[getattr(route, "path", "") for route in app.routes],
             metrics=metrics,
             api_key=settings.api_key,
-            max_body_bytes=max(_MIN_BODY_BYTES, _BODY_BYTES_PER_TOKEN * orders.max_model_len),
+            max_body_bytes=max(_MIN_BODY_BYTES, _BODY_BYTES_PER_TOKEN * preprocessor.max_model_len),
             open_requests=Quota(MAX_OPEN_REQUESTS, "open requests"),
             open_bytes=Quota(MAX_OPEN_BYTES, "bytes in open requests"),
         )
@@ -89,7 +89,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
 
-def _make_app(orders: Orders, worker: Worker, metrics: Metrics) -> FastAPI:
+def _make_app(preprocessor: Preprocessor, worker: Worker, metrics: Metrics) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         worker.start()
@@ -98,38 +98,38 @@ def _make_app(orders: Orders, worker: Worker, metrics: Metrics) -> FastAPI:
 
     app, started = FastAPI(lifespan=lifespan, openapi_url=None), int(time.time())
 
-    async def answer(request: Request, take: Callable[[bytes], Order]) -> Response:
-        order = await run_in_threadpool(take, request.state.body)
+    async def answer(request: Request, take: Callable[[bytes], PreparedRequest]) -> Response:
+        prepared = await run_in_threadpool(take, request.state.body)
         request.state.body = None
-        return await Reply(order, worker, metrics).send(request.state.cleanup)
+        return await Reply(prepared, worker, metrics).send(request.state.cleanup)
 
     def describe(name: str) -> Object:
-        own = {"owned_by": "lcattn", "max_model_len": orders.max_model_len}
+        own = {"owned_by": "lcattn", "max_model_len": preprocessor.max_model_len}
         return {"id": name, "object": "model", "created": started} | own
 
     @app.post(CHAT_URL)
     async def chat(request: Request) -> Response:
-        return await answer(request, orders.chat)
+        return await answer(request, preprocessor.chat)
 
     @app.post(COMPLETION_URL)
     async def complete(request: Request) -> Response:
-        return await answer(request, orders.completion)
+        return await answer(request, preprocessor.completion)
 
     @app.post("/tokenize")
     def tokenize(request: Request) -> Response:
-        return JSONResponse(orders.tokenize(request.state.body))
+        return JSONResponse(preprocessor.tokenize(request.state.body))
 
     @app.post("/detokenize")
     def detokenize(request: Request) -> Response:
-        return JSONResponse(orders.detokenize(request.state.body))
+        return JSONResponse(preprocessor.detokenize(request.state.body))
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": list(map(describe, orders.names))})
+        return JSONResponse({"object": "list", "data": list(map(describe, preprocessor.names))})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return JSONResponse(describe(orders.model_named(name)))
+        return JSONResponse(describe(preprocessor.model_named(name)))
 
     @app.get("/health")
     async def health() -> Response:

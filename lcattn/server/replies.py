@@ -1,4 +1,4 @@
-"""Waits for an order's requests, and sends their answer whole or as server-sent events."""
+"""Waits for the engine, and sends an answer whole or as server-sent events."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from lcattn.protocol import responses
 from lcattn.protocol.requests import ChatRequest
 from lcattn.server.errors import Refusal
 from lcattn.server.metrics import Metrics
-from lcattn.server.orders import Order
+from lcattn.server.preprocessor import PreparedRequest
 from lcattn.server.worker import Call, Worker
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -22,9 +22,9 @@ _UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class Reply:
-    def __init__(self, order: Order, worker: Worker, metrics: Metrics) -> None:
-        self._order, self._worker, self._metrics = order, worker, metrics
-        self._call = Call(order.requests, streams=order.body.stream)
+    def __init__(self, prepared: PreparedRequest, worker: Worker, metrics: Metrics) -> None:
+        self._prepared, self._worker, self._metrics = prepared, worker, metrics
+        self._call = Call(prepared.requests, streams=prepared.body.stream)
         self._created = int(time.time())
 
     async def send(self, cleanup: contextlib.ExitStack) -> Response:
@@ -46,10 +46,10 @@ class Reply:
         return has_ended
 
     def _whole(self) -> str:
-        return self._json([writer.whole() for writer in self._order.writers], **self._totals())
+        return self._json([writer.whole() for writer in self._prepared.writers], **self._totals())
 
     async def _events(self) -> AsyncIterator[str]:
-        writers, last_sent = self._order.writers, time.monotonic()
+        writers, last_sent = self._prepared.writers, time.monotonic()
         try:
             while True:
                 self._catch_up()
@@ -64,7 +64,7 @@ class Reply:
                     async with asyncio.timeout(last_sent + KEEP_ALIVE_SECONDS - time.monotonic()):
                         await self._call.changed.wait()
             totals = self._totals()
-            if self._order.body.stream_options.include_usage:
+            if self._prepared.body.stream_options.include_usage:
                 yield _event(self._json([], **totals))
         except Exception as error:  # The status has been sent.
             yield _event(Refusal.of(error).body())
@@ -72,24 +72,24 @@ class Reply:
 
     def _totals(self) -> dict[str, Any]:
         """What is known only at the end."""
-        usage, recall = self._order.usage(), self._order.estimated_recall()
+        usage, recall = self._prepared.usage(), self._prepared.estimated_recall()
         self._metrics.prompt_tokens.inc(usage.prompt_tokens)
         self._metrics.cached_tokens.inc(usage.prompt_tokens_details.cached_tokens)
         return {"usage": usage} | ({} if recall is None else {"estimated_recall": recall})
 
     def _json(self, choices: list[Any], **totals: Any) -> str:
-        order = self._order
+        prepared = self._prepared
         kind: Any = "text_completion"
-        if isinstance(order.body, ChatRequest):
+        if isinstance(prepared.body, ChatRequest):
             kind = "chat.completion.chunk" if self._call.streams else "chat.completion"
         response = (
             responses.EstimatedResponse if "estimated_recall" in totals else responses.Response
         )
         return response(
-            id=order.id,
+            id=prepared.id,
             object=kind,
             created=self._created,
-            model=order.model,
+            model=prepared.model,
             choices=choices,
             **totals,
         ).model_dump_json()

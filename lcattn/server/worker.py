@@ -39,15 +39,15 @@ class Worker:
         self, engine: Engine, metrics: Metrics, on_failed_start: Callable[[], None]
     ) -> None:
         self._engine, self._metrics, self._on_failed_start = engine, metrics, on_failed_start
-        self._inbox: collections.deque[Call] = collections.deque()
+        self._queue: collections.deque[Call] = collections.deque()
         self._live: list[Call] = []
         self._sequences = Quota(MAX_OPEN_SEQUENCES, "open sequences")
-        self._has_mail = threading.Event()
+        self._has_calls = threading.Event()
         self._is_closing, self._announced_at = False, 0.0
         self._thread = threading.Thread(target=self._run, name="lcattn-engine", daemon=True)
         self.is_ready = False
         self.error: BaseException | None = None
-        metrics.watch(engine, lambda: sum(len(x.requests) for x in list(self._inbox)))
+        metrics.watch(engine, lambda: sum(len(x.requests) for x in list(self._queue)))
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -56,7 +56,7 @@ class Worker:
     def close(self) -> None:
         """Waits for the calls that are left, but not for a model that is still loading."""
         self._is_closing = True
-        self._has_mail.set()
+        self._has_calls.set()
         if self.is_ready:
             self._thread.join()
 
@@ -68,22 +68,22 @@ class Worker:
     def running(self, call: Call) -> Iterator[None]:
         """Queues the call. Whatever has not ended when the block does is aborted."""
         with self._sequences.holding(len(call.requests)):
-            self._inbox.append(call)
-            self._has_mail.set()
+            self._queue.append(call)
+            self._has_calls.set()
             try:
                 self.check_alive()
                 yield
             finally:
                 call.is_abandoned = True
                 with contextlib.suppress(ValueError):  # The thread has taken it.
-                    self._inbox.remove(call)
+                    self._queue.remove(call)
 
     def _run(self) -> None:
         try:
             self._warm_up()
             while not self._is_closing:
-                self._has_mail.wait()
-                self._has_mail.clear()
+                self._has_calls.wait()
+                self._has_calls.clear()
                 for _ in self._engine.run(self._arrivals()):
                     self._after_step()
         except BaseException as error:
@@ -92,7 +92,7 @@ class Worker:
                 logger.exception("The engine failed, and the server must be restarted")
             else:
                 self._on_failed_start()
-            self._wake([*self._live, *self._inbox])
+            self._wake([*self._live, *self._queue])
 
     def _warm_up(self) -> None:
         engine, started = self._engine, time.perf_counter()
@@ -114,7 +114,7 @@ class Worker:
     def _arrivals(self) -> Iterator[Sequence[Request] | None]:
         while True:
             try:
-                call = self._inbox.popleft()
+                call = self._queue.popleft()
             except IndexError:
                 yield None
             else:

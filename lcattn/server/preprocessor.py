@@ -31,7 +31,7 @@ MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1024
 
 
 @dataclasses.dataclass(kw_only=True)
-class Order:
+class PreparedRequest:
     """All that answers one request."""
 
     id: str
@@ -57,7 +57,7 @@ class Order:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Orders:
+class Preprocessor:
     """Its methods raise ValueError or Refusal. They need no weights, and run in any thread."""
 
     processor: Processor
@@ -66,9 +66,9 @@ class Orders:
     max_model_len: int
     chat_max_tokens: int | None  # for a request that gives none; None is all the room there is
 
-    def chat(self, data: bytes) -> Order:
+    def chat(self, data: bytes) -> PreparedRequest:
         body, processor = ChatRequest.parse(_fields(data)), self.processor
-        order = self._order("chatcmpl", body, 1)
+        prepared = self._prepare("chatcmpl", body, 1)
         item = self._encode_chat(body)
         room = max(self.max_model_len - len(item.prompt), 1)
         params = _params({"max_tokens": min(self.chat_max_tokens or room, room)} | item.sampling)
@@ -79,15 +79,15 @@ class Orders:
             grammar=item.grammar(processor, params),
             shown=item.reading.markers,
         )
-        order.prompts.append((item.prompt, samples))
+        prepared.prompts.append((item.prompt, samples))
         for n, sample in enumerate(samples):
-            writer = ChatWriter(n, sample, item.reading, order.id, processor.prompts.token_bytes)
-            order.writers.append(writer)
-        return order
+            writer = ChatWriter(n, sample, item.reading, prepared.id, processor.prompts.token_bytes)
+            prepared.writers.append(writer)
+        return prepared
 
-    def completion(self, data: bytes) -> Order:
+    def completion(self, data: bytes) -> PreparedRequest:
         body, processor = CompletionRequest.parse(_fields(data)), self.processor
-        order, fields = self._order("cmpl", body, len(body.prompts())), body.sampling()
+        prepared, fields = self._prepare("cmpl", body, len(body.prompts())), body.sampling()
         if only_echoes := body.echo and fields.get("max_tokens") == 0:
             del fields["max_tokens"]
         params, tokenizer = _params(fields), processor.prompts.tokenizer("the server")
@@ -100,15 +100,17 @@ class Orders:
                     given if isinstance(given, str) else tokenizer.decode(prompt), prompt, scoring
                 )
             samples = [] if only_echoes else processor.to_generate(prompt, params)
-            order.prompts.append((prompt, samples + ([scoring] if scoring else [])))
+            prepared.prompts.append((prompt, samples + ([scoring] if scoring else [])))
             for n in range(params.n):
                 sample = samples[n] if samples else None
-                writer = CompletionWriter(len(order.writers), sample, echo, tokenizer.token_bytes)
-                order.writers.append(writer)
+                writer = CompletionWriter(
+                    len(prepared.writers), sample, echo, tokenizer.token_bytes
+                )
+                prepared.writers.append(writer)
         call = object()  # The scheduler then knows that they hold up no one else.
-        for request in order.requests:
+        for request in prepared.requests:
             request.call = call
-        return order
+        return prepared
 
     def tokenize(self, data: bytes) -> Object:
         fields, tokenizer = _fields(data), self.processor.prompts.tokenizer("the server")
@@ -143,14 +145,14 @@ class Orders:
             raise ValueError("this model's chat template takes no tools; leave them out")
         return self.encoder.encode_chat(body)
 
-    def _order(self, kind: str, body: Body, num_prompts: int) -> Order:
+    def _prepare(self, kind: str, body: Body, num_prompts: int) -> PreparedRequest:
         if num_prompts * (body.n or 1) > MAX_SEQUENCES:
             raise ValueError(
                 f"n={body.n or 1:,} answers to {num_prompts:,} prompts are more than the "
                 f"{MAX_SEQUENCES:,} that a request may have; send several"
             )
         name = f"{kind}-{secrets.token_hex(12)}"
-        return Order(id=name, model=self.model_named(body.model), body=body)
+        return PreparedRequest(id=name, model=self.model_named(body.model), body=body)
 
 
 def _fields(data: bytes) -> Object:
