@@ -28,7 +28,8 @@ def standing_in_for(other: Card) -> Iterator[None]:
     with _explained("Pallas's choice between cp.async and TMA"):
         from jax._src.pallas.mosaic_gpu import primitives
 
-        utils = _copy_of(primitives.mgpu.utils, get_arch=lambda: other)
+        arch = mgpu.utils.Arch(other.major, other.minor)
+        utils = _copy_of(primitives.mgpu.utils, get_arch=lambda: arch)
         mosaic = _copy_of(primitives.mgpu, utils=utils)
     with _within_limits_of(other), _replaced(primitives, "mgpu", mosaic):
         yield

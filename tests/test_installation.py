@@ -52,4 +52,7 @@ def test_it_runs_beside_the_users_own_models_module(tmp_path, versions, tests):
         run(pip, "uninstall", "--yes", "lcattn")
     tools = ["hypothesis", "openai", "pytest", "pytest-timeout"]
     run(pip, "install", "--no-compile", *tools, *versions)
-    run(python, "-m", "pytest", *(ROOT / "tests" / f"test_{name}.py" for name in tests))
+    files = [ROOT / "tests" / f"test_{name}.py" for name in tests]
+    run(python, "-m", "pytest", *files)
+    if tests == CALLS_PALLAS:  # The portable kernels' tests are slow ones.
+        run(python, "-m", "pytest", *files, "-m", "slow", "-k", "lowers_for_cuda")

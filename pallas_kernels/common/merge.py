@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.common.primitives import PER_ROW, Ref, store_narrow
+from lcattn.pallas_kernels.common.primitives import PER_ROW, Ref, store_scattered
 
 
 def merge_splits(
@@ -29,7 +29,7 @@ def merge_splits(
         ]
         shares, lse = shares_of([lses_ref[n, *at] for n in range(num_states)])
         out = functools.reduce(jnp.add, map(weighted, parts, shares))
-        store_narrow(out_ref.at[at], out.astype(dtype))
+        store_scattered(out_ref.at[at], out.astype(dtype))
         lse_ref[at] = lse
 
     shape = tuple(grid.values())

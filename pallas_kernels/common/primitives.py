@@ -104,8 +104,8 @@ def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
     return jax.lax.broadcast_in_dim(x, like.shape, (0,))
 
 
-def store_narrow(target: Ref, value: jax.Array) -> None:
-    """Writes less than 4 bytes from each thread, which JAX 0.12 does only when told to."""
+def store_scattered(target: Ref, value: jax.Array) -> None:
+    """Writes parts of 32-byte sectors of global memory, which JAX 0.12 does only when told to."""
     if store := getattr(plgpu, "store", None):
         store(target, value, optimized=False)
     else:

@@ -25,6 +25,7 @@ from lcattn.pallas_kernels.common.primitives import (
     check_outer_axes,
     filled,
     iota,
+    store_scattered,
 )
 from lcattn.pallas_kernels.common.walk import Pages, Run, Walk
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, State, TilePlan
@@ -119,7 +120,7 @@ def launch(
         is_real = iota((tiling.rows,), 0) + q_start < num_queries
         out, lse = softmax.finish(totals, acc, is_real, scale)
         state, rows = q_tile if split_keys else 0, aligned(q_start, tiling.rows, ROWS)
-        out_ref[state, row, rows, head] = out.astype(out_dtype)
+        store_scattered(out_ref.at[state, row, rows, head], out.astype(out_dtype))
         lse_ref[state, row, head, rows] = lse
 
     keys = Buffer.allocate(card, (tiling.step, head_dim), q.dtype)

@@ -17,6 +17,7 @@ from lcattn.pallas_kernels.common.primitives import (
     aligned,
     along_rows,
     filled,
+    store_scattered,
 )
 from lcattn.pallas_kernels.plan import State
 from lcattn.pallas_kernels.portable.primitives import FEATURES
@@ -42,7 +43,7 @@ def merge(outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
             for ref, share in zip(out_refs, shares, strict=True):
                 out = plgpu.load(ref.at[part], layout=MATRIX, optimized=False).astype(jnp.float32)
                 merged += weighted(out, along_rows(share, out))
-            merged_ref[part] = merged.astype(merged_ref.dtype)
+            store_scattered(merged_ref.at[part], merged.astype(merged_ref.dtype))
 
     out, lse = plgpu.kernel(
         portable_merge,
