@@ -1,12 +1,13 @@
 """Starts `lcattn serve` on loopback, and loads it with good, dropped and malformed requests.
 
 Each answer must equal that of `LLM`, in float32. It exits with 1 if one does not, if a page is
-still held at the end, or if the server's memory grows in the second half.
+still held at the end, or if the server's memory grows in every quarter of the requests.
 """
 
 import argparse
 import asyncio
 import collections
+import itertools
 import json
 import multiprocessing
 import random
@@ -20,7 +21,7 @@ import httpx
 
 import lcattn
 
-MAX_GROWTH_MIB = 32
+MAX_GROWTH_MIB = 4  # A leak shows in each quarter, and a late compilation in one.
 MALFORMED = ['{"prompt": ', '{"prompt": [-1]}', '{"prompt": "a", "n": 0}', "[]", '{"promt": "a"}']
 
 type Case = tuple[dict[str, Any], str]
@@ -139,10 +140,8 @@ def main() -> None:
         finally:
             server.kill()
     print(json.dumps(report))
-    *_, half, _, end = report["mib_after_each_quarter"]
-    sys.exit(
-        bool(report["outcomes"]["wrong"] or report["pages_held"] or end - half > MAX_GROWTH_MIB)
-    )
+    growth = min(b - a for a, b in itertools.pairwise(report["mib_after_each_quarter"]))
+    sys.exit(bool(report["outcomes"]["wrong"] or report["pages_held"] or growth > MAX_GROWTH_MIB))
 
 
 if __name__ == "__main__":

@@ -113,3 +113,4 @@ class Guard:
         finally:
             answering.cancel()
             leaving.cancel()
+            await asyncio.wait([answering])  # It would take its request's abort for a failure.
