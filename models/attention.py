@@ -1,5 +1,6 @@
 """The attention module: projections around whatever its context attends."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,9 +11,10 @@ from lcattn.attn.api import Lengths
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.cache import LayerCache
 from lcattn.attn.context import QKV, AttentionContext, AttentionOutput, LayerSpec, WholeSequences
+from lcattn.attn.latent import Expansion
 from lcattn.attn.patterns import Pattern
-from lcattn.models.config import ModelConfig, formats_under
-from lcattn.models.layers import Linear, RMSNorm, project
+from lcattn.models.config import ModelConfig, cached_head_dim, cached_heads, formats_under
+from lcattn.models.layers import Linear, RMSNorm, Size, project
 from lcattn.models.sharding import PADDING, Shards, spec
 
 CACHE_AXES = (None, "kv_heads", None)
@@ -28,16 +30,15 @@ class Attention(nnx.Module):
         self.config = config
         self.window = config.windows[layer]
         self.rope = None if layer in config.no_rope_layers else config.rope
+        self.scale: float | None = None
         self.shards = shards = _shards or Shards(config)
-        formats = formats_under(config, f"layers.{layer}")
-        self.qkv_proj = Linear(
-            "qkv", shards, rngs, formats.get("qkv_proj"), to_hidden=False, bias=config.qkv_bias
-        )
-        self.o_proj = Linear(
-            "heads", shards, rngs, formats.get("o_proj"), to_hidden=True, bias=config.out_bias
-        )
-        self.q_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
-        self.k_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
+        formats = formats_under(config, f"layers.{layer}.self_attn")
+
+        def linear(name: str, *sizes: Size, bias: bool = False) -> Linear:
+            return Linear(sizes, shards, rngs, formats.get(name), bias=bias)
+
+        self._add_inputs(linear)
+        self.o_proj = linear("o_proj", config.hidden_size, "heads", bias=config.out_bias)
 
     def __call__(
         self,
@@ -70,6 +71,8 @@ class Attention(nnx.Module):
                 heads=shards.mine(shards.computed_heads),
                 is_real_head=shards.mine(shards.q_heads != PADDING),
                 all_heads=config.num_q_heads,
+                scale=self.scale,
+                expansion=self._expansion(),
             )
             out, cache, report = context.attend(self._project(x), cache, pattern, layer)
             out = project(self.o_proj, out.reshape(*out.shape[:2], -1))
@@ -84,11 +87,26 @@ class Attention(nnx.Module):
 
     def cache_shape(self, num_slots: int, backend: Backend) -> LayerCache:
         """Internal. The shapes, types and shardings of a cache for that many tokens."""
-        shards = self.shards
-        shape = (num_slots, shards.kv_heads.size, backend.padded_head_dim(self.config.head_dim))
+        shards, head_dim = self.shards, backend.padded_head_dim(cached_head_dim(self.config))
+        shape = (num_slots, shards.count * cached_heads(shards.local), head_dim)
         sharding = None if shards.mesh is None else shards.sharding(*CACHE_AXES)
         array: Any = jax.ShapeDtypeStruct(shape, self.config.dtype, sharding=sharding)
-        return LayerCache(k=array, v=array)
+        return LayerCache(k=array, v=None if self.config.latent else array)
+
+    def _add_inputs(self, linear: Callable[..., Linear]) -> None:
+        """Adds the modules that lead to q, k and v."""
+        config = self.config
+        if config.latent is not None:
+            raise ValueError(
+                "this config has latent attention; take the module from a Decoder, as its "
+                "layers[n].self_attn"
+            )
+        self.qkv_proj = linear("qkv_proj", "qkv", config.hidden_size, bias=config.qkv_bias)
+        self.q_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
+        self.k_norm = RMSNorm(config.head_dim, config) if config.qk_norm else None
+
+    def _expansion(self) -> Expansion | None:
+        return None
 
     def _project(self, x: jax.Array) -> QKV:
         local = self.shards.local

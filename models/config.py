@@ -10,8 +10,10 @@ from jax.typing import DTypeLike
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
 from lcattn.checks import DTYPES, real_number, set_fields, whole_number
-from lcattn.models import hf_config, own_config
-from lcattn.models.weight_format import FP8, WeightFormat, WeightFormats, linear_modules
+from lcattn.models import hf_config, hf_quantization, own_config
+from lcattn.models.names import HEAD, has_experts, linear_modules
+from lcattn.models.variants import ExpertConfig, LatentConfig
+from lcattn.models.weight_format import FP8, WeightFormat, WeightFormats
 
 _SIZES = (
     "vocab_size",
@@ -59,6 +61,10 @@ class ModelConfig:
     """Whether `dual_chunk` was added to the checkpoint, so that it reads past `max_position`."""
     weight_formats: WeightFormats = dataclasses.field(default=(), repr=False)
     """Internal. The matrices that are quantized, and how."""
+    experts: ExpertConfig | None = dataclasses.field(default=None, repr=False)
+    """Internal."""
+    latent: LatentConfig | None = dataclasses.field(default=None, repr=False)
+    """Internal."""
 
     def __post_init__(self) -> None:
         set_fields(self, **{name: whole_number(name, getattr(self, name), 1) for name in _SIZES})
@@ -81,6 +87,11 @@ class ModelConfig:
             )
         if self.head_dim % 2:
             raise ValueError(f"head_dim={self.head_dim} must be even, since RoPE rotates pairs")
+        if self.latent and self.dual_chunk and self.dual_chunk.original_max_position:
+            raise ValueError(
+                f"{self.dual_chunk} scales the keys, and latent attention caches keys and values "
+                "as one; leave original_max_position at 0"
+            )
         if self.dtype not in DTYPES:
             raise ValueError(f"dtype={self.dtype!r} must be one of {', '.join(DTYPES)}")
 
@@ -89,6 +100,9 @@ class ModelConfig:
         """Reads the content of a `config.json`. Raises ValueError for anything unsupported."""
         is_own = config.get("model_type") == own_config.MODEL_TYPE
         result = None if is_own else cls(**hf_config.translate(config))
+        if result and (schemes := hf_quantization.read(config)):
+            formats = hf_quantization.formats(schemes.expected, result)
+            result = dataclasses.replace(result, weight_formats=formats)
         try:
             result = result or cls(**own_config.translate(config))
             if own_config.WEIGHT_FORMATS in config:
@@ -111,13 +125,36 @@ class ModelConfig:
 
     @property
     def num_parameters(self) -> int:
-        q, kv = self.num_q_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        matrices = self.hidden_size * (2 * q + 2 * kv + 3 * self.mlp_size)
-        norms = 2 * self.hidden_size + self.qk_norm * 2 * self.head_dim
-        biases = self.qkv_bias * (q + 2 * kv) + self.out_bias * self.hidden_size
-        biases += self.mlp_bias * (2 * self.mlp_size + self.hidden_size)
-        embeddings = (2 - self.tied_embeddings) * self.vocab_size * self.hidden_size
-        return self.num_layers * (matrices + norms + biases) + embeddings + self.hidden_size
+        hidden = self.hidden_size
+        if self.latent is None:
+            qkv = (self.num_q_heads + 2 * self.num_kv_heads) * self.head_dim
+            attention = (hidden + self.qkv_bias) * qkv + self.qk_norm * 2 * self.head_dim
+        else:
+            sizes = (hidden, self.num_q_heads, self.head_dim)
+            attention = self.latent.num_parameters(*sizes, self.qkv_bias)
+        attention += (self.num_q_heads * value_dim(self) + self.out_bias) * hidden
+        dense = 3 * hidden * self.mlp_size + self.mlp_bias * (2 * self.mlp_size + hidden)
+        mixture = self.experts.num_parameters(hidden, self.mlp_bias) if self.experts else 0
+        mlps = sum(mixture if has_experts(self, n) else dense for n in range(self.num_layers))
+        embeddings = (2 - self.tied_embeddings) * self.vocab_size * hidden
+        return self.num_layers * (attention + 2 * hidden) + mlps + embeddings + hidden
+
+
+def value_dim(config: ModelConfig) -> int:
+    return config.head_dim if config.latent is None else config.latent.value_dim
+
+
+def cached_heads(config: ModelConfig) -> int:
+    return config.num_kv_heads if config.latent is None else 1
+
+
+def cached_head_dim(config: ModelConfig) -> int:
+    return config.head_dim if config.latent is None else config.latent.rank + config.latent.rope_dim
+
+
+def widest_head(config: ModelConfig) -> int:
+    """The head size that a back end must serve."""
+    return max(config.head_dim, value_dim(config), cached_head_dim(config))
 
 
 def trained_length(config: ModelConfig) -> int:
@@ -152,12 +189,12 @@ def with_quantization(config: ModelConfig, quantization: str) -> ModelConfig:
             f"quantization='fp8' takes unquantized weights, and these are {others[0]}; "
             "leave it at 'auto'"
         )
-    modules = linear_modules(config.num_layers, with_head=False)
+    modules = (module for module in linear_modules(config) if module != HEAD)
     formats = config.weight_formats or tuple((module, WeightFormat(FP8)) for module in modules)
     return dataclasses.replace(config, weight_formats=formats)
 
 
 def formats_under(config: ModelConfig, path: str) -> dict[str, WeightFormat]:
-    """The formats of the modules inside `path`, by their own names."""
+    """The formats of the modules inside `path`, by their paths from there."""
     inside = ((name, x) for name, x in config.weight_formats if name.startswith(f"{path}."))
-    return {name.rpartition(".")[2]: x for name, x in inside}
+    return {name.removeprefix(f"{path}."): x for name, x in inside}

@@ -17,9 +17,11 @@ from lcattn.attn.context import AttentionContext, WholeSequences
 from lcattn.attn.patterns import Pattern
 from lcattn.models.attention import Attention
 from lcattn.models.config import ModelConfig, formats_under
+from lcattn.models.experts import MixtureOfExperts
+from lcattn.models.latent_attention import LatentAttention
 from lcattn.models.layers import MLP, Linear, RMSNorm, Vocabulary
+from lcattn.models.names import HEAD, has_experts
 from lcattn.models.sharding import Shards
-from lcattn.models.weight_format import HEAD
 from lcattn.shapes import pad_axis, round_up
 
 SCORE_SLICE = 512
@@ -36,9 +38,11 @@ class DecoderLayer(nnx.Module):
     def __init__(self, shards: Shards, layer: int, rngs: nnx.Rngs) -> None:
         config = shards.config
         self.input_layernorm = RMSNorm(config.hidden_size, config)
-        self.self_attn = Attention(config, layer, rngs=rngs, _shards=shards)
+        attention = Attention if config.latent is None else LatentAttention
+        self.self_attn = attention(config, layer, rngs=rngs, _shards=shards)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config)
-        self.mlp = MLP(shards, layer, rngs)
+        mlp = MixtureOfExperts if has_experts(config, layer) else MLP
+        self.mlp = mlp(shards, f"layers.{layer}.mlp", rngs)
 
     def __call__(
         self,
@@ -201,11 +205,15 @@ def weight_bytes(shards: Shards) -> int:
 
 @functools.lru_cache(maxsize=64)
 def dequantized_bytes(shards: Shards) -> int:
-    """The most that a device's quantized matrices take in a product: a layer's, or the head."""
+    """The most that a device's quantized matrices take in a product: a layer's, or the head.
+
+    Experts are not among them, since only a few are dequantized at a time.
+    """
     model, most = _abstract_decoder(shards), 0
     for part in (*model.layers, model.lm_head):
         modules = (x for _, x in nnx.iter_graph(part) if isinstance(x, Linear))
-        most = max(most, sum(math.prod(x.weight.shape) for x in modules if x.scaling is not None))
+        shapes = (x.weight.shape for x in modules if x.scaling is not None)
+        most = max(most, sum(math.prod(shape) for shape in shapes if len(shape) == 2))
     return most * jnp.dtype(shards.config.dtype).itemsize // shards.count
 
 
@@ -227,7 +235,12 @@ def _abstract_decoder(shards: Shards) -> Decoder:
 
     model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), _shards=shards, _layers=[]))
     kinds = [
-        (window, n in config.no_rope_layers, formats_under(config, f"layers.{n}"))
+        (
+            window,
+            n in config.no_rope_layers,
+            has_experts(config, n),
+            formats_under(config, f"layers.{n}"),
+        )
         for n, window in enumerate(config.windows)
     ]
     model.layers = nnx.List([_copy(layer(kinds.index(kind))) for kind in kinds])

@@ -1,16 +1,16 @@
 """Translates a Hugging Face `config.json` to the fields of `ModelConfig`, or refuses it by name."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from typing import Any
 
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from lcattn.checks import real_number, whole_number
-from lcattn.models import hf_quantization
-from lcattn.models.weight_format import WeightFormats, linear_modules
+from lcattn.models import hf_variants
+from lcattn.models.hf_fields import Fields, read_section, read_size, read_switch, refuse_unknown
 
-type _Fields = Mapping[str, Any]
+DUAL_CHUNK, INLINE_PATTERNS = "dual_chunk_attention_config", "sparse_attention_config"
 
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _FAMILIES: dict[str, dict[str, Any]] = {  # What Transformers assumes where a key is absent.
@@ -30,6 +30,27 @@ _FAMILIES: dict[str, dict[str, Any]] = {  # What Transformers assumes where a ke
         "sliding_window": None,
         "no_rope_layer_interval": 4,
     },
+    "qwen2_moe": _QWEN | {"num_key_value_heads": 16, "qkv_bias": True},
+    "qwen3_moe": _QWEN | {"num_key_value_heads": 4},
+    "mixtral": {
+        "max_position_embeddings": 131072,
+        "sliding_window": None,
+        "num_key_value_heads": 8,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-5,
+    },
+    "deepseek_v2": {"max_position_embeddings": 2048, "q_lora_rank": 1536, "n_shared_experts": 2},
+    "deepseek_v3": {
+        "max_position_embeddings": 4096,
+        "q_lora_rank": 1536,
+        "rope_interleave": True,
+        "first_k_dense_replace": 3,
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+    },
 }
 _ROPE_KEYS = {
     "default": (),
@@ -47,57 +68,52 @@ _ANY_ROPE_KEYS = (
 _DUAL_CHUNK_KEYS = (
     *("chunk_size", "local_size", "original_max_position_embeddings"),
     *("sparse_attention_enabled", "sparse_attention_threshold", "sparse_attention_last_q"),
+    INLINE_PATTERNS,
 )
 
 
-def translate(config: _Fields) -> dict[str, Any]:
+def translate(config: Fields) -> dict[str, Any]:
     """The keyword arguments of `ModelConfig`."""
     _refuse_unsupported(config)
     family = config["model_type"]
     config = _FAMILIES[family] | dict(config)
-    hidden_size, num_q_heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
+    hidden_size, num_q_heads = (
+        read_size(config, "hidden_size"),
+        read_size(config, "num_attention_heads"),
+    )
     rope, max_position = _rope(config)
-    attention_bias = family in ("llama", "qwen3", "smollm3") and _switch(config, "attention_bias")
+    is_qwen2, is_qwen3 = family in ("qwen2", "qwen2_moe"), family in ("qwen3", "qwen3_moe")
+    has_no_switch = is_qwen2 or family in ("mistral", "mixtral")
+    attention_bias = not has_no_switch and read_switch(config, "attention_bias")
+    qkv_bias = family == "qwen2" or (is_qwen2 and read_switch(config, "qkv_bias"))
     return {
-        "vocab_size": _size(config, "vocab_size"),
+        "vocab_size": read_size(config, "vocab_size"),
         "hidden_size": hidden_size,
-        "mlp_size": _size(config, "intermediate_size"),
-        "num_layers": _size(config, "num_hidden_layers"),
+        "mlp_size": read_size(config, "intermediate_size"),
+        "num_layers": read_size(config, "num_hidden_layers"),
         "num_q_heads": num_q_heads,
-        "num_kv_heads": _size(config, "num_key_value_heads", num_q_heads),
-        "head_dim": _size(config, "head_dim", hidden_size // num_q_heads),
+        "num_kv_heads": read_size(config, "num_key_value_heads", num_q_heads),
+        "head_dim": read_size(config, "head_dim", hidden_size // num_q_heads),
         "max_position": max_position,
         "rope": rope,
         "rms_norm_eps": config.get("rms_norm_eps", 1e-6),
-        "qkv_bias": family == "qwen2" or attention_bias,
+        "qkv_bias": qkv_bias or attention_bias,
         "out_bias": attention_bias,
-        "mlp_bias": family in ("llama", "smollm3") and _switch(config, "mlp_bias"),
-        "qk_norm": family == "qwen3",
-        "tied_embeddings": _switch(config, "tie_word_embeddings"),
+        "mlp_bias": family in ("llama", "smollm3", "deepseek_v2")
+        and read_switch(config, "mlp_bias"),
+        "qk_norm": is_qwen3,
+        "tied_embeddings": read_switch(config, "tie_word_embeddings"),
         "windows": _windows(config),
         "no_rope_layers": _no_rope_layers(config),
         "dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
-        "weight_formats": _weight_formats(config),
+        "experts": hf_variants.experts(config),
+        **hf_variants.latent_attention(config, rope),
         **_dual_chunk(config),
     }
 
 
-def _weight_formats(config: _Fields) -> WeightFormats:
-    if (schemes := hf_quantization.read(config)) is None:
-        return ()
-    with_head = not _switch(config, "tie_word_embeddings")
-    modules = linear_modules(_size(config, "num_hidden_layers"), with_head=with_head)
-    return hf_quantization.formats(schemes.expected, modules)
-
-
-def _refuse_unsupported(config: _Fields) -> None:
+def _refuse_unsupported(config: Fields) -> None:
     family = config.get("model_type")
-    for key in ("num_experts", "num_local_experts", "n_routed_experts"):
-        if config.get(key):
-            raise ValueError(
-                f"a mixture of experts (model_type={family!r}, {key}={config[key]}) is not "
-                "supported; use a dense model"
-            )
     if not isinstance(family, str) or family not in _FAMILIES:
         raise ValueError(
             f"model_type={family!r} is not supported; use one of {', '.join(_FAMILIES)}"
@@ -114,57 +130,31 @@ def _refuse_unsupported(config: _Fields) -> None:
             raise ValueError(f"{key}={config[key]!r} is not supported")
 
 
-def _size(fields: _Fields, key: str, default: int | None = None) -> int:
-    value = default if fields.get(key) is None else fields[key]
-    if value is None:
-        raise ValueError(f"the config has no {key}, which is required")
-    return whole_number(key, value, 1)
-
-
-def _switch(fields: _Fields, key: str) -> bool:
-    if fields.get(key) not in (None, False, True):
-        raise ValueError(f"{key}={fields[key]!r} must be true or false")
-    return bool(fields.get(key))
-
-
-def _section(config: _Fields, key: str) -> dict[str, Any]:
-    """A nested object, without its null entries."""
-    section = config.get(key) or {}
-    if not isinstance(section, dict):
-        raise ValueError(f"{key}={section!r} must be an object")
-    return {name: value for name, value in section.items() if value is not None}
-
-
-def _refuse_unknown(where: str, fields: _Fields, known: tuple[str, ...]) -> None:
-    if unknown := sorted(set(fields) - set(known)):
-        raise ValueError(f"{where} has {', '.join(unknown)}, which is not supported")
-
-
-def _rope(config: _Fields) -> tuple[Rope, int]:
+def _rope(config: Fields) -> tuple[Rope, int]:
     """The rotation, and the longest sequence that it is meant for."""
-    current, legacy = _section(config, "rope_parameters"), _section(config, "rope_scaling")
+    current, legacy = read_section(config, "rope_parameters"), read_section(config, "rope_scaling")
     # Model cards tell users to add `rope_scaling` to a config, so that block has the last word.
     fields = current | legacy
     named = legacy or current
     kind = named.get("rope_type", named.get("type", "default"))
     if not isinstance(kind, str) or kind not in _ROPE_KEYS:
         raise ValueError(f"rope_type={kind!r} is not supported; use one of {', '.join(_ROPE_KEYS)}")
-    _refuse_unknown(f"the config's {kind} RoPE", fields, _ANY_ROPE_KEYS + _ROPE_KEYS[kind])
+    refuse_unknown(f"the config's {kind} RoPE", fields, _ANY_ROPE_KEYS + _ROPE_KEYS[kind])
     if (
         partial := fields.get("partial_rotary_factor", config.get("partial_rotary_factor"))
     ) not in (None, 1):
         raise ValueError(f"partial_rotary_factor={partial!r} is not supported; only 1 is")
     theta: Any = fields.get("rope_theta", config.get("rope_theta", 10000.0))
-    length = _size(config, "max_position_embeddings")
+    length = read_size(config, "max_position_embeddings")
     if kind == "default":
         return Rope(theta), length
 
     def number(key: str, default: float | None = None) -> float:
         return real_number(f"{kind} RoPE: {key}", fields.get(key, default))
 
-    trained = _size(fields, "original_max_position_embeddings", length)
+    trained = read_size(fields, "original_max_position_embeddings", length)
     if kind != "linear":  # As in Transformers, a value at the top level comes first.
-        trained = _size(config, "original_max_position_embeddings", trained)
+        trained = read_size(config, "original_max_position_embeddings", trained)
     if kind == "linear":
         stretched = max(length, int(trained * number("factor")))
         return Rope(theta, scaling=LinearScaling(factor=number("factor"))), stretched
@@ -188,12 +178,12 @@ def _rope(config: _Fields) -> tuple[Rope, int]:
     return Rope(theta, scaling=scaling), max(length, int(trained * factor))
 
 
-def _no_rope_layers(config: _Fields) -> tuple[int, ...]:
+def _no_rope_layers(config: Fields) -> tuple[int, ...]:
     if config["model_type"] != "smollm3":
         return ()
-    num_layers = _size(config, "num_hidden_layers")
+    num_layers = read_size(config, "num_hidden_layers")
     if (rotates := config.get("no_rope_layers")) is None:  # Despite its name, 1 means RoPE.
-        interval = _size(config, "no_rope_layer_interval")
+        interval = read_size(config, "no_rope_layer_interval")
         return tuple(range(interval - 1, num_layers, interval))
     if (
         not isinstance(rotates, list)
@@ -204,19 +194,19 @@ def _no_rope_layers(config: _Fields) -> tuple[int, ...]:
     return tuple(layer for layer in range(num_layers) if not rotates[layer])
 
 
-def _windows(config: _Fields) -> tuple[int | None, ...]:
-    family, num_layers = config["model_type"], _size(config, "num_hidden_layers")
+def _windows(config: Fields) -> tuple[int | None, ...]:
+    family, num_layers = config["model_type"], read_size(config, "num_hidden_layers")
     window = None
     windowed: Container[int] = range(num_layers)
-    if family == "mistral":
+    if family in ("mistral", "mixtral"):
         window = config["sliding_window"]
-    elif family != "llama" and _switch(config, "use_sliding_window"):
+    elif family.startswith(("qwen", "smollm")) and read_switch(config, "use_sliding_window"):
         window = config["sliding_window"]
         if family == "smollm3":
             windowed = _no_rope_layers(config)
-        else:
-            first = whole_number("max_window_layers", config["max_window_layers"], 0)
-            windowed = range(first, num_layers)
+        elif family != "qwen3_moe":
+            edge = whole_number("max_window_layers", config["max_window_layers"], 0)
+            windowed = range(0, edge, 2) if family == "qwen2_moe" else range(edge, num_layers)
     if (kinds := config.get("layer_types")) is None:
         return tuple(window if layer in windowed else None for layer in range(num_layers))
     if not isinstance(kinds, list) or len(kinds) != num_layers:
@@ -234,10 +224,10 @@ def _windows(config: _Fields) -> tuple[int | None, ...]:
     return tuple(window if kind == "sliding_attention" else None for kind in kinds)
 
 
-def _dual_chunk(config: _Fields) -> dict[str, Any]:
-    if not (fields := _section(config, "dual_chunk_attention_config")):
+def _dual_chunk(config: Fields) -> dict[str, Any]:
+    if not (fields := read_section(config, DUAL_CHUNK)):
         return {}
-    _refuse_unknown("dual_chunk_attention_config", fields, _DUAL_CHUNK_KEYS)
+    refuse_unknown(DUAL_CHUNK, fields, _DUAL_CHUNK_KEYS)
     if (last_q := fields.get("sparse_attention_last_q", 64)) != 64:
         raise ValueError(f"sparse_attention_last_q={last_q!r} is not supported; only 64 is")
     enabled = "sparse_attention_enabled"
@@ -247,6 +237,6 @@ def _dual_chunk(config: _Fields) -> dict[str, Any]:
             fields.get("local_size", 1024),
             fields.get("original_max_position_embeddings", 0),
         ),
-        "sparse_enabled": _switch(fields, enabled) if enabled in fields else None,
+        "sparse_enabled": read_switch(fields, enabled) if enabled in fields else None,
         "sparse_threshold": fields.get("sparse_attention_threshold", 32768),
     }

@@ -1,11 +1,11 @@
 """Reads a Hugging Face config's `quantization_config`, or refuses it by name."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from lcattn.models import weight_format
-from lcattn.models.weight_format import FP8, HEAD, WeightFormat, WeightFormats
+from lcattn.models.names import HEAD, Architecture, checkpoint_names, linear_modules
+from lcattn.models.weight_format import FP8, WeightFormat, WeightFormats
 
 type _Fields = Mapping[str, Any]
 
@@ -41,16 +41,19 @@ def read(config: _Fields) -> Schemes | None:
     return readers[_one_of("quant_method", method, *readers)](fields)
 
 
-def formats(scheme_of: Callable[[str], Scheme | None], modules: Iterable[str]) -> WeightFormats:
+def formats(scheme_of: Callable[[str], Scheme | None], config: Architecture) -> WeightFormats:
     """The formats of those of a decoder's modules that have a scheme."""
     found = []
-    for module in modules:
-        names = weight_format.checkpoint_names(module)
+    for module in linear_modules(config):
+        names = checkpoint_names(module, config)
         try:
             each = [scheme and scheme.format for scheme in map(scheme_of, names)]
         except re.error as error:
             raise ValueError(f"quantization_config has a bad pattern {error.pattern!r}") from None
         if len(set(each)) > 1:
+            if len(names) > 3:  # Of many experts, one of each kind is enough.
+                names = [names[each.index(kind)] for kind in dict.fromkeys(each)]
+                each = list(dict.fromkeys(each))
             kinds = "; ".join(str(x or "not quantized") for x in each)
             raise ValueError(
                 f"{', '.join(names)} run as one matrix, but are quantized differently ({kinds}); "

@@ -13,6 +13,9 @@ from lcattn.models.config import ModelConfig, formats_under
 from lcattn.models.sharding import PADDING, Groups, Shards
 from lcattn.models.weight_format import WeightFormat
 
+type Size = str | int
+"""The logical axis of a size that is split over the devices, or a size that is not."""
+
 _CODE_SPREAD = 2
 """The standard deviation of a random matrix's codes."""
 
@@ -27,7 +30,7 @@ class Scaling(nnx.Module):
         axes: tuple[str | None, ...],
         shards: Shards,
     ) -> None:
-        (num_rows, num_columns), (row_axis, column_axis) = shape, axes
+        (*stack, num_rows, num_columns), (*stack_axes, row_axis, column_axis) = shape, axes
         num_columns_in_all = num_columns if column_axis is None else shards.whole_size(column_axis)
         num_groups, group_axis = format.num_groups(num_columns_in_all), None
         # With an order any column may be in any group, so every device has all of the groups.
@@ -37,13 +40,15 @@ class Scaling(nnx.Module):
         self.group_size = None if column_axis else format.group_size
 
         def for_each_group(value: float, dtype: DTypeLike) -> nnx.Param:
-            table = jnp.full((num_rows, num_groups), value, dtype)
-            return nnx.Param(table, axes=(row_axis, group_axis))
+            table = jnp.full((*stack, num_rows, num_groups), value, dtype)
+            return nnx.Param(table, axes=(*stack_axes, row_axis, group_axis))
 
         self.scales = for_each_group(num_columns**-0.5 / _CODE_SPREAD, jnp.float32)
         self.zeros = for_each_group(0, jnp.int8) if format.has_zeros else None
-        groups = jnp.arange(num_columns, dtype=jnp.int32) % num_groups
-        self.groups = nnx.Param(groups, axes=(column_axis,)) if format.has_order else None
+        groups = jnp.tile(jnp.arange(num_columns, dtype=jnp.int32) % num_groups, (*stack, 1))
+        self.groups = (
+            nnx.Param(groups, axes=(*stack_axes, column_axis)) if format.has_order else None
+        )
 
     def __call__(self, codes: jax.Array) -> jax.Array:
         def by_column(table: jax.Array) -> jax.Array:
@@ -61,52 +66,74 @@ class Scaling(nnx.Module):
 class Linear(nnx.Module):
     """One device's part of `x @ weight.T + bias`.
 
-    `axis` is the logical axis that is split, and the other one is the hidden size. With this layout
-    a decode step reads each weight row in order. A quantized `weight` holds the codes.
+    `sizes` are the rows and the columns, after any number of matrices in a stack. At most one is
+    split. With this layout a decode step reads each weight row in order. A quantized `weight` holds
+    the codes.
     """
 
     def __init__(
         self,
-        axis: str,
+        sizes: tuple[Size, ...],
         shards: Shards,
         rngs: nnx.Rngs,
-        format: WeightFormat | None,
+        format: WeightFormat | None = None,
         *,
-        to_hidden: bool,
         bias: bool = False,
     ) -> None:
-        config, order = shards.config, -1 if to_hidden else 1
-        shape = (shards.sources(axis).size, config.hidden_size)[::order]
-        axes = (axis, None)[::order]
-        self.shards, self.axis, self.to_hidden = shards, axis, to_hidden
-        matrix = _random_matrix(rngs.params(), shape, config.dtype)
+        dtype = shards.config.dtype
+        shape = tuple(shards.sources(x).size if isinstance(x, str) else x for x in sizes)
+        axes = tuple(x if isinstance(x, str) else None for x in sizes)
+        self.shards, self.sizes = shards, sizes
+        self.row_axis, self.column_axis = axes[-2:]
+        matrix = _random_matrix(rngs.params(), shape, dtype)
         self.scaling = None if format is None else Scaling(format, shape, axes, shards)
         self.weight = nnx.Param(matrix if format is None else _as_codes(matrix, format), axes=axes)
-        self.bias = nnx.Param(jnp.zeros(shape[0], config.dtype), axes=axes[:1]) if bias else None
+        self.bias = nnx.Param(jnp.zeros(shape[0], dtype), axes=axes[:1]) if bias else None
 
     @property
     def in_features(self) -> int:
         """In the whole model, however it is split."""
-        return self.shards.whole_size(self.axis) if self.to_hidden else self.weight.shape[1]
+        return self._whole_size(self.sizes[-1])
 
     @property
     def out_features(self) -> int:
-        return self.weight.shape[0] if self.to_hidden else self.shards.whole_size(self.axis)
+        return self._whole_size(self.sizes[-2])
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        y = self.product(x, dtype)
+        y = y if self.column_axis is None else self.shards.sum(y)
+        return y if self.bias is None else y + self.bias[...]
+
+    def product(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        """This device's product alone, with no sum over devices and no bias."""
         # Without HIGHEST, a GPU rounds float32 operands to TF32.
         precision = "highest" if x.dtype == jnp.float32 else None
-        weight = self.weight[...]
-        if self.scaling is not None:
-            weight = self.scaling(weight).astype(x.dtype)
-            is_real = self.shards.sources(self.axis) != PADDING
-            if self.to_hidden and not is_real.all():  # A padding code of 0 need not weigh 0.
+        if self.scaling is not None and self.column_axis is not None:
+            is_real = self.shards.sources(self.column_axis) != PADDING
+            if not is_real.all():  # A padding code of 0 need not weigh 0.
                 x = jnp.where(self.shards.mine(is_real), x, 0)
-        y = jnp.einsum(
+        weight = self.matrix(x.dtype)
+        return jnp.einsum(
             "...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype
         )
-        y = self.shards.sum(y) if self.to_hidden else y
-        return y if self.bias is None else y + self.bias[...]
+
+    def matrix(self, dtype: DTypeLike) -> jax.Array:
+        """The weights, dequantized to `dtype` if they are codes."""
+        weight = self.weight[...]
+        return weight if self.scaling is None else self.scaling(weight).astype(dtype)
+
+    def _whole_size(self, size: Size) -> int:
+        return self.shards.whole_size(size) if isinstance(size, str) else size
+
+
+def unwrapped[M](module: Any, name: str, kind: type[M]) -> M:
+    """For a matrix that takes no LoRA, since more is done with it than one product."""
+    if type(module) is not kind:
+        raise ValueError(
+            f"{name} is wrapped in {type(module).__name__}, and cannot be; leave it as it is, and "
+            "wrap the layer's other projections"
+        )
+    return module
 
 
 def project(module: Any, x: jax.Array) -> jax.Array:
@@ -115,21 +142,21 @@ def project(module: Any, x: jax.Array) -> jax.Array:
         return module(x)
     linear, a, b = wrapped_linear(module), module.lora_a[...], module.lora_b[...]
     shards = linear.shards
-    if shards.count > 1 and linear.to_hidden:
-        a = shards.share_of(a, linear.axis, 0)
-    elif shards.count > 1:
-        b = shards.share_of(b, linear.axis, 1)
+    if shards.count > 1 and linear.column_axis is not None:
+        a = shards.share_of(a, linear.column_axis, 0)
+    if shards.count > 1 and linear.row_axis is not None:
+        b = shards.share_of(b, linear.row_axis, 1)
     inputs, a, b = module.promote_dtype((x, a, b), dtype=module.dtype)
     update = inputs @ a @ b
-    return linear(x) + (shards.sum(update) if linear.to_hidden else update).astype(x.dtype)
+    return linear(x) + (shards.sum(update) if linear.column_axis else update).astype(x.dtype)
 
 
 def wrapped_linear(adapter: nnx.LoRA) -> Linear:
     linear = adapter.base_module
     if type(linear) is not Linear:
         raise ValueError(
-            f"a LoRA's base_module is {type(linear).__name__}; wrap one of a layer's qkv_proj, "
-            "o_proj, gate_proj, up_proj or down_proj, once"
+            f"a LoRA's base_module is {type(linear).__name__}; wrap one of a layer's "
+            "projections, such as qkv_proj or down_proj, once"
         )
     sizes = adapter.lora_a.shape[0], adapter.lora_b.shape[1]
     if sizes != (linear.in_features, linear.out_features):
@@ -144,7 +171,7 @@ class Vocabulary(Linear):
     """A row for each token, to look up or to score against."""
 
     def __init__(self, shards: Shards, rngs: nnx.Rngs, format: WeightFormat | None = None) -> None:
-        super().__init__("vocab", shards, rngs, format, to_hidden=False)
+        super().__init__(("vocab", shards.config.hidden_size), shards, rngs, format)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """The rows of `tokens`; NaN for an id outside the vocabulary."""
@@ -176,9 +203,9 @@ class Vocabulary(Linear):
 class RMSNorm(nnx.Module):
     """Rounds to the input's type before the weight is applied, as the checkpoints were trained."""
 
-    def __init__(self, size: int, config: ModelConfig) -> None:
+    def __init__(self, size: int, config: ModelConfig, eps: float | None = None) -> None:
         self.weight = nnx.Param(jnp.ones(size, config.dtype), axes=(None,))
-        self.eps = config.rms_norm_eps
+        self.eps = eps or config.rms_norm_eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
@@ -187,26 +214,28 @@ class RMSNorm(nnx.Module):
 
 
 class MLP(nnx.Module):
-    def __init__(self, shards: Shards, layer: int, rngs: nnx.Rngs) -> None:
-        self.shards, formats = shards, formats_under(shards.config, f"layers.{layer}")
-        linear = functools.partial(Linear, "mlp", shards, rngs, bias=shards.config.mlp_bias)
-        self.gate_proj = linear(formats.get("gate_proj"), to_hidden=False)
-        self.up_proj = linear(formats.get("up_proj"), to_hidden=False)
-        self.down_proj = linear(formats.get("down_proj"), to_hidden=True)
+    def __init__(self, shards: Shards, path: str, rngs: nnx.Rngs, width: Size = "mlp") -> None:
+        config = shards.config
+        self.shards, formats, hidden = shards, formats_under(config, path), config.hidden_size
+        linear = functools.partial(Linear, shards=shards, rngs=rngs, bias=config.mlp_bias)
+        self.gate_proj = linear((width, hidden), format=formats.get("gate_proj"))
+        self.up_proj = linear((width, hidden), format=formats.get("up_proj"))
+        self.down_proj = linear((hidden, width), format=formats.get("down_proj"))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.shards.run(MLP._local, self, x)
+        return self.shards.run(MLP.local, self, x)
 
-    def _local(self, x: jax.Array) -> jax.Array:
+    def local(self, x: jax.Array) -> jax.Array:
+        """The same within `Shards.run`."""
         gated = jax.nn.silu(project(self.gate_proj, x)) * project(self.up_proj, x)
         return project(self.down_proj, gated)
 
 
 @jax.jit(static_argnums=(1, 2))
 def _random_matrix(key: jax.Array, shape: tuple[int, ...], dtype: str) -> jax.Array:
-    return (jax.random.normal(key, shape) * shape[1] ** -0.5).astype(dtype)
+    return (jax.random.normal(key, shape) * shape[-1] ** -0.5).astype(dtype)
 
 
 def _as_codes(matrix: jax.Array, format: WeightFormat) -> jax.Array:
-    codes = jnp.round(matrix * matrix.shape[1] ** 0.5 * _CODE_SPREAD)
+    codes = jnp.round(matrix * matrix.shape[-1] ** 0.5 * _CODE_SPREAD)
     return jnp.clip(codes, -7, 7).astype(format.dtype)

@@ -6,6 +6,7 @@ from typing import Any
 
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from lcattn.models.variants import ExpertConfig, LatentConfig
 from lcattn.models.weight_format import WeightFormat, WeightFormats
 
 MODEL_TYPE = "lcattn"
@@ -14,6 +15,7 @@ DUAL_CHUNK = "lcattn_dual_chunk"
 WEIGHT_FORMATS = "lcattn_weight_formats"
 """Likewise for the formats of quantized weights, which replace those of `quantization_config`."""
 _SCALINGS = {"linear": LinearScaling, "llama3": Llama3Scaling, "yarn": YarnScaling}
+_VARIANTS = {"experts": ExpertConfig, "latent": LatentConfig}
 
 
 def describe(config: Any) -> dict[str, Any]:
@@ -22,7 +24,9 @@ def describe(config: Any) -> dict[str, Any]:
     for name, kind in _SCALINGS.items():
         if isinstance(config.rope.scaling, kind):
             fields["rope"]["scaling"] = {name: fields["rope"]["scaling"]}
-    del fields["weight_formats"]
+    # A batch output holds a hash of this, so a model without them must be described as ever.
+    for name in ("weight_formats", *(name for name in _VARIANTS if fields[name] is None)):
+        del fields[name]
     return {"model_type": MODEL_TYPE, **fields, **describe_formats(config.weight_formats)}
 
 
@@ -47,4 +51,5 @@ def translate(content: Mapping[str, Any]) -> dict[str, Any]:
     return fields | {
         "rope": Rope(rope["theta"], scaling=next(scalings, None)),
         "dual_chunk": chunks and DualChunk(**chunks),
+        **{name: kind(**fields[name]) for name, kind in _VARIANTS.items() if name in fields},
     }

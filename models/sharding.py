@@ -1,4 +1,4 @@
-"""Tensor parallelism: which device holds which heads, MLP features and vocabulary rows.
+"""Tensor parallelism: which device holds which heads, MLP features, experts and vocabulary rows.
 
 Parameters name logical axes, and `MESH_AXES` maps those to the mesh. A module's arithmetic is
 written for one device and runs under `Shards.run`. Sizes that do not divide are padded.
@@ -17,14 +17,19 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from lcattn.attn.spread import HEAD_AXIS, on_mesh
-from lcattn.models.config import ModelConfig
+from lcattn.models.config import ModelConfig, value_dim
 from lcattn.shapes import round_up
 
 MESH_AXES: dict[str | None, str | None] = {
     "qkv": HEAD_AXIS,  # the features of a device's query, key and value heads, end to end
-    "heads": HEAD_AXIS,  # the features of its query heads
+    "heads": HEAD_AXIS,  # the features that its query heads put out
+    "q": HEAD_AXIS,  # under latent attention, its heads' queries
+    "kv": HEAD_AXIS,  # and their keys and values, head by head
     "kv_heads": HEAD_AXIS,
     "mlp": HEAD_AXIS,
+    "experts": HEAD_AXIS,
+    "expert_mlp": HEAD_AXIS,
+    "shared_mlp": HEAD_AXIS,
     "vocab": HEAD_AXIS,
     "devices": HEAD_AXIS,  # an entry for each
     None: None,
@@ -72,18 +77,24 @@ class Shards:
         """The sizes that one device holds, padding included."""
         config = self.config
         num_kv_heads = -(-config.num_kv_heads // self.count)
-
-        def share(size: int) -> int:
-            # Padded shares stay aligned for the matrix unit.
-            return round_up(-(-size // self.count), 8 if size % self.count else 1)
-
         return dataclasses.replace(
             config,
             num_kv_heads=num_kv_heads,
             num_q_heads=num_kv_heads * -(-self._group_size // self._replicas),
-            mlp_size=share(config.mlp_size),
-            vocab_size=share(config.vocab_size),
+            mlp_size=self._share(config.mlp_size),
+            vocab_size=self._share(config.vocab_size),
         )
+
+    @property
+    def splits_by_expert(self) -> bool:
+        """Whether devices hold whole experts. If not, each holds a slice of every expert's width.
+
+        Slices give every device the same work, but narrow ones fill the matrix unit badly.
+        """
+        experts = self.config.experts
+        if experts is None or self.count == 1:
+            return False
+        return experts.num_experts % self.count == 0 and experts.width % (128 * self.count) != 0
 
     @functools.cached_property
     def kv_heads(self) -> np.ndarray:
@@ -127,20 +138,30 @@ class Shards:
 
     @functools.cached_property
     def _sources(self) -> dict[str, np.ndarray]:
-        return {axis: self._find_sources(axis) for axis in ("qkv", "heads", "mlp", "vocab")}
-
-    def _find_sources(self, axis: str) -> np.ndarray:
         config = self.config
-        if axis in ("mlp", "vocab"):
-            size, local = (getattr(x, f"{axis}_size") for x in (config, self.local))
-            index = np.arange(self.count * local).reshape(self.count, -1)
-            return np.where(index < size, index, PADDING)
-        heads = self.q_heads
-        if axis == "qkv":
-            keys = self.kv_heads + config.num_q_heads
-            heads = np.hstack([self.computed_heads, keys, keys + config.num_kv_heads])
-        features = heads[..., None] * config.head_dim + np.arange(config.head_dim)
-        return np.maximum(features, PADDING).reshape(self.count, -1)
+        sizes = {"mlp": config.mlp_size, "vocab": config.vocab_size}
+        if (experts := config.experts) is not None:
+            sizes["experts"] = experts.num_experts
+            sizes |= {"expert_mlp": experts.width, "shared_mlp": experts.shared_width}
+        sources = {axis: self._in_runs(size) for axis, size in sizes.items()}
+
+        keys = self.kv_heads + config.num_q_heads
+        qkv = np.hstack([self.computed_heads, keys, keys + config.num_kv_heads])
+        sources["qkv"] = _features(qkv, config.head_dim)
+        sources["heads"] = _features(self.q_heads, value_dim(config))
+        if (latent := config.latent) is not None:
+            size = config.head_dim - latent.rope_dim + latent.value_dim
+            sources["q"] = _features(self.computed_heads, config.head_dim)
+            sources["kv"] = _features(self.computed_heads, size)
+        return sources
+
+    def _in_runs(self, size: int) -> np.ndarray:
+        index = np.arange(self.count * self._share(size)).reshape(self.count, self._share(size))
+        return np.where(index < size, index, PADDING)
+
+    def _share(self, size: int) -> int:
+        """Padded shares stay aligned for the matrix unit."""
+        return round_up(-(-size // self.count), 8 if size % self.count else 1)
 
     @property
     def local_devices(self) -> list[jax.Device]:
@@ -223,6 +244,11 @@ class Shards:
 def axes_of(parameter: nnx.Variable) -> tuple[Axis, ...]:
     """A parameter that a user has added has none, and lies whole on every device."""
     return parameter.get_metadata().get("axes", ())
+
+
+def _features(heads: np.ndarray, size: int) -> np.ndarray:
+    features = heads[..., None] * size + np.arange(size)
+    return np.maximum(features, PADDING).reshape(len(heads), -1)
 
 
 def _is_variable(node: Any) -> bool:

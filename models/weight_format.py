@@ -1,19 +1,12 @@
 """How a quantized matrix is held: `weight = (codes - zeros) * scales`."""
 
 import dataclasses
-from collections.abc import Iterator
 
 from lcattn.checks import whole_number
 
 FP8 = "float8_e4m3fn"
 FP8_MAX = 448.0
 CODE_TYPES = (FP8, "int8", "int4")
-
-HEAD = "lm_head"
-_PROJECTIONS = (
-    *("self_attn.qkv_proj", "self_attn.o_proj"),
-    *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,17 +36,3 @@ class WeightFormat:
 
 type WeightFormats = tuple[tuple[str, WeightFormat], ...]
 """The quantized modules, each by its path in the decoder, as in `layers.0.mlp.up_proj`."""
-
-
-def linear_modules(num_layers: int, *, with_head: bool) -> Iterator[str]:
-    for layer in range(num_layers):
-        yield from (f"layers.{layer}.{name}" for name in _PROJECTIONS)
-    if with_head:
-        yield HEAD
-
-
-def checkpoint_names(module: str) -> list[str]:
-    """Hugging Face's names for the matrices that a module stacks."""
-    if module.endswith("qkv_proj"):
-        return [f"model.{module.replace('qkv', x)}" for x in "qkv"]
-    return [module if module == HEAD else f"model.{module}"]

@@ -6,6 +6,7 @@ The end of the text is held out. Running it again resumes from the last checkpoi
 """
 
 import argparse
+import itertools
 import zlib
 from pathlib import Path
 from typing import Any
@@ -27,16 +28,18 @@ PATTERNS = {
     "block-sparse": lcattn.BlockSparse(),
     "a-shape": lcattn.AShape(),
 }
-WRAPPED = {"self_attn": ("qkv_proj", "o_proj"), "mlp": ("gate_proj", "up_proj", "down_proj")}
+WRAPPED = (
+    *("qkv_proj", "q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"),
+    *("gate_proj", "up_proj", "down_proj"),
+)
 FREE_TO_CHANGE = ("text_files", "output", "steps", "save_every", "tensor_parallel")
 
 
 def add_lora(model: Decoder, rank: int, rngs: nnx.Rngs) -> None:
+    """Wraps those of the matrices that the model has. Experts stay as they are."""
     for layer in model.layers:
-        for part, names in WRAPPED.items():
-            owner = getattr(layer, part)
-            for name in names:
-                base = getattr(owner, name)
+        for owner, name in itertools.product((layer.self_attn, layer.mlp), WRAPPED):
+            if (base := getattr(owner, name, None)) is not None:
                 sizes = (base.in_features, rank, base.out_features)
                 setattr(owner, name, nnx.LoRA(*sizes, base_module=base, rngs=rngs))
 

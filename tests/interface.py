@@ -19,7 +19,7 @@ RELEASED = Path(__file__).parent / "fixtures" / "interface.json"
 INTERNAL = {
     *("select", "check_shape", "causal_only", "looks_ahead", "arrays", "for_layer", "fingerprint"),
     *("decode_pattern", "is_sparse", "cache_window", "limiting_window", "workspace_bytes"),
-    *("definition", "wanted_recall", "weight_formats"),
+    *("definition", "wanted_recall", "weight_formats", "experts", "latent"),
     *("forward", "cache_shape", "eos_ids", "token_bytes", "encode_chat", "as_text"),
 }
 """What the engine asks of patterns, modules and the tokenizer. Users are not promised these."""

@@ -68,7 +68,7 @@ def attend(q, k, v, rule, *, q_lens=None, kv_lens=None, scale=None, window=None,
     `window=(w, sinks)` sees the keys behind the window from cache-relative positions.
     """
     q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
-    out, lse = np.zeros(q.shape), np.full(q.shape[:-1], -np.inf)
+    out, lse = np.zeros((*q.shape[:-1], v.shape[-1])), np.full(q.shape[:-1], -np.inf)
     for b in range(len(q)):
         t = q.shape[1] if q_lens is None else q_lens[b]
         s = k.shape[1] if kv_lens is None else kv_lens[b]

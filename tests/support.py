@@ -11,17 +11,21 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
 import lcattn
 from lcattn.attn import backends
 from lcattn.attn.cache import AttentionMetadata, LayerCache, Rows
+from lcattn.attn.cascade import SharedPrefixes
 from lcattn.attn.context import LayerSpec
 from lcattn.engine import programs
+from lcattn.engine.config import choose_shards
 from lcattn.engine.params import Sampling
 from lcattn.engine.sampling import Needs, SamplingMetadata
 from lcattn.engine.transfer import Bundle
-from lcattn.models.decoder import OutputHead
+from lcattn.models.decoder import OutputHead, abstract_decoder
 from lcattn.pallas_kernels.card import Card
 
 ROOT = Path(__file__).parents[1]
@@ -196,7 +200,7 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
 
     options = {"backend": backend_named(backend), "dual_chunk": config.dual_chunk}
     caches = [layer.self_attn.cache_shape(length, options["backend"]) for layer in model.layers]
-    weights, structure = jax.tree.flatten([model.layers[0]])
+    weights, structure = jax.tree.flatten([model.layers[-1]])
     prefill = programs.prefill_layers.trace(
         programs.Layers(structure, mlp_slice),
         weights,
@@ -223,3 +227,33 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
     inputs = Bundle.of((programs.StepTokens(ids, ids), metadata))
     sampling = Bundle.of((SamplingMetadata.stack([Sampling()] * 2, [1, 1]), None))
     return prefill, decode.trace(model, caches, inputs, shape(2, dtype="int32"), sampling)
+
+
+def traced(config, count, backend, length, step, pattern):
+    """The prefill layer and a decode step, from abstract arrays; also the model and a cache."""
+    shards = choose_shards(config, count, False)
+    model = abstract_decoder(shards)
+    for _, x in nnx.iter_graph(model):
+        if isinstance(x, nnx.Param):
+            x.set_value(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shards.sharding(*x.axes)))
+    two = np.ones(2, np.int32)
+    shared = SharedPrefixes(
+        members=np.ones((1, 16), np.int32), lens=two[:1], places=two, busy_groups=1
+    )
+    steps = traced_steps(model, length, step, pattern, backend, mlp_slice=step // 2, shared=shared)
+    return *steps, model, model.layers[0].self_attn.cache_shape(length, backend_named(backend))
+
+
+def train(model, trained, steps):
+    optimizer = nnx.Optimizer(model, optax.adam(1e-3, eps=1e-6), wrt=trained)
+
+    @nnx.jit
+    def step(model, optimizer, ids):
+        def loss(model):
+            return -model.score(ids, backend="xla", remat=True).mean()
+
+        optimizer.update(model, nnx.grad(loss, argnums=nnx.DiffState(0, trained))(model))
+
+    for seed in range(steps):
+        step(model, optimizer, np.array([random_prompt(24, seed % 2)]))
+        jax.block_until_ready(nnx.state(model))  # Simulated devices deadlock with steps queued.

@@ -46,6 +46,15 @@ def test_other_head_sizes(kernels, q_len, head_dim):
     assert_state(got, oracle.attend(q, k, v, causal, theta=100, chunks=chunks), "float16")
 
 
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(96, 64), (16, 40)])
+def test_values_with_their_own_head_size(backend, dtype, head_dim, value_dim):
+    q, k, _ = draw(7, 2, 50, 300, head_dim=head_dim, dtype=dtype)
+    _, _, v = draw(8, 2, 50, 300, head_dim=value_dim, dtype=dtype)
+    got = state(q, k, v, rope=lcattn.Rope(100), backend=backend)
+    assert_state(got, oracle.attend(q, k, v, causal, theta=100), dtype)
+    assert lcattn.attention(q[:, :0], k, v, backend=backend).shape == (2, 0, 4, value_dim)
+
+
 def test_not_causal_with_more_queries_than_keys(backend, dtype):
     q, k, v = draw(1, 1, 300, 70, dtype=dtype)
     got = state(q, k, v, causal=False, scale=0.3, backend=backend)

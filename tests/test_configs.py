@@ -90,16 +90,9 @@ def test_unsupported_configs_are_refused_by_name(fields, message):
 
 
 @needs_published
-def test_every_published_config_is_understood_or_refused():
-    refused = {"Qwen3-30B-A3B-Instruct-2507.EDITED": "experts"}
-    configs = {}
-    for path in (PUBLISHED / "configs").glob("*/config.json"):
-        name = path.parent.name
-        if name in refused:
-            with pytest.raises(ValueError, match=refused[name]):
-                ModelConfig.from_dict(published(name))
-        else:
-            configs[name] = ModelConfig.from_dict(published(name))
+def test_every_published_config_is_understood():
+    names = (path.parent.name for path in (PUBLISHED / "configs").glob("*/config.json"))
+    configs = {name: ModelConfig.from_dict(published(name)) for name in names}
     assert [name for name, config in configs.items() if any(config.windows)] == ["Mistral-7B-v0.1"]
     assert {config.rope.theta for name, config in configs.items() if name.startswith("v5-")} == {
         1e6

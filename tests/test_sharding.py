@@ -13,21 +13,17 @@ import workloads
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from support import (
-    backend_named,
     expected,
     greedy,
     load,
     needs_devices,
     random_prompt,
     tokens,
-    traced_steps,
+    traced,
 )
 
 import lcattn
-from lcattn.attn.cascade import SharedPrefixes
-from lcattn.engine.config import choose_shards
 from lcattn.models import Decoder, ModelConfig
-from lcattn.models.decoder import abstract_decoder
 
 pytestmark = needs_devices
 PROMPT = random_prompt(900)
@@ -161,21 +157,6 @@ def test_attention_inside_the_callers_shard_map(pattern):
     oracle.assert_state(jax.jit(mapped)(q, k, v), oracle.attend(q, k, v, oracle.causal), "float32")
     with pytest.raises(ValueError, match="check_vma=False"):
         jax.jit(jax.shard_map(run, mesh=mesh, in_specs=by_head, out_specs=by_head))(q, k, v)
-
-
-def traced(config, count, backend, length, step, pattern):
-    """The prefill layer and a decode step, from abstract arrays; also the model and a cache."""
-    shards = choose_shards(config, count, False)
-    model = abstract_decoder(shards)
-    for _, x in nnx.iter_graph(model):
-        if isinstance(x, nnx.Param):
-            x.set_value(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shards.sharding(*x.axes)))
-    two = np.ones(2, np.int32)
-    shared = SharedPrefixes(
-        members=np.ones((1, 16), np.int32), lens=two[:1], places=two, busy_groups=1
-    )
-    steps = traced_steps(model, length, step, pattern, backend, mlp_slice=step // 2, shared=shared)
-    return *steps, model, model.layers[0].self_attn.cache_shape(length, backend_named(backend))
 
 
 def test_two_all_reduces_a_layer_and_no_gather_but_the_logits():

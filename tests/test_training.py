@@ -10,12 +10,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import oracle
 import pytest
 import safetensors.numpy
 from flax import nnx
-from support import FIXTURES, WIDE, expected, load, needs_devices, random_prompt
+from support import FIXTURES, WIDE, expected, load, needs_devices, random_prompt, train
 
 import lcattn
 from lcattn.checkpoints import safetensors_files, tensors
@@ -72,21 +71,6 @@ def test_attention_under_vmap_and_checkpoint():
         np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
 
 
-def train(model, trained, steps):
-    optimizer = nnx.Optimizer(model, optax.adam(1e-3, eps=1e-6), wrt=trained)
-
-    @nnx.jit
-    def step(model, optimizer, ids):
-        def loss(model):
-            return -model.score(ids, backend="xla", remat=True).mean()
-
-        optimizer.update(model, nnx.grad(loss, argnums=nnx.DiffState(0, trained))(model))
-
-    for seed in range(steps):
-        step(model, optimizer, np.array([random_prompt(24, seed % 2)]))
-        jax.block_until_ready(nnx.state(model))  # Simulated devices deadlock with steps queued.
-
-
 @functools.cache
 def tuned_scores(heads, count):
     """Before and after ten steps. No size divides by the devices."""
@@ -104,6 +88,7 @@ def tuned_scores(heads, count):
 
 
 @slow
+@pytest.mark.sweep
 @needs_devices
 @pytest.mark.parametrize("count", [2, 4, 8])
 @pytest.mark.parametrize("heads", [(14, 2), (9, 3)], ids=str)

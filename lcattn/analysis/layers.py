@@ -38,6 +38,7 @@ class Inputs:
     rope: Rope | None = static()
     dual_chunk: DualChunk | None = static()
     window: int | None = static()
+    scale: float | None = static(default=None)
     backend: Backend = static()
     mesh: jax.sharding.Mesh = static()
 
@@ -52,7 +53,7 @@ class Inputs:
             rope=self.rope,
             dual_chunk=self.dual_chunk,
             causal=True,
-            scale=qkv[0].shape[-1] ** -0.5,
+            scale=self.scale or qkv[0].shape[-1] ** -0.5,
             backend=self.backend,
             window=pattern.limiting_window(self.window),
         )
@@ -125,6 +126,7 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
             rope=module.self_attn.rope,
             dual_chunk=engine.config.policy.dual_chunk,
             window=module.self_attn.window,
+            scale=module.self_attn.scale,
             backend=engine.config.backend,
             mesh=mesh,
         )
@@ -155,7 +157,8 @@ class _Projections:
     def attend(
         self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerSpec
     ) -> AttentionOutput:
-        return AttentionOutput(out=qkv[0], report=qkv)
+        q, k, v = layer.expanded(qkv)
+        return AttentionOutput(out=jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype), report=(q, k, v))
 
 
 @jax.tree_util.register_dataclass

@@ -50,7 +50,7 @@ def attention(
     Args:
         q: [B, T, H, D], in bfloat16, float16 or float32.
         k: [B, S, K, D], of q's type. Query head `h` reads KV head `h // (H / K)`.
-        v: like k.
+        v: [B, S, K, Dv], of q's type. The narrower of D and Dv costs as much as the wider.
         pattern: which keys each query sees; all of them by default.
         rope: rotates q and k, which then arrive un-rotated.
         dual_chunk: dual chunk positions; needs `rope`.
@@ -63,7 +63,7 @@ def attention(
             back.
 
     Returns:
-        out [B, T, H, D] in q's type, and if asked, the natural log of the softmax denominator,
+        out [B, T, H, Dv] in q's type, and if asked, the natural log of the softmax denominator,
         lse [B, T, H] in float32. Padding, and a row with no key, gives `(0, -inf)`.
     """
     arrays, options = _check(
@@ -82,6 +82,7 @@ def self_attention(
     dual_chunk: DualChunk | None,
     lens: Lengths,
     window: int | None,
+    scale: float | None,
     backend: str,
     heads: jax.Array | None = None,
     all_heads: int | None = None,
@@ -91,7 +92,7 @@ def self_attention(
     On one device of several, `heads` says which of the layer's `all_heads` query heads are here.
     """
     arrays, options = _check(
-        q, k, v, pattern, rope, None, True, None, lens, None, backend, all_heads
+        q, k, v, pattern, rope, None, True, None, lens, scale, backend, all_heads
     )
     options["dual_chunk"] = dual_chunk  # A layer may have it with no RoPE.
     window = options["pattern"].limiting_window(window)
@@ -129,6 +130,8 @@ _OPTIONS = ("rope", "dual_chunk", "causal", "scale", "backend", "window", "sprea
 @functools.partial(jax.jit, static_argnames=(*_OPTIONS, "return_lse"))
 def _attention(
     q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
     *arrays: Any,
     return_lse: bool,
     pattern: Pattern,
@@ -139,9 +142,10 @@ def _attention(
         return attend(whole_inputs(*arrays[:-1], **options), arrays[-1])[:2]
 
     if q.size == 0:
-        out, lse = q, jnp.zeros(q.shape[:-1], jnp.float32)
+        lse = jnp.zeros(q.shape[:-1], jnp.float32)
+        out = jnp.zeros((*lse.shape, v.shape[-1]), q.dtype)
     else:
-        out, lse = per_shard(spread, local, (q, *arrays), pattern)
+        out, lse = per_shard(spread, local, (q, k, v, *arrays), pattern)
     return (out, lse) if return_lse else out
 
 
@@ -192,8 +196,8 @@ def whole_inputs(
     # Traced lengths cannot be checked, so they are clipped to keep every read in bounds.
     q_lens = jnp.clip(q_lens.astype(jnp.int32), 0, q_len)
     kv_lens = jnp.clip(kv_lens.astype(jnp.int32), 0, kv_len)
-    positions = Positions.of(rope, dual_chunk, kv_lens, q.shape[-1])
-    q, k, v = (pad_heads(x, backend) for x in (q, k, v))
+    positions, value_dim = Positions.of(rope, dual_chunk, kv_lens, q.shape[-1]), v.shape[-1]
+    q, k, v = pad_heads(backend, q, k, v)
     k = positions.rotate_keys(k, jnp.arange(kv_len, dtype=jnp.int32)[None])
     return AttentionInputs(
         q=q,
@@ -201,6 +205,7 @@ def whole_inputs(
         kv=PagedKV.from_dense(k, v, kv_lens),
         positions=positions,
         heads=heads,
+        value_dim=value_dim,
         scale=scale,
         backend=backend,
         causal=causal,
@@ -226,10 +231,11 @@ def _check(
     """Returns the array and keyword arguments of the jitted functions above."""
     q, k, v = as_array(q), as_array(k), as_array(v)
     check_dtypes({"q": q, "k": k, "v": v})
-    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
+    values_fit = v.ndim == 4 and v.shape[:3] == k.shape[:3] and (v.shape == k.shape or v.shape[3])
+    if q.ndim != 4 or k.ndim != 4 or q.shape[::3] != k.shape[::3] or not values_fit:
         raise ValueError(
             f"got q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; "
-            "they must be [B, T, H, D], [B, S, K, D] and [B, S, K, D]"
+            "they must be [B, T, H, D], [B, S, K, D] and [B, S, K, Dv]"
         )
     batch, q_len, num_q_heads, head_dim = q.shape
     if not k.shape[2] or num_q_heads % k.shape[2] or not head_dim:

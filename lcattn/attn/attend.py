@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.backends.protocol import Tile
+from lcattn.attn.backends.protocol import Backend, Tile
 from lcattn.attn.gradients import differentiable
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.patterns import Pattern
@@ -29,16 +29,21 @@ def attend(inputs: AttentionInputs, pattern: Pattern) -> Attended:
     for selection in others:
         mine, new = selection.heads, walk(inputs, selection)
         if mine is None:  # More keys for the same heads.
-            out, lse = inputs.backend.merge([result.out, new.out], [result.lse, new.lse])
-            pairs = jnp.minimum(result.counts[..., 0] + new.counts[..., 0], new.counts[..., 1])
-            result = Attended(out, lse, result.counts.at[..., 0].set(pairs))
+            result = merged(inputs.backend, result, new)
         else:
             result = Attended(
                 jnp.where(mine[:, None], new.out, result.out),
                 jnp.where(mine, new.lse, result.lse),
                 jnp.where(mine[:, None], new.counts, result.counts),
             )
-    return result._replace(out=result.out[..., : inputs.positions.head_dim])
+    return result._replace(out=result.out[..., : inputs.value_dim])
+
+
+def merged(backend: Backend, first: Attended, second: Attended) -> Attended:
+    """Joins the same queries' attention over two disjoint sets of keys."""
+    out, lse = backend.merge([first.out, second.out], [first.lse, second.lse])
+    pairs = jnp.minimum(first.counts[..., 0] + second.counts[..., 0], first.counts[..., 1])
+    return Attended(out, lse, first.counts.at[..., 0].set(pairs))
 
 
 def walk(inputs: AttentionInputs, selection: Selection) -> Attended:

@@ -11,10 +11,11 @@ from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.context import QKV, AttentionOutput, LayerSpec
 from lcattn.attn.inputs import AttentionInputs, pad_heads
+from lcattn.attn.latent import EXPANDING_PAYS, attend_expanded
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.positions import DualChunk, Positions
 from lcattn.pallas_kernels.plan import PagedKV
-from lcattn.shapes import static
+from lcattn.shapes import pad_axis, static
 
 PAGE_SIZE = 256
 
@@ -23,7 +24,7 @@ class LayerCache(NamedTuple):
     """One layer's pages, end to end. Keys are stored rotated."""
 
     k: jax.Array  # [slots, K, D]
-    v: jax.Array
+    v: jax.Array | None  # None where k holds latents
 
 
 class Packing(NamedTuple):
@@ -111,7 +112,7 @@ class AttentionMetadata:
             outs.append(rows.scatter(prefilled.out))
             real = None if layer.is_real_head is None else layer.is_real_head[:, None]
             counts = prefilled.counts.sum(1, where=real)
-        return AttentionOutput(jnp.concatenate(outs).reshape(qkv[0].shape), cache, counts)
+        return AttentionOutput(jnp.concatenate(outs).reshape(*qkv[0].shape[:3], -1), cache, counts)
 
     def write(
         self, cache: LayerCache, rows: Rows, k: jax.Array, v: jax.Array, layer: LayerSpec
@@ -124,36 +125,52 @@ class AttentionMetadata:
         beyond = len(cache.k) + jnp.arange(index.size).reshape(index.shape)
         slots = jnp.where(index < rows.kv_lens[:, None], slots, beyond)
         k = self._positions(rows, layer, k).rotate_keys(k, index)
-        k, v = pad_heads(k, self.backend), pad_heads(v, self.backend)
-        return LayerCache(
-            cache.k.at[slots].set(k, mode="drop", unique_indices=True),
-            cache.v.at[slots].set(v, mode="drop", unique_indices=True),
-        )
+        k, v = pad_heads(self.backend, k, v)
+
+        def store(pages: jax.Array, x: jax.Array) -> jax.Array:
+            return pages.at[slots].set(x, mode="drop", unique_indices=True)
+
+        return LayerCache(store(cache.k, k), None if cache.v is None else store(cache.v, v))
 
     def read(
         self, cache: LayerCache, rows: Rows, q: jax.Array, pattern: Pattern, layer: LayerSpec
     ) -> Attended:
         """Attends un-rotated q [B, row_len, H, D] over the cache."""
-        inputs = AttentionInputs(
-            q=pad_heads(q, self.backend),
-            q_lens=rows.q_lens,
-            kv=_paged(cache, rows),
-            positions=self._positions(rows, layer, q),
-            heads=layer.heads,
-            scale=q.shape[-1] ** -0.5,
-            backend=self.backend,
-            window=pattern.limiting_window(layer.window),
-            aligned=rows.aligned,
-        )
-        if rows is self.decodes and self.shared is not None and inputs.window is None:
-            return attend_cascade(inputs, self.shared)
-        return attend(inputs, pattern)
+        scale, expansion = layer.scale or q.shape[-1] ** -0.5, layer.expansion
+
+        def inputs_for(q: jax.Array, value_dim: int) -> AttentionInputs:
+            return AttentionInputs(
+                q=pad_axis(q, -1, self.backend.padded_head_dim(max(q.shape[-1], value_dim))),
+                q_lens=rows.q_lens,
+                kv=_paged(cache, rows),
+                positions=self._positions(rows, layer, q),
+                heads=layer.heads,
+                value_dim=value_dim,
+                scale=scale,
+                backend=self.backend,
+                window=pattern.limiting_window(layer.window),
+                aligned=rows.aligned,
+            )
+
+        def over_pages(q: jax.Array) -> Attended:
+            inputs = inputs_for(q, q.shape[-1])
+            if rows is self.decodes and self.shared is not None and inputs.window is None:
+                return attend_cascade(inputs, self.shared)
+            return attend(inputs, pattern)
+
+        if expansion is None:
+            return over_pages(q)
+        if type(pattern) is Dense and rows.row_len >= EXPANDING_PAYS:
+            return attend_expanded(inputs_for(q, expansion.values.shape[1]), expansion)
+        absorbed = over_pages(expansion.absorb(q))
+        return absorbed._replace(out=expansion.values_of(absorbed.out))
 
     def _positions(self, rows: Rows, layer: LayerSpec, x: jax.Array) -> Positions:
         return Positions.of(layer.rope, self.dual_chunk, rows.prompt_lens, x.shape[-1])
 
 
 def _paged(cache: LayerCache, rows: Rows) -> PagedKV:
+    v = cache.k if cache.v is None else cache.v
     return PagedKV(
-        k=cache.k, v=cache.v, page_table=rows.page_table, lens=rows.kv_lens, page_size=PAGE_SIZE
+        k=cache.k, v=v, page_table=rows.page_table, lens=rows.kv_lens, page_size=PAGE_SIZE
     )

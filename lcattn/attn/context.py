@@ -6,13 +6,17 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 
 from lcattn.attn.api import Lengths, check_kind, check_lengths, self_attention
+from lcattn.attn.latent import Expansion
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
 from lcattn.shapes import static
 
 type QKV = tuple[jax.Array, jax.Array, jax.Array]
-"""Un-rotated q [B, T, H, D], and k and v [B, T, K, D], for the heads of one device."""
+"""Un-rotated q [B, T, H, D], and k and v [B, T, K, D], for the heads of one device.
+
+In a layer with an `Expansion`, both k and v are its latents.
+"""
 
 
 class LayerSpec(NamedTuple):
@@ -24,6 +28,12 @@ class LayerSpec(NamedTuple):
     heads: jax.Array | None = None  # [H]: the model's numbers for this device's query heads
     is_real_head: jax.Array | None = None  # [H]: false for those that pad the device's share
     all_heads: int | None = None
+    scale: float | None = None  # `D ** -0.5` by default
+    expansion: Expansion | None = None
+
+    def expanded(self, qkv: QKV) -> QKV:
+        """With keys and values in place of any latents."""
+        return qkv if self.expansion is None else (qkv[0], *self.expansion.expand(qkv[1]))
 
 
 class AttentionOutput(NamedTuple):
@@ -63,13 +73,14 @@ class WholeSequences:
         self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerSpec
     ) -> AttentionOutput:
         out = self_attention(
-            *qkv,
+            *layer.expanded(qkv),
             pattern,
             rope=layer.rope,
             dual_chunk=layer.dual_chunk,
             lens=self.lens,
             backend=self.backend,
             window=layer.window,
+            scale=layer.scale,
             heads=layer.heads,
             all_heads=layer.all_heads,
         )

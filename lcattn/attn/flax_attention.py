@@ -70,6 +70,6 @@ def flax_attention(
         arrays = promote_dtype((query, key, value), dtype=dtype)
         q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in arrays)
         out = attention(q, k, v, pattern, causal=causal or is_causal, backend=backend)
-        return out.reshape(query.shape)
+        return out.reshape(*query.shape[:-1], out.shape[-1])
 
     return attention_fn

@@ -26,6 +26,7 @@ class AttentionInputs:
     heads: jax.Array | None = None  # [H]: the global numbers of one device's query heads
     scale: float = static()
     backend: Backend = static()
+    value_dim: int | None = static(default=None)  # later features of the values are padding
     causal: bool = static(default=True)
     window: int | None = static(default=None)  # the layer's own; it limits any pattern
     aligned: bool = static(default=False)  # the first query's index is a multiple of 128
@@ -51,9 +52,10 @@ class AttentionInputs:
         return lo, jnp.clip(self.kv.lens[:, None], lo, lo + block_q)
 
 
-def pad_heads(x: jax.Array, backend: Backend) -> jax.Array:
-    """Pads x [..., D] with zeros to a head size that `backend` takes."""
-    return pad_axis(x, -1, backend.padded_head_dim(x.shape[-1]))
+def pad_heads(backend: Backend, *arrays: jax.Array) -> list[jax.Array]:
+    """Pads arrays [..., D] with zeros to one head size that `backend` takes."""
+    head_dim = backend.padded_head_dim(max(x.shape[-1] for x in arrays))
+    return [pad_axis(x, -1, head_dim) for x in arrays]
 
 
 class Workload(NamedTuple):

@@ -85,8 +85,19 @@ class Rope:
         return plain * (1 - slowed + slowed / self.scaling.factor)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PartialRope(Rope):
+    """Rotates only the last `size` features of a head."""
+
+    size: int
+
+
 def rotate(x: jax.Array, positions: jax.Array, rope: Rope, gain: jax.Array | float) -> jax.Array:
     """Rotates x [..., heads, D] to int32 `positions` [...], and scales it by `gain` [...]."""
+    if isinstance(rope, PartialRope) and x.shape[-1] > rope.size:
+        kept, turned = jnp.split(x, [x.shape[-1] - rope.size], axis=-1)
+        return jnp.concatenate([kept, rotate(turned, positions, rope, gain)], axis=-1)
     angles = _angles(positions, rope.frequencies(x.shape[-1]))
     gain = jnp.asarray(gain * rope.gain, jnp.float32)[..., None]
     cos, sin = ((f(angles) * gain)[..., None, :] for f in (jnp.cos, jnp.sin))

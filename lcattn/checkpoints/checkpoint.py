@@ -17,7 +17,7 @@ from lcattn.checkpoints.safetensors_files import INDEX, WEIGHTS
 from lcattn.checkpoints.tensors import Read
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.files import read_json
-from lcattn.models import hf_quantization, own_config
+from lcattn.models import hf_config, hf_quantization, hf_variants, own_config
 from lcattn.models.config import ModelConfig
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -86,14 +86,20 @@ class Checkpoint:
 
     @functools.cached_property
     def patterns(self) -> PatternSet | None:
-        """The pattern file beside the checkpoint, unless the config switches it off."""
-        exists = (self.folder / PATTERNS).exists()
-        if self.config.sparse_enabled and not exists:
+        """The pattern file beside the checkpoint, or else the one in its config, if not off."""
+        if self.config.sparse_enabled is False:
+            return None
+        if (self.folder / PATTERNS).exists():
+            return self._pattern_file()
+        inline = (self.fields.get(hf_config.DUAL_CHUNK) or {}).get(hf_config.INLINE_PATTERNS)
+        if inline is not None:
+            return as_vllm_runs(PatternSet(inline, f"{CONFIG}'s {hf_config.INLINE_PATTERNS}"))
+        if self.config.sparse_enabled:
             raise ValueError(
                 f"{self.name} sets sparse_attention_enabled but has no {PATTERNS}; "
                 "name a pattern or a pattern file, or ask for dense attention"
             )
-        return self._pattern_file() if exists and self.config.sparse_enabled is not False else None
+        return None
 
     @functools.cached_property
     def eos_ids(self) -> tuple[int, ...]:
@@ -122,7 +128,8 @@ class Checkpoint:
         """Fetches the weights if need be, checks them, and opens them as those of `target`."""
         if self.manifest is None:
             schemes = hf_quantization.read(self.fields)
-            read = safetensors_files.reader(self.weight_files(progress), self.config, schemes)
+            files, drafts = self.weight_files(progress), hf_variants.draft_layers(self.fields)
+            read = safetensors_files.reader(files, self.config, schemes, drafts)
         else:
             self.source.fetch([f"{orbax_folder.WEIGHTS}/*"], progress)
             read = self.manifest.reader(self.config)

@@ -11,7 +11,8 @@ from lcattn.checkpoints.tensors import Read, Stored
 from lcattn.models import hf_quantization
 from lcattn.models.config import ModelConfig
 from lcattn.models.hf_quantization import Scheme, Schemes
-from lcattn.models.weight_format import FP8, WeightFormats, checkpoint_names, linear_modules
+from lcattn.models.names import checkpoint_names
+from lcattn.models.weight_format import FP8, WeightFormats
 
 _WORD_BITS = 32
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -55,15 +56,14 @@ def formats_of(
         scheme = schemes.scheme_of(matrix)
         return scheme if scheme and f"{matrix}.{_NAMES[scheme.layout].scales}" in stored else None
 
-    modules = linear_modules(config.num_layers, with_head=not config.tied_embeddings)
-    return hf_quantization.formats(scheme_of, modules)
+    return hf_quantization.formats(scheme_of, config)
 
 
 def reader(read: Read, stored: Mapping[str, Stored], schemes: Schemes, config: ModelConfig) -> Read:
     """Checks every tensor's name, shape and type against `config` before any is read."""
     wanted, matrices = tensors.layout(config), dict[str, _Matrix]()
     for module, _ in config.weight_formats:
-        for name in checkpoint_names(module):
+        for name in checkpoint_names(module, config):
             scheme = schemes.scheme_of(name)
             assert scheme is not None
             matrices[name] = _Matrix(name, scheme, wanted[f"{name}.weight"].shape, stored, read)
@@ -83,8 +83,8 @@ def reader(read: Read, stored: Mapping[str, Stored], schemes: Schemes, config: M
 
     def read_unpacked(name: str) -> np.ndarray:
         module, part = tensors.split_name(name)
-        if part == "scaling.groups":
-            names = checkpoint_names(module.removeprefix("model."))
+        if part == "scaling.groups" and module.endswith("qkv_proj"):
+            names = checkpoint_names(module.removeprefix("model."), config)
             return _common_order([matrices[name] for name in names])
         if module not in matrices or part == "bias":
             return read(name)
@@ -93,6 +93,7 @@ def reader(read: Read, stored: Mapping[str, Stored], schemes: Schemes, config: M
             "weight": matrix.codes,
             "scaling.scales": matrix.scales,
             "scaling.zeros": matrix.zeros,
+            "scaling.groups": matrix.groups,
         }
         return parts[part]()
 

@@ -1,5 +1,6 @@
 """Reads a checkpoint's safetensors files."""
 
+import functools
 import json
 import math
 import mmap
@@ -12,7 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from lcattn.checkpoints import packed, tensors
+from lcattn.checkpoints import fused_experts, packed, tensors
 from lcattn.checkpoints.tensors import EMBEDDING, HEAD, Read, Stored
 from lcattn.models.config import ModelConfig
 from lcattn.models.hf_quantization import Schemes
@@ -40,20 +41,27 @@ def contents(files: Sequence[Path]) -> tuple[dict[str, Stored], dict[str, Path]]
     return stored, paths
 
 
-def reader(files: Sequence[Path], config: ModelConfig, schemes: Schemes | None) -> Read:
+def reader(
+    files: Sequence[Path], config: ModelConfig, schemes: Schemes | None, unused_layers: range
+) -> Read:
     """Checks every tensor's name, shape and type against `config` before any is read."""
-    stored, paths = contents(files)
-    aliases = {}
-    if config.tied_embeddings and HEAD in stored and EMBEDDING not in stored:
-        aliases[EMBEDDING] = HEAD  # A tied matrix may be saved under either of its names.
-        stored[EMBEDDING] = stored.pop(HEAD)
+    in_files, paths = contents(files)
+    unused = tuple(f"model.layers.{n}." for n in unused_layers)
+    used = {name: x for name, x in in_files.items() if not name.startswith(unused)}
+    pieces = fused_experts.pieces(used, config)
+    if config.tied_embeddings and HEAD in pieces and EMBEDDING not in pieces:
+        pieces[EMBEDDING] = pieces.pop(HEAD)  # A tied matrix may be saved under either name.
+    stored = {name: piece.stored for name, piece in pieces.items()}
+    byte_ranges = functools.cache(_byte_ranges)
 
-    def read(name: str) -> np.ndarray:
-        dtype, name = stored[name].dtype, aliases.get(name, name)
-        if dtype == "F8_E4M3":
-            return _read_fp8(paths[name], name).reshape(stored[name].shape)
+    def read(wanted: str) -> np.ndarray:
+        name, (shape, dtype), part = pieces[wanted]
+        if dtype == "F8_E4M3":  # The library has no NumPy type for it.
+            first, last = byte_ranges(paths[name])[name]
+            codes = np.fromfile(paths[name], np.uint8, last - first, offset=first)
+            return codes.view(FP8).reshape(shape)
         with safetensors.safe_open(paths[name], framework="numpy") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(name) if part is None else file.get_slice(name)[part]
 
     if schemes is None:
         tensors.check(stored, tensors.layout(config))
@@ -65,12 +73,6 @@ def reader(files: Sequence[Path], config: ModelConfig, schemes: Schemes | None) 
             "set tie_word_embeddings to false"
         )
     return unpacked
-
-
-def _read_fp8(path: Path, name: str) -> np.ndarray:
-    """The library has no NumPy type for it."""
-    first, last = _byte_ranges(path)[name]
-    return np.fromfile(path, np.uint8, last - first, offset=first).view(FP8)
 
 
 def _byte_ranges(path: Path) -> dict[str, tuple[int, int]]:
@@ -85,16 +87,15 @@ def _byte_ranges(path: Path) -> dict[str, tuple[int, int]]:
 def write(folder: Path, read: Read, config: ModelConfig, progress: bool) -> None:
     """Writes the weights in shards with an index, as Transformers does, one shard at a time."""
     layout, shards, total = tensors.layout(config), list[list[str]](), 0
-    itemsize = np.dtype(config.dtype).itemsize
     for name, tensor in layout.items():
         if total // _SHARD_BYTES >= len(shards):
             shards.append([])
         shards[-1].append(name)
-        total += math.prod(tensor.shape) * itemsize
+        total += math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
     weight_map: dict[str, str] = {}
     for number, names in enumerate(progress_bar(progress, shards, desc="Saving weights"), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
-        arrays = {name: np.ascontiguousarray(read(name), config.dtype) for name in names}
+        arrays = {x: np.ascontiguousarray(read(x), layout[x].dtype) for x in names}
         # Written here, since the library's own writing hides the system's error.
         (folder / file).write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
         weight_map |= dict.fromkeys(names, file)

@@ -1,6 +1,7 @@
 """Moves a model between devices and whole tensors under Hugging Face's names, one at a time."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -14,11 +15,14 @@ from lcattn.models import adapters
 from lcattn.models.adapters import Adapters
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
+from lcattn.models.names import checkpoint_names, is_stacked
 from lcattn.models.sharding import PADDING, Shards, axes_of
-from lcattn.models.weight_format import FP8, FP8_MAX, checkpoint_names
+from lcattn.models.weight_format import FP8, FP8_MAX
 from lcattn.progress import progress_bar
 
 type Shape = tuple[int, ...]
+type Parts = dict[str, slice | int]
+"""A parameter's tensors, and where each lies on its first axis: some rows, or one expert."""
 type Read = Callable[[str], np.ndarray]
 """Fetches one whole tensor by name."""
 
@@ -41,8 +45,10 @@ def layout(config: ModelConfig) -> dict[str, Stored]:
     for parameter, parts in _parameters(abstract_decoder(shards)):
         sizes = zip(parameter.shape, parameter.axes, strict=True)
         shape = [size if axis is None else shards.whole_size(axis) for size, axis in sizes]
-        for name, rows in parts.items():
-            found[name] = Stored((rows or shape[0], *shape[1:]), parameter.dtype.name)
+        dtype = parameter.dtype.name
+        for name, place in parts.items():
+            rows = [] if isinstance(place, int) else [len(range(shape[0])[place])]
+            found[name] = Stored((*rows, *shape[1:]), dtype)
     return found
 
 
@@ -84,7 +90,9 @@ def place(read: Read, shards: Shards, progress: bool) -> Decoder:
     for parameter, parts in progress_bar(
         progress, list(_parameters(model)), desc="Loading weights"
     ):
-        parameter.set_value(_distribute([read(name) for name in parts], parameter, shards))
+        arrays = [read(x)[None] if isinstance(at, int) else read(x) for x, at in parts.items()]
+        parameter.set_value(_distribute(arrays, parameter, shards))
+        del arrays
     return model
 
 
@@ -112,7 +120,7 @@ def is_in_place(model: Decoder, shards: Shards) -> bool:
 def quantized(read: Read, source: ModelConfig, target: ModelConfig) -> Read:
     """Reads the tensors of `source` as those of `target`, which may have fp8 in place of floats."""
     modules = dict(target.weight_formats).keys() - dict(source.weight_formats).keys()
-    matrices = {name for module in modules for name in checkpoint_names(module)}
+    matrices = {name for module in modules for name in checkpoint_names(module, target)}
 
     @functools.lru_cache(maxsize=3)  # q, k and v give their scales before their codes.
     def to_fp8(matrix: str) -> dict[str, np.ndarray]:
@@ -132,17 +140,19 @@ def quantized(read: Read, source: ModelConfig, target: ModelConfig) -> Read:
 
 def dequantized(read: Read, config: ModelConfig) -> Read:
     """Reads the tensors of `config` as those of the same model with float weights."""
-    modules = {name: x for x in dict(config.weight_formats) for name in checkpoint_names(x)}
+    formats = dict(config.weight_formats)
+    modules = {name: x for x in formats for name in checkpoint_names(x, config)}
 
     def read_float(name: str) -> np.ndarray:
         matrix, part = split_name(name)
         if matrix not in modules or part != "weight":
             return read(name)
         module, weight = modules[matrix], read(name).astype(np.float32)
-        format, columns = dict(config.weight_formats)[module], np.arange(weight.shape[1])
+        format, columns = formats[module], np.arange(weight.shape[1])
         groups = columns // (format.group_size or len(columns))
         if format.has_order:
-            groups = read(f"{_prefixed(module)}.scaling.groups")
+            owner = f"model.{module}" if module.endswith("qkv_proj") else matrix
+            groups = read(f"{owner}.scaling.groups")
         if format.has_zeros:
             weight -= read(f"{matrix}.scaling.zeros")[:, groups]
         return weight * read(f"{matrix}.scaling.scales")[:, groups]
@@ -154,10 +164,10 @@ def merged(read: Read, found: Adapters, config: ModelConfig) -> Read:
     """Adds each adapter's product to the float matrix that it wraps."""
     places = {}
     for module, adapter in found.items():
-        first = 0
-        for name, rows in _parts(f"{_prefixed(module)}.weight", config).items():
-            places[name] = adapter, slice(first, first + rows if rows else None)
-            first += rows
+        if is_stacked(module):
+            raise ValueError(f"{module} is wrapped in LoRA, and cannot be; unwrap it")
+        for name, rows in _parts(f"{module}.weight", config).items():
+            places[name] = adapter, rows
 
     def read_merged(name: str) -> np.ndarray:
         if name not in places:
@@ -179,10 +189,11 @@ def split_name(name: str) -> tuple[str, str]:
 
 def reader(model: Decoder) -> Read:
     """Reads a model's tensors back from its devices, without their padding."""
-    holders = {name: entry for entry in _parameters(model) for name in entry[1]}
+    parameters = list(_parameters(model))
+    holders = {name: n for n, (_, parts) in enumerate(parameters) for name in parts}
 
-    def read(name: str) -> np.ndarray:
-        parameter, parts = holders[name]
+    def fetch(number: int) -> np.ndarray:
+        parameter, _ = parameters[number]
         # JAX keeps what it has brought to the host, so it is given a copy to keep it on.
         copy = jnp.copy(parameter.get_value())
         whole = np.asarray(multihost_utils.process_allgather(copy, tiled=True))
@@ -190,35 +201,38 @@ def reader(model: Decoder) -> Read:
             if logical is not None:
                 index, first = np.unique(model.shards.sources(logical), return_index=True)
                 whole = _take(whole, first[index != PADDING], axis)
-        if len(parts) == 1:
-            return whole
-        return np.split(whole, np.cumsum(list(parts.values())))[list(parts).index(name)]
+        return whole
+
+    fetch_stack = functools.lru_cache(maxsize=4)(fetch)  # codes, scales, zeros and groups
+
+    def read(name: str) -> np.ndarray:
+        place = parameters[holders[name]][1][name]
+        return (fetch_stack if isinstance(place, int) else fetch)(holders[name])[place]
 
     return read
 
 
-def _parameters(model: Decoder) -> Iterator[tuple[nnx.Param, dict[str, int]]]:
-    """Each parameter, with the tensors that it is stacked from and, if several, their rows."""
-    for path, parameter in nnx.iter_graph(model):
+def _parameters(model: Decoder) -> Iterator[tuple[nnx.Param, Parts]]:
+    for steps, parameter in nnx.iter_graph(model):
         if isinstance(parameter, nnx.Param):
-            name = _prefixed(".".join(map(str, path)))
+            path = ".".join(map(str, steps))
             if not axes_of(parameter):
                 raise ValueError(
-                    f"{name} is no part of a Decoder, and of added modules only nnx.LoRA can be "
-                    "run by LLM or saved; merge it into the weights"
+                    f"model.{path} is no part of a Decoder, and of added modules only nnx.LoRA can "
+                    "be run by LLM or saved; merge it into the weights"
                 )
-            yield parameter, _parts(name, model.config)
+            yield parameter, _parts(path, model.config)
 
 
-def _parts(name: str, config: ModelConfig) -> dict[str, int]:
-    if "qkv_proj" not in name or name.endswith("groups"):  # q, k and v have one order of columns.
-        return {name: 0}
-    heads = {"q": config.num_q_heads, "k": config.num_kv_heads, "v": config.num_kv_heads}
-    return {name.replace("qkv", x): n * config.head_dim for x, n in heads.items()}
-
-
-def _prefixed(path: str) -> str:
-    return path if path.startswith("lm_head") else f"model.{path}"
+def _parts(path: str, config: ModelConfig) -> Parts:
+    names = checkpoint_names(path, config)
+    if is_stacked(path):
+        return {name: expert for expert, name in enumerate(names)}
+    if len(names) == 1:
+        return {names[0]: slice(None)}
+    heads = [0, config.num_q_heads, config.num_kv_heads, config.num_kv_heads]
+    edges = [n * config.head_dim for n in itertools.accumulate(heads)]
+    return dict(zip(names, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
 
 
 def _distribute(parts: list[np.ndarray], like: nnx.Param, shards: Shards) -> jax.Array:

@@ -14,6 +14,7 @@ from lcattn.engine import card_memory, memory
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.memory import gib
 from lcattn.engine.policy import MAX_LENGTH, Policy
+from lcattn.models.config import cached_head_dim, widest_head
 from lcattn.models.sharding import Shards, valid_counts
 
 _CARDS_GIB = {"12 GiB": 11.6, "24 GiB": 23.5, "48 GiB": 44.4, "H100": 79.1, "H200": 139.8}
@@ -52,11 +53,11 @@ def inspect(
         device.platform == "gpu",
         distributed.free_bytes([device]),
     )
-    here = backends.resolve(model.backend, config.dtype, config.head_dim, device)
+    here = backends.resolve(model.backend, config.dtype, widest_head(config), device)
     engine = EngineConfig(
         policy=policy, shards=shards, on_gpu=on_gpu, chosen=here, prefill_step=prefill_step
     )
-    planned = backends.for_planning(model.backend, config.dtype, config.head_dim)
+    planned = backends.for_planning(model.backend, config.dtype, widest_head(config))
     on_cards = dataclasses.replace(engine, on_gpu=True, chosen=planned)
     if memory_gib is not None:
         name, engine = f"a GPU of {memory_gib:g} GiB", on_cards
@@ -80,6 +81,9 @@ def inspect(
         "num_q_heads": config.num_q_heads,
         "num_kv_heads": config.num_kv_heads,
         "head_dim": config.head_dim,
+        "num_experts": config.experts and config.experts.num_experts,
+        "experts_per_token": config.experts and config.experts.top_k,
+        "latent_dim": config.latent and cached_head_dim(config),
         "windows": config.windows,
         "rope": dataclasses.asdict(config.rope),
         "no_rope_layers": config.no_rope_layers,
@@ -114,12 +118,15 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
     verdict = "fits" if report["fits"] else "does not fit"
     each = f" on each of {report['tensor_parallel']}" if report["tensor_parallel"] > 1 else ""
     unrotated = f"; none in {len(config.no_rope_layers)} layers" if config.no_rope_layers else ""
+    heads = f"{config.num_q_heads} query and {config.num_kv_heads} KV heads of {config.head_dim}"
+    if config.latent:
+        heads = (
+            f"{config.num_q_heads} heads of {config.head_dim} on a latent of {report['latent_dim']}"
+        )
+    experts = ", {experts_per_token} of {num_experts} experts" if config.experts else ""
     rows = {
         "Model": f"{report['model']} ({config.num_parameters:,} parameters, {config.dtype})",
-        "Shape": (
-            f"{config.num_layers} layers, {config.num_q_heads} query and {config.num_kv_heads} KV "
-            f"heads of {config.head_dim}"
-        ),
+        "Shape": f"{config.num_layers} layers, {heads}{experts.format(**report)}",
         "Windows": f"{max(windows):,} tokens in {len(windows)} layers" if windows else "none",
         "Positions": f"{config.rope}{unrotated}",
         "Dual chunk": policy.dual_chunk or "off",

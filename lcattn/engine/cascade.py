@@ -10,6 +10,7 @@ from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.cascade import SharedPrefixes
 from lcattn.engine.batch import Decode
 from lcattn.engine.config import EngineConfig
+from lcattn.models.config import cached_heads
 from lcattn.shapes import bucket
 
 
@@ -28,7 +29,7 @@ def shared_prefixes(
 ) -> SharedPrefixes | None:
     """The groups for one step, or None if reading row by row is as good."""
     local, num_rows = config.shards.local, len(page_table)
-    heads_per_row = local.num_q_heads // local.num_kv_heads
+    heads_per_row = local.num_q_heads // cached_heads(local)
     size = min(config.backend.max_cascade_heads(config.head_dim) // heads_per_row, num_rows)
     if size < 2 or not decodes or decodes[0].running.plan.policy.window is not None:
         return None

@@ -18,7 +18,7 @@ from lcattn.attn.spread import HEAD_AXIS
 from lcattn.checks import whole_number
 from lcattn.distributed import default_device, is_first
 from lcattn.engine.policy import Policy
-from lcattn.models.config import ModelConfig
+from lcattn.models.config import ModelConfig, widest_head
 from lcattn.models.decoder import cache_bytes_per_token
 from lcattn.models.sharding import Shards, valid_counts
 
@@ -116,7 +116,7 @@ class EngineConfig:
         model = policy.config
         shards = choose_shards(model, args.tensor_parallel, args.deterministic)
         device = shards.local_devices[0]
-        chosen = backends.resolve(args.backend, model.dtype, model.head_dim, device)
+        chosen = backends.resolve(args.backend, model.dtype, widest_head(model), device)
         backends.warn_if_slow(args.backend, chosen, device)
         return cls(
             policy=policy,
@@ -136,7 +136,7 @@ class EngineConfig:
     @property
     def head_dim(self) -> int:
         """The features that attention holds for a head, padding included."""
-        return self.backend.padded_head_dim(self.policy.config.head_dim)
+        return self.backend.padded_head_dim(widest_head(self.policy.config))
 
     @property
     def cache_bytes_per_token(self) -> int:

@@ -13,7 +13,8 @@ from lcattn.engine import card_memory, kv_cache
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.prefill_plan import PrefillPlan
 from lcattn.engine.request import Request
-from lcattn.models.config import with_quantization
+from lcattn.models import experts
+from lcattn.models.config import widest_head, with_quantization
 from lcattn.models.decoder import SCORE_SLICE, dequantized_bytes, weight_bytes
 from lcattn.models.sharding import Shards, valid_counts
 from lcattn.shapes import bucket
@@ -99,6 +100,7 @@ class MemoryPlan:
             attention(step, step) + estimation,
             attention(packed, 2 * packed),
             (packed + self.max_running) * mlp_token,
+            experts.workspace_bytes(shards, packed + self.max_running),
             min(step, SCORE_SLICE) * vocab_size * 8,
             self.max_running * vocab_size * 12,  # sampling
         )
@@ -173,7 +175,7 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
         halved = model.with_dtype("bfloat16")
         policy = dataclasses.replace(config.policy, config=halved)
         chosen = backends.for_planning(
-            "auto" if config.on_gpu else "xla", "bfloat16", model.head_dim
+            "auto" if config.on_gpu else "xla", "bfloat16", widest_head(model)
         )
         if fits(policy=policy, shards=Shards(halved, config.shards.count), chosen=chosen):
             ways.append("use dtype bfloat16")

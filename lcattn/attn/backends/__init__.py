@@ -80,10 +80,11 @@ def _has_been_run(card: Card, head_dim: int) -> bool:
 
 
 def for_arrays(backend: str, arrays: Sequence[jax.Array]) -> Backend:
-    """The back end for the device, type and head size of `arrays`."""
+    """The back end for the device, type and largest head size of `arrays`."""
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
     device = default_device() if traced else next(iter(arrays[0].devices()))
-    chosen = resolve(backend, arrays[0].dtype, arrays[0].shape[-1], device, traced=traced)
+    head_dim = max(x.shape[-1] for x in arrays)
+    chosen = resolve(backend, arrays[0].dtype, head_dim, device, traced=traced)
     warn_if_slow(backend, chosen, device)
     return chosen.backend
 

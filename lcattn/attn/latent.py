@@ -1,0 +1,79 @@
+"""Multi-head latent attention: all heads' keys and values come from one latent for each token.
+
+A latent is `[c, k_rope]`. A head's key is `[U c, k_rope]`, and its value is `V c`. There are two
+ways to attend them. Expanding computes those keys and values. Absorbing moves U into the query and
+V behind the output, so that every head reads the latents themselves, as both keys and values.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lcattn.attn.attend import Attended, merged, walk
+from lcattn.attn.backends.xla import XLA
+from lcattn.attn.backends.xla.forward import einsum
+from lcattn.attn.inputs import AttentionInputs, pad_heads
+from lcattn.attn.planner import NUM_COUNTS, Band, Selection
+from lcattn.pallas_kernels.plan import PagedKV
+
+EXPANDING_PAYS = 256
+"""Expansion is paid for each key, and absorption for each pair. With DeepSeek's sizes they cost
+the same at 171 queries, and rows of at least this many expand."""
+
+
+class Expansion(NamedTuple):
+    """U and V, for the heads of one device."""
+
+    keys: jax.Array  # [H, the key's features with no RoPE, rank]
+    values: jax.Array  # [H, the value's features, rank]
+
+    def expand(self, latents: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Turns latents [..., 1, D] into keys and values [..., H, their sizes]."""
+        c, k_rope = jnp.split(latents[..., 0, :], [self.keys.shape[2]], axis=-1)
+        k, v = (einsum("...r,hdr->...hd", c, matrix).astype(c.dtype) for matrix in self)
+        k_rope = jnp.broadcast_to(k_rope[..., None, :], (*k.shape[:-1], k_rope.shape[-1]))
+        return jnp.concatenate([k, k_rope], axis=-1), v
+
+    def absorb(self, q: jax.Array) -> jax.Array:
+        """Queries [..., H, D] whose products with latents are those of q with their keys."""
+        q_plain, q_rope = jnp.split(q, [self.keys.shape[1]], axis=-1)
+        absorbed = einsum("...hd,hdr->...hr", q_plain, self.keys).astype(q.dtype)
+        return jnp.concatenate([absorbed, q_rope], axis=-1)
+
+    def values_of(self, out: jax.Array) -> jax.Array:
+        """Turns each head's weighted sum of latents [..., H, D] into its sum of values."""
+        c = out[..., : self.values.shape[2]]
+        return einsum("...hr,hdr->...hd", c, self.values).astype(out.dtype)
+
+
+def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
+    """Dense attention over cached latents, expanded a piece at a time and merged by LSE."""
+    latents, (batch, q_len, num_heads, _) = inputs.kv, inputs.q.shape
+    (_, key_dim, rank), value_dim = expansion.keys.shape, expansion.values.shape[1]
+    latent_dim = rank + inputs.positions.head_dim - key_dim
+    width, page_size = latents.page_table.shape[1], latents.page_size
+    num_pages = min(width, 2 * -(-q_len // page_size))
+    size, rows = num_pages * page_size, jnp.arange(batch, dtype=jnp.int32)[:, None]
+    # Every piece lies in the same few pages, so keys keep their indices and their masks.
+    page_table = rows * num_pages + jnp.arange(width, dtype=jnp.int32) % num_pages
+
+    def add_piece(n: jax.Array, so_far: Attended) -> Attended:
+        slots = latents.slots(rows, n * size + jnp.arange(size, dtype=jnp.int32)).ravel()
+        k, v = pad_heads(inputs.backend, *expansion.expand(latents.k[slots, :, :latent_dim]))
+        piece = PagedKV(k=k, v=v, page_table=page_table, lens=latents.lens, page_size=page_size)
+        band = Band(first_key=n * size, key_limit=(n + 1) * size)
+        new = walk(dataclasses.replace(inputs, kv=piece), Selection(bands=(band,)))
+        out = new.out[..., :value_dim].astype(jnp.float32)
+        return merged(XLA, new._replace(out=out), so_far)
+
+    # In float32, or the rounding of each merge would add up.
+    empty = Attended(
+        out=jnp.zeros((batch, q_len, num_heads, value_dim), jnp.float32),
+        lse=jnp.full((batch, q_len, num_heads), -jnp.inf, jnp.float32),
+        counts=jnp.zeros((batch, num_heads, NUM_COUNTS), jnp.float32),
+    )
+    result = lax.fori_loop(0, -(-latents.lens.max() // size), add_piece, empty)
+    return result._replace(out=result.out.astype(inputs.q.dtype))

@@ -1,0 +1,81 @@
+"""Runs each row through the weights of its own group, in XLA.
+
+The rows are sorted by group, and each group is padded to whole tiles, so that a tile is one plain
+product. Only the weights of groups that have rows are read.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lcattn.shapes import bucket, round_up
+
+_MIN_TILE, _MAX_TILE = 8, 512
+
+
+class Tiling(NamedTuple):
+    rows: int  # in a tile
+    num_tiles: int  # enough however the rows fall, and a multiple of `at_once`
+    at_once: int  # the tiles whose weights are gathered together
+
+    @classmethod
+    def choose(cls, num_rows: int, num_groups: int, usual_rows: int, at_once: int) -> "Tiling":
+        """`usual_rows` are those that a group gets on average."""
+        rows = min(bucket(usual_rows, _MIN_TILE), _MAX_TILE)
+        most = max(1, (num_rows + min(num_groups, num_rows) * (rows - 1)) // rows)
+        at_once = -(-most // -(-most // at_once))  # Batches of equal size need the least padding.
+        return cls(rows, round_up(most, at_once), at_once)
+
+
+def apply_grouped[W](
+    function: Callable[[W, jax.Array], jax.Array],
+    weights: W,
+    x: jax.Array,
+    groups: jax.Array,
+    tiling: Tiling,
+) -> jax.Array:
+    """Passes each row of x [N, D] to each of its `groups` [N, k], for results [N, k, D].
+
+    The arrays of `weights` have a first axis of groups, and `function` takes one group's, with some
+    rows. A group outside that axis gives zeros.
+    """
+    num_groups = len(jax.tree.leaves(weights)[0])
+    places, owners = _arrange(groups.ravel(), num_groups, tiling)
+    rows = jnp.arange(groups.size, dtype=jnp.int32) // groups.shape[1]
+    sources = jnp.full(tiling.num_tiles * tiling.rows, len(x)).at[places].set(rows, mode="drop")
+    tiles = _take_or_zero(x, sources).reshape(-1, tiling.at_once, tiling.rows, x.shape[1])
+
+    def run(owners: jax.Array, tiles: jax.Array) -> jax.Array:
+        gathered = jax.tree.map(lambda w: jnp.take(w, owners, axis=0, mode="clip"), weights)
+        return jax.vmap(function)(gathered, tiles)
+
+    @jax.checkpoint  # The backward pass gathers the weights again.
+    def run_if_used(batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return lax.cond(batch[0][0] < num_groups, run, lambda _, unused: unused, *batch)
+
+    if len(tiles) == 1:
+        out = run(owners, tiles[0])
+    else:
+        out = lax.map(run_if_used, (owners.reshape(tiles.shape[:2]), tiles))
+    return _take_or_zero(out.reshape(-1, x.shape[1]), places).reshape(*groups.shape, x.shape[1])
+
+
+def _arrange(groups: jax.Array, num_groups: int, tiling: Tiling) -> tuple[jax.Array, jax.Array]:
+    """Each row's place among the tiles' rows, and each tile's group. Either may be past the end."""
+    is_here = (groups >= 0) & (groups < num_groups)
+    groups = jnp.where(is_here, groups, num_groups)
+    order = jnp.argsort(groups, stable=True)
+    starts = jnp.searchsorted(groups[order], jnp.arange(num_groups + 1), method="scan_unrolled")
+    tiles = -(-jnp.diff(starts) // tiling.rows)
+    first_tiles = jnp.cumulative_sum(tiles, include_initial=True)
+    sorted_places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+    places = first_tiles[groups] * tiling.rows + sorted_places - starts[groups]
+    owners = (jnp.arange(tiling.num_tiles)[:, None] >= first_tiles[1:]).sum(1)
+    return jnp.where(is_here, places, tiling.num_tiles * tiling.rows), owners
+
+
+def _take_or_zero(x: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.take(x, rows, axis=0, mode="fill", fill_value=0)

@@ -1,0 +1,71 @@
+"""What a decoder calls its matrices, and what Hugging Face's checkpoints call them."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from lcattn.models.variants import ExpertConfig, LatentConfig
+
+HEAD = "lm_head"
+MLP_MATRICES = ("gate_proj", "up_proj", "down_proj")
+_MIXTRAL = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+
+class Architecture(Protocol):
+    """The fields of `ModelConfig` that decide which matrices there are."""
+
+    @property
+    def tied_embeddings(self) -> bool: ...
+
+    @property
+    def num_layers(self) -> int: ...
+
+    @property
+    def experts(self) -> ExpertConfig | None: ...
+
+    @property
+    def latent(self) -> LatentConfig | None: ...
+
+
+def has_experts(config: Architecture, layer: int) -> bool:
+    return config.experts is not None and layer not in config.experts.dense_layers
+
+
+def linear_modules(config: Architecture) -> Iterator[str]:
+    """The paths of the matrices that may be quantized, as in `layers.0.mlp.up_proj`."""
+    attention = ["qkv_proj", "o_proj"]
+    if config.latent is not None:
+        queries = ["q_a_proj", "q_b_proj"] if config.latent.q_rank else ["q_proj"]
+        attention = [*queries, "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+    mixture = ["mlp.experts"]
+    if config.experts is not None and config.experts.shared_width:
+        mixture.append("mlp.shared_experts")
+    for layer in range(config.num_layers):
+        yield from (f"layers.{layer}.self_attn.{name}" for name in attention)
+        for mlp in mixture if has_experts(config, layer) else ["mlp"]:
+            yield from (f"layers.{layer}.{mlp}.{name}" for name in MLP_MATRICES)
+    if not config.tied_embeddings:
+        yield HEAD
+
+
+def is_stacked(path: str) -> bool:
+    """Whether a module or parameter has an axis of experts, where checkpoints have many tensors."""
+    return ".experts." in path
+
+
+def checkpoint_names(path: str, config: Architecture) -> list[str]:
+    """Hugging Face's names for the parts of a module or parameter."""
+    if path.startswith(HEAD):
+        return [path]
+    name, experts = f"model.{path}", config.experts
+    # q, k and v have one order of columns.
+    if "qkv_proj" in name and not name.endswith("groups"):
+        return [name.replace("qkv", x) for x in "qkv"]
+    if experts is None:
+        return [name]
+    if experts.mixtral_names:
+        name = ".".join(_MIXTRAL.get(word, word) for word in name.split("."))
+    if experts.has_shared_gate:
+        name = name.replace("shared_experts", "shared_expert")
+    if is_stacked(name):
+        return [name.replace(".experts.", f".experts.{n}.") for n in range(experts.num_experts)]
+    return [name]

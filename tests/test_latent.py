@@ -1,0 +1,116 @@
+"""Latent attention's two forms, against each other. `test_experts` has Transformers' outputs."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from flax import nnx
+from support import backend_named, expected, greedy, load, random_prompt, tokens
+
+import lcattn
+from lcattn.attn.cache import PAGE_SIZE, AttentionMetadata, LayerCache, Rows
+from lcattn.attn.context import LayerSpec
+from lcattn.attn.latent import Expansion
+from lcattn.models import Attention, ModelConfig
+
+slow, pytestmark = pytest.mark.slow, pytest.mark.sweep
+
+
+def deepseek(**options):
+    return load("experts/deepseek-v3", dtype="float32", **options)
+
+
+@pytest.mark.parametrize("row_len", [1, 256], ids=["absorbed", "expanded"])
+def test_rows_with_an_empty_and_a_long_context_equal_the_definition(backend, dtype, row_len):
+    """The cache holds NaN wherever no key has been written, and its pages are out of order."""
+    rng, rank, width = np.random.default_rng(0), 40, 6
+    q_lens = np.int32([min(row_len, 200), row_len, 0])
+    kv_lens = np.int32([q_lens[0], 1400, 0])
+    q, latents, _ = oracle.draw(0, 3, row_len, width * PAGE_SIZE, 4, 1, rank + 8, dtype)
+    q, latents = q[..., :24], oracle.spoil_padding(latents, kv_lens)
+    u, v = (jnp.asarray(rng.normal(size=(4, n, rank)) / 6, dtype) for n in (16, 12))
+
+    chosen, table = backend_named(backend), rng.permutation(3 * width).astype(np.int32)
+    pages = latents.reshape(-1, PAGE_SIZE, 1, rank + 8)[np.argsort(table)].reshape(-1, 1, rank + 8)
+    padding = [(0, 0), (0, 0), (0, chosen.padded_head_dim(rank + 8) - rank - 8)]
+    lens = {"q_lens": q_lens, "kv_lens": kv_lens, "prompt_lens": kv_lens}
+
+    @jax.jit
+    def read(q, pages, rows):
+        layer = LayerSpec(None, scale=0.3, expansion=Expansion(u, v))
+        metadata = AttentionMetadata(prefills=rows, backend=chosen)
+        return metadata.read(LayerCache(pages, None), rows, q, lcattn.Dense(), layer)
+
+    rows = Rows(page_table=table.reshape(3, width), **lens, row_len=row_len)
+    got = read(q, jnp.pad(pages, padding), rows)
+    c, k_rope = np.split(np.asarray(latents, np.float64), [rank], axis=-1)
+    k, values = (np.einsum("bsr,hdr->bshd", c[:, :, 0], np.asarray(x, np.float64)) for x in (u, v))
+    k = np.concatenate([k, np.repeat(k_rope, 4, axis=2)], axis=-1)
+    want = oracle.attend(q, k, values, oracle.causal, q_lens=q_lens, kv_lens=kv_lens, scale=0.3)
+    oracle.assert_state(got[:2], want, dtype)
+    np.testing.assert_array_equal(got.counts[..., 0], got.counts[..., 1])
+
+
+@slow
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_batch_on_a_cached_document_gives_each_rows_solo_answer(deterministic, shared_decodes):
+    options = {"dual_chunk": lcattn.DualChunk(768, 128), "deterministic": deterministic}
+    document, params = random_prompt(1500), greedy(6, logprobs=0)
+    prompts = [[5, 6], *([*document, n] for n in range(3)), random_prompt(300, seed=1)]
+    llm = deepseek(**options)
+    llm.generate(document, greedy(1))
+    results = llm.generate(prompts, params)
+    assert [x.cached_tokens for x in results] == [0, 1280, 1280, 1280, 0] and shared_decodes
+    for prompt, result in zip(prompts, results, strict=True):
+        (solo,) = load(llm.model, **options).generate(prompt, params)
+        assert tokens([result]) == tokens([solo])
+        np.testing.assert_allclose(
+            result.logprobs, solo.logprobs, atol=0 if deterministic else 1e-3
+        )
+
+
+@slow
+@pytest.mark.parametrize(
+    ("pattern", "chunks"),
+    [
+        (lcattn.Dense(), lcattn.DualChunk(300, 44)),
+        (lcattn.AShape(30, 200), lcattn.DualChunk(300, 44)),
+        (lcattn.SlidingWindow(100, 4), None),
+        (lcattn.VerticalSlash(20, 20), None),
+        (lcattn.BlockSparse(top_k=3), None),
+        (lcattn.Adaptive(0.5), None),
+    ],
+    ids=str,
+)
+def test_patterns_choose_from_latents_what_they_choose_from_keys(pattern, chunks):
+    llm, prompt = deepseek(pattern=pattern, dual_chunk=chunks), random_prompt(1024)
+    expanded = llm.model.score(np.array([prompt]), pattern=pattern, backend="xla")[0]
+    # The engine attends a prompt's last page densely, under some patterns.
+    np.testing.assert_allclose(llm.score(prompt)[:700], expanded[:700], atol=1e-3)
+
+
+@slow
+def test_analysis_follows_the_model_from_layer_to_layer():
+    llm, prompt = deepseek(), random_prompt(300)
+    x = llm.model.embed_tokens.embed(np.array([prompt]))
+    first, second = llm.model.layers
+    x += first.self_attn(first.input_layernorm(x), backend="xla")
+    x += first.mlp(first.post_attention_layernorm(x))
+    attention, x = second.self_attn, second.input_layernorm(x)
+    c = attention.kv_a_layernorm(x @ attention.kv_a_proj_with_mqa.weight[:24].T)
+    values = (c @ attention.kv_b_proj.weight[...].T).reshape(1, 300, 4, -1)[..., 8:]
+    np.testing.assert_allclose(llm.qkv(prompt, 1)[2], values, atol=1e-3)
+    analysis = llm.analyze(prompt, "a-shape:4,50")
+    assert 0 < analysis.recall.min() < analysis.recall.max() < 1
+    np.testing.assert_allclose(analysis._pool(1, 2).mass.sum(1), 1, atol=1e-4)
+
+
+def test_what_latent_attention_cannot_do_is_refused():
+    config = ModelConfig.from_dict(expected("experts/deepseek-v3", "config.json"))
+    with pytest.raises(ValueError, match="leave original_max_position at 0"):
+        dataclasses.replace(config, dual_chunk=lcattn.DualChunk(300, 44, 500))
+    with pytest.raises(ValueError, match="take the module from a Decoder"):
+        Attention(config, rngs=nnx.Rngs(0))
