@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 
-from lcattn.attn.api import Lengths
+from lcattn.attn.arguments import Lengths
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.cache import LayerCache
 from lcattn.attn.context import QKV, AttentionContext, AttentionOutput, LayerSpec, WholeSequences
@@ -46,10 +47,12 @@ class Attention(nnx.Module):
         *,
         pattern: Pattern | None = None,
         lens: Lengths = None,
+        segment_ids: ArrayLike | None = None,
         backend: str = "auto",
     ) -> jax.Array:
         """Attends whole sequences x [B, T, hidden], padded on the right past `lens` [B]."""
-        return self.forward(x, WholeSequences.checked(x, pattern, lens, backend), pattern, None).out
+        context = WholeSequences.checked(x, pattern, lens, segment_ids, backend)
+        return self.forward(x, context, pattern, None).out
 
     def forward(
         self, x: jax.Array, context: AttentionContext, pattern: Pattern | None, cache: Any

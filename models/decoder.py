@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import ArrayLike
 
-from lcattn.attn.api import Lengths
+from lcattn.attn.arguments import Lengths
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.context import AttentionContext, WholeSequences
@@ -120,10 +121,13 @@ class Decoder(nnx.Module):
         *,
         pattern: Pattern | None = None,
         lens: Lengths = None,
+        segment_ids: ArrayLike | None = None,
         backend: str = "auto",
     ) -> jax.Array:
         """Float32 logits [B, T, vocab] for whole sequences [B, T], with no cache."""
-        return OutputHead.of(self)(self._hidden(jnp.asarray(tokens), pattern, lens, backend, False))
+        tokens = jnp.asarray(tokens)
+        context = WholeSequences.checked(tokens, pattern, lens, segment_ids, backend)
+        return OutputHead.of(self)(self._hidden(tokens, context, pattern, remat=False))
 
     def score(
         self,
@@ -131,18 +135,24 @@ class Decoder(nnx.Module):
         *,
         pattern: Pattern | None = None,
         lens: Lengths = None,
+        segment_ids: ArrayLike | None = None,
         backend: str = "auto",
         remat: bool = False,
     ) -> jax.Array:
         """The log-probability of each token after the first, [B, T - 1], and 0 for padding.
 
+        With `segment_ids` [B, T], the first token of each segment also gets 0.
+
         Logits exist for a few tokens at a time, in the backward pass too. With `remat`, that pass
         also computes each layer again in place of keeping its activations.
         """
         tokens = jnp.asarray(tokens)
-        hidden = self._hidden(tokens, pattern, lens, backend, remat)[:, :-1]
+        context = WholeSequences.checked(tokens, pattern, lens, segment_ids, backend)
+        hidden = self._hidden(tokens, context, pattern, remat)[:, :-1]
         limits = jnp.full(len(tokens), tokens.shape[1]) if lens is None else jnp.asarray(lens)
         is_real = jnp.arange(1, tokens.shape[1]) < limits[:, None]
+        if (ids := context.segment_ids) is not None:
+            is_real &= ids[:, 1:] == ids[:, :-1]
         hidden, targets = jnp.where(is_real[..., None], hidden, 0), tokens[:, 1:] * is_real
 
         @jax.checkpoint
@@ -159,10 +169,9 @@ class Decoder(nnx.Module):
         return jnp.where(is_real, scores.ravel()[: targets.size].reshape(targets.shape), 0)
 
     def _hidden(
-        self, tokens: jax.Array, pattern: Pattern | None, lens: Lengths, backend: str, remat: bool
+        self, tokens: jax.Array, context: WholeSequences, pattern: Pattern | None, remat: bool
     ) -> jax.Array:
         x = self.embed_tokens.embed(tokens)
-        context = WholeSequences.checked(x, pattern, lens, backend)
 
         def run(layer: DecoderLayer, x: jax.Array) -> jax.Array:
             return layer(x, context, pattern).hidden

@@ -121,6 +121,13 @@ class Columns:
     keep: jax.Array  # [B, H, query tiles, columns / 32] int32: a bit per column, lowest first
 
 
+class SegmentIds(NamedTuple):
+    """The users' `segment_ids`, which are unrelated to a plan's segments. Equal ids may meet."""
+
+    q: jax.Array  # [B, T]
+    keys: jax.Array  # [B, S]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TilePlan:
@@ -130,6 +137,7 @@ class TilePlan:
     q_lens: jax.Array  # [B]; later rows are padding
     starts: jax.Array | None = None  # [B, H, query tiles or 1, tiles] int32, ascending
     columns: Columns | None = None
+    segment_ids: SegmentIds | None = None  # only for the XLA back end, and with no columns
     block_q: int = static()
     block_kv: int = static()
 

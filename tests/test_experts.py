@@ -87,6 +87,18 @@ def test_published_checkpoints_equal_transformers(name, count):
     assert llm.generate(want["ids"].tolist(), greedy(24))[0].token_ids == want["greedy"].tolist()
 
 
+@slow
+@pytest.mark.parametrize("name", ["deepseek-v3-fp8", "qwen2-moe"])
+def test_16_bits_stay_close_to_transformers(name, backend):
+    """Rounding changes a few tokens' experts, so most are compared and not all."""
+    want = expected(f"experts/{name}")
+    llm = load_tiny(name, dtype="bfloat16", backend=backend, max_model_len=1024)
+    assert np.median(np.abs(llm.score(want["prompt"]) - want["log_probabilities"])) < 0.05
+    scored = llm.generate([want["prompt"], [1, 2]], greedy(3, logprobs=0))[0]
+    again = llm.score(want["prompt"] + scored.token_ids)[-3:]
+    assert np.median(np.abs(again - scored.logprobs)) < 0.1
+
+
 @jax.jit(static_argnums=3)
 def grouped_and_gradients(weights, x, groups, tiling):
     def run(weights, x):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from oracle import draw, spoil_padding
+from oracle import draw, gradients, quadratic, spoil_padding
 
 import lcattn
 
@@ -21,26 +21,6 @@ PATTERNS = [
     lcattn.BlockSparse(3, 64),
     lcattn.Adaptive(0.5),
 ]
-
-
-def loss(out, lse):
-    """Depends on every entry of both, each with another weight."""
-    rng = np.random.default_rng(0)
-    lse = jnp.where(jnp.isinf(lse), 0, lse)
-    return sum((x.astype(jnp.float32) * rng.standard_normal(x.shape)).sum() for x in (out, lse))
-
-
-def quadratic(q, k, v, mask):
-    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    scores = jnp.einsum("bthd,bshd->bhts", q, k, precision="highest") * q.shape[-1] ** -0.5
-    weights = jnp.where(mask, jnp.exp(scores), 0)
-    total = jnp.where(mask.any(-1), weights.sum(-1), 1)
-    out = jnp.einsum("bhts,bshd->bthd", weights / total[..., None], v, precision="highest")
-    return out, jnp.log(total).swapaxes(1, 2)
-
-
-def gradients(function, *arrays):
-    return jax.jit(jax.grad(lambda xs: loss(*function(*xs))))(arrays)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS, ids=str)

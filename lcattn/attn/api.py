@@ -1,29 +1,23 @@
 """The public attention functions: they check their input, then hand it to a back end."""
 
 import functools
-import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from lcattn.attn import backends
+from lcattn.attn.arguments import Lengths, check_call, check_packable
 from lcattn.attn.attend import attend, tile_shape
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.inputs import AttentionInputs, pad_heads
 from lcattn.attn.mask import plan_mask
-from lcattn.attn.patterns import Dense, Pattern
+from lcattn.attn.patterns import Pattern
 from lcattn.attn.planner import make_plan
 from lcattn.attn.positions import DualChunk, Positions
 from lcattn.attn.rope import Rope
-from lcattn.attn.spread import Spread, per_shard, spread_of
-from lcattn.checks import as_array, check_dtypes, host_or_traced, real_number
+from lcattn.attn.spread import Spread, per_shard
 from lcattn.pallas_kernels.plan import PagedKV, State
-
-type Lengths = ArrayLike | Sequence[int] | None
 
 _MAX_MASK_ENTRIES = 2**32
 
@@ -39,6 +33,7 @@ def attention(
     causal: bool = True,
     q_lens: Lengths = None,
     kv_lens: Lengths = None,
+    segment_ids: ArrayLike | None = None,
     scale: float | None = None,
     return_lse: bool = False,
     backend: str = "auto",
@@ -57,6 +52,8 @@ def attention(
         causal: whether a query sees only the keys up to its own token.
         q_lens: [B], for a batch padded on the right. The padding may hold anything.
         kv_lens: [B], likewise. A sequence's queries are the last `q_lens` of its `kv_lens` tokens.
+        segment_ids: integers [B, S], for sequences packed end to end. A query sees only the keys
+            that have its own id. It runs through XLA, with `Dense` or a window with no sinks.
         scale: the factor on `q . k`; `D ** -0.5` by default.
         return_lse: whether to return `(out, lse)`.
         backend: "auto", "pallas", "pallas-portable" or "xla". One asked for by name never falls
@@ -66,8 +63,8 @@ def attention(
         out [B, T, H, Dv] in q's type, and if asked, the natural log of the softmax denominator,
         lse [B, T, H] in float32. Padding, and a row with no key, gives `(0, -inf)`.
     """
-    arrays, options = _check(
-        q, k, v, pattern, rope, dual_chunk, causal, q_lens, kv_lens, scale, backend
+    arrays, options = check_call(
+        q, k, v, pattern, rope, dual_chunk, causal, q_lens, kv_lens, segment_ids, scale, backend
     )
     return _attention(*arrays, None, return_lse=bool(return_lse), **options)
 
@@ -81,6 +78,7 @@ def self_attention(
     rope: Rope | None,
     dual_chunk: DualChunk | None,
     lens: Lengths,
+    segment_ids: ArrayLike | None,
     window: int | None,
     scale: float | None,
     backend: str,
@@ -91,10 +89,12 @@ def self_attention(
 
     On one device of several, `heads` says which of the layer's `all_heads` query heads are here.
     """
-    arrays, options = _check(
-        q, k, v, pattern, rope, None, True, None, lens, scale, backend, all_heads
+    arrays, options = check_call(
+        q, k, v, pattern, rope, None, True, None, lens, segment_ids, scale, backend, all_heads
     )
     options["dual_chunk"] = dual_chunk  # A layer may have it with no RoPE.
+    if segment_ids is not None:
+        check_packable(options["pattern"], dual_chunk)
     window = options["pattern"].limiting_window(window)
     return _attention(*arrays, heads, return_lse=False, window=window, **options)
 
@@ -109,12 +109,13 @@ def attention_mask(
     causal: bool = True,
     q_lens: Lengths = None,
     kv_lens: Lengths = None,
+    segment_ids: ArrayLike | None = None,
     scale: float | None = None,
     backend: str = "auto",
 ) -> jax.Array:
     """The pairs that `attention` really attends with the same arguments: bool [B, H, T, S]."""
-    arrays, options = _check(
-        q, k, k, pattern, rope, dual_chunk, causal, q_lens, kv_lens, scale, backend
+    arrays, options = check_call(
+        q, k, k, pattern, rope, dual_chunk, causal, q_lens, kv_lens, segment_ids, scale, backend
     )
     if (entries := arrays[0].size // arrays[0].shape[3] * arrays[1].shape[1]) > _MAX_MASK_ENTRIES:
         raise ValueError(
@@ -138,8 +139,8 @@ def _attention(
     spread: Spread | None,
     **options: Any,
 ) -> Any:
-    def local(*arrays: Any) -> State:
-        return attend(whole_inputs(*arrays[:-1], **options), arrays[-1])[:2]
+    def local(*arguments: Any) -> State:
+        return attend(_inputs_of(arguments[:-1], options), arguments[-1])[:2]
 
     if q.size == 0:
         lse = jnp.zeros(q.shape[:-1], jnp.float32)
@@ -158,10 +159,10 @@ def _attention_mask(
     spread: Spread | None,
     **options: Any,
 ) -> jax.Array:
-    def local(q: jax.Array, *arrays: Any) -> jax.Array:
-        inputs = whole_inputs(q, *arrays[:-1], **options)
+    def local(q: jax.Array, *arguments: Any) -> jax.Array:
+        inputs = _inputs_of((q, *arguments[:-1]), options)
         mask = jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
-        for selection in arrays[-1].select(inputs):
+        for selection in arguments[-1].select(inputs):
             _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
             mask |= plan_mask(plan, selection.column_keys, q.shape[1], k.shape[1])
         return mask.swapaxes(1, 2)
@@ -169,6 +170,11 @@ def _attention_mask(
     if q.size == 0 or k.size == 0:
         return jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
     return per_shard(spread, local, (q, k, *arrays), pattern).swapaxes(1, 2)
+
+
+def _inputs_of(arrays: tuple[Any, ...], options: dict[str, Any]) -> AttentionInputs:
+    q, k, v, q_lens, kv_lens, segment_ids, heads = arrays
+    return whole_inputs(q, k, v, q_lens, kv_lens, heads, segment_ids=segment_ids, **options)
 
 
 def whole_inputs(
@@ -185,6 +191,7 @@ def whole_inputs(
     scale: float,
     backend: Backend,
     window: int | None = None,
+    segment_ids: jax.Array | None = None,
 ) -> AttentionInputs:
     """The inputs for whole arrays, with no cache."""
     batch, q_len, kv_len = *q.shape[:2], k.shape[1]
@@ -205,6 +212,7 @@ def whole_inputs(
         kv=PagedKV.from_dense(k, v, kv_lens),
         positions=positions,
         heads=heads,
+        segment_ids=segment_ids,
         value_dim=value_dim,
         scale=scale,
         backend=backend,
@@ -212,95 +220,3 @@ def whole_inputs(
         window=window,
         aligned=aligned,
     )
-
-
-def _check(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    pattern: Pattern | None,
-    rope: Rope | None,
-    dual_chunk: DualChunk | None,
-    causal: bool,
-    q_lens: Lengths,
-    kv_lens: Lengths,
-    scale: float | None,
-    backend: str,
-    all_heads: int | None = None,
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Returns the array and keyword arguments of the jitted functions above."""
-    q, k, v = as_array(q), as_array(k), as_array(v)
-    check_dtypes({"q": q, "k": k, "v": v})
-    values_fit = v.ndim == 4 and v.shape[:3] == k.shape[:3] and (v.shape == k.shape or v.shape[3])
-    if q.ndim != 4 or k.ndim != 4 or q.shape[::3] != k.shape[::3] or not values_fit:
-        raise ValueError(
-            f"got q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; "
-            "they must be [B, T, H, D], [B, S, K, D] and [B, S, K, Dv]"
-        )
-    batch, q_len, num_q_heads, head_dim = q.shape
-    if not k.shape[2] or num_q_heads % k.shape[2] or not head_dim:
-        raise ValueError(
-            f"q has {num_q_heads} heads and k has {k.shape[2]}, of size {head_dim}; the query "
-            "heads must be a multiple of the KV heads. "
-            "The layout is [batch, tokens, heads, head size]"
-        )
-    pattern = Dense() if pattern is None else pattern
-    check_kind("pattern", pattern, Pattern)
-    check_kind("rope", rope, Rope)
-    check_kind("dual_chunk", dual_chunk, DualChunk)
-    pattern.check_shape(q_len, all_heads or num_q_heads)
-    if pattern.causal_only and not causal:
-        raise ValueError(f"{pattern} needs causal=True; only Dense and Blocks work without it")
-    if dual_chunk is not None and (rope is None or not causal):
-        raise ValueError("dual_chunk needs causal=True and rope=Rope(...), with q and k un-rotated")
-    if rope is not None and head_dim % 2:
-        raise ValueError(
-            f"rope rotates pairs of features, so the head size {head_dim} must be even"
-        )
-    if isinstance(scale, jax.core.Tracer):
-        raise ValueError("scale must be a Python number; multiply q by a traced factor instead")
-    lens = (
-        check_lengths("q_lens", q_lens, batch, q_len),
-        check_lengths("kv_lens", kv_lens, *k.shape[:2]),
-    )
-    if causal and q_lens is not None and kv_lens is None and q_len == k.shape[1]:
-        _warn_of_padded_keys(lens[0], q_len)
-    return (q, k, v, *lens), {
-        "pattern": pattern,
-        "rope": rope,
-        "dual_chunk": dual_chunk,
-        "causal": bool(causal),
-        "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
-        "backend": backends.for_arrays(backend, [q, k, v]),
-        "spread": spread_of(q),
-    }
-
-
-def _warn_of_padded_keys(q_lens: Any, length: int) -> None:
-    if not isinstance(q_lens, np.ndarray) or (q_lens < length).any():
-        warnings.warn(
-            f"q_lens is given without kv_lens, so the queries stand at the end of all {length:,} "
-            "keys and attend any padding; for self-attention, pass the lengths as kv_lens",
-            stacklevel=4,
-        )
-
-
-def check_kind(name: str, value: Any, kind: type) -> None:
-    if value is not None and not isinstance(value, kind):
-        example = "Dense" if kind is Pattern else kind.__name__
-        raise ValueError(f"{name}={value!r} must be None or an object like lcattn.{example}(...)")
-
-
-def check_lengths(name: str, lens: Lengths, batch: int, limit: int) -> Any:
-    if lens is None:
-        return None
-    array = host_or_traced(lens)
-    if array.shape != (batch,) or not jnp.issubdtype(array.dtype, jnp.integer):
-        raise ValueError(
-            f"{name} must be integers [{batch}], not {array.dtype} {list(array.shape)}"
-        )
-    if isinstance(array, np.ndarray) and ((array < 0) | (array > limit)).any():
-        raise ValueError(
-            f"{name}={array.tolist()} must lie between 0 and the padded length, {limit}"
-        )
-    return array

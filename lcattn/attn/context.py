@@ -4,8 +4,10 @@ import dataclasses
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
+from jax.typing import ArrayLike
 
-from lcattn.attn.api import Lengths, check_kind, check_lengths, self_attention
+from lcattn.attn.api import self_attention
+from lcattn.attn.arguments import Lengths, check_kind, check_lengths, check_segment_ids
 from lcattn.attn.latent import Expansion
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.positions import DualChunk
@@ -60,14 +62,23 @@ class WholeSequences:
     """Sequences with no cache, padded on the right past `lens` [B]."""
 
     lens: Lengths
+    segment_ids: jax.Array | None
     backend: str = static()
     num_tokens = None
 
     @classmethod
-    def checked(cls, x: jax.Array, pattern: Pattern | None, lens: Lengths, backend: str) -> Self:
+    def checked(
+        cls,
+        x: jax.Array,
+        pattern: Pattern | None,
+        lens: Lengths,
+        segment_ids: ArrayLike | None,
+        backend: str,
+    ) -> Self:
         """For tokens x [B, T, ...]. The arguments are checked before a layer traces them."""
         check_kind("pattern", pattern, Pattern)
-        return cls(check_lengths("lens", lens, *x.shape[:2]), backend)
+        lens = check_lengths("lens", lens, *x.shape[:2])
+        return cls(lens, check_segment_ids(segment_ids, *x.shape[:2]), backend)
 
     def attend(
         self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerSpec
@@ -78,6 +89,7 @@ class WholeSequences:
             rope=layer.rope,
             dual_chunk=layer.dual_chunk,
             lens=self.lens,
+            segment_ids=self.segment_ids,
             backend=self.backend,
             window=layer.window,
             scale=layer.scale,

@@ -24,6 +24,7 @@ class AttentionInputs:
     kv: PagedKV  # rotated
     positions: Positions
     heads: jax.Array | None = None  # [H]: the global numbers of one device's query heads
+    segment_ids: jax.Array | None = None  # [B, S]
     scale: float = static()
     backend: Backend = static()
     value_dim: int | None = static(default=None)  # later features of the values are padding

@@ -14,7 +14,6 @@ from jax import lax
 
 from lcattn.attn.attend import Attended, merged, walk
 from lcattn.attn.backends.xla import XLA
-from lcattn.attn.backends.xla.forward import einsum
 from lcattn.attn.inputs import AttentionInputs, pad_heads
 from lcattn.attn.planner import NUM_COUNTS, Band, Selection
 from lcattn.pallas_kernels.plan import PagedKV
@@ -33,20 +32,20 @@ class Expansion(NamedTuple):
     def expand(self, latents: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Turns latents [..., 1, D] into keys and values [..., H, their sizes]."""
         c, k_rope = jnp.split(latents[..., 0, :], [self.keys.shape[2]], axis=-1)
-        k, v = (einsum("...r,hdr->...hd", c, matrix).astype(c.dtype) for matrix in self)
+        k, v = (_product("...r,hdr->...hd", c, matrix) for matrix in self)
         k_rope = jnp.broadcast_to(k_rope[..., None, :], (*k.shape[:-1], k_rope.shape[-1]))
         return jnp.concatenate([k, k_rope], axis=-1), v
 
     def absorb(self, q: jax.Array) -> jax.Array:
         """Queries [..., H, D] whose products with latents are those of q with their keys."""
         q_plain, q_rope = jnp.split(q, [self.keys.shape[1]], axis=-1)
-        absorbed = einsum("...hd,hdr->...hr", q_plain, self.keys).astype(q.dtype)
+        absorbed = _product("...hd,hdr->...hr", q_plain, self.keys)
         return jnp.concatenate([absorbed, q_rope], axis=-1)
 
     def values_of(self, out: jax.Array) -> jax.Array:
         """Turns each head's weighted sum of latents [..., H, D] into its sum of values."""
         c = out[..., : self.values.shape[2]]
-        return einsum("...hr,hdr->...hd", c, self.values).astype(out.dtype)
+        return _product("...hr,hdr->...hd", c, self.values)
 
 
 def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
@@ -77,3 +76,8 @@ def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
     )
     result = lax.fori_loop(0, -(-latents.lens.max() // size), add_piece, empty)
     return result._replace(out=result.out.astype(inputs.q.dtype))
+
+
+def _product(spec: str, x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Float32 inputs are not rounded to TF32 on a GPU."""
+    return jnp.einsum(spec, x, matrix, precision="highest" if x.dtype == jnp.float32 else None)

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.ranking import count_below
-from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, Columns, Segment, TilePlan
-from lcattn.shapes import UNBOUNDED
+from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, Columns, Segment, SegmentIds, TilePlan
+from lcattn.shapes import UNBOUNDED, pad_axis, round_up
 
 
 class Band(NamedTuple):
     """The keys `j` in `[first_key, key_limit)` at a distance `i - j` in `[nearest, farthest)`.
 
-    A bound is an int, one per head as [H, 1], or one per sequence as [B, 1, 1].
+    A bound is an int, or an array that broadcasts to [B, H, query tiles].
     """
 
     first_key: int | jax.Array = 0
@@ -52,8 +52,11 @@ def make_plan(
 ) -> tuple[jax.Array, TilePlan]:
     """Returns the rotations of q that the plan calls for, [R, B, T, H, D], and the plan."""
     rotated: dict[tuple[int | None, int], jax.Array] = {}
-    segments = []
-    for band in selection.bands:
+    segments, bands, ids = [], selection.bands, None
+    if (key_ids := inputs.segment_ids) is not None:
+        ids = SegmentIds(jnp.take_along_axis(key_ids, inputs.q_index, 1, mode="clip"), key_ids)
+        bands = _within_reach(bands, ids, block_q)
+    for band in bands:
         seen_from = inputs.q_index
         if band.position_cap is not None:
             seen_from = jnp.minimum(seen_from, band.position_cap)
@@ -71,6 +74,7 @@ def make_plan(
         q_lens=inputs.q_lens,
         starts=None if selection.tiles is None else selection.tiles.starts,
         columns=selection.columns,
+        segment_ids=ids,
         block_q=block_q,
         block_kv=block_kv,
     )
@@ -115,6 +119,27 @@ def count(inputs: AttentionInputs, selection: Selection, plan: TilePlan) -> jax.
     if selection.recalled is not None:
         counts = counts._replace(recalled=selection.recalled, estimated=(hi - lo).sum(-1))
     return jnp.stack(jnp.broadcast_arrays(*counts), axis=-1)
+
+
+def _within_reach(bands: tuple[Band, ...], ids: SegmentIds, block_q: int) -> tuple[Band, ...]:
+    """Cuts bands to the keys between the first and the last that share an id with a query tile."""
+    order = jnp.argsort(ids.keys, axis=1, stable=True)
+    ascending = jnp.take_along_axis(ids.keys, order, 1)
+
+    def by_tile(side: str, padding: int) -> jax.Array:
+        places = jax.vmap(functools.partial(jnp.searchsorted, side=side))(ascending, ids.q)
+        keys = jnp.take_along_axis(order, places - (side == "right"), 1)
+        keys = pad_axis(keys, 1, round_up(keys.shape[1], block_q), padding)
+        return keys.reshape(len(keys), 1, -1, block_q)
+
+    first, last = by_tile("left", UNBOUNDED).min(-1), by_tile("right", 0).max(-1)
+    return tuple(
+        band._replace(
+            first_key=jnp.maximum(band.first_key, first),
+            key_limit=jnp.minimum(band.key_limit, last + 1),
+        )
+        for band in bands
+    )
 
 
 class _Part(NamedTuple):

@@ -61,8 +61,8 @@ def per_shard(
 ) -> Any:
     """Calls `function(*arrays, whole)` on each device, for results shaped [B, T, H, ...].
 
-    `arrays` is `(q, k, v, q_lens, kv_lens, heads)`. Each device gets its share of them, with the
-    global numbers of its query heads as `heads`.
+    `arrays` is q, k, v, any that have a row for each sequence, and `heads`. Each device gets its
+    share of them, with the global numbers of its query heads as `heads`.
     """
     if spread is None:
         return function(*arrays, whole)

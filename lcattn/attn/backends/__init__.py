@@ -44,7 +44,13 @@ def choose_backend(dtype: DTypeLike, head_dim: int, backend: str = "auto") -> Ba
 
 
 def resolve(
-    backend: str, dtype: DTypeLike, head_dim: int, device: jax.Device, *, traced: bool = False
+    backend: str,
+    dtype: DTypeLike,
+    head_dim: int,
+    device: jax.Device,
+    *,
+    traced: bool = False,
+    segmented: bool = False,
 ) -> Chosen:
     """Applies a request for `backend`. A traced program may be meant for a GPU elsewhere."""
     if backend not in NAMES:
@@ -54,7 +60,7 @@ def resolve(
     by_name = backend != "auto"
     elsewhere = by_name and device.platform == "cpu" and (traced or interpreting())
     card = Card.of(None if elsewhere else device)
-    if obstacle := pallas.obstacle(card, device, dtype, head_dim):
+    if obstacle := pallas.obstacle(card, device, dtype, head_dim, segmented):
         if by_name:
             raise NotImplementedError(
                 f"backend={backend!r}: {obstacle}; use backend='xla' or 'auto'"
@@ -79,12 +85,12 @@ def _has_been_run(card: Card, head_dim: int) -> bool:
     return card.has_wgmma and head_dim <= MAX_NARROW_HEAD
 
 
-def for_arrays(backend: str, arrays: Sequence[jax.Array]) -> Backend:
+def for_arrays(backend: str, arrays: Sequence[jax.Array], *, segmented: bool = False) -> Backend:
     """The back end for the device, type and largest head size of `arrays`."""
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
     device = default_device() if traced else next(iter(arrays[0].devices()))
     head_dim = max(x.shape[-1] for x in arrays)
-    chosen = resolve(backend, arrays[0].dtype, head_dim, device, traced=traced)
+    chosen = resolve(backend, arrays[0].dtype, head_dim, device, traced=traced, segmented=segmented)
     warn_if_slow(backend, chosen, device)
     return chosen.backend
 

@@ -27,11 +27,13 @@ _MULTIPROCESSORS = 132  # H100 SXM and H200; for programs that are traced with n
 type _Merge = Callable[[Sequence[jax.Array], Sequence[jax.Array]], State]
 
 
-def obstacle(card: Card | None, device: jax.Device, dtype: DTypeLike, head_dim: int) -> str | None:
+def obstacle(
+    card: Card | None, device: jax.Device, dtype: DTypeLike, head_dim: int, segmented: bool = False
+) -> str | None:
     """Why no kernel can serve, if none can."""
     if card is None or card.major < 8:
         return f"the kernels need an NVIDIA GPU from Ampere on, not {device.device_kind}"
-    return unsupported(dtype, head_dim)
+    return "the kernels take no segment_ids" if segmented else unsupported(dtype, head_dim)
 
 
 def unsupported(dtype: DTypeLike, head_dim: int) -> str | None:

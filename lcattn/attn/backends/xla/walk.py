@@ -80,7 +80,10 @@ class QueryTile:
                 # Masked keys are read from a valid slot: a stale NaN would survive a zero weight.
                 slots = kv.slots(row, jnp.clip(keys, segment.key_lo, segment.key_hi - 1))
                 at = (slots,) if self.all_heads else (slots, kv_head)
-                return visit(carry, tile(at, (keys >= lo) & (keys < hi), gathered=False))
+                mask = (keys >= lo) & (keys < hi)
+                if (ids := plan.segment_ids) is not None:
+                    mask &= ids.q[row, self.q_start + self.rows[:, None]] == ids.keys[row, keys]
+                return visit(carry, tile(at, mask, gathered=False))
 
             def visit_columns(n: jax.Array, carry: C) -> C:
                 assert plan.columns is not None
