@@ -1,7 +1,7 @@
 """Runs each row through the weights of its own group, in XLA.
 
 The rows are sorted by group, and each group is padded to whole tiles, so that a tile is one plain
-product. Only the weights of groups that have rows are read.
+product. Tiles run in batches, and a batch with no rows is skipped.
 """
 
 from collections.abc import Callable
