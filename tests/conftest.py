@@ -8,8 +8,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Compilation is most of the suite's time, and XLA's older CPU code generator, with fewer
-# optimizations, takes half as long. CI runs most slow tests, and those that depend on rounding,
-# with the settings that users get.
+# optimizations, takes half as long. CI runs the slow tests of a trained model, and those that
+# depend on rounding, with the settings that users get.
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "

@@ -115,7 +115,11 @@ def test_true_indices_by_search_and_by_scatter(seed, share, size):
         assert found.tolist() == [*np.flatnonzero(row), *[UNBOUNDED] * size][:size]
 
 
-@pytest.mark.parametrize("pattern", [lcattn.Adaptive(0.1), lcattn.BlockSparse(2)], ids=str)
+@pytest.mark.parametrize(
+    "pattern",
+    [pytest.param(lcattn.Adaptive(0.1), marks=pytest.mark.slow), lcattn.BlockSparse(2)],
+    ids=str,
+)
 def test_the_end_of_a_prompt_is_dense_and_the_document_is_shared(pattern):
     """With one layer, a token that is attended densely gets the dense model's score."""
     config = dataclasses.replace(WIDE, num_layers=1, windows=())
@@ -129,6 +133,7 @@ def test_the_end_of_a_prompt_is_dense_and_the_document_is_shared(pattern):
     assert llm.generate([*prompt[:600], *random_prompt(400, 1)], greedy(1))[0].cached_tokens == 512
 
 
+@pytest.mark.slow
 def test_a_result_says_when_the_cap_has_cut_the_recall(tmp_path):
     llm, prompt = load("qwen3"), random_prompt(1000)
     assert llm.generate(prompt, greedy(1))[0].estimated_recall is None

@@ -38,7 +38,12 @@ def full_matrix(llm, prompt, layer, pattern, chunks=None):
 
 @pytest.mark.parametrize(
     ("pattern", "chunks"),
-    [(lcattn.VerticalSlash(40, 50), lcattn.DualChunk(300, 44)), (lcattn.Adaptive(0.6), None)],
+    [
+        pytest.param(
+            lcattn.VerticalSlash(40, 50), lcattn.DualChunk(300, 44), marks=pytest.mark.slow
+        ),
+        (lcattn.Adaptive(0.6), None),
+    ],
     ids=str,
 )
 def test_the_figures_equal_those_of_the_full_matrix(pattern, chunks):
@@ -116,6 +121,7 @@ def test_the_analyze_command(run, model, text, tmp_path):
         assert (tmp_path / "new" / f"{name}.png").read_bytes().startswith(PNG)
 
 
+@pytest.mark.slow
 def test_calibration_finds_the_cheapest_budget_that_reaches_the_target(run, model, text, tmp_path):
     command = ["calibrate", "--model", model, "--text-file", text, "--output", tmp_path / "p.json"]
     assert "give a longer text" in run(*command, "--length=1001")[2]

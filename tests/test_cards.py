@@ -73,6 +73,7 @@ def test_a_private_name_that_jax_has_changed_is_explained(monkeypatch):
         private_jax.relabelled(object(), None)
 
 
+@pytest.mark.slow
 def test_a_model_gives_the_same_answers_with_padded_heads(monkeypatch, shared_decodes):
     model = Decoder(dataclasses.replace(WIDE, head_dim=24), rngs=nnx.Rngs(0))
     prompts = [random_prompt(1100) + random_prompt(5, n) for n in range(3)]

@@ -59,7 +59,9 @@ def batches(monkeypatch):
     [
         ({}, range(1)),
         pytest.param({}, range(1, 8), marks=pytest.mark.slow),
-        pytest.param({"deterministic": True}, range(4), marks=pytest.mark.slow),
+        pytest.param(
+            {"deterministic": True}, range(4), marks=[pytest.mark.slow, pytest.mark.rounding]
+        ),
         pytest.param(
             {"pattern": "a-shape:4,100", "dual_chunk": "300,44"}, range(4), marks=pytest.mark.slow
         ),

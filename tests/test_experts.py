@@ -35,7 +35,7 @@ from lcattn.models import Decoder, ModelConfig, experts, own_config
 from lcattn.models.grouped import Tiling, apply_grouped
 
 NAMES = sorted(path.name for path in (FIXTURES / "experts").iterdir())
-slow, pytestmark = pytest.mark.slow, pytest.mark.sweep
+slow = pytest.mark.slow
 
 
 def load_tiny(name, **options):

@@ -145,6 +145,7 @@ def test_nan_fails_loudly_and_does_not_reach_the_next_request():
     np.testing.assert_array_equal(llm.score(PROMPT[:9]), want)
 
 
+@pytest.mark.slow
 def test_the_cache_grows_for_a_batch():
     llm = load("qwen3")
     assert tokens(llm.generate([PROMPT] * 40, greedy(3))) == [GREEDY[:3]] * 40

@@ -132,7 +132,9 @@ def test_interpreted_decode_gives_every_head_the_same_window():
     assert_state(got, want, "float16")
 
 
-@pytest.mark.parametrize("members", [2, 16], ids=["one warpgroup", "two"])
+@pytest.mark.parametrize(
+    "members", [2, pytest.param(16, marks=pytest.mark.slow)], ids=["one warpgroup", "two"]
+)
 def test_interpreted_decode_over_a_shared_prefix(name, members):
     q, k, v = draw(3, 2, 1, 512, 7, 1, dtype="float16")
     k, v = (x.at[1, :256].set(x[0, :256]) for x in (k, v))

@@ -16,7 +16,7 @@ from lcattn.attn.context import LayerSpec
 from lcattn.attn.latent import Expansion
 from lcattn.models import Attention, ModelConfig
 
-slow, pytestmark = pytest.mark.slow, pytest.mark.sweep
+slow = pytest.mark.slow
 
 
 def deepseek(**options):

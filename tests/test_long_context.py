@@ -45,6 +45,7 @@ def test_the_configs_dual_chunk_is_honoured_at_any_step_size(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_decode_past_the_trained_length_equals_prefill():
     llm = load("qwen3", dual_chunk=lcattn.DualChunk(300, 40), max_model_len=2048)
     prompts = [random_prompt(length) for length in (1030, 250)]
@@ -61,6 +62,7 @@ def test_decode_past_the_trained_length_equals_prefill():
         )
 
 
+@pytest.mark.slow
 def test_hello_world_with_dual_chunk_and_sparsity(tmp_path):
     folder = add_tokenizer(copy_model("qwen3", tmp_path / "model"))
     both = load(
@@ -73,6 +75,7 @@ def test_hello_world_with_dual_chunk_and_sparsity(tmp_path):
     assert (ours.text, ours.pattern) == (plain.text, "VerticalSlash(verticals=1000, slashes=6096)")
 
 
+@pytest.mark.slow
 def test_a_shipped_pattern_file_applies_past_its_threshold(tmp_path):
     settings = {"chunk_size": 1000, "local_size": 100, "sparse_attention_threshold": 600}
     folder = copy_model("qwen3", tmp_path / "model", dual_chunk_attention_config=settings)
@@ -138,7 +141,11 @@ def test_a_prefill_step_never_overwrites_the_window():
         np.testing.assert_allclose(llm.score(prompt), want[np.arange(49), prompt[1:]], atol=1e-3)
 
 
-@pytest.mark.parametrize("pattern", [lcattn.SlidingWindow(100, 4), None], ids=["sinks", "mistral"])
+@pytest.mark.parametrize(
+    "pattern",
+    [pytest.param(lcattn.SlidingWindow(100, 4), marks=pytest.mark.slow), None],
+    ids=["sinks", "mistral"],
+)
 def test_a_window_runs_in_constant_memory(tmp_path, pattern):
     folder = copy_model(
         "mistral-window", tmp_path / "model", max_position_embeddings=1024 if pattern else 10**6

@@ -127,6 +127,7 @@ def test_any_bands_are_cut_into_a_partition(limits):
     assert np.array_equal(inside, cover(bands) > 0) and (inside + outside == 1).all()
 
 
+@pytest.mark.slow
 def test_in_a_model_it_equals_the_built_in_pattern_of_the_same_keys():
     llm, prompt = load("smollm3"), random_prompt(700)
     own, built_in = Shape(130, 50), lcattn.AShape(130, 50)

@@ -111,7 +111,7 @@ def test_everything_selected_equals_dense(backend, dtype, pattern):
         lcattn.VerticalSlash([30, 40, 300, 31], [50, 101, 102, 100]),
         lcattn.BlockSparse(4),
         lcattn.Adaptive(0.5),
-        MIXED,
+        pytest.param(MIXED, marks=pytest.mark.slow),
     ],
     ids=lambda pattern: type(pattern).__name__,
 )

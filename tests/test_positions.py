@@ -66,7 +66,9 @@ def test_short_prompts_on_the_long_path(backend, dtype, pattern):
     [
         (lcattn.Dense(), lcattn.DualChunk(100, 23, 150)),
         (lcattn.SlidingWindow(8, 2), None),
-        (lcattn.SlidingWindow(170, 5), lcattn.DualChunk(100, 23)),
+        pytest.param(
+            lcattn.SlidingWindow(170, 5), lcattn.DualChunk(100, 23), marks=pytest.mark.slow
+        ),
     ],
     ids=str,
 )

@@ -32,7 +32,7 @@ from lcattn.models.sharding import PADDING, Groups, Shards
 QUANTIZED = FIXTURES / "quantized"
 NAMES = sorted(path.name for path in QUANTIZED.iterdir())
 UP = "model.layers.0.mlp.up_proj"
-slow, pytestmark = pytest.mark.slow, pytest.mark.sweep
+slow = pytest.mark.slow
 
 
 def assert_answers_as(name, llm):

@@ -133,7 +133,7 @@ def test_stop_token_ids_and_ignore_eos(tmp_path):
 @pytest.mark.parametrize(
     ("own", "other"),
     [
-        (None, lcattn.SlidingWindow(20, 2)),
+        pytest.param(None, lcattn.SlidingWindow(20, 2), marks=pytest.mark.slow),
         (lcattn.SlidingWindow(20, 2), "dense"),
         pytest.param(None, lcattn.VerticalSlash(30, 50), marks=pytest.mark.slow),
         pytest.param(lcattn.AShape(4, 30), lcattn.AShape(4, 60), marks=pytest.mark.slow),

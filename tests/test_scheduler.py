@@ -24,13 +24,12 @@ def alone(llm, prompt, params):
     return result.token_ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
         {"dual_chunk": CHUNKS},
-        pytest.param(
-            {"dual_chunk": CHUNKS, "pattern": lcattn.VerticalSlash(30, 50)}, marks=pytest.mark.slow
-        ),
+        {"dual_chunk": CHUNKS, "pattern": lcattn.VerticalSlash(30, 50)},
         {"pattern": lcattn.SlidingWindow(200, 4)},
     ],
     ids=["dense", "sparse", "window"],
@@ -65,7 +64,13 @@ def test_a_small_pool_serves_every_request_as_if_alone(options):
 
 
 @pytest.mark.parametrize(
-    "pattern", [None, lcattn.VerticalSlash(30, 50), lcattn.Adaptive(0.5)], ids=str
+    "pattern",
+    [
+        None,
+        pytest.param(lcattn.VerticalSlash(30, 50), marks=pytest.mark.slow),
+        pytest.param(lcattn.Adaptive(0.5), marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_questions_share_their_document_in_any_order(pattern, shared_decodes, monkeypatch):
     tuning = dataclasses.replace(engine_config.GPU_TUNING, worth_cascade=1024)
@@ -98,9 +103,8 @@ def test_a_nan_fails_one_request_and_the_others_finish():
     assert [x and x.token_ids for x in caught.value.results] == [want, None]
 
 
-@pytest.mark.parametrize(
-    "pattern", [None, pytest.param(lcattn.VerticalSlash(30, 50), marks=pytest.mark.slow)], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("pattern", [None, lcattn.VerticalSlash(30, 50)], ids=str)
 @pytest.mark.rounding
 def test_deterministic_tokens_ignore_the_batch_and_the_cache(backend, pattern, shared_decodes):
     """A random bfloat16 model that samples turns any difference in rounding into other tokens."""

@@ -29,6 +29,7 @@ def test_decoders_from_two_folders_can_be_averaged(model):
     assert np.array_equal(mean.norm.weight[...], second.norm.weight[...])
 
 
+@pytest.mark.slow
 def test_dual_chunk_goes_with_the_model_and_its_saved_folder(tmp_path):
     llm, prompt = load("qwen3", dual_chunk=CHUNKS), random_prompt(1100)
     want = llm.score(prompt)

@@ -73,7 +73,7 @@ def on_one_device(heads, setting):
     ("heads", "count", "setting"),
     [((14, 2), 4, x) for x in KINDS]
     + [slow((14, 2), n, x) for x in KINDS for n in (2, 8)]
-    + [((28, 4), 8, "sparse"), ((9, 3), 2, "file")],
+    + [slow((28, 4), 8, "sparse"), slow((9, 3), 2, "file")],
     ids=str,
 )
 def test_scores_equal_one_devices(heads, count, setting):
@@ -84,7 +84,8 @@ def test_scores_equal_one_devices(heads, count, setting):
         assert np.abs(on_one_device(heads, setting) - on_one_device(heads, "dense")).max() > 1e-2
 
 
-@pytest.mark.parametrize("deterministic", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.rounding)])
 def test_a_batch_with_a_shared_document_on_the_callers_mesh(deterministic):
     options = {"dual_chunk": "600,88", "max_model_len": 2048, "deterministic": deterministic}
     prompts = [[*random_prompt(1300), n] for n in range(3)] + [[5]]
@@ -94,6 +95,7 @@ def test_a_batch_with_a_shared_document_on_the_callers_mesh(deterministic):
     assert sum(result.cached_tokens for result in results) == 2 * 1280
 
 
+@pytest.mark.slow
 def test_samples_and_penalties_survive_growth_under_the_callers_own_mesh():
     params = greedy(6, n=2, logprobs=1, frequency_penalty=1, logit_bias={3: 2})
     prompts = [[n, 5] for n in range(20)]
@@ -115,6 +117,7 @@ def test_samples_and_penalties_survive_growth_under_the_callers_own_mesh():
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_loads_shard_by_shard_and_can_be_analyzed():
     llm, want = load("qwen2", tensor_parallel=4), expected("qwen2")
     np.testing.assert_allclose(llm.score(want["prompt"]), want["log_probabilities"], atol=1e-3)

@@ -88,7 +88,6 @@ def tuned_scores(heads, count):
 
 
 @slow
-@pytest.mark.sweep
 @needs_devices
 @pytest.mark.parametrize("count", [2, 4, 8])
 @pytest.mark.parametrize("heads", [(14, 2), (9, 3)], ids=str)
