@@ -1,7 +1,8 @@
 """Starts `lcattn serve` on loopback, and loads it with good, dropped and malformed requests.
 
 Each answer must equal that of `LLM`, in float32. It exits with 1 if one does not, if a page is
-still held at the end, or if the server's memory grows in every quarter of the requests.
+still held at the end, or if the server's memory keeps growing. The requests go in four rounds,
+and up to four more follow while the memory has grown in each.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import httpx
 
 import lcattn
 
-MAX_GROWTH_MIB = 4  # A leak shows in each quarter, and a late compilation in one.
+MAX_GROWTH_MIB = 4  # A leak shows in every round, and the allocator or a compilation in a few.
 MALFORMED = ['{"prompt": ', '{"prompt": [-1]}', '{"prompt": "a", "n": 0}', "[]", '{"promt": "a"}']
 
 type Case = tuple[dict[str, Any], str]
@@ -88,6 +89,10 @@ async def settled(http: httpx.AsyncClient) -> dict[str, float]:
     return metrics
 
 
+def keeps_growing(memory: list[int]) -> bool:
+    return all(b - a > MAX_GROWTH_MIB for a, b in itertools.pairwise(memory))
+
+
 async def load(url: str, cases: list[Case], num_requests: int, num_clients: int) -> dict[str, Any]:
     outcomes = collections.Counter[str]()
     # A pool for each client, since one large pool costs httpx more than the server's whole work.
@@ -99,8 +104,10 @@ async def load(url: str, cases: list[Case], num_requests: int, num_clients: int)
 
     await clients[0].post("/v1/completions", json=cases[0][0])  # It waits for the model.
     started, memory = time.perf_counter(), []
-    for quarter in range(4):
-        numbers = iter(range(quarter * num_requests // 4, (quarter + 1) * num_requests // 4))
+    for part in range(8):
+        if part >= 4 and not keeps_growing(memory):
+            break
+        numbers = iter(range(part * num_requests // 4, (part + 1) * num_requests // 4))
         await asyncio.gather(*(work(http, numbers) for http in clients))
         metrics = await settled(clients[0])
         memory.append(round(metrics["process_resident_memory_bytes"] / 2**20))
@@ -109,7 +116,7 @@ async def load(url: str, cases: list[Case], num_requests: int, num_clients: int)
         "outcomes": outcomes,
         "seconds": round(time.perf_counter() - started, 1),
         "pages_held": metrics["lcattn_kv_cache_usage_perc"],
-        "mib_after_each_quarter": memory,
+        "mib_after_each_round": memory,
     }
 
 
@@ -140,8 +147,8 @@ def main() -> None:
         finally:
             server.kill()
     print(json.dumps(report))
-    growth = min(b - a for a, b in itertools.pairwise(report["mib_after_each_quarter"]))
-    sys.exit(bool(report["outcomes"]["wrong"] or report["pages_held"] or growth > MAX_GROWTH_MIB))
+    leaks = keeps_growing(report["mib_after_each_round"])
+    sys.exit(bool(report["outcomes"]["wrong"] or report["pages_held"] or leaks))
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def batches(monkeypatch):
     ("options", "seeds"),
     [
         ({}, range(1)),
-        pytest.param({}, range(1, 8), marks=pytest.mark.slow),
+        pytest.param({}, range(1, 8), marks=[pytest.mark.slow, pytest.mark.exhaustive]),
         pytest.param(
             {"deterministic": True}, range(4), marks=[pytest.mark.slow, pytest.mark.rounding]
         ),
@@ -139,7 +139,11 @@ def lines_run(call, stop_at=None):
     ("method", "stride"),
     [
         ("generate", 37),
-        *(pytest.param(x, 1, marks=pytest.mark.slow) for x in ("generate", "stream")),
+        pytest.param("stream", 13, marks=pytest.mark.slow),
+        *(
+            pytest.param(x, 1, marks=[pytest.mark.slow, pytest.mark.exhaustive])
+            for x in ("generate", "stream")
+        ),
     ],
 )
 def test_an_interrupt_at_any_line_leaves_the_model_whole(tmp_path, method, stride):

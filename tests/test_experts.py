@@ -57,8 +57,9 @@ def read_tensors(folder):
     [
         pytest.param(name, count, marks=[] if (name, count) == ("deepseek-v3", 2) else slow)
         for name in NAMES
-        for count in (1, 2, 4)
+        for count in (1, 2)
     ]
+    + [pytest.param(name, 4, marks=[slow, pytest.mark.exhaustive]) for name in NAMES]
     + [pytest.param(name, 3, marks=slow) for name in ("qwen2-moe", "deepseek-v2")],
 )
 def test_each_family_equals_transformers_in_chunks_and_in_decode(name, count):

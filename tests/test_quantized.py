@@ -59,8 +59,9 @@ def all_tensors(folder):
     [
         pytest.param(name, count, marks=[] if (name, count) == ("gptq-int4-order", 3) else slow)
         for name in NAMES
-        for count in (1, 3, 4)
-    ],
+        for count in (1, 3)
+    ]
+    + [pytest.param(name, 4, marks=[slow, pytest.mark.exhaustive]) for name in NAMES],
 )
 def test_each_format_equals_transformers_on_any_devices(name, count):
     """With three or four devices, their shares cut through the groups."""

@@ -188,7 +188,10 @@ def random_job(seed):
     }
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds",
+    [range(20), pytest.param(range(20, 200), marks=[pytest.mark.slow, pytest.mark.exhaustive])],
+)
 def test_each_answer_is_its_solo_run_and_no_page_leaks(seeds):
     jobs = list(map(random_job, seeds))
     assert [name for name in jobs[0] if not any(job[name] for job in jobs)] == []

@@ -72,7 +72,11 @@ def on_one_device(heads, setting):
 @pytest.mark.parametrize(
     ("heads", "count", "setting"),
     [((14, 2), 4, x) for x in KINDS]
-    + [slow((14, 2), n, x) for x in KINDS for n in (2, 8)]
+    + [
+        pytest.param((14, 2), n, x, marks=[pytest.mark.slow, pytest.mark.exhaustive])
+        for x in KINDS
+        for n in (2, 8)
+    ]
     + [slow((28, 4), 8, "sparse"), slow((9, 3), 2, "file")],
     ids=str,
 )
@@ -192,7 +196,11 @@ QWEN_72B = workloads.QWEN_7B | {
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "count"),
-    [(QWEN_72B, 8), (workloads.QWEN_7B_1M, 4), (workloads.QWEN_7B_1M, 8)],
+    [
+        (QWEN_72B, 8),
+        pytest.param(workloads.QWEN_7B_1M, 4, marks=pytest.mark.exhaustive),
+        (workloads.QWEN_7B_1M, 8),
+    ],
     ids=["72B on 8", "7B-1M on 4", "7B-1M on 8"],
 )
 def test_large_models_lower_for_cuda(fields, count):
@@ -213,7 +221,9 @@ def test_large_models_lower_for_cuda(fields, count):
 
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [2, 4, 8])
+@pytest.mark.parametrize(
+    "count", [4, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (2, 8))]
+)
 def test_the_real_model_gives_the_same_tokens(count):
     case = expected(".", "smollm2.json")[1]
     llm = lcattn.LLM(dtype="float32", max_model_len=256, tensor_parallel=count, progress=False)

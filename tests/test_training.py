@@ -89,7 +89,9 @@ def tuned_scores(heads, count):
 
 @slow
 @needs_devices
-@pytest.mark.parametrize("count", [2, 4, 8])
+@pytest.mark.parametrize(
+    "count", [4, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in (2, 8))]
+)
 @pytest.mark.parametrize("heads", [(14, 2), (9, 3)], ids=str)
 def test_ten_adam_steps_give_one_devices_model(heads, count):
     before, want = tuned_scores(heads, 1)
