@@ -115,5 +115,7 @@ def test_under_load_every_request_is_answered_rightly_and_nothing_leaks(byte_mod
     done = subprocess.run(**script, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     assert "failed" not in done.stderr and "Traceback" not in done.stderr
-    counts = json.loads(done.stdout)["outcomes"]
-    assert sum(counts.values()) >= 2000 and counts["dropped"] > 350 and counts["refused"] > 50
+    report = json.loads(done.stdout)
+    counts, rounds = report["outcomes"], len(report["mib_after_each_round"])
+    assert rounds >= 4 and sum(counts.values()) == 500 * rounds
+    assert counts["dropped"] > 350 and counts["refused"] > 50
