@@ -103,7 +103,8 @@ async def load(url: str, cases: list[Case], num_requests: int, num_clients: int)
             outcomes.update([await ask(http, cases, number)])
 
     await clients[0].post("/v1/completions", json=cases[0][0])  # It waits for the model.
-    started, memory = time.perf_counter(), []
+    started = time.perf_counter()
+    memory: list[int] = []
     for part in range(8):
         if part >= 4 and not keeps_growing(memory):
             break
