@@ -5,9 +5,11 @@ import json
 import os
 import shutil
 
+import httpx
 import huggingface_hub
 import pytest
 import safetensors.numpy
+from huggingface_hub.errors import HfHubHTTPError
 from support import (
     EARLIER_JOB,
     FIXTURES,
@@ -100,6 +102,24 @@ def test_a_hub_id_and_its_folder_choose_the_same_weights(hub):
         assert [x.name for x in Checkpoint.open(model).weight_files(False)] == ["model.safetensors"]
     with pytest.raises(ValueError, match="is a folder"):
         load(folder, revision="main")
+
+
+def test_a_mirror_that_cannot_list_the_commit_it_names_for_a_branch(hub, monkeypatch):
+    hub(commit := "a" * 40)
+    download = huggingface_hub.snapshot_download
+
+    def by_commit_only(repo, *, revision, **options):
+        if revision != commit:
+            request = httpx.Request("GET", f"http://localhost/api/models/{repo}/tree/{'f' * 40}")
+            raise HfHubHTTPError("404", response=httpx.Response(404, request=request))
+        return download(repo, revision=revision, **options)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", by_commit_only)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, name, **__: f"snapshots/{commit}/{name}"
+    )
+    checkpoint = Checkpoint.open("some/model")
+    assert checkpoint.folder.name == commit and len(checkpoint.weight_files(False)) == 3
 
 
 def test_a_job_keeps_its_date_past_midnight(job, model, tmp_path, monkeypatch):

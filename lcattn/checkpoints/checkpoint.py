@@ -190,7 +190,7 @@ class Checkpoint:
 
 
 def _find_tokenizer(tokenizer: str | os.PathLike[str]) -> Source:
-    files = [GENERATION_CONFIG, *tokenizer_files.PATTERNS]
+    files = [*tokenizer_files.PATTERNS, GENERATION_CONFIG]
     source = Source.find("tokenizer", tokenizer, None, files)
     if not (source.folder / tokenizer_files.VOCABULARY).exists():
         raise ValueError(f"{source.name} has no tokenizer.json; {tokenizer_files.HOW_TO_CONVERT}")

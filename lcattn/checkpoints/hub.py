@@ -5,8 +5,10 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError
 
 from lcattn.files import local_path
 from lcattn.progress import bar_class
@@ -53,13 +55,22 @@ class Source:
 
 def _download(repo: str, revision: str | None, files: Sequence[str], *, progress: bool) -> Path:
     try:
-        folder = huggingface_hub.snapshot_download(
-            repo, revision=revision, allow_patterns=list(files), tqdm_class=bar_class(progress)
-        )
-        return Path(folder)
+        return Path(_snapshot(repo, revision, files, progress))
     except Exception as error:  # The hub's client raises its HTTP library's errors as well.
         cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
         raise ValueError(
             f"model {repo!r} is not a folder, and the hub did not serve it ({cause}); check the "
             "name, the revision and the network, and run `hf auth login` for a gated model"
         ) from error
+
+
+def _snapshot(repo: str, revision: str | None, files: Sequence[str], progress: bool) -> str:
+    options: dict[str, Any] = {"allow_patterns": list(files), "tqdm_class": bar_class(progress)}
+    try:
+        return huggingface_hub.snapshot_download(repo, revision=revision, **options)
+    except HfHubHTTPError as error:
+        if error.response.status_code != 404 or "/tree/" not in error.response.url.path:
+            raise
+    # Some mirrors name a commit for a branch, and cannot list it. They can list a file's commit.
+    commit = Path(huggingface_hub.hf_hub_download(repo, files[0], revision=revision)).parent.name
+    return huggingface_hub.snapshot_download(repo, revision=commit, **options)
