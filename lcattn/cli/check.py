@@ -1,7 +1,6 @@
 """`lcattn check`."""
 
 import functools
-import importlib.metadata
 import platform
 import statistics
 import time
@@ -9,9 +8,11 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import jax
+import jaxlib
 import typer
 from typer import Option
 
+import lcattn
 from lcattn import distributed
 from lcattn.analysis import kernel_checks
 from lcattn.analysis.kernel_checks import CHECKS, TOLERANCE, Setting
@@ -46,7 +47,7 @@ def check(
     obstacle = pallas.obstacle(card, device, dtype, head_dim)
     chosen = backends.resolve(backend or ("xla" if obstacle else "pallas"), dtype, head_dim, device)
 
-    packages = (f"{x} {importlib.metadata.version(x)}" for x in ("lcattn", "jax", "jaxlib"))
+    packages = (f"{x.__name__} {x.__version__}" for x in (lcattn, jax, jaxlib))
     _show("Versions", ", ".join([*packages, f"Python {platform.python_version()}"]))
     _show("Platform", " ".join([platform.platform(), *device.client.platform_version.split()]))
     capability = "" if card is None else f", compute capability {card}"
