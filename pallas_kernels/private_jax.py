@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 
 from lcattn.pallas_kernels import card
@@ -16,6 +17,14 @@ def relabelled(x: Any, layout: Any) -> Any:
     """The registers of a Mosaic array as they stand, under another layout."""
     with _explained("a FragmentedArray's registers"):
         registers = x.registers.reshape(layout.registers_shape(x.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
+def lane_of_registers(x: Any, lane: int, layout: Any) -> Any:
+    """One number of the vector in each register of a Mosaic matrix, as a value for each row."""
+    with _explained("a FragmentedArray's registers"):
+        pick = np.frompyfunc(lambda v: mgpu.utils.vector_slice(v, slice(lane, lane + 1)), 1, 1)
+        registers = pick(x.registers).reshape(layout.registers_shape(x.shape[:1]))
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
 

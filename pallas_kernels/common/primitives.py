@@ -1,6 +1,7 @@
 """Layouts in registers and shared memory, and the switch to the CPU interpreter."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from lcattn.pallas_kernels import private_jax
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT
 
 type Ref = Any
@@ -102,6 +104,28 @@ def columns_in(lo: jax.Array, hi: jax.Array) -> jax.Array:
 def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
     """Spreads one value per row over the columns of `like`."""
     return jax.lax.broadcast_in_dim(x, like.shape, (0,))
+
+
+def sum_in_threads(x: jax.Array) -> jax.Array:
+    """Sums a matrix's rows as far as each thread can alone. `sum_threads` does the rest.
+
+    A row lies across four threads, two columns of every eight in each. The result passes for one
+    value per row, but each of the four holds its own part, so it may only be scaled and added to.
+    """
+    if interpreting():
+        return x.sum(axis=1) / 4
+
+    def add_pairs(_: Any, pairs: Any) -> Any:
+        left, right = (private_jax.lane_of_registers(pairs, n, PER_ROW.to_mgpu()) for n in (0, 1))
+        return left + right
+
+    pairs = functools.reduce(jnp.add, (x[:, n : n + 8] for n in range(0, x.shape[1], 8)))
+    result = plgpu.ShapeDtypeStruct(x.shape[:1], x.dtype, layout=PER_ROW)
+    return plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)(add_pairs)(pairs)
+
+
+def sum_threads(parts: jax.Array) -> jax.Array:
+    return along_rows(parts, filled((len(parts), 8), 0)).sum(axis=1) / 2  # Each is there twice.
 
 
 def store_scattered(target: Ref, value: jax.Array) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lcattn.pallas_kernels.common.primitives import along_rows, filled
+from lcattn.pallas_kernels.common.primitives import along_rows, filled, sum_in_threads, sum_threads
 from lcattn.pallas_kernels.plan import NO_SCORE, State
 
 _HUGE = 2.0**24
@@ -17,7 +17,7 @@ exact. Its softmax is a plain maximum either way."""
 
 class Totals(NamedTuple):
     row_max: jax.Array  # [rows]: the largest score so far, in units of log 2
-    row_sum: jax.Array  # [rows]: the sum of 2 ** (score - row_max)
+    row_sum: jax.Array  # [rows]: the sum of 2 ** (score - row_max), in a part for each thread
 
 
 def start(num_rows: int) -> Totals:
@@ -31,18 +31,17 @@ def step(totals: Totals, scores: jax.Array, scale: float) -> tuple[Totals, jax.A
     """
     log2_scale, exact_scale = _scales(scale)
     tile_max = scores.max(axis=1)
-    is_huge = jnp.abs(jnp.maximum(totals.row_max, tile_max * log2_scale)) > _HUGE
-    row_scale = jnp.where(is_huge, exact_scale, log2_scale)
+    row_scale = jnp.where(jnp.abs(tile_max * log2_scale) > _HUGE, exact_scale, log2_scale)
     row_max = jnp.maximum(totals.row_max, tile_max * row_scale)
     decay = jnp.exp2(totals.row_max - row_max)
     weights = jnp.exp2(scores * along_rows(row_scale, scores) - along_rows(row_max, scores))
-    return Totals(row_max, totals.row_sum * decay + weights.sum(axis=1)), decay, weights
+    return Totals(row_max, totals.row_sum * decay + sum_in_threads(weights)), decay, weights
 
 
 def finish(totals: Totals, acc: jax.Array, is_real: jax.Array, scale: float) -> State:
     """Float32 out and lse from the weighted values. A row that is not real comes out empty."""
     _, exact_scale = _scales(scale)
-    row_sum = jnp.where(is_real, totals.row_sum, 0.0)
+    row_sum = jnp.where(is_real, sum_threads(totals.row_sum), 0.0)
     out = acc * along_rows(1 / row_sum, acc)
     out = jnp.where(along_rows(row_sum, out) == 0, 0.0, out)
     unit = jnp.where(jnp.abs(totals.row_max) > _HUGE, scale / exact_scale, math.log(2))

@@ -1,12 +1,13 @@
 """The tile walk of a single warpgroup, which both loads and computes.
 
-It has one buffer for keys and one for values. The values load while the keys are scored, and the
-next keys while the values are summed. A second block on the multiprocessor hides what is left.
+It has one buffer for keys and one for values, and refills each as soon as it has been multiplied.
+So the values load while the keys are scored, and the next keys from then until they are needed.
+A second block on the multiprocessor hides what is left.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +78,11 @@ class _Sums(NamedTuple):
     acc: jax.Array  # [rows, D]: the weighted sum of the values
 
 
+class _Place(NamedTuple):
+    start: jax.Array  # a step's first key or column
+    slot: Any = None  # of the first key, or -1 if the keys must be fetched in pieces
+
+
 def launch(
     card: Card, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
 ) -> State:
@@ -115,7 +121,7 @@ def launch(
             q_start=q_start,
             step=tiling.step,
         )
-        totals, acc = _attend(walk, buffers, first_row, scale)
+        totals, acc = _attend(card, walk, buffers, first_row, scale)
         num_queries = q_len if split_keys else plan_refs.q_lens[row]
         is_real = iota((tiling.rows,), 0) + q_start < num_queries
         out, lse = softmax.finish(totals, acc, is_real, scale)
@@ -145,10 +151,11 @@ def _heads_side_by_side(x: jax.Array) -> jax.Array:
     return x.reshape(*x.shape[:-2], -1)
 
 
-def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -> _Sums:
+def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -> _Sums:
     """Walks for the rows of the query tile from `first_row` on."""
     num_rows, head_dim = buffers.q.tile.shape
     pages = Pages(walk)
+    fetches_early = card.major < 10  # For Blackwell, ptxas spills a fetch beside float32 scores.
 
     def features(head: jax.Array) -> pl.Slice:
         return aligned(head * head_dim, head_dim, primitives.FEATURES)
@@ -158,14 +165,18 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
         buffers.q.fetch(walk.q.at[rotation, walk.row, rows, features(walk.head)])
         buffers.q.wait()
 
-    def fetch_paged(source: Ref, buffer: Buffer, start: jax.Array) -> None:
+    def find_paged(start: jax.Array) -> _Place:
+        slot, is_regular = pages.locate(start)
+        return _Place(start, jnp.where(is_regular, slot, -1))
+
+    def fetch_paged(source: Ref, buffer: Buffer, place: _Place) -> None:
         def whole() -> None:
-            buffer.fetch(source.at[aligned(slot, walk.step), features(walk.kv_head)])
+            buffer.fetch(source.at[aligned(place.slot, walk.step), features(walk.kv_head)])
 
         def in_pieces() -> None:
             @pl.loop(0, walk.step, step=KEY_ALIGNMENT)
             def _(offset: jax.Array) -> None:
-                key = start + offset
+                key = place.start + offset
                 slots = aligned(pages.slot_of(key), KEY_ALIGNMENT)
                 piece = primitives.load_rows(source.at[slots, features(walk.kv_head)])
                 if buffer is buffers.v:  # A stale NaN would survive its weight of zero.
@@ -174,47 +185,58 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
 
             buffer.mark_filled()
 
-        slot, is_regular = pages.locate(start)
-        lax.cond(is_regular, whole, in_pieces)
+        lax.cond(place.slot >= 0, whole, in_pieces)
 
-    def fetch_gathered(source: Ref, buffer: Buffer, start: jax.Array) -> None:
-        buffer.fetch(source.at[walk.row, walk.head, aligned(start, walk.step)])
+    def fetch_gathered(source: Ref, buffer: Buffer, place: _Place) -> None:
+        buffer.fetch(source.at[walk.row, walk.head, aligned(place.start, walk.step)])
 
     def fold_in(
         run: Run,
         sums: _Sums,
         sources: tuple[Ref, Ref],
-        fetch: Callable[[Ref, Buffer, jax.Array], None],
+        find: Callable[[jax.Array], _Place],
+        fetch: Callable[[Ref, Buffer, _Place], None],
         mask_at: Callable[[jax.Array], masks.Mask],
     ) -> _Sums:
         k, v = sources
 
-        def fetch_keys(n: jax.Array) -> None:
-            pl.when(n < run.last)(lambda: fetch(k, buffers.k, run.start(n)))
+        def place_of(n: jax.Array) -> _Place:
+            return find(run.start(jnp.maximum(jnp.minimum(n, run.last - 1), 0)))
 
-        def step(n: jax.Array, sums: _Sums) -> _Sums:
-            start = run.start(n)
-            buffers.k.wait()
-            fetch(v, buffers.v, start)
+        def fetch_keys(n: jax.Array, place: _Place) -> None:
+            def fetch_anew() -> None:  # Addresses shared with the values' fetch would spill.
+                fetch(k, buffers.k, place._replace(start=lax.optimization_barrier(place.start)))
+
+            lax.cond(n < run.last, fetch_anew, buffers.k.skip_fetch)
+
+        def step(n: jax.Array, state: tuple[_Sums, _Place]) -> tuple[_Sums, _Place]:
+            sums, place = state
+            fetch(v, buffers.v, place)
+            buffers.k.wait(later_fetches=1)
+            following = place_of(n + 1)  # The product hides the reads of the page table.
             scores = primitives.matmul_transposed(
                 buffers.q.tile, buffers.k.tile, unroll=head_dim <= MAX_NARROW_HEAD
             )
-            totals, decay, weights = softmax.step(sums.totals, mask_at(start)(scores), scale)
+            if fetches_early:
+                fetch_keys(n + 1, following)
+            totals, decay, weights = softmax.step(sums.totals, mask_at(place.start)(scores), scale)
             weights = primitives.as_left_operand(weights, v.dtype)
+            if not fetches_early:
+                fetch_keys(n + 1, following)
+            buffers.v.wait(later_fetches=1)
             acc = sums.acc * along_rows(decay, sums.acc)
-            buffers.v.wait()
-            fetch_keys(n + 1)
-            return _Sums(totals, primitives.matmul_add(acc, weights, buffers.v.tile))
+            return _Sums(totals, primitives.matmul_add(acc, weights, buffers.v.tile)), following
 
-        fetch_keys(run.first)
-        return lax.fori_loop(run.first, run.last, step, sums)
+        first = place_of(run.first)
+        fetch_keys(run.first, first)
+        return lax.fori_loop(run.first, run.last, step, (sums, first))[0]
 
     def keys(run: Run, sums: _Sums) -> _Sums:
         def mask_at(start: jax.Array) -> masks.Mask:
             shape = (num_rows, walk.step)
             return masks.of_keys(run.segment, start, first_row, shape, run.read_again)
 
-        return fold_in(run, sums, (walk.kv.k, walk.kv.v), fetch_paged, mask_at)
+        return fold_in(run, sums, (walk.kv.k, walk.kv.v), find_paged, fetch_paged, mask_at)
 
     def columns(run: Run, sums: _Sums) -> _Sums:
         gathered = walk.plan.columns
@@ -225,7 +247,7 @@ def _attend(walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -
             segment = run.read_again() if head_dim > MAX_NARROW_HEAD else run.segment
             return masks.of_columns(walk, segment, start)
 
-        return fold_in(run, sums, (gathered.k, gathered.v), fetch_gathered, mask_at)
+        return fold_in(run, sums, (gathered.k, gathered.v), _Place, fetch_gathered, mask_at)
 
     nothing = _Sums(softmax.start(num_rows), filled((num_rows, head_dim), 0))
     return walk.run(nothing, rotate=load_queries, keys=keys, columns=columns)[1]

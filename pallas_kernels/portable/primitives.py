@@ -44,12 +44,19 @@ class Buffer(NamedTuple):
 
     def mark_filled(self) -> None:
         """Takes the place of `fetch` for a tile that plain stores have written."""
+        self.skip_fetch()
         if self.landed is not None:
             plgpu.barrier_arrive(self.landed)
 
-    def wait(self) -> None:
+    def skip_fetch(self) -> None:
+        """cp.async waits by counting fetches, so with one missing, all the others must land."""
         if self.landed is None:
             plgpu.wait_gmem_to_smem(0)
+
+    def wait(self, later_fetches: int = 0) -> None:
+        """That many fetches into other buffers, which began after this one's, may go on."""
+        if self.landed is None:
+            plgpu.wait_gmem_to_smem(later_fetches)
         else:
             plgpu.barrier_wait(self.landed)
 
