@@ -217,7 +217,8 @@ def test_a_named_back_end_never_falls_back():
 
 @pytest.mark.gpu
 def test_auto_says_when_it_passes_over_the_kernels():
-    assert (lcattn.choose_backend("bfloat16", 128).name == "pallas") == CARD.has_wgmma
+    kernels = "pallas" if CARD.has_wgmma else "pallas-portable"
+    assert lcattn.choose_backend("bfloat16", 256).name == kernels
     with pytest.warns(UserWarning, match="head sizes up to 256, not 264"):
         lcattn.attention(*draw(0, 1, 4, 4, head_dim=264, dtype="bfloat16"))
 

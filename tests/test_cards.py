@@ -42,8 +42,8 @@ def test_each_card_gets_its_kernels(capability, kib):
     assert Card.of(gpu(capability)).shared_bytes() == kib * 1024
     assert choose("pallas").name == ("pallas" if capability == "9.0" else "pallas-portable")
     assert ("cp.async" if capability[0] == "8" else "TMA") in choose("pallas-portable").reason
-    assert choose("auto", 80).name == ("pallas" if capability == "9.0" else "xla")
-    assert choose("auto", 256).name == "xla" and "lcattn check" in choose("auto", 256).reason
+    assert {choose("auto", size).name for size in (8, 80, 256)} == {choose("pallas").name}
+    assert choose("auto", 264).name == "xla"
 
 
 @pytest.mark.parametrize("capability", ["7.5", "gfx942"])

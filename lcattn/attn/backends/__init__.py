@@ -14,7 +14,7 @@ from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
 from lcattn.distributed import default_device
 from lcattn.pallas_kernels.card import Card
-from lcattn.pallas_kernels.common.primitives import MAX_NARROW_HEAD, interpreting
+from lcattn.pallas_kernels.common.primitives import interpreting
 
 NAMES = ("auto", HOPPER.name, PortableBackend.name, XLA.name)
 
@@ -68,21 +68,10 @@ def resolve(
         return Chosen(XLA, obstacle)
     assert card is not None
     heads = f"{jnp.dtype(dtype)} heads of {head_dim}"
-    if not (by_name or _has_been_run(card, head_dim)):
-        return Chosen(
-            XLA,
-            f"the kernels for {heads} on compute capability {card} are compiled but untried; "
-            "if `lcattn check` passes here, ask for them with backend='pallas'",
-        )
     if card.has_wgmma and backend != PortableBackend.name:
         return Chosen(HOPPER, f"{heads} on a Hopper GPU")
     copies = "TMA" if card.has_tma else "cp.async"
     return Chosen(PortableBackend(card), f"{heads} on compute capability {card}, with {copies}")
-
-
-def _has_been_run(card: Card, head_dim: int) -> bool:
-    """Whether the tests have passed through these kernels on a GPU, as "auto" demands."""
-    return card.has_wgmma and head_dim <= MAX_NARROW_HEAD
 
 
 def for_arrays(backend: str, arrays: Sequence[jax.Array], *, segmented: bool = False) -> Backend:
