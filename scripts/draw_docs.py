@@ -52,8 +52,10 @@ def positions() -> None:
 
 def speed() -> None:
     row = r"^\| (.+?) \| ([\d.]+) \| (cuDNN|FlexAttention) \| ([\d.]+) \|"
-    rows = re.findall(row, (DOCS / "benchmarks.md").read_text(encoding="utf-8"), re.MULTILINE)
-    picture, (axes,) = canvas("Attention on one H100, in Qwen2.5-7B's shapes", 7.5, 3.6)
+    page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
+    hopper, _ = page.split("## The portable kernels")
+    rows = re.findall(row, hopper, re.MULTILINE)
+    picture, (axes,) = canvas("Attention on one H200, in Qwen2.5-7B's shapes", 7.5, 3.6)
     labels = [f"{work}, against {peer}" for work, _, peer, _ in rows]
     bars = axes.barh(labels, [float(theirs) / float(ours) for _, ours, _, theirs in rows])
     axes.bar_label(bars, fmt="%.2f", padding=3)
