@@ -26,8 +26,7 @@ from lcattn.batch.api import run_batch
 from lcattn.batch.summary import BatchSummary
 from lcattn.engine.params import Result, SamplingParams
 from lcattn.llm import LLM
-
-__version__ = "0.1.0"
+from lcattn.version import __version__ as __version__
 
 __all__ = [
     "LLM",

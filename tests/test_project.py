@@ -8,6 +8,7 @@ import sys
 from support import ROOT
 
 LAYERS = [
+    "version",
     "shapes",
     "checks",
     "files",

@@ -12,8 +12,7 @@ import jaxlib
 import typer
 from typer import Option
 
-import lcattn
-from lcattn import distributed
+from lcattn import distributed, version
 from lcattn.analysis import kernel_checks
 from lcattn.analysis.kernel_checks import CHECKS, TOLERANCE, Setting
 from lcattn.attn import backends
@@ -47,7 +46,8 @@ def check(
     obstacle = pallas.obstacle(card, device, dtype, head_dim)
     chosen = backends.resolve(backend or ("xla" if obstacle else "pallas"), dtype, head_dim, device)
 
-    packages = (f"{x.__name__} {x.__version__}" for x in (lcattn, jax, jaxlib))
+    packages = [f"lcattn {version.__version__}", f"jax {jax.__version__}"]
+    packages.append(f"jaxlib {jaxlib.__version__}")
     _show("Versions", ", ".join([*packages, f"Python {platform.python_version()}"]))
     _show("Platform", " ".join([platform.platform(), *device.client.platform_version.split()]))
     capability = "" if card is None else f", compute capability {card}"
