@@ -4,6 +4,7 @@ Every process runs the same host code on the same input. The few facts that coul
 them, such as random seeds and free memory, are agreed here.
 """
 
+import itertools
 import json
 import os
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import psutil
 from jax.experimental import multihost_utils
 
 from lcattn.checks import whole_number
+from lcattn.shapes import bucket
 
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -54,7 +56,7 @@ def free_bytes(devices: list[jax.Device]) -> int:
             return stats["bytes_limit"] - stats["bytes_in_use"]
         return psutil.virtual_memory().available // len(devices)
 
-    return min(from_all(min(map(on, devices))))
+    return min(itertools.chain(*from_all(list(map(on, devices)))))
 
 
 def is_first() -> bool:
@@ -68,9 +70,16 @@ def from_all(value: Any) -> list[Any]:
         return [value]
     data = json.dumps(value).encode()
     with jax.set_mesh(None):
-        size = int(multihost_utils.process_allgather(np.int32(len(data))).max())
+        # Each size is a program to compile.
+        size = bucket(int(multihost_utils.process_allgather(np.int32(len(data))).max()))
         rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size), np.uint8))
     return [json.loads(row.tobytes()) for row in rows]
+
+
+def to_host(x: jax.Array) -> np.ndarray:
+    """The whole of an array. Every process that holds a part of it must call this."""
+    whole = x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(whole)
 
 
 def check_same(what: str, digest: Any) -> None:

@@ -55,6 +55,8 @@ class LLM:
         prefill_step: the prompt tokens that go through the model together; by default, what suits
             the free memory. Vertical-slash results depend on it, and dense results do not.
         tensor_parallel: the number of devices to split the model over, or a `Mesh` of them.
+        context_parallel: the number of such splits that share each sequence's cache and work.
+        data_parallel: the number of replicas of all that, which share the requests.
         deterministic: whether a request's tokens must not depend on its batch, on the cache or on
             the process. It is slower.
         backend: "auto", "pallas", "pallas-portable" or "xla".
@@ -74,6 +76,8 @@ class LLM:
         max_model_len: int | None = None,
         prefill_step: int | None = None,
         tensor_parallel: int | Mesh = 1,
+        context_parallel: int = 1,
+        data_parallel: int = 1,
         deterministic: bool = False,
         backend: str = "auto",
         progress: bool = True,
@@ -88,6 +92,8 @@ class LLM:
             max_model_len=max_model_len,
             prefill_step=prefill_step,
             tensor_parallel=tensor_parallel,
+            context_parallel=context_parallel,
+            data_parallel=data_parallel,
             deterministic=deterministic,
             backend=backend,
             progress=progress,

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from lcattn.attn.arguments import Lengths
@@ -17,8 +18,6 @@ from lcattn.attn.patterns import Pattern
 from lcattn.models.config import ModelConfig, cached_head_dim, cached_heads, formats_under
 from lcattn.models.layers import Linear, RMSNorm, Size, project
 from lcattn.models.sharding import PADDING, Shards, spec
-
-CACHE_AXES = (None, "kv_heads", None)
 
 
 class Attention(nnx.Module):
@@ -81,7 +80,7 @@ class Attention(nnx.Module):
             out = project(self.o_proj, out.reshape(*out.shape[:2], -1))
             return AttentionOutput(out, cache, jax.tree.map(lambda part: part[None], report))
 
-        cached = spec(*CACHE_AXES)
+        cached = shards.cache_spec
         out_specs = AttentionOutput(spec(), cached, spec("devices"))  # type: ignore[arg-type]
         x = x.astype(config.dtype)
         return shards.run(
@@ -89,10 +88,10 @@ class Attention(nnx.Module):
         )
 
     def cache_shape(self, num_slots: int, backend: Backend) -> LayerCache:
-        """Internal. The shapes, types and shardings of a cache for that many tokens."""
+        """Internal. The shapes, types and shardings of a cache with that many slots a device."""
         shards, head_dim = self.shards, backend.padded_head_dim(cached_head_dim(self.config))
-        shape = (num_slots, shards.count * cached_heads(shards.local), head_dim)
-        sharding = None if shards.mesh is None else shards.sharding(*CACHE_AXES)
+        shape = (num_slots, shards.num_devices * cached_heads(shards.local), head_dim)
+        sharding = None if shards.mesh is None else NamedSharding(shards.mesh, shards.cache_spec)
         array: Any = jax.ShapeDtypeStruct(shape, self.config.dtype, sharding=sharding)
         return LayerCache(k=array, v=None if self.config.latent else array)
 

@@ -228,9 +228,9 @@ def dequantized_bytes(shards: Shards) -> int:
 
 @functools.lru_cache(maxsize=64)
 def cache_bytes_per_token(shards: Shards, backend: Backend = XLA) -> int:
-    """What each device keeps for a token, over all layers."""
+    """What a device keeps for each token that it holds, over all layers."""
     caches = [layer.self_attn.cache_shape(1, backend) for layer in _abstract_decoder(shards).layers]
-    return sum(map(_bytes, jax.tree.leaves(caches))) // shards.count
+    return sum(map(_bytes, jax.tree.leaves(caches))) // shards.num_devices
 
 
 @functools.lru_cache(maxsize=8)

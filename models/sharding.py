@@ -17,6 +17,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from lcattn.attn.spread import HEAD_AXIS, on_mesh
+from lcattn.attn.stripes import CONTEXT_AXIS
 from lcattn.models.config import ModelConfig, value_dim
 from lcattn.shapes import round_up
 
@@ -25,7 +26,6 @@ MESH_AXES: dict[str | None, str | None] = {
     "heads": HEAD_AXIS,  # the features that its query heads put out
     "q": HEAD_AXIS,  # under latent attention, its heads' queries
     "kv": HEAD_AXIS,  # and their keys and values, head by head
-    "kv_heads": HEAD_AXIS,
     "mlp": HEAD_AXIS,
     "experts": HEAD_AXIS,
     "expert_mlp": HEAD_AXIS,
@@ -58,12 +58,16 @@ def valid_counts(config: ModelConfig) -> range:
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
-    """A model split `count` ways. With no `mesh` it is a plain module, or only a plan."""
+    """A model split `count` ways. With no `mesh` it is a plain module, or only a plan.
+
+    Under context parallelism each part lies on `context_count` devices, which share its cache.
+    """
 
     config: ModelConfig
     count: int = 1
     mesh: Mesh | None = None
     ordered_sums: bool = False
+    context_count: int = 1
 
     def __post_init__(self) -> None:
         if self.count not in (counts := valid_counts(self.config)):
@@ -169,6 +173,15 @@ class Shards:
         assert self.mesh is not None
         return list(self.mesh.local_devices)
 
+    @property
+    def num_devices(self) -> int:
+        return self.count * self.context_count
+
+    @property
+    def cache_spec(self) -> jax.P:
+        """Every device has slots of its own, so its KV heads stand beside all the others'."""
+        return jax.P(None, (CONTEXT_AXIS, HEAD_AXIS) if self.context_count > 1 else HEAD_AXIS, None)
+
     def sharding(self, *axes: Axis) -> NamedSharding:
         assert self.mesh is not None
         return NamedSharding(self.mesh, spec(*axes))
@@ -182,7 +195,8 @@ class Shards:
         out_specs: Any = jax.P(),  # noqa: B008
     ) -> Any:
         """Calls `function(module, *arguments)` on each device's share. Specs default to whole."""
-        if self.mesh is None:
+        is_within_run = HEAD_AXIS in jax.sharding.get_abstract_mesh().manual_axes
+        if self.mesh is None or is_within_run:
             return function(module, *arguments)
         weights = jax.tree.map(lambda p: spec(*axes_of(p)), module, is_leaf=_is_variable)
         if self.count > 1:

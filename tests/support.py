@@ -20,8 +20,9 @@ from lcattn.attn import backends
 from lcattn.attn.cache import AttentionMetadata, LayerCache, Rows
 from lcattn.attn.cascade import SharedPrefixes
 from lcattn.attn.context import LayerSpec
+from lcattn.attn.stripes import Stripes
 from lcattn.engine import programs
-from lcattn.engine.config import choose_shards
+from lcattn.engine.layout import choose_replicas
 from lcattn.engine.params import Sampling
 from lcattn.engine.sampling import Needs, SamplingMetadata
 from lcattn.engine.transfer import Bundle
@@ -186,7 +187,7 @@ def attend_cached(q, k, v, cache, rows, pattern, *, rope, backend, dual_chunk=No
     return metadata.read(cache, rows, q, pattern, LayerSpec(rope)), cache
 
 
-def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=None):
+def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=None, stripe=256):
     """A step's programs, from abstract arrays: a prefill layer, and decode from end to end."""
     config, shards = model.config, model.shards
     whole = None if shards.mesh is None else shards.sharding()
@@ -199,12 +200,16 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
         return Rows(page_table=np.zeros((count, length // 256), np.int32), **lens, row_len=row_len)
 
     options = {"backend": backend_named(backend), "dual_chunk": config.dual_chunk}
-    caches = [layer.self_attn.cache_shape(length, options["backend"]) for layer in model.layers]
+    options["stripes"] = stripes = Stripes(shards.context_count, stripe)
+    slots, x = length // stripes.count, shape(1, step, config.hidden_size)
+    if stripes.count > 1:
+        x = x.update(sharding=whole.update(spec=programs.SPLIT_TOKENS))
+    caches = [layer.self_attn.cache_shape(slots, options["backend"]) for layer in model.layers]
     weights, structure = jax.tree.flatten([model.layers[-1]])
     prefill = programs.prefill_layers.trace(
         programs.Layers(structure, mlp_slice),
         weights,
-        shape(1, step, config.hidden_size),
+        x,
         caches[:1],
         AttentionMetadata(prefills=rows(1, step), **options),
         pattern,
@@ -230,8 +235,11 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
 
 
 def traced(config, count, backend, length, step, pattern):
+    return traced_on(*choose_replicas(config, count), backend, length, step, pattern)
+
+
+def traced_on(shards, backend, length, step, pattern, **options):
     """The prefill layer and a decode step, from abstract arrays; also the model and a cache."""
-    shards = choose_shards(config, count, False)
     model = abstract_decoder(shards)
     for _, x in nnx.iter_graph(model):
         if isinstance(x, nnx.Param):
@@ -240,8 +248,10 @@ def traced(config, count, backend, length, step, pattern):
     shared = SharedPrefixes(
         members=np.ones((1, 16), np.int32), lens=two[:1], places=two, busy_groups=1
     )
-    steps = traced_steps(model, length, step, pattern, backend, mlp_slice=step // 2, shared=shared)
-    return *steps, model, model.layers[0].self_attn.cache_shape(length, backend_named(backend))
+    options = {"mlp_slice": step // 2, "shared": shared} | options
+    steps = traced_steps(model, length, step, pattern, backend, **options)
+    slots = length // shards.context_count
+    return *steps, model, model.layers[0].self_attn.cache_shape(slots, backend_named(backend))
 
 
 def train(model, trained, steps):

@@ -42,9 +42,9 @@ def with_pages(llm, num_pages):
 
 
 def assert_no_page_leaks(engine):
-    pool = engine.scheduler.pool
-    pool.forget_idle()
-    assert sorted(pool._free) == list(range(1, pool.num_pages + 1))
+    engine.forget_prefixes()
+    for pool in (replica.scheduler.pool for replica in engine.replicas):
+        assert sorted(pool._free[0]) == list(range(1, pool.num_pages + 1))
 
 
 @pytest.fixture
@@ -94,9 +94,9 @@ def test_packing_preemption_samples_and_aborts_leave_each_answer_as_if_alone(
                 engine.step()
             if number == 3:
                 engine.abort(aborted := rng.choice(jobs[1:])[2][-1:])
-        while engine.scheduler.running or engine.scheduler.waiting:
+        while engine.replicas[0].scheduler.running or engine.replicas[0].scheduler.waiting:
             engine.step()
-        preemptions += engine.scheduler.num_preemptions
+        preemptions += engine.replicas[0].scheduler.num_preemptions
         assert_no_page_leaks(engine)
 
         for prompt, _, samples in jobs:
@@ -104,8 +104,8 @@ def test_packing_preemption_samples_and_aborts_leave_each_answer_as_if_alone(
                 own = lcattn.SamplingParams(**dataclasses.asdict(request.sampling) | {"n": 1})
                 (want,) = tokens(llm.generate(prompt, own))
                 assert request.tokens == want[: len(request.tokens) if request in aborted else None]
-                engine.scheduler.pool.forget_idle()
-        engine.scheduler.num_preemptions = 0
+                engine.forget_prefixes()
+        engine.replicas[0].scheduler.num_preemptions = 0
     assert preemptions and any(batch.forks for batch in batches)
     assert any(batch.chunks and batch.decodes for batch in batches) != bool(
         options.get("deterministic")
@@ -140,6 +140,7 @@ def lines_run(call, stop_at=None):
     [
         ("generate", 37),
         pytest.param("stream", 13, marks=pytest.mark.slow),
+        pytest.param("replicas", 3, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
         *(
             pytest.param(x, 1, marks=[pytest.mark.slow, pytest.mark.exhaustive])
             for x in ("generate", "stream")
@@ -148,18 +149,21 @@ def lines_run(call, stop_at=None):
 )
 def test_an_interrupt_at_any_line_leaves_the_model_whole(tmp_path, method, stride):
     """Another stream is open meanwhile, and the call grows the cache, forks and shares pages."""
-    llm = load(add_tokenizer(copy_model("qwen3", tmp_path / "model")), prefill_step=256)
-    engine, small = llm._engine, dataclasses.replace(llm._engine.memory, num_pages=2)
+    folder = add_tokenizer(copy_model("qwen3", tmp_path / "model"))
+    llm = load(folder, prefill_step=256, data_parallel=1 + (method == "replicas"))
+    engine = llm._engine
+    small = [dataclasses.replace(replica.memory, num_pages=2) for replica in engine.replicas]
     params = greedy(3, n=2, logprobs=1, presence_penalty=1)
     other = greedy(12, logprobs=1, stop="never")
 
     def call():
-        if method == "generate":
+        if method != "stream":
             return tokens(llm.generate([DOCUMENT[:260], DOCUMENT[:270]], params))
         return "".join(llm.stream(DOCUMENT[:260], params))
 
     def trial(stop_at):
-        engine.resize(small, keep=False)
+        for memory in small:
+            engine.resize(memory, keep=False)
         stream = llm.stream([1, 2, 3], other)
         text = next(stream)
         lines = lines_run(call, stop_at)
@@ -209,9 +213,9 @@ def test_a_step_that_is_never_read_ends_before_python_does(monkeypatch):
     llm = load("qwen3")
     (first,), *_ = tokens(llm.generate([1], greedy(1)))
     llm.generate([1], greedy(9, stop_token_ids=[first]))
-    (unread,) = llm._engine._in_flight
+    ((_, unread),) = llm._engine.replicas[0].in_flight
     assert unread._finalizer.atexit and not finished
-    del llm, unread
+    del llm, unread, _
     assert len(finished) == 1
 
 
@@ -297,7 +301,7 @@ def test_a_mixed_batch_through_the_kernels(kernels):
     lengths = [5, 700, 250, 9, 129, 511, 20, 300, 256, 1] * 2
     prompts = [random_prompt(n, seed, 5000) for seed, n in enumerate(lengths)]
     results = llm.generate(prompts, greedy(300, n=2, logprobs=0))
-    assert engine.scheduler.num_preemptions
+    assert engine.replicas[0].scheduler.num_preemptions
     tiny = [random_prompt(1 + 3 * n, n, 5000) for n in range(14)]  # These get short rows.
     prompts, results = prompts + tiny, results + llm.generate(tiny, greedy(300, logprobs=0))
     logits_of = nnx.jit(lambda model, ids: jax.nn.log_softmax(model(ids, backend="xla")[0]))

@@ -114,12 +114,12 @@ def test_a_template_cannot_leave_its_sandbox(folder):
 
 def test_an_abandoned_stream_and_an_interrupt_leave_the_model_usable(folder, monkeypatch):
     llm = load(add_tokenizer(folder))
-    free = llm._engine.scheduler.pool.available
+    free = llm._engine.replicas[0].scheduler.pool.available
     stream = llm.stream(PROMPT, greedy(200))
     next(stream)
     assert tokens(llm.generate(PROMPT, greedy(24))) == [GREEDY]
     del stream
-    assert llm._engine.scheduler.pool.available == free
+    assert llm._engine.replicas[0].scheduler.pool.available == free
 
     def interrupted(runner, batch, execute=ModelRunner.execute):
         pending = execute(runner, batch)

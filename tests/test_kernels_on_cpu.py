@@ -12,6 +12,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from oracle import assert_state, draw, spoil_padding
 from support import backend_named
+from test_token_shards import assert_shares_merge
 
 import lcattn
 from lcattn.attn.api import whole_inputs
@@ -112,6 +113,14 @@ def test_interpreted_head_sizes(name, q_len, head_dim, pattern):
     with interpreted():
         got = jax.block_until_ready(pallas(q, k, v, pattern, rope=ROPE, backend=name))
     assert_state(got, oracle.attend(q, k, v, rule, theta=100), "float16")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("q_len", "lines"), [(1, False), (100, False), (100, True)])
+def test_interpreted_stripes(name, q_len, lines):
+    with interpreted():
+        assert_shares_merge(q_len, lines, name, heads=1)
 
 
 def test_interpreted_block_that_serves_several_heads(monkeypatch):

@@ -63,10 +63,11 @@ def test_killed_ten_times_it_gives_the_unbroken_results_once(run, model, tmp_pat
 
 
 @pytest.mark.slow
-def test_two_processes_answer_as_one_and_survive_a_loss(run, model, tmp_path):
+@pytest.mark.parametrize("axis", ["tensor", "context", "data"])
+def test_two_processes_answer_as_one_and_survive_a_loss(run, model, tmp_path, axis):
     job, output = batch(model, tmp_path, 60), tmp_path / "out"
     assert run(*job, "--output", tmp_path / "one")[0] == 0
-    command = process(*LAUNCH, *job, "--output", output, "--tensor-parallel=2", cache=tmp_path)
+    command = process(*LAUNCH, *job, "--output", output, f"--{axis}-parallel=2", cache=tmp_path)
     with subprocess.Popen(**command, stderr=subprocess.PIPE) as running:
         wait_for_more(output, running)
         children = psutil.Process(running.pid).children()
@@ -86,3 +87,19 @@ def test_two_processes_print_one_answer(run, model, tmp_path):
     assert (done.returncode, done.stdout) == run(*job)[:2], done.stderr
     *progress, summary = filter(str.strip, done.stderr.splitlines())
     assert "9 out" in summary and [line for line in progress if "%|" not in line] == []
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_replicas_of_two_processes_each_give_one_devices_answers(run, byte_model, tmp_path):
+    """Each process also follows the constraints and log-probabilities of the other replica."""
+    fields = [{"regex": "[a-f]{3,9}"}, {"logprobs": 2}, {"n": 2}]
+    lines = [{"id": n, "prompt": "ab" * 200 + str(n)} | fields[n % 3] for n in range(9)]
+    job = ["batch", "--model", byte_model, "--input", write_lines(tmp_path / "in", lines)]
+    job += ["--max-tokens=9", "--temperature=0", "--deterministic", "--output"]
+    assert run(*job, tmp_path / "one")[0] == 0
+    layout = ["--context-parallel=2", "--data-parallel=2"]
+    command = process(LAUNCH[0], "--processes=4", *job, tmp_path / "out", *layout, cache=tmp_path)
+    done = subprocess.run(**command, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert answers(tmp_path / "out") == answers(tmp_path / "one")

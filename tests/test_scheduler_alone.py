@@ -34,9 +34,12 @@ def policy(pattern):
     return Policy.choose(WIDE, pattern, None, None)
 
 
-def make_scheduler(num_pages, *, max_running=8, step=512, deterministic=False):
+def make_scheduler(num_pages, *, max_running=8, step=512, deterministic=False, devices=1):
     config = EngineConfig(
-        policy=policy(None), shards=Shards(WIDE), on_gpu=False, deterministic=deterministic
+        policy=policy(None),
+        shards=Shards(WIDE, context_count=devices),
+        on_gpu=False,
+        deterministic=deterministic,
     )
     sizes = {"max_length": 4096, "prefill_step": step, "mlp_slice": 512}
     return Scheduler(
@@ -83,7 +86,7 @@ class Device:
 
     def __init__(self, scheduler):
         self.scheduler, self.batches = scheduler, []
-        self.cache = np.full((scheduler.pool.num_pages + 1) * PAGE_SIZE, -1)
+        self.cache = np.full(scheduler.memory.num_slots * scheduler.pool.stripes.count, -1)
         self.in_flight, self.sampled = None, []
 
     def step(self):
@@ -103,7 +106,8 @@ class Device:
 
     def slots(self, running, places):
         pages = running.table.pages[places // PAGE_SIZE]
-        assert pages.all()
+        count = self.scheduler.pool.stripes.count
+        assert (pages >= count).all() and (pages % count == places // PAGE_SIZE % count).all()
         return pages * PAGE_SIZE + places % PAGE_SIZE
 
     def run(self, batch):
@@ -143,12 +147,16 @@ def run(scheduler, requests):
     return device.batches
 
 
-def random_job(seed):
+def random_job(seed, devices):
     """Requests arrive and are aborted at random steps. Returns what the scheduler went through."""
     rng = random.Random(seed)
     step, deterministic = rng.choice([100, 256, 512]), rng.random() < 0.3
     scheduler = make_scheduler(
-        rng.randint(10, 16), max_running=rng.choice([4, 8]), step=step, deterministic=deterministic
+        -(-rng.randint(10, 16) // devices),
+        max_running=rng.choice([4, 8]),
+        step=step,
+        deterministic=deterministic,
+        devices=devices,
     )
     if seed % 3 == 0:
         scheduler.memory = dataclasses.replace(scheduler.memory, serving=True, mlp_slice=256)
@@ -174,7 +182,8 @@ def random_job(seed):
         want = solo(request)
         assert request.tokens == (want[: len(request.tokens)] if request in aborted else want), seed
     scheduler.pool.forget_idle()
-    assert sorted(scheduler.pool._free) == list(range(1, scheduler.pool.num_pages + 1)), seed
+    free = sorted(page for of_one in scheduler.pool._free for page in of_one)
+    assert free == list(range(devices, (scheduler.pool.num_pages + 1) * devices)), seed
     if deterministic:
         assert not any(batch.chunks and batch.decodes for batch in device.batches)
     return {
@@ -192,8 +201,9 @@ def random_job(seed):
     "seeds",
     [range(20), pytest.param(range(20, 200), marks=[pytest.mark.slow, pytest.mark.exhaustive])],
 )
-def test_each_answer_is_its_solo_run_and_no_page_leaks(seeds):
-    jobs = list(map(random_job, seeds))
+@pytest.mark.parametrize("devices", [1, 2])
+def test_each_answer_is_its_solo_run_and_no_page_leaks(seeds, devices):
+    jobs = [random_job(seed, devices) for seed in seeds]
     assert [name for name in jobs[0] if not any(job[name] for job in jobs)] == []
 
 

@@ -17,7 +17,7 @@ pytest.importorskip("fastapi")  # A machine that runs only the GPU tests may lac
 import httpx
 import openai
 import pydantic
-from support import greedy, load, random_prompt, shared_llm
+from support import greedy, load, needs_devices, random_prompt, shared_llm
 
 import lcattn
 from lcattn.engine.config import EngineArgs
@@ -363,6 +363,23 @@ def test_one_requests_failure_is_its_own_and_the_engines_is_everyones(byte_model
 
         waiting = pool.submit(served.http.post, URL, json=ENDLESS | {"logit_bias": {"0": -100}})
         wait_until(lambda: served.metric("num_requests_running") == 4)
-        served.engine.runner.execute = None
+        served.engine.replicas[0].runner.execute = None
         later = (waiting.result(), served.http.get("/health"), served.http.post(URL, json=ENDLESS))
         assert [x.status_code for x in later] == [503] * 3
+
+
+@pytest.mark.slow
+@needs_devices
+def test_replicas_share_the_requests_and_a_document_finds_its_pages(byte_model):
+    prompts = [random_prompt(600, n) for n in range(4)]
+    want = [result.text for result in shared_llm(byte_model).generate(prompts, greedy(30))]
+    with Served(byte_model, data_parallel=2, context_parallel=2).running() as served:
+
+        def ask(prompt):
+            options = {"model": "tiny", "max_tokens": 30, "temperature": 0}
+            return served.client.completions.create(prompt=prompt, **options)
+
+        assert [choice.text for choice in ask(prompts).choices] == want
+        assert [ask(x).usage.prompt_tokens_details.cached_tokens for x in prompts] == [512] * 4
+        assert all(replica.scheduler.pool._by_hash for replica in served.engine.replicas)
+        wait_until(lambda: served.metric("kv_cache_usage_perc") == 0)

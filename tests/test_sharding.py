@@ -32,7 +32,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @functools.cache
-def awkward(num_q_heads, num_kv_heads):
+def awkward(num_q_heads, num_kv_heads, max_position=1024):
     """A model whose MLP and vocabulary divide by nothing, with random biases and norms."""
     config = ModelConfig(
         vocab_size=67,
@@ -42,7 +42,7 @@ def awkward(num_q_heads, num_kv_heads):
         num_q_heads=num_q_heads,
         num_kv_heads=num_kv_heads,
         head_dim=8,
-        max_position=1024,
+        max_position=max_position,
         qkv_bias=True,
         out_bias=True,
         mlp_bias=True,

@@ -93,4 +93,4 @@ def loaded(settings: Settings, longest: int) -> Iterator[tuple[str, Engine]]:
         engine.load(longest, weights)
         weights = engine.model
         yield name, engine
-        del engine.runner
+        engine.unload()

@@ -178,7 +178,7 @@ def run(
 def _answer(engine: Engine, trial: Trial) -> dict[str, Any]:
     params = SamplingParams(max_tokens=trial.case.max_tokens, temperature=0, repetition_penalty=1)
     requests = engine.processor.to_generate(trial.prompt, params)
-    engine.scheduler.pool.forget_idle()
+    engine.forget_prefixes()
     started, seconds = time.perf_counter(), None
     for _ in engine.run([requests]):
         if seconds is None and requests[0].tokens:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from lcattn.attn import rounds
 from lcattn.attn.arguments import Lengths, check_call, check_packable
 from lcattn.attn.attend import attend, tile_shape
 from lcattn.attn.backends.protocol import Backend
@@ -17,6 +18,7 @@ from lcattn.attn.planner import make_plan
 from lcattn.attn.positions import DualChunk, Positions
 from lcattn.attn.rope import Rope
 from lcattn.attn.spread import Spread, per_shard
+from lcattn.attn.stripes import ONE_DEVICE, Stripes
 from lcattn.pallas_kernels.plan import PagedKV, State
 
 _MAX_MASK_ENTRIES = 2**32
@@ -40,7 +42,7 @@ def attention(
 ) -> Any:
     """Attention in memory linear in the length. The queries are the last T of the S tokens.
 
-    It works under `jax.jit` and `jax.grad`, and on arrays sharded by head or by sequence.
+    It works under `jax.jit` and `jax.grad`, and on arrays sharded by batch, token or head.
 
     Args:
         q: [B, T, H, D], in bfloat16, float16 or float32.
@@ -139,8 +141,13 @@ def _attention(
     spread: Spread | None,
     **options: Any,
 ) -> Any:
-    def local(*arguments: Any) -> State:
-        return attend(_inputs_of(arguments[:-1], options), arguments[-1])[:2]
+    def local(q: jax.Array, k: jax.Array, v: jax.Array, *arguments: Any) -> State:
+        *others, pattern = arguments
+        if spread is None or not spread.tokens:
+            return attend(_inputs_of((q, k, v, *others), options), pattern)[:2]
+        stripes, k, v = rounds.dealt(spread.tokens, k, v)
+        whole = _inputs_of((q, k, v, *others), options | {"stripes": stripes})
+        return rounds.attend_in_rounds(whole, pattern)
 
     if q.size == 0:
         lse = jnp.zeros(q.shape[:-1], jnp.float32)
@@ -169,6 +176,7 @@ def _attention_mask(
 
     if q.size == 0 or k.size == 0:
         return jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
+    spread = spread and spread._replace(tokens=())
     return per_shard(spread, local, (q, k, *arrays), pattern).swapaxes(1, 2)
 
 
@@ -192,9 +200,10 @@ def whole_inputs(
     backend: Backend,
     window: int | None = None,
     segment_ids: jax.Array | None = None,
+    stripes: Stripes = ONE_DEVICE,
 ) -> AttentionInputs:
-    """The inputs for whole arrays, with no cache."""
-    batch, q_len, kv_len = *q.shape[:2], k.shape[1]
+    """The inputs for whole arrays with no cache, or for one device's queries and `stripes`."""
+    batch, q_len, kv_len = len(q), q.shape[1] * stripes.count, k.shape[1] * stripes.count
     aligned = q_lens is None and kv_lens is None and (kv_len - q_len) % 128 == 0
     if q_lens is None:
         q_lens = kv_lens if causal and kv_lens is not None else jnp.full(batch, q_len)
@@ -205,11 +214,15 @@ def whole_inputs(
     kv_lens = jnp.clip(kv_lens.astype(jnp.int32), 0, kv_len)
     positions, value_dim = Positions.of(rope, dual_chunk, kv_lens, q.shape[-1]), v.shape[-1]
     q, k, v = pad_heads(backend, q, k, v)
-    k = positions.rotate_keys(k, jnp.arange(kv_len, dtype=jnp.int32)[None])
+    k = positions.rotate_keys(k, stripes.own(kv_len, 1)[None])
+    if stripes.count == 1:
+        kv = PagedKV.from_dense(k, v, kv_lens)
+    else:
+        kv = rounds.as_pages(stripes, k, v, kv_lens)
     return AttentionInputs(
         q=q,
         q_lens=q_lens,
-        kv=PagedKV.from_dense(k, v, kv_lens),
+        kv=kv,
         positions=positions,
         heads=heads,
         segment_ids=segment_ids,
@@ -219,4 +232,5 @@ def whole_inputs(
         causal=causal,
         window=window,
         aligned=aligned,
+        stripes=stripes,
     )

@@ -85,7 +85,7 @@ def check_call(
         "causal": bool(causal),
         "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
         "backend": backends.for_arrays(backend, [q, k, v], segmented=ids is not None),
-        "spread": spread_of(q),
+        "spread": spread_of(q, k),
     }
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from lcattn.attn.backends.protocol import Backend, Tile
 from lcattn.attn.gradients import differentiable
 from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.own_keys import own_part
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.planner import Selection, count, make_plan, split_keys
 from lcattn.distributed import default_device
@@ -47,8 +48,8 @@ def merged(backend: Backend, first: Attended, second: Attended) -> Attended:
 
 
 def walk(inputs: AttentionInputs, selection: Selection) -> Attended:
-    """Plans one selection and attends it."""
-    q, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
+    """Plans one selection and attends this device's part of it. The counts are of all parts."""
+    q, plan = own_plan(inputs, selection)
     backend, scale = inputs.backend, inputs.scale
     num_splits = _num_splits(inputs, plan.block_kv) if _is_decode(inputs, selection) else 0
 
@@ -58,7 +59,16 @@ def walk(inputs: AttentionInputs, selection: Selection) -> Attended:
         return backend.prefill(q, kv, plan, scale)
 
     out, lse = differentiable(forward, backend, q, inputs.kv, plan, scale)
+    if inputs.stripes.count > 1:
+        _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
     return Attended(out, lse, count(inputs, selection, plan))
+
+
+def own_plan(inputs: AttentionInputs, selection: Selection) -> tuple[jax.Array, TilePlan]:
+    """`make_plan`, for the keys that this device holds."""
+    if inputs.stripes.count > 1:
+        selection = own_part(inputs, selection, tile_shape(inputs, selection))
+    return make_plan(inputs, selection, *tile_shape(inputs, selection))
 
 
 def tile_shape(inputs: AttentionInputs, selection: Selection) -> Tile:

@@ -14,6 +14,7 @@ from lcattn.attn.inputs import AttentionInputs, pad_heads
 from lcattn.attn.latent import EXPANDING_PAYS, attend_expanded
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.positions import DualChunk, Positions
+from lcattn.attn.stripes import ONE_DEVICE, Stripes
 from lcattn.pallas_kernels.plan import PagedKV
 from lcattn.shapes import pad_axis, static
 
@@ -50,6 +51,11 @@ class Rows:
     row_len: int = static(default=1)
     aligned: bool = static(default=False)  # every row starts at a multiple of 128
 
+    @property
+    def num_tokens(self) -> int:
+        """Padding included."""
+        return len(self.q_lens) * self.row_len if self.packing is None else len(self.packing.places)
+
     def gather(self, x: jax.Array) -> jax.Array:
         """Tokens [N, ...] as rows [B, row_len, ...]."""
         if self.packing is None:
@@ -66,7 +72,10 @@ class Rows:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionMetadata:
-    """The tokens of an engine step: one for each decode row, and then those of the prefill rows."""
+    """The tokens of an engine step: one for each decode row, and then those of the prefill rows.
+
+    Devices that share the keys also share the tokens of a step with prefill rows, in equal runs.
+    """
 
     decodes: Rows | None = None
     prefills: Rows | None = None
@@ -74,6 +83,11 @@ class AttentionMetadata:
     decode_pattern: Pattern = dataclasses.field(default_factory=Dense)
     backend: Backend = static()
     dual_chunk: DualChunk | None = static(default=None)
+    stripes: Stripes = static(default=ONE_DEVICE)
+
+    @property
+    def splits_tokens(self) -> bool:
+        return self.stripes.count > 1 and self.prefills is not None
 
     @property
     def num_decode_rows(self) -> int:
@@ -84,7 +98,11 @@ class AttentionMetadata:
         rows = self.prefills
         if rows is None or (rows.packing is None and len(rows.q_lens) > 1):
             return None
-        return self.num_decode_rows + rows.q_lens.sum()
+        count = self.num_decode_rows + rows.q_lens.sum()
+        if not self.splits_tokens:
+            return count
+        each = self.stripes.padded(self.num_decode_rows + rows.num_tokens) // self.stripes.count
+        return jnp.clip(count - self.stripes.device() * each, 0, each)
 
     def attend(
         self, qkv: QKV, cache: LayerCache, pattern: Pattern | None, layer: LayerSpec
@@ -94,7 +112,10 @@ class AttentionMetadata:
         Reports the `Counts` of each prefill row: [B, NUM_COUNTS].
         """
         q, k, v = (x.reshape(-1, *x.shape[2:]) for x in qkv)
-        first, rest = slice(self.num_decode_rows), slice(self.num_decode_rows, None)
+        if self.splits_tokens:
+            q, k, v = map(self.stripes.join, (q, k, v))
+        start, length = self.num_decode_rows, self.prefills.num_tokens if self.prefills else 0
+        first, rest = slice(start), slice(start, start + length)
         # Every write comes before any read, since a row may attend what another one brings.
         for rows, tokens in ((self.decodes, first), (self.prefills, rest)):
             if rows is not None:
@@ -102,28 +123,36 @@ class AttentionMetadata:
                     cache, rows, rows.gather(k[tokens]), rows.gather(v[tokens]), layer
                 )
 
-        outs, counts = [], None
+        states, counts = [], None
         if (rows := self.decodes) is not None:
             decoded = self.read(cache, rows, rows.gather(q[first]), self.decode_pattern, layer)
-            outs.append(rows.scatter(decoded.out))
+            states.append((rows.scatter(decoded.out), rows.scatter(decoded.lse)))
         if (rows := self.prefills) is not None:
             assert pattern is not None
             prefilled = self.read(cache, rows, rows.gather(q[rest]), pattern, layer)
-            outs.append(rows.scatter(prefilled.out))
+            states.append((rows.scatter(prefilled.out), rows.scatter(prefilled.lse)))
             real = None if layer.is_real_head is None else layer.is_real_head[:, None]
             counts = prefilled.counts.sum(1, where=real)
-        return AttentionOutput(jnp.concatenate(outs).reshape(*qkv[0].shape[:3], -1), cache, counts)
+        out, lse = map(jnp.concatenate, zip(*states, strict=True))
+        if self.splits_tokens:
+            out, _ = self.stripes.merge_and_split(out, lse)
+        elif self.stripes.count > 1:
+            out, _ = self.stripes.merge(out, lse)
+        return AttentionOutput(out.reshape(*qkv[0].shape[:3], -1), cache, counts)
 
     def write(
         self, cache: LayerCache, rows: Rows, k: jax.Array, v: jax.Array, layer: LayerSpec
     ) -> LayerCache:
         """Stores un-rotated k and v [B, row_len, K, D]."""
         index = (rows.kv_lens - rows.q_lens)[:, None] + jnp.arange(rows.row_len, dtype=jnp.int32)
-        slots = _paged(cache, rows).slots(jnp.arange(len(index))[:, None], index)
+        slots = self._paged(cache, rows).slots(jnp.arange(len(index))[:, None], index)
         # Padding goes past the end to be dropped; -1 would wrap around to the last slot. With no
         # two slots alike, a GPU needs no atomic writes.
         beyond = len(cache.k) + jnp.arange(index.size).reshape(index.shape)
-        slots = jnp.where(index < rows.kv_lens[:, None], slots, beyond)
+        is_stored = index < rows.kv_lens[:, None]
+        if self.stripes.count > 1:
+            is_stored &= self.stripes.holds(index)
+        slots = jnp.where(is_stored, slots, beyond)
         k = self._positions(rows, layer, k).rotate_keys(k, index)
         k, v = pad_heads(self.backend, k, v)
 
@@ -135,14 +164,14 @@ class AttentionMetadata:
     def read(
         self, cache: LayerCache, rows: Rows, q: jax.Array, pattern: Pattern, layer: LayerSpec
     ) -> Attended:
-        """Attends un-rotated q [B, row_len, H, D] over the cache."""
+        """Attends un-rotated q [B, row_len, H, D] over this device's part of the cache."""
         scale, expansion = layer.scale or q.shape[-1] ** -0.5, layer.expansion
 
         def inputs_for(q: jax.Array, value_dim: int) -> AttentionInputs:
             return AttentionInputs(
                 q=pad_axis(q, -1, self.backend.padded_head_dim(max(q.shape[-1], value_dim))),
                 q_lens=rows.q_lens,
-                kv=_paged(cache, rows),
+                kv=self._paged(cache, rows),
                 positions=self._positions(rows, layer, q),
                 heads=layer.heads,
                 value_dim=value_dim,
@@ -150,6 +179,7 @@ class AttentionMetadata:
                 backend=self.backend,
                 window=pattern.limiting_window(layer.window),
                 aligned=rows.aligned,
+                stripes=self.stripes,
             )
 
         def over_pages(q: jax.Array) -> Attended:
@@ -168,9 +198,7 @@ class AttentionMetadata:
     def _positions(self, rows: Rows, layer: LayerSpec, x: jax.Array) -> Positions:
         return Positions.of(layer.rope, self.dual_chunk, rows.prompt_lens, x.shape[-1])
 
-
-def _paged(cache: LayerCache, rows: Rows) -> PagedKV:
-    v = cache.k if cache.v is None else cache.v
-    return PagedKV(
-        k=cache.k, v=v, page_table=rows.page_table, lens=rows.kv_lens, page_size=PAGE_SIZE
-    )
+    def _paged(self, cache: LayerCache, rows: Rows) -> PagedKV:
+        v = cache.k if cache.v is None else cache.v
+        table = self.stripes.own_pages(rows.page_table, PAGE_SIZE)
+        return PagedKV(k=cache.k, v=v, page_table=table, lens=rows.kv_lens, page_size=PAGE_SIZE)

@@ -9,10 +9,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.attend import Attended, tile_shape, walk
+from lcattn.attn.attend import Attended, own_plan, walk
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.inputs import AttentionInputs
-from lcattn.attn.planner import Band, Selection, make_plan, split_keys
+from lcattn.attn.planner import Band, Selection, split_keys
 from lcattn.distributed import default_device
 from lcattn.pallas_kernels.plan import State
 from lcattn.shapes import static
@@ -53,8 +53,7 @@ def _attend_groups(inputs: AttentionInputs, shared: SharedPrefixes) -> State:
         ),
         positions=dataclasses.replace(inputs.positions, rope=None, prompt_lens=shared.lens),
     )
-    everything = Selection(bands=(Band(),))
-    _, plan = make_plan(groups, everything, *tile_shape(groups, everything))
+    _, plan = own_plan(groups, Selection(bands=(Band(),)))
 
     # The plan's segments count chunks back from that key. Each member may stand further on.
     members, chunks = shared.members.ravel(), inputs.positions.dual_chunk

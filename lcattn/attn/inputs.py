@@ -10,8 +10,17 @@ from jax.typing import ArrayLike
 
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.positions import Positions
+from lcattn.attn.stripes import ONE_DEVICE, Stripes
 from lcattn.pallas_kernels.plan import PagedKV
 from lcattn.shapes import pad_axis, static
+
+
+class Part(NamedTuple):
+    """Where some queries stand in a call whose queries are attended a device at a time."""
+
+    first: jax.Array  # the first one's place among the call's
+    q_lens: jax.Array  # [B]: the call's
+    last_q: jax.Array  # [B, 64, H, D]: the call's last real queries, and then padding
 
 
 @jax.tree_util.register_dataclass
@@ -25,16 +34,20 @@ class AttentionInputs:
     positions: Positions
     heads: jax.Array | None = None  # [H]: the global numbers of one device's query heads
     segment_ids: jax.Array | None = None  # [B, S]
+    part: Part | None = None
     scale: float = static()
     backend: Backend = static()
     value_dim: int | None = static(default=None)  # later features of the values are padding
     causal: bool = static(default=True)
     window: int | None = static(default=None)  # the layer's own; it limits any pattern
     aligned: bool = static(default=False)  # the first query's index is a multiple of 128
+    stripes: Stripes = static(default=ONE_DEVICE)  # which of the keys this device holds
 
     @property
     def offsets(self) -> jax.Array:
         """The token index of each sequence's first query, [B]."""
+        if self.part is not None:
+            return self.kv.lens - self.part.q_lens + self.part.first
         return self.kv.lens - self.q_lens
 
     @property
@@ -46,6 +59,13 @@ class AttentionInputs:
         """This device's entries of a setting that is a scalar, or has a row for each query head."""
         x = jnp.asarray(x)
         return x if self.heads is None or x.ndim == 0 else x[self.heads]
+
+    def own_lists(self, lists: jax.Array, block_size: int) -> jax.Array:
+        """These queries' rows of `lists` [..., query blocks, n], if it has all of the call's."""
+        count = self.q.shape[1] // block_size
+        if self.part is None or lists.shape[-2:-1] != (count * self.stripes.count,):
+            return lists
+        return jax.lax.dynamic_slice_in_dim(lists, self.part.first // block_size, count, -2)
 
     def tile_ranges(self, block_q: int) -> tuple[jax.Array, jax.Array]:
         """The token indices that each query tile holds, as two arrays [B, query tiles]."""

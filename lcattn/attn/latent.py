@@ -16,6 +16,7 @@ from lcattn.attn.attend import Attended, merged, walk
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.inputs import AttentionInputs, pad_heads
 from lcattn.attn.planner import NUM_COUNTS, Band, Selection
+from lcattn.attn.stripes import ONE_DEVICE
 from lcattn.pallas_kernels.plan import PagedKV
 
 EXPANDING_PAYS = 256
@@ -54,12 +55,17 @@ def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
     (_, key_dim, rank), value_dim = expansion.keys.shape, expansion.values.shape[1]
     latent_dim = rank + inputs.positions.head_dim - key_dim
     width, page_size = latents.page_table.shape[1], latents.page_size
-    num_pages = min(width, 2 * -(-q_len // page_size))
+    stripes, num_pages = inputs.stripes, min(width, 2 * -(-q_len // page_size))
+    if stripes.count > 1:  # Each device's pieces are its stripes.
+        inputs = dataclasses.replace(inputs, stripes=ONE_DEVICE)
+        num_pages = stripes.size // page_size
     size, rows = num_pages * page_size, jnp.arange(batch, dtype=jnp.int32)[:, None]
     # Every piece lies in the same few pages, so keys keep their indices and their masks.
     page_table = rows * num_pages + jnp.arange(width, dtype=jnp.int32) % num_pages
 
     def add_piece(n: jax.Array, so_far: Attended) -> Attended:
+        if stripes.count > 1:
+            n = n * stripes.count + stripes.device()
         slots = latents.slots(rows, n * size + jnp.arange(size, dtype=jnp.int32)).ravel()
         k, v = pad_heads(inputs.backend, *expansion.expand(latents.k[slots, :, :latent_dim]))
         piece = PagedKV(k=k, v=v, page_table=page_table, lens=latents.lens, page_size=page_size)
@@ -74,7 +80,9 @@ def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
         lse=jnp.full((batch, q_len, num_heads), -jnp.inf, jnp.float32),
         counts=jnp.zeros((batch, num_heads, NUM_COUNTS), jnp.float32),
     )
-    result = lax.fori_loop(0, -(-latents.lens.max() // size), add_piece, empty)
+    result = lax.fori_loop(0, -(-latents.lens.max() // (size * stripes.count)), add_piece, empty)
+    if stripes.count > 1:  # Between them, the devices have computed every pair.
+        result = result._replace(counts=result.counts.at[..., 0].set(result.counts[..., 1]))
     return result._replace(out=result.out.astype(inputs.q.dtype))
 
 

@@ -45,6 +45,7 @@ class Selection:
     column_keys: jax.Array | None = None  # [B, H, columns]: which key each is, ascending
     heads: jax.Array | None = None  # [H] bool: the heads that take part; all by default
     recalled: jax.Array | None = None  # [B, H]: the estimated recall, summed over the queries
+    within: tuple[jax.Array, jax.Array] | None = None  # disjoint ranges [n] that limit every band
 
 
 def make_plan(
@@ -69,6 +70,8 @@ def make_plan(
             rotation = list(rotated).index(name)
             segments.append(_bounds(inputs, band, part, rotation, block_q))
     bounds = jnp.stack(jnp.broadcast_arrays(*(segment.pack() for segment in segments)), axis=3)
+    if selection.within is not None:
+        bounds = _cut_to_ranges(bounds, len(bands), *selection.within)
     plan = TilePlan(
         segments=_with_tiles(Segment.unpack(bounds), selection, block_kv).pack(),
         q_lens=inputs.q_lens,
@@ -186,6 +189,17 @@ def _bounds(
         band_lo=band_lo,
         band_hi=band_hi,
     )
+
+
+def _cut_to_ranges(bounds: jax.Array, num_bands: int, lo: jax.Array, hi: jax.Array) -> jax.Array:
+    """Cuts packed segments to each of some disjoint key ranges, and drops most empty results."""
+    whole = Segment.unpack(bounds[..., None, :])
+    cut = whole._replace(key_lo=jnp.maximum(whole.key_lo, lo), key_hi=jnp.minimum(whole.key_hi, hi))
+    packed = cut.pack().reshape(*bounds.shape[:3], -1, bounds.shape[4])
+    # A band's segments are disjoint too, so each range adds at most one to their number.
+    most = bounds.shape[3] + num_bands * (len(lo) - 1)
+    order = jnp.argsort((cut.key_lo >= cut.key_hi).reshape(packed.shape[:4]), stable=True)
+    return jnp.take_along_axis(packed, order[..., :most, None], axis=3)
 
 
 def _with_tiles(segments: Segment, selection: Selection, block_kv: int) -> Segment:

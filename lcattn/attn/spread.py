@@ -1,4 +1,4 @@
-"""Runs attention on each device's share of arrays that are sharded by head or by sequence."""
+"""Runs attention on each device's share of arrays that are sharded by batch, token or head."""
 
 import math
 from collections.abc import Callable
@@ -9,15 +9,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
+from lcattn.attn.stripes import CONTEXT_AXIS
+
 HEAD_AXIS = "model"
+
+TOKEN_ALIGNMENT = 128
+"""Each device's run of tokens is a multiple of this, so that patterns keep their blocks."""
 
 
 class Spread(NamedTuple):
-    """The mesh axes that the sequences and the query heads are split over."""
+    """The mesh axes that the sequences, their tokens and the query heads are split over."""
 
     mesh: Mesh | AbstractMesh
     batch: tuple[str, ...]
     heads: tuple[str, ...]
+    tokens: tuple[str, ...] = ()
 
 
 def sharding_of(x: jax.Array) -> NamedSharding | None:
@@ -28,7 +34,7 @@ def sharding_of(x: jax.Array) -> NamedSharding | None:
     return None
 
 
-def spread_of(q: jax.Array) -> Spread | None:
+def spread_of(q: jax.Array, k: jax.Array) -> Spread | None:
     if isinstance(q, jax.core.Tracer) and jax.typeof(q).manual_axis_type.varying:
         raise ValueError(
             "attention was called inside a shard_map that checks varying axes; give that "
@@ -38,22 +44,43 @@ def spread_of(q: jax.Array) -> Spread | None:
         return None
     mesh = sharding.mesh
     if isinstance(q, jax.core.Tracer) and not mesh.explicit_axes:
-        # Under `jit`, automatic axes do not say how they split an array. Any split gives the same
-        # result, and none would leave every device with all of the work.
-        axis = HEAD_AXIS if HEAD_AXIS in mesh.shape else mesh.axis_names[-1]
-        heads = (axis,) if q.shape[2] % mesh.shape[axis] == 0 else ()
-        batch = tuple(name for name in mesh.axis_names if name not in heads)
-        return Spread(mesh, batch if q.shape[0] % _size(mesh, batch) == 0 else (), heads)
+        return _by_axis_names(mesh, q, k)
     batch, tokens, heads, features = (
         () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
         for axes in (*sharding.spec, *[None] * (4 - len(sharding.spec)))
     )
-    if _size(mesh, tokens + features) > 1:
+    if _size(mesh, features) > 1:
         raise ValueError(
-            f"q is sharded as {sharding.spec}, but only its batch and head axes may be split; "
-            "shard it as P(None, None, axis)"
+            f"q is sharded as {sharding.spec}, but only its batch, token and head axes may be "
+            "split; shard it as P(None, None, axis)"
         )
-    return Spread(mesh, batch, heads)
+    if (count := _size(mesh, tokens)) == 1:
+        return Spread(mesh, batch, heads)
+    if not _can_split_tokens(q, k, count):
+        raise ValueError(
+            f"{q.shape[1]:,} queries and {k.shape[1]:,} keys are split over {count} devices, so "
+            f"both must be multiples of {count * TOKEN_ALIGNMENT:,}; pad them, and give the real "
+            "lengths as kv_lens and q_lens"
+        )
+    return Spread(mesh, batch, heads, tokens)
+
+
+def _by_axis_names(mesh: Mesh | AbstractMesh, q: jax.Array, k: jax.Array) -> Spread:
+    """Under `jit`, automatic axes do not say how they split an array.
+
+    Any split gives the same result, and none would leave every device with all of the work.
+    """
+    count = mesh.shape.get(CONTEXT_AXIS, 1)
+    tokens = (CONTEXT_AXIS,) if count > 1 and _can_split_tokens(q, k, count) else ()
+    others = tuple(name for name in mesh.axis_names if name not in tokens)
+    heads = (HEAD_AXIS,) if HEAD_AXIS in others else others[-1:]
+    heads = heads if q.shape[2] % _size(mesh, heads) == 0 else ()
+    batch = tuple(name for name in others if name not in heads)
+    return Spread(mesh, batch if q.shape[0] % _size(mesh, batch) == 0 else (), heads, tokens)
+
+
+def _can_split_tokens(q: jax.Array, k: jax.Array, count: int) -> bool:
+    return all(x.shape[1] and x.shape[1] % (count * TOKEN_ALIGNMENT) == 0 for x in (q, k))
 
 
 def per_shard(
@@ -70,8 +97,9 @@ def per_shard(
     num_shards, num_kv_heads = _size(spread.mesh, spread.heads), k.shape[2]
     group_size = q.shape[2] // num_kv_heads
     by_batch = jax.P(spread.batch or None)
-    by_head = jax.P(spread.batch or None, None, spread.heads or None)
-    kv_spec = by_head if num_kv_heads % num_shards == 0 else by_batch
+    by_token = jax.P(*by_batch, spread.tokens or None)
+    by_head = jax.P(*by_token, spread.heads or None)
+    kv_spec = by_head if num_kv_heads % num_shards == 0 else by_token
 
     def local(q: jax.Array, k: jax.Array, v: jax.Array, lens: list, whole: Any) -> Any:
         count = q.shape[2]

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.experimental import multihost_utils
 
+from lcattn.distributed import to_host
 from lcattn.models import adapters
 from lcattn.models.adapters import Adapters
 from lcattn.models.config import ModelConfig
@@ -196,7 +196,7 @@ def reader(model: Decoder) -> Read:
         parameter, _ = parameters[number]
         # JAX keeps what it has brought to the host, so it is given a copy to keep it on.
         copy = jnp.copy(parameter.get_value())
-        whole = np.asarray(multihost_utils.process_allgather(copy, tiled=True))
+        whole = to_host(copy)
         for axis, logical in enumerate(parameter.axes):
             if logical is not None:
                 index, first = np.unique(model.shards.sources(logical), return_index=True)

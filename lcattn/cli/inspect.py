@@ -9,9 +9,10 @@ from typer import Option
 from lcattn import distributed
 from lcattn.attn import backends
 from lcattn.checks import real_number, whole_number
-from lcattn.cli import options
+from lcattn.cli import layouts, options
 from lcattn.engine import card_memory, memory
 from lcattn.engine.config import EngineConfig
+from lcattn.engine.layout import MAX_DEVICES, Layout
 from lcattn.engine.memory import gib
 from lcattn.engine.policy import MAX_LENGTH, Policy
 from lcattn.models.config import cached_head_dim, widest_head
@@ -31,6 +32,9 @@ def inspect(
     memory_gib: Annotated[
         float | None, Option(help="Plan for GPUs with this much memory, not for this machine.")
     ] = None,
+    devices: Annotated[
+        int | None, Option(help="Compare the ways to use this many devices, and recommend one.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say what a model needs on each device and what fits, from its config alone."""
@@ -38,7 +42,8 @@ def inspect(
     config = model.config_of(checkpoint)
     policy = Policy.choose(config, attention.pattern(), model.dual_chunk, checkpoint)
     config = policy.config
-    shards = Shards(config, whole_number("--tensor-parallel", model.tensor_parallel, 1))
+    layout = Layout.checked(model.tensor_parallel, model.context_parallel, model.data_parallel)
+    shards = layout.shards(config)
     max_model_len, prefill_step = model.max_model_len, model.prefill_step
     length = policy.max_length if policy.max_length < MAX_LENGTH else checkpoint.config.max_position
     if max_model_len is not None:
@@ -90,11 +95,11 @@ def inspect(
         "dual_chunk": policy.dual_chunk and dataclasses.asdict(policy.dual_chunk),
         "pattern": str(policy.for_prompt(length)),
         "backend": here.choice._asdict(),
-        "tensor_parallel": shards.count,
+        **layout._asdict(),
         "valid_tensor_parallel": list(valid_counts(config)),
         "unpadded_tensor_parallel": even,
         "weight_bytes": plan.weight_bytes,
-        "cache_bytes_per_token": engine.cache_bytes_per_token,
+        "cache_bytes_per_token": engine.cache_bytes_per_token // shards.context_count,
         "max_model_len": length,
         "prefill_step": plan.prefill_step,
         "cache_bytes": plan.cache_bytes,
@@ -106,6 +111,9 @@ def inspect(
         "longest_sequence": longest,
         "longest_sequence_in_long_steps": longest_in_long_steps,
     }
+    if devices is not None:
+        count = whole_number("--devices", devices, 1, MAX_DEVICES)
+        report["layouts"] = layouts.compare(engine, count, length, budget)
     print(json.dumps(report, indent=2) if as_json else _as_table(report, policy))
 
 
@@ -116,7 +124,8 @@ def _share_of(card_gib: float) -> int:
 def _as_table(report: dict[str, Any], policy: Policy) -> str:
     config, windows = policy.config, [size for size in report["windows"] if size is not None]
     verdict = "fits" if report["fits"] else "does not fit"
-    each = f" on each of {report['tensor_parallel']}" if report["tensor_parallel"] > 1 else ""
+    count = report["tensor_parallel"] * report["context_parallel"]
+    each = f" on each of {count}" if count > 1 else ""
     unrotated = f"; none in {len(config.no_rope_layers)} layers" if config.no_rope_layers else ""
     heads = f"{config.num_q_heads} query and {config.num_kv_heads} KV heads of {config.head_dim}"
     if config.latent:
@@ -152,4 +161,5 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
             text += f"; faster with --max-model-len {fewer} --prefill-step {_LONG_STEP}"
         rows[f"Longest on {device}"] = text
     width = max(map(len, rows))
-    return "\n".join(f"{label:{width}}  {value}" for label, value in rows.items())
+    table = "\n".join(f"{label:{width}}  {value}" for label, value in rows.items())
+    return f"{table}\n\n{layouts.as_table(report['layouts'])}" if "layouts" in report else table

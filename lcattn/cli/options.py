@@ -86,6 +86,23 @@ class Model(Source):
             help="The devices to split the model over.",
         ),
     ] = 1
+    context_parallel: Annotated[
+        int,
+        Option(
+            "--context-parallel",
+            "--context-parallel-size",
+            help="The number of such splits that share each sequence.",
+        ),
+    ] = 1
+    data_parallel: Annotated[
+        int,
+        Option(
+            "--data-parallel",
+            "--data-parallel-size",
+            "-dp",
+            help="The number of replicas, which share the requests.",
+        ),
+    ] = 1
     backend: Annotated[str, Option(help="auto, pallas, pallas-portable or xla.")] = "auto"
 
     def options(self, **others: Any) -> EngineArgs:

@@ -3,8 +3,6 @@
 import dataclasses
 import os
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -14,13 +12,14 @@ from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.patterns import ModelPattern
 from lcattn.attn.positions import DualChunk
-from lcattn.attn.spread import HEAD_AXIS
+from lcattn.attn.stripes import ONE_DEVICE, Stripes
 from lcattn.checks import whole_number
-from lcattn.distributed import default_device, is_first
+from lcattn.distributed import is_first
+from lcattn.engine.layout import choose_replicas
 from lcattn.engine.policy import Policy
-from lcattn.models.config import ModelConfig, widest_head
+from lcattn.models.config import widest_head
 from lcattn.models.decoder import cache_bytes_per_token
-from lcattn.models.sharding import Shards, valid_counts
+from lcattn.models.sharding import Shards
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +35,8 @@ class EngineArgs:
     max_model_len: int | None = None
     prefill_step: int | None = None
     tensor_parallel: int | Mesh = 1
+    context_parallel: int = 1
+    data_parallel: int = 1
     deterministic: bool = False
     backend: str = "auto"
     progress: bool = True
@@ -88,13 +89,17 @@ CPU_TUNING = Tuning(
     exact_cascade_grain=256,
 )
 
+GPU_STRIPE, CPU_STRIPE = 6144, 256
+"""The keys that are dealt to a device at a time. Every kernel's tile divides the GPU's."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """What decides how a model runs, whatever the lengths."""
 
     policy: Policy
-    shards: Shards
+    shards: Shards  # of one replica; at first, of this process's first
+    replicas: tuple[Shards, ...] = ()
     on_gpu: bool
     chosen: Chosen = Chosen(XLA, "the default")  # noqa: RUF009
     max_model_len: int | None = None
@@ -114,13 +119,16 @@ class EngineConfig:
         if prefill_step is not None:
             prefill_step = whole_number("prefill_step", prefill_step, 1)
         model = policy.config
-        shards = choose_shards(model, args.tensor_parallel, args.deterministic)
+        counts = args.tensor_parallel, args.context_parallel, args.data_parallel
+        replicas = choose_replicas(model, *counts, ordered_sums=args.deterministic)
+        shards = next(shards for shards in replicas if shards.local_devices)
         device = shards.local_devices[0]
         chosen = backends.resolve(args.backend, model.dtype, widest_head(model), device)
         backends.warn_if_slow(args.backend, chosen, device)
         return cls(
             policy=policy,
             shards=shards,
+            replicas=replicas,
             on_gpu=device.platform == "gpu",
             chosen=chosen,
             max_model_len=max_model_len,
@@ -143,39 +151,17 @@ class EngineConfig:
         return cache_bytes_per_token(self.shards, self.backend)
 
     @property
+    def stripes(self) -> Stripes:
+        count = self.shards.context_count
+        return (
+            ONE_DEVICE if count == 1 else Stripes(count, GPU_STRIPE if self.on_gpu else CPU_STRIPE)
+        )
+
+    @property
     def tuning(self) -> Tuning:
         return GPU_TUNING if self.on_gpu else CPU_TUNING
 
     @property
     def max_running(self) -> int:
-        """The most requests that run together, memory allowing."""
+        """The most requests that run together on a replica, memory allowing."""
         return self.tuning.exact_running if self.deterministic else self.tuning.max_running
-
-
-def choose_shards(config: ModelConfig, tensor_parallel: int | Mesh, ordered_sums: bool) -> Shards:
-    """The split of a model over that many devices, or over a mesh's."""
-    if isinstance(tensor_parallel, Mesh):
-        if sum(size > 1 for size in tensor_parallel.shape.values()) > 1:
-            raise ValueError(
-                f"the mesh has shape {dict(tensor_parallel.shape)}, and a model is split along one "
-                "axis; pass a mesh of just that axis"
-            )
-        devices = list(tensor_parallel.devices.flat)
-    else:
-        count = whole_number("tensor_parallel", tensor_parallel, 1)
-        Shards(config, count)
-        alone = count == 1 and jax.process_count() == 1
-        devices = [default_device()] if alone else jax.devices(default_device().platform)
-        if count > len(devices):
-            most = min(len(devices), valid_counts(config)[-1])
-            raise ValueError(
-                f"tensor_parallel={count} needs {count} devices, and JAX has {len(devices)} "
-                f"({devices[0].device_kind}); use {'1' if most == 1 else f'1 to {most}'}"
-            )
-        devices = devices[:count]
-    if len({device.process_index for device in devices}) != jax.process_count():
-        raise ValueError(
-            f"tensor_parallel={len(devices)} leaves some of the {jax.process_count()} processes "
-            f"with no device; use {jax.device_count()}"
-        )
-    return Shards(config, len(devices), Mesh(np.array(devices), (HEAD_AXIS,)), ordered_sums)

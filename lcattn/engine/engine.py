@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 import threading
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from lcattn.checkpoints import tensors
@@ -13,14 +13,15 @@ from lcattn.distributed import is_first
 from lcattn.engine.config import EngineArgs, EngineConfig
 from lcattn.engine.memory import MemoryPlan
 from lcattn.engine.model_runner import ModelRunner
-from lcattn.engine.pending import PendingOutput
 from lcattn.engine.policy import Policy
 from lcattn.engine.processor import Processor
+from lcattn.engine.replica import Replica, wait_for_all
 from lcattn.engine.request import Request
-from lcattn.engine.scheduler import Scheduler
+from lcattn.engine.routing import route
 from lcattn.engine.sizing import MemoryPlanner
 from lcattn.models.config import with_quantization
 from lcattn.models.decoder import Decoder, Origin
+from lcattn.models.sharding import Shards
 
 type Source = str | os.PathLike[str] | Decoder | Checkpoint
 
@@ -55,9 +56,8 @@ class Engine:
         self.processor = Processor(self.config, self.planner, self.checkpoint)
         self._source: Decoder | Checkpoint | None = source
 
-        self._requests: dict[Request, None] = {}  # every one that has not been taken out, in order
-        # The steps whose results have not been read, oldest first. None is a step with no work.
-        self._in_flight: list[PendingOutput | None] = [None]
+        self.replicas: list[Replica] = []
+        self._requests: dict[Request, Replica] = {}  # all that have not been taken out, in order
         self._changing = False  # It stays set if a change is interrupted.
         self._lock = threading.RLock()
 
@@ -74,33 +74,37 @@ class Engine:
 
     def load(self, longest: int | None = None, shared: Decoder | None = None) -> None:
         """Loads the weights, and allocates a cache for sequences of `longest` tokens."""
-        memory = self.planner.initial if longest is None else self.planner.for_job(longest)
-        self._load(memory, shared)
+        self._load(lambda x: x.initial if longest is None else x.for_job(longest), shared)
 
     def load_to_serve(self) -> None:
         """Loads the weights, allocates a cache that never grows, and compiles the usual steps."""
-        self._load(self.planner.for_serving())
+        self._load(MemoryPlanner.for_serving)
         defaults = self.processor.defaults
         changes: list[dict[str, Any]] = [{}, {"temperature": 0}, {"temperature": 1}]
         changes.append({"temperature": 1, "top_p": 0.9})
-        self.runner.compile_ahead([dataclasses.replace(defaults, **x) for x in changes])
+        for runner in self._runners:
+            runner.compile_ahead([dataclasses.replace(defaults, **x) for x in changes])
+
+    def unload(self) -> None:
+        """Frees the cache, and every copy of the weights but `model`."""
+        self.replicas = []
 
     @property
     def memory(self) -> MemoryPlan:
-        return self.runner.memory
+        """That of the replica that has `model`."""
+        return self._runners[0].memory
 
     def add_requests(self, requests: Sequence[Request]) -> None:
         """Queues `requests`, and grows the cache if they call for it."""
         with self._lock:
-            self.make_room(requests)
+            routed = self.make_room(requests)
             self._begin_change()
             # The cached pages would be those of other weights. No one can reach a server's.
-            if not self.memory.serving and self.runner.weights_changed():
-                self.runner.read_weights()
-                self._restart(self.memory)
-            self._requests.update(dict.fromkeys(requests))
-            self.scheduler.add(requests)
-            self.runner.expect(requests)
+            if not self.memory.serving and self._runners[0].weights_changed():
+                self._read_weights()
+            for replica, new in zip(self.replicas, routed, strict=True):
+                self._requests.update(dict.fromkeys(new, replica))
+                replica.add(new)
             self._changing = False
 
     def abort(self, requests: Iterable[Request]) -> None:
@@ -121,20 +125,16 @@ class Engine:
         """
         with self._lock:
             self._begin_change()
-            if len(self._in_flight) < 2:
-                batch = self.scheduler.schedule()
-                self._in_flight.append(None if batch.is_empty else self.runner.execute(batch))
+            for replica in self.replicas:
+                replica.start_step()
             self._changing = False
 
-            # Most interrupts come during this wait, and they lose nothing.
-            previous = self._in_flight[0]
-            output = None if previous is None else previous.wait()
+            outputs = wait_for_all(self.replicas)  # Most interrupts come here, and lose nothing.
 
             self._changing = True
             changed = []
-            if previous is not None and output is not None:
-                changed = self.scheduler.update(previous.batch, output)
-            del self._in_flight[0]
+            for replica, output in zip(self.replicas, outputs, strict=True):
+                changed += replica.finish_step(output)
             self._remove_finished()
             self._changing = False
             return changed
@@ -147,10 +147,11 @@ class Engine:
         A group is added when the queue runs low, and None says that there is none just now. If the
         loop is left early, its requests end.
         """
-        groups, live, enough = iter(groups), list[Request](), 2 * self.config.max_running
+        groups, live = iter(groups), list[Request]()
+        enough = 2 * self.config.max_running * len(self.replicas)
         try:
             while True:
-                if len(live) <= self.config.max_running * 3 // 2:
+                if len(live) <= enough * 3 // 4:
                     known = len(live)
                     while len(live) < enough and (group := next(groups, None)) is not None:
                         live += group
@@ -166,50 +167,90 @@ class Engine:
         finally:
             self.abort(live)
 
-    def make_room(self, requests: Sequence[Request]) -> None:
-        """Grows the cache for `requests`. Raises ValueError if one of them cannot fit."""
+    def make_room(self, requests: Sequence[Request]) -> list[list[Request]]:
+        """Deals `requests` among the replicas, and grows the caches for them.
+
+        Raises ValueError if one of them cannot fit.
+        """
         with self._lock:
-            live = [request for request in self._requests if not request.finished]
-            for _, alike in itertools.groupby(requests, lambda request: request.plan.policy):
-                new = list(alike)
-                resize = self.planner.make_room(self.memory, live, new)
-                if resize is not None and resize.plan != self.memory:
-                    self.resize(resize.plan, keep=resize.keep)
-                live += new
+            routed = route(requests, [replica.scheduler for replica in self.replicas])
+            for replica, own in zip(self.replicas, routed, strict=True):
+                live = [request for request in self._owned(replica) if not request.finished]
+                for _, alike in itertools.groupby(own, lambda request: request.plan.policy):
+                    new = list(alike)
+                    resize = replica.planner.make_room(replica.memory, live, new)
+                    if resize is not None and resize.plan != replica.memory:
+                        self.resize(resize.plan, keep=resize.keep)
+                    live += new
+            return routed
 
     def resize(self, memory: MemoryPlan, *, keep: bool) -> None:
-        """Without `keep`, cached prefixes are lost and running requests are computed again."""
+        """Changes the replica that `memory` is for.
+
+        Without `keep`, its cached prefixes are lost and its running requests are computed again.
+        """
         with self._lock:
             self._begin_change()
+            replica = self.replicas[self.config.replicas.index(memory.config.shards)]
             if keep:
-                self.runner.allocate(memory, keep=True)
-                self.scheduler.grow(memory)
+                replica.grow(memory)
             else:
-                self._restart(memory)
+                replica.restart(memory, self._owned(replica))
             self._changing = False
 
-    def _load(self, memory: MemoryPlan, shared: Decoder | None = None) -> None:
+    def forget_prefixes(self) -> None:
+        """Drops the cached pages that no request holds."""
+        for replica in self.replicas:
+            replica.scheduler.pool.forget_idle()
+
+    @property
+    def _runners(self) -> list[ModelRunner]:
+        return [replica.runner for replica in self.replicas if replica.runner is not None]
+
+    def _load(
+        self, plan: Callable[[MemoryPlanner], MemoryPlan], shared: Decoder | None = None
+    ) -> None:
+        planners = list(map(self.planner.for_replica, self.config.replicas))
+        plans = list(map(plan, planners))
         self.load_weights(shared)
-        self.runner, self.scheduler = ModelRunner(self.model, memory), Scheduler(memory)
+        self.replicas = [
+            Replica(planner, memory, self._model_on(memory.config.shards))
+            for planner, memory in zip(planners, plans, strict=True)
+        ]
+
+    def _model_on(self, shards: Shards) -> Decoder | None:
+        """`model`, or a copy of it for another replica of this process."""
+        if shards == self.config.shards:
+            return self.model
+        return tensors.moved(self.model, shards, False) if shards.local_devices else None
+
+    def _read_weights(self) -> None:
+        for runner in reversed(self._runners):  # The first says whether this has been done.
+            model = self._model_on(runner.memory.config.shards)
+            assert model is not None
+            runner.model = model
+            runner.read_weights()
+        self._restart()
+
+    def _owned(self, replica: Replica) -> list[Request]:
+        return [request for request, owner in self._requests.items() if owner is replica]
 
     def _begin_change(self) -> None:
         was_interrupted, self._changing = self._changing, True
         if was_interrupted:
             for request in self._requests:
                 request.repair()
-            self._restart(self.memory)
+            self._restart()
         self._remove_finished()
 
-    def _restart(self, memory: MemoryPlan) -> None:
-        self._in_flight = [None]
-        self._requests = {request: None for request in self._requests if not request.finished}
-        self.runner.allocate(memory, keep=False)
-        self.scheduler = Scheduler(memory)
-        self.scheduler.add(self._requests)
+    def _restart(self) -> None:
+        self._requests = {x: owner for x, owner in self._requests.items() if not x.finished}
+        for replica in self.replicas:
+            replica.restart(replica.memory, self._owned(replica))
 
     def _remove_finished(self) -> None:
         for request in [request for request in self._requests if request.finished]:
-            self.scheduler.remove(request)
+            self._requests[request].scheduler.remove(request)
             del self._requests[request]
 
 

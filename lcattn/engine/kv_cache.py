@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import heapq
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,24 +12,29 @@ import numpy as np
 from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.patterns.base import Window
 from lcattn.attn.planner import NUM_COUNTS, Counts
+from lcattn.attn.stripes import ONE_DEVICE, Stripes
 from lcattn.pallas_kernels.plan import MAX_OVERHANG
 
 RESERVED = 1
-"""Page 0 is never written. Table entries with no page of their own point to it."""
+"""A device's page 0 is never written. Table entries with no page of their own point to it."""
+
+type Wanted = Sequence[tuple[int, bytes | None]]
+"""The device and the hash of some pages. None asks for a private page."""
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def most_pages(length: int, window: Window | None, step: int) -> int:
-    """The most pages that a sequence of `length` tokens holds at once."""
+def most_pages(length: int, window: Window | None, step: int, stripes: Stripes) -> int:
+    """The most pages that a sequence of `length` tokens holds at once on one device."""
+    whole = stripes.most_held(pages_for(length), PAGE_SIZE)
     if window is None:
-        return pages_for(length)
+        return whole
     # The slots that a tile overhangs must stay the sequence's own, or another sequence's NaN could
     # reach it through a weight of zero.
-    recent = MAX_OVERHANG + window.size + step
-    return min(pages_for(length), _sink_pages(window) + pages_for(recent) + 1)
+    recent = pages_for(MAX_OVERHANG + window.size + step) + 1
+    return min(whole, sum(stripes.most_held(n, PAGE_SIZE) for n in (_sink_pages(window), recent)))
 
 
 def _sink_pages(window: Window) -> int:
@@ -71,28 +77,41 @@ class _Page:
 
 
 class PagePool:
-    """Counts each page's users. A filled page with none is kept until its room is needed."""
+    """Counts each page's users. A filled page with none is kept until its room is needed.
 
-    def __init__(self, num_pages: int) -> None:
-        self.num_pages = 0
-        self._free: list[int] = []
+    Each of N devices has `num_pages`, and a page's place in its sequence says which one holds it.
+    The pool's page `n` is page `n // N` of device `n % N`.
+    """
+
+    def __init__(self, num_pages: int, stripes: Stripes = ONE_DEVICE) -> None:
+        self.num_pages, self.stripes = 0, stripes
         self._pages: dict[int, _Page] = {}
         self._by_hash: dict[bytes | None, int] = {}
-        self._idle: collections.OrderedDict[int, None] = collections.OrderedDict()
+        self._free: list[list[int]] = [[] for _ in range(stripes.count)]
+        self._idle = [collections.OrderedDict[int, None]() for _ in range(stripes.count)]
         self.grow(num_pages)
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        """On the fullest device."""
+        return min(self._room())
 
     def grow(self, num_pages: int) -> None:
-        self._free += range(RESERVED + self.num_pages, RESERVED + num_pages)
+        numbers = range(RESERVED + self.num_pages, RESERVED + num_pages)
+        for device, free in enumerate(self._free):
+            free += [n * self.stripes.count + device for n in numbers]
         self.num_pages = num_pages
 
-    def cost(self, hashes: Sequence[bytes | None]) -> int:
-        """How much `acquire` would take from `available`. Idle hits cost as much as misses."""
-        pages = map(self._by_hash.get, hashes)
-        return sum(page is None or page in self._idle for page in pages)
+    def costs(self, wanted: Wanted) -> list[int]:
+        """What `acquire` would take from each device. Idle hits cost as much as misses."""
+        costs = [0] * self.stripes.count
+        for device, page_hash in wanted:
+            page = self._by_hash.get(page_hash)
+            costs[device] += page is None or page in self._idle[device]
+        return costs
+
+    def has_room(self, wanted: Wanted) -> bool:
+        return all(map(operator.le, self.costs(wanted), self._room()))
 
     def origin(self, page_hash: bytes) -> Origin | None:
         """None unless a step that fills the page with this hash has been scheduled."""
@@ -102,17 +121,21 @@ class PagePool:
     def mark_filled(self, page_hash: bytes, origin: Origin) -> None:
         self._pages[self._by_hash[page_hash]].origin = origin
 
-    def acquire(self, hashes: Sequence[bytes | None]) -> list[int]:
-        """The page with each hash, or a new one. None asks for a private page."""
-        found = [self._by_hash.get(page_hash) for page_hash in hashes]
-        for page in filter(None, found):
-            self._idle.pop(page, None)
-            self._pages[page].users += 1
-        missing = found.count(None)
-        while len(self._free) < missing:
-            self._forget(self._idle.popitem(last=False)[0])
+    def acquire(self, wanted: Wanted) -> list[int]:
+        """The page with each hash, or a new one."""
+        found = [self._by_hash.get(page_hash) for _, page_hash in wanted]
+        missing = [0] * self.stripes.count
+        for page, (device, _) in zip(found, wanted, strict=True):
+            if page is None:
+                missing[device] += 1
+            else:
+                self._idle[device].pop(page, None)
+                self._pages[page].users += 1
+        for free, idle, count in zip(self._free, self._idle, missing, strict=True):
+            while len(free) < count:
+                self._forget(idle.popitem(last=False)[0])
         # The lowest first, which keeps a prompt's pages adjacent and its tiles in one piece.
-        return [page or self._new(x) for page, x in zip(found, hashes, strict=True)]
+        return [page or self._new(*x) for page, x in zip(found, wanted, strict=True)]
 
     def release(self, page: int) -> None:
         self._pages[page].users -= 1
@@ -120,14 +143,18 @@ class PagePool:
             if self._pages[page].origin is None:
                 self._forget(page)
             else:
-                self._idle[page] = None
+                self._idle[page % self.stripes.count][page] = None
 
     def forget_idle(self) -> None:
-        while self._idle:
-            self._forget(self._idle.popitem()[0])
+        for idle in self._idle:
+            while idle:
+                self._forget(idle.popitem()[0])
 
-    def _new(self, page_hash: bytes | None) -> int:
-        page = heapq.heappop(self._free)
+    def _room(self) -> list[int]:
+        return [len(free) + len(idle) for free, idle in zip(self._free, self._idle, strict=True)]
+
+    def _new(self, device: int, page_hash: bytes | None) -> int:
+        page = heapq.heappop(self._free[device])
         self._pages[page] = _Page(page_hash)
         if page_hash is not None:
             self._by_hash[page_hash] = page
@@ -135,7 +162,7 @@ class PagePool:
 
     def _forget(self, page: int) -> None:
         self._by_hash.pop(self._pages.pop(page).hash, None)
-        heapq.heappush(self._free, page)
+        heapq.heappush(self._free[page % self.stripes.count], page)
 
 
 class PageTable:
@@ -148,6 +175,11 @@ class PageTable:
         self.pages = np.zeros(pages_for(length), np.int32)
         self.num_held = 0
 
+    def on_devices(self, width: int) -> np.ndarray:
+        """The first `width` pages, each by its number on the device that holds it."""
+        count = self._pool.stripes.count
+        return self.pages[:width] if count == 1 else self.pages[:width] // count
+
     def forgotten(self, start: int) -> range:
         """The places that no token from `start` on reads."""
         if self._window is None:
@@ -156,8 +188,8 @@ class PageTable:
         return range(first, max(first, (start - self._window.size - MAX_OVERHANG) // PAGE_SIZE))
 
     def cost(self, end: int) -> int:
-        """What it would take from the pool to hold every page up to token `end`."""
-        return self._pool.cost(self._hashes_at(self._missing(0, end)))
+        """What it would take from a device, at most, to hold every page up to token `end`."""
+        return max(self._pool.costs(self._wanted(self._missing(0, end))))
 
     def hold(self, start: int, end: int) -> bool:
         """Takes what tokens `[start, end)` read and write, unless the pool has too little.
@@ -167,10 +199,10 @@ class PageTable:
         gap = self.forgotten(start)
         self._drop(gap.start + np.flatnonzero(self.pages[gap.start : gap.stop]))
         places = self._missing(start, end)
-        hashes = self._hashes_at(places)
-        if self._pool.cost(hashes) > self._pool.available:
+        wanted = self._wanted(places)
+        if not self._pool.has_room(wanted):
             return False
-        self.pages[places] = self._pool.acquire(hashes)
+        self.pages[places] = self._pool.acquire(wanted)
         self.num_held += len(places)
         return True
 
@@ -182,8 +214,9 @@ class PageTable:
         places, gap = np.flatnonzero(self.pages[: pages_for(end)] == 0), self.forgotten(start)
         return places[(places < gap.start) | (places >= gap.stop)]
 
-    def _hashes_at(self, places: np.ndarray) -> list[bytes | None]:
-        return [self._hashes[n] if n < len(self._hashes) else None for n in places.tolist()]
+    def _wanted(self, places: np.ndarray) -> Wanted:
+        hashes = [self._hashes[n] if n < len(self._hashes) else None for n in places.tolist()]
+        return list(zip(self._pool.stripes.owner(places * PAGE_SIZE).tolist(), hashes, strict=True))
 
     def _drop(self, places: np.ndarray) -> None:
         for page in self.pages[places].tolist():

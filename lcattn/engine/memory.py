@@ -1,10 +1,12 @@
 """Predicts a device's memory from the config alone, and finds sizes that fit it."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from lcattn.attn import backends
 from lcattn.attn.cache import PAGE_SIZE
@@ -25,7 +27,7 @@ _FIRST_RUNNING = 32
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
-    """The sizes that an engine is built and compiled for. Bytes are those of one device."""
+    """The sizes that an engine is built and compiled for. Bytes and pages are one device's."""
 
     config: EngineConfig
     max_length: int
@@ -51,14 +53,17 @@ class MemoryPlan:
 
     def most_pages(self, request: Request) -> int:
         """The most pages that `request` holds at once."""
-        plan = request.plan
-        return kv_cache.most_pages(request.max_length, plan.policy.window, self.step_for(plan))
+        window, step = request.plan.policy.window, self.step_for(request.plan)
+        return kv_cache.most_pages(request.max_length, window, step, self.config.stripes)
 
     def pages_needed(self, requests: Sequence[Request]) -> int:
         """The most pages that `requests` hold when they run side by side."""
         plans = [request.plan for request in requests if request.plan.policy.window is None]
-        shared = sum(len(plan.page_hashes) for plan in plans)
-        distinct = set().union(*(plan.page_hashes for plan in set(plans)))
+        # The first device holds the most of every sequence.
+        longest = max((len(plan.page_hashes) for plan in plans), default=0)
+        on_first = (self.config.stripes.owner(np.arange(longest) * PAGE_SIZE) == 0).tolist()
+        hashes = {x: list(itertools.compress(x.page_hashes, on_first)) for x in set(plans)}
+        shared, distinct = sum(len(hashes[x]) for x in plans), set().union(*hashes.values())
         return sum(map(self.most_pages, requests)) - shared + len(distinct)
 
     @property
@@ -90,10 +95,12 @@ class MemoryPlan:
 
         def attention(tokens: int, row_tokens: int) -> int:
             projected = tokens * (model.num_q_heads + 2 * model.num_kv_heads)
-            return (projected + row_tokens * (rotations + 1) * model.num_q_heads) * head_bytes
+            outputs = 1 if shards.context_count == 1 else 3  # as sent and as received too
+            return (projected + row_tokens * (rotations + outputs) * model.num_q_heads) * head_bytes
 
         work = Workload(step, self.max_length, model.num_q_heads, head_bytes)
         estimation = policy.for_prompt(self.max_length).workspace_bytes(work)
+        estimation *= min(shards.context_count, 2)  # The devices' results are joined.
         packed = self.shared_step  # Its rows hold up to twice its tokens.
         mlp_token = (3 * model.mlp_size + 2 * model.hidden_size) * itemsize
         largest = max(
@@ -128,7 +135,9 @@ def plans(config: EngineConfig, max_length: int) -> Iterator[MemoryPlan]:
             yield MemoryPlan(
                 config=config,
                 max_length=max_length,
-                num_pages=kv_cache.most_pages(max_length, config.policy.window, step),
+                num_pages=kv_cache.most_pages(
+                    max_length, config.policy.window, step, config.stripes
+                ),
                 max_running=min(_FIRST_RUNNING, config.max_running),
                 prefill_step=step,
                 mlp_slice=mlp_slice,
@@ -177,17 +186,26 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
         chosen = backends.for_planning(
             "auto" if config.on_gpu else "xla", "bfloat16", widest_head(model)
         )
-        if fits(policy=policy, shards=Shards(halved, config.shards.count), chosen=chosen):
+        if fits(policy=policy, shards=_planned(config.shards, config=halved), chosen=chosen):
             ways.append("use dtype bfloat16")
     if not model.weight_formats:
         smaller = with_quantization(model, "fp8")
         policy = dataclasses.replace(config.policy, config=smaller)
-        if fits(policy=policy, shards=Shards(smaller, config.shards.count)):
+        if fits(policy=policy, shards=_planned(config.shards, config=smaller)):
             ways.append("set quantization to fp8")
     counts = (n for n in valid_counts(model) if n > config.shards.count and config.on_gpu)
-    if count := next((n for n in counts if fits(shards=Shards(model, n))), None):
+    if count := next((n for n in counts if fits(shards=_planned(config.shards, count=n))), None):
         ways.append(f"use {count} GPUs (tensor_parallel)")
+    counts = (2**n for n in range(7) if 2**n > config.shards.context_count and config.on_gpu)
+    if count := next(
+        (n for n in counts if fits(shards=_planned(config.shards, context_count=n))), None
+    ):
+        ways.append(f"set context_parallel to {count}")
     return ways or ["use a smaller model"]
+
+
+def _planned(shards: Shards, **changes: Any) -> Shards:
+    return dataclasses.replace(shards, mesh=None, **changes)
 
 
 def _more_of_the_card(config: EngineConfig) -> list[str]:

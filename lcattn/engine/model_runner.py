@@ -67,7 +67,7 @@ class ModelRunner:
         self._forwards: dict[Hashable, _Forward] = {}
         self._copies_decode = memory.config.on_gpu and jax.process_count() == 1
         # Simulated devices share a few threads, and deadlock with many collectives queued.
-        self._is_simulated = not memory.config.on_gpu and memory.config.shards.count > 1
+        self._is_simulated = not memory.config.on_gpu and memory.config.shards.num_devices > 1
         self._expected: Sequence[Request] = ()
         self.read_weights()
         self.allocate(memory, keep=False)
@@ -143,7 +143,7 @@ class ModelRunner:
         for sources, targets in step_inputs.for_forks(batch):
             for n, cache in enumerate(self.cache):
                 self.cache[n] = self._compiler.run(
-                    programs.copy_pages, None, cache, sources, targets
+                    programs.copy_pages, self.memory.config.shards, cache, sources, targets
                 )
         sampled = scores = None
         if sample_inputs is not None:
@@ -239,6 +239,8 @@ class ModelRunner:
             return self._forwards[key]
 
         groups, x = self._groups_for(inputs), self._hidden_shape(*inputs.tokens.ids.shape)
+        if inputs.metadata.splits_tokens:
+            x = x.update(sharding=self._replicated.update(spec=programs.SPLIT_TOKENS))
         size, counts = len(self.cache) // len(groups), self._counts_shape(inputs)
         program = programs.prefill_layers if has_chunks else programs.decode_layers
         patterns = [pattern.for_layer(n) if has_chunks else None for n in range(len(groups))]

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
+from lcattn.distributed import to_host
 from lcattn.engine.batch import ScheduledBatch, StepOutput
 from lcattn.engine.programs import Sampled
 from lcattn.engine.request import Logprobs, Scores
@@ -51,12 +51,30 @@ class PendingOutput:
 
     def _counts_by_chunk(self) -> list[np.ndarray]:
         shape = self.batch.prefill_shape
-        if shape is None:
+        if shape is None or self._counts is None:
             return []
-        by_device = multihost_utils.process_allgather(self._counts, tiled=True)
-        by_row = np.asarray(by_device, np.float64).sum(0)
+        by_row = to_host(self._counts).astype(np.float64).sum(0)
         ends = np.cumsum([len(rows_of(chunk, shape)) for chunk in self.batch.chunks])
         return [rows.sum(0) for rows in np.split(by_row, ends)[:-1]]
+
+
+def to_json(output: StepOutput) -> dict[str, Any]:
+    """For the processes that did not run the step."""
+    return {
+        "tokens": output.tokens,
+        "logprobs": [(row, own, list(top.items())) for row, (own, top) in output.logprobs.items()],
+        "counts": [counts.tolist() for counts in output.counts],
+        "scores": [(x.tolist(), x.dtype.name, x.shape) for x in output.scores],
+    }
+
+
+def from_json(content: dict[str, Any]) -> StepOutput:
+    return StepOutput(
+        tokens=content["tokens"],
+        logprobs={row: (own, dict(top)) for row, own, top in content["logprobs"]},
+        counts=list(map(np.array, content["counts"])),
+        scores=Scores(*(np.array(x, kind).reshape(shape) for x, kind, shape in content["scores"])),
+    )
 
 
 def _finish(counts: jax.Array | None, copied: Any) -> None:

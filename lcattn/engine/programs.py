@@ -15,13 +15,16 @@ from jax.tree_util import PyTreeDef
 
 from lcattn.attn.cache import PAGE_SIZE, AttentionMetadata, LayerCache
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.spread import on_mesh
+from lcattn.attn.stripes import CONTEXT_AXIS
 from lcattn.engine import constraints, penalties, sampling
 from lcattn.engine.penalties import PenaltyTables
 from lcattn.engine.request import BROKEN, Scores
 from lcattn.engine.sampling import Needs
 from lcattn.engine.transfer import Bundle
-from lcattn.models.decoder import SCORE_SLICE, DecoderLayer
-from lcattn.shapes import pad_axis
+from lcattn.models.decoder import SCORE_SLICE, DecoderLayer, LayerOutput
+from lcattn.models.sharding import Shards, spec
+from lcattn.shapes import UNBOUNDED, pad_axis
 
 type Weights = list[jax.Array]
 
@@ -30,6 +33,9 @@ type Weights = list[jax.Array]
 _FIXED_ALGORITHMS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 # Decode's kernels are too short to fill the card, so those that are independent run side by side.
 _SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+
+SPLIT_TOKENS = jax.P(None, CONTEXT_AXIS)
+"""How hidden states [1, tokens, hidden] lie, in a step whose tokens the devices share."""
 
 program = functools.partial(jax.jit, compiler_options=_FIXED_ALGORITHMS)
 
@@ -57,7 +63,8 @@ def embed(
     """
     tokens, metadata = inputs.open()
     ids = jnp.where(tokens.sample_rows < 0, tokens.ids, last_sampled[tokens.sample_rows])
-    return jax.tree.unflatten(structure, weights).embed(ids), metadata
+    x = jax.tree.unflatten(structure, weights).embed(ids)
+    return lax.with_sharding_constraint(x, SPLIT_TOKENS) if metadata.splits_tokens else x, metadata
 
 
 class Layers(NamedTuple):
@@ -75,12 +82,32 @@ def run_layers(
     counts: jax.Array | None,
 ) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
     """Runs some consecutive layers, and adds their prefill rows' counts to [devices, B, n]."""
-    new_caches = []
+    new_caches, run = [], _layer_on_own_tokens if metadata.splits_tokens else _layer
     for layer, cache in zip(jax.tree.unflatten(static.structure, weights), caches, strict=True):
-        x, cache, counted = _layer(layer, x, metadata, pattern, cache, static.mlp_slice)
+        x, cache, counted = run(layer, x, metadata, pattern, cache, static.mlp_slice)
         new_caches.append(cache)
         counts = None if counts is None else counts + counted
     return x, new_caches, counts
+
+
+def _layer_on_own_tokens(
+    layer: DecoderLayer,
+    x: jax.Array,
+    metadata: AttentionMetadata,
+    pattern: Pattern | None,
+    cache: LayerCache,
+    mlp_slice: int | None,
+) -> LayerOutput:
+    """Runs the whole layer on each device, whose tokens meet the others' only in attention."""
+
+    def local(layer: DecoderLayer, x: jax.Array, cache: LayerCache, *step: Any) -> LayerOutput:
+        metadata, pattern = step
+        return layer(x, metadata, pattern, cache, mlp_slice)
+
+    shards = layer.self_attn.shards
+    specs: Any = (SPLIT_TOKENS, shards.cache_spec, spec("devices"))
+    arguments = (x, cache, metadata, pattern)
+    return shards.run(local, layer, *arguments, in_specs=specs[:2], out_specs=LayerOutput(*specs))
 
 
 _layer = jax.jit(DecoderLayer.__call__, static_argnums=5)  # Layers alike are traced once.
@@ -96,7 +123,7 @@ decode_layers = jax.jit(
 @program(static_argnums=0)
 def gather_hidden(_: None, x: jax.Array, tokens: jax.Array) -> jax.Array:
     """The hidden states [n, 1, hidden] of some of a step's tokens."""
-    return x.reshape(-1, 1, x.shape[-1])[tokens]
+    return lax.with_sharding_constraint(x.reshape(-1, 1, x.shape[-1])[tokens], jax.P())
 
 
 class Sampler(NamedTuple):
@@ -162,15 +189,22 @@ def score(static: Scorer, weights: Weights, hidden: jax.Array, targets: jax.Arra
 
 
 @program(static_argnums=0, donate_argnums=1)
-def copy_pages(_: None, cache: LayerCache, sources: jax.Array, targets: jax.Array) -> LayerCache:
-    """Padding has a target past the end."""
+def copy_pages(
+    shards: Shards, cache: LayerCache, sources: jax.Array, targets: jax.Array
+) -> LayerCache:
+    """Pages go by the pool's numbers, and stay on their device. Padding has no valid target."""
 
-    def copy(slots: jax.Array) -> jax.Array:
+    def local(slots: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
+        if (count := shards.context_count) > 1:
+            is_here = targets % count == lax.axis_index(CONTEXT_AXIS)
+            sources, targets = sources // count, jnp.where(is_here, targets // count, UNBOUNDED)
         pages = slots.reshape(-1, PAGE_SIZE, *slots.shape[1:])
         copied = lax.optimization_barrier(pages[sources])  # Fused, XLA would copy the whole cache.
         return pages.at[targets].set(copied, mode="drop").reshape(slots.shape)
 
-    return jax.tree.map(copy, cache)
+    assert shards.mesh is not None
+    copy = on_mesh(shards.mesh, local, (shards.cache_spec, jax.P(), jax.P()), shards.cache_spec)
+    return jax.tree.map(lambda slots: copy(slots, sources, targets), cache)
 
 
 @program(static_argnums=0)

@@ -29,7 +29,7 @@ prompts then fill a step between them."""
 class Scheduler:
     def __init__(self, memory: MemoryPlan) -> None:
         self.memory = memory
-        self.pool = PagePool(memory.num_pages)
+        self.pool = PagePool(memory.num_pages, memory.config.stripes)
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: dict[Request, RunningRequest] = {}  # oldest first
         self.num_preemptions = 0
@@ -132,6 +132,7 @@ class Scheduler:
     def _claim(self, running: RunningRequest, held_tokens: int = 0) -> int:
         """The pages that admission leaves free for a request: its next one, or all of a window."""
         held = max(running.table.num_held, pages_for(held_tokens))
+        held = self.pool.stripes.most_held(held, PAGE_SIZE)
         more = max(self.memory.most_pages(running.request) - held, 0)
         return more if running.plan.policy.window else min(more, 1)
 

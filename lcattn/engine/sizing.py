@@ -1,5 +1,6 @@
 """Decides how large the cache is at the start, and how it grows with the work."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from lcattn.engine.memory import MemoryPlan
 from lcattn.engine.policy import Policy
 from lcattn.engine.request import Request
 from lcattn.models.decoder import weight_bytes
+from lcattn.models.sharding import Shards
 from lcattn.shapes import bucket, round_up
 
 _INITIAL_LENGTH = 32768
@@ -29,9 +31,19 @@ class MemoryPlanner:
     def __init__(self, config: EngineConfig, *, loaded: bool) -> None:
         """Raises ValueError if the weights, or `max_model_len`, cannot fit."""
         self._config = config
-        self._first_budget = self.free_bytes() + loaded * weight_bytes(config.shards)
+        devices = [device for shards in config.replicas for device in shards.local_devices]
+        self._first_budget = distributed.free_bytes(devices) + loaded * weight_bytes(config.shards)
         self.initial = self._first_plan(config)
         self._last_step = (config.policy, self.initial.prefill_step)
+
+    def for_replica(self, shards: Shards) -> "MemoryPlanner":
+        """Replicas start with the same sizes, and then each grows with its own work."""
+        if shards == self._config.shards:
+            return self
+        planner = copy.copy(self)
+        planner._config = dataclasses.replace(self._config, shards=shards)
+        planner.initial = dataclasses.replace(self.initial, config=planner._config)
+        return planner
 
     def free_bytes(self) -> int:
         return distributed.free_bytes(self._config.shards.local_devices)
@@ -150,7 +162,8 @@ class MemoryPlanner:
         for max_length in lengths:
             if plan := memory.fit(config, max_length, budget):
                 return plan
-        device = config.shards.local_devices[0].device_kind
+        assert config.shards.mesh is not None
+        device = config.shards.mesh.devices.flat[0].device_kind
         raise memory.refusal(config, lengths[-1], budget, device)
 
 

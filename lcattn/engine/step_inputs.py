@@ -55,8 +55,8 @@ def for_chunks(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) 
     assert shape is not None
     ids = np.zeros(shape.num_tokens, np.int32)
     for chunk in batch.chunks:
-        tokens = chunk.running.request.token_ids(chunk.start, chunk.end)
-        ids[chunk.offset : chunk.offset + len(tokens)] = tokens
+        own = chunk.running.request.token_ids(chunk.start, chunk.end)
+        ids[chunk.offset : chunk.offset + len(own)] = own
     sample_rows = np.full_like(ids, -1)
     parts: dict[str, Any] = {"prefills": _prefill_rows(batch.chunks, shape, memory)}
     if num_decode_rows:
@@ -65,7 +65,9 @@ def for_chunks(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) 
         sample_rows = np.concatenate([first.sample_rows[:, 0], sample_rows])
         parts |= {"decodes": metadata.decodes, "shared": metadata.shared}
         parts |= {"decode_pattern": batch.decode_pattern}
-    return ForwardInputs(StepTokens(ids[None], sample_rows[None]), _metadata(memory, **parts))
+    size = memory.config.stripes.padded(len(ids))
+    tokens = StepTokens(_padded(ids, size)[None], _padded(sample_rows, size, -1)[None])
+    return ForwardInputs(tokens, _metadata(memory, **parts))
 
 
 def for_decode(
@@ -201,13 +203,15 @@ def _prefill_rows(chunks: Sequence[Chunk], shape: PrefillShape, memory: MemoryPl
 
 def _metadata(memory: MemoryPlan, **parts: Any) -> AttentionMetadata:
     config = memory.config
-    return AttentionMetadata(backend=config.backend, dual_chunk=config.policy.dual_chunk, **parts)
+    return AttentionMetadata(
+        backend=config.backend, dual_chunk=config.policy.dual_chunk, stripes=config.stripes, **parts
+    )
 
 
 def _page_table(owners: Sequence[RunningRequest], num_rows: int, width: int) -> Any:
     table = np.zeros((num_rows, width), np.int32)
     for row, running in enumerate(owners):
-        pages = running.table.pages[:width]
+        pages = running.table.on_devices(width)
         table[row, : len(pages)] = pages
     return table
 

@@ -35,16 +35,32 @@ class Metrics:
     def watch(self, engine: Engine, num_queued: Callable[[], int]) -> None:
         """`num_queued` counts the sequences that have not reached the scheduler."""
 
-        def gauge(name: str, meaning: str, read: Callable[[Scheduler], float]) -> None:
-            Gauge(name, meaning, namespace="lcattn", registry=self.registry).set_function(
-                lambda: read(engine.scheduler) if hasattr(engine, "scheduler") else 0
-            )
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+            Gauge(name, meaning, namespace="lcattn", registry=self.registry).set_function(read)
 
-        gauge("num_requests_running", "Sequences in the batch.", lambda x: len(x.running))
-        gauge("num_requests_waiting", "Sequences in line.", lambda x: len(x.waiting) + num_queued())
-        gauge("num_preemptions", "Sequences that gave up their pages.", lambda x: x.num_preemptions)
+        def total(read: Callable[[Scheduler], float]) -> float:
+            return sum(read(replica.scheduler) for replica in engine.replicas)
+
+        def usage(scheduler: Scheduler) -> float:
+            return (1 - scheduler.pool.available / scheduler.pool.num_pages) / len(engine.replicas)
+
+        gauge(
+            "num_requests_running",
+            "Sequences in the batch.",
+            lambda: total(lambda x: len(x.running)),
+        )
+        gauge(
+            "num_requests_waiting",
+            "Sequences in line.",
+            lambda: total(lambda x: len(x.waiting)) + num_queued(),
+        )
+        gauge(
+            "num_preemptions",
+            "Sequences that gave up their pages.",
+            lambda: total(lambda x: x.num_preemptions),
+        )
         gauge(
             "kv_cache_usage_perc",
             "The share of pages that running sequences hold, from 0 to 1.",
-            lambda x: 1 - x.pool.available / x.pool.num_pages,
+            lambda: total(usage),
         )

@@ -98,17 +98,19 @@ class Worker:
         engine, started = self._engine, time.perf_counter()
         engine.load_to_serve()
         params = SamplingParams(max_tokens=min(3, engine.memory.max_length - 1), ignore_eos=True)
-        for _ in engine.run([engine.processor.to_generate(np.zeros(1, np.int32), params)]):
+        one_each = [np.zeros(1, np.int32) for _ in engine.replicas]
+        for _ in engine.run(engine.processor.to_generate(x, params) for x in one_each):
             pass
         with contextlib.suppress(ValueError):  # A request for a constraint gets this error.
             engine.processor.grammars  # noqa: B018
         self.is_ready = True
+        num_caches = len(engine.replicas) * engine.config.stripes.count
         logger.info(
             "Ready after %.0f s: up to %s tokens a sequence, %s in all, and %d sequences",
             time.perf_counter() - started,
             f"{engine.memory.max_length:,}",
-            f"{engine.memory.num_pages * PAGE_SIZE:,}",
-            engine.memory.max_running,
+            f"{engine.memory.num_pages * PAGE_SIZE * num_caches:,}",
+            engine.memory.max_running * len(engine.replicas),
         )
 
     def _arrivals(self) -> Iterator[Sequence[Request] | None]:

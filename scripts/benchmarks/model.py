@@ -71,7 +71,7 @@ def million() -> Iterator[Row]:
     samples = engine.processor.to_generate(fresh(10**6), lcattn.SamplingParams(max_tokens=2))
     step = engine.memory.prefill_step
     for _ in engine.run([samples]):
-        for running in engine.scheduler.running.values():
+        for running in engine.replicas[0].scheduler.running.values():
             running.position = max(running.position, 10**6 // step * step)
     yield {"work": "compile and warm up", "s": time.perf_counter() - started}
     run = _run(llm, [fresh(10**6)])
@@ -121,7 +121,7 @@ def batch() -> Iterator[Row]:
         row = _decode(llm, "decode 32 x 4K" + ", deterministic" * deterministic, run)
         row |= {"prefill_s": run.prefill, "checksum": zlib.crc32(repr(tokens).encode())}
         if deterministic:
-            llm._engine.scheduler.pool.forget_idle()
+            llm._engine.forget_prefixes()
             alone = [_run(llm, [prompts[n]]).results[0].token_ids for n in (0, 13, 31)]
             row["same_alone"] = alone == [tokens[n] for n in (0, 13, 31)]
         yield row

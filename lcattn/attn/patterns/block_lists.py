@@ -35,16 +35,16 @@ def key_means(inputs: AttentionInputs, block_size: int) -> jax.Array:
 
     A sequence's last block may hold anything. It is always on the diagonal, where no score counts.
     """
-    kv = inputs.kv
+    kv, num_blocks = inputs.kv, -(-inputs.kv.capacity // block_size)
     page_size = math.gcd(kv.page_size, block_size)
-    starts = jnp.arange(0, round_up(kv.capacity, block_size), page_size)
+    starts = inputs.stripes.own(num_blocks * block_size // page_size, page_size) * page_size
     pages = kv.slots(jnp.arange(len(kv.lens))[:, None], starts) // page_size
     k = kv.k.reshape(-1, page_size, kv.k[0].size).at[pages].get(mode="promise_in_bounds")
     # On an H100, XLA's reduction of a gather is five times slower than these additions.
     parts = (part.astype(jnp.float32) for part in jnp.split(k, KEY_ALIGNMENT, axis=2))
     sums = lax.optimization_barrier(functools.reduce(jnp.add, parts))
     blocks = sums.reshape(len(pages), -1, block_size // KEY_ALIGNMENT, *kv.k.shape[1:])
-    return blocks.sum(2) / block_size
+    return inputs.stripes.in_order(blocks.sum(2) / block_size, num_blocks, block_size)
 
 
 def mean_products(
@@ -81,18 +81,24 @@ def best(scores: jax.Array, visible: jax.Array, count: jax.Array | int, most: in
 
 
 def in_slabs[T](inputs: AttentionInputs, choose: Callable[[jax.Array], T], block_size: int) -> T:
-    """Joins the arrays of `choose(query blocks)`, each [B, H, slab, ...], over all query blocks."""
-    batch, q_len, num_q_heads, _ = inputs.q.shape
+    """Joins the arrays of `choose(query blocks)`, each [B, H, slab, ...], over all query blocks.
+
+    Devices that share the keys share the slabs, so `choose` must exchange nothing between them.
+    """
+    (batch, q_len, num_q_heads, _), stripes = inputs.q.shape, inputs.stripes
     num_blocks = -(-q_len // block_size)
     floats = batch * num_q_heads * -(-inputs.kv.capacity // block_size)
-    num_slabs = min(num_blocks, -(-num_blocks * floats // _SLAB_SCORES))
+    num_slabs = round_up(min(num_blocks, -(-num_blocks * floats // _SLAB_SCORES)), stripes.count)
     q_blocks = jnp.minimum(jnp.arange(round_up(num_blocks, num_slabs)), num_blocks - 1)
 
     def join(slabs: jax.Array) -> jax.Array:
         shape = (batch, num_q_heads, len(q_blocks), *slabs.shape[4:])
         return jnp.moveaxis(slabs, 0, 2).reshape(shape)[:, :, :num_blocks]
 
-    return jax.tree.map(join, lax.map(choose, q_blocks.reshape(num_slabs, -1)))
+    if stripes.count == 1:
+        return jax.tree.map(join, lax.map(choose, q_blocks.reshape(num_slabs, -1)))
+    mine = q_blocks.reshape(stripes.count, num_slabs // stripes.count, -1)[stripes.device()]
+    return jax.tree.map(lambda slabs: join(stripes.join(slabs)), lax.map(choose, mine))
 
 
 def select(indices: jax.Array, block_size: int) -> Selection:

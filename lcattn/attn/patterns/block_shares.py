@@ -29,16 +29,18 @@ _GROUP = PROBE_ROWS // PROBES  # the query blocks whose probes fill a tile
 class BlockShares:
     def __init__(self, inputs: AttentionInputs) -> None:
         self._inputs = inputs = jax.lax.stop_gradient(inputs)
-        kv = inputs.kv
+        kv, stripes = inputs.kv, inputs.stripes
+        self._near = kv if stripes.count == 1 else _near_keys(inputs)
         self._num_blocks = -(-kv.capacity // BLOCK)
         self._has_far = self._num_blocks > NEAR_BLOCKS + 2
         if self._has_far:
             self._key_means = block_lists.key_means(inputs, BLOCK).astype(kv.k.dtype)
             # The phase changes from one to the next, so that text with a period cannot hide.
-            n = jnp.arange(self._num_blocks * BLOCK // KEY_STRIDE)
-            rows = jnp.arange(len(kv.lens))[:, None]
+            count = self._num_blocks * BLOCK // KEY_STRIDE
+            n, rows = stripes.own(count, KEY_STRIDE), jnp.arange(len(kv.lens))[:, None]
             k = kv.k[kv.slots(rows, n * KEY_STRIDE + n * 27 % KEY_STRIDE)]
-            self._sample = PagedKV.from_dense(k, k, jnp.full_like(kv.lens, len(n)))
+            k = stripes.in_order(k, count, KEY_STRIDE)
+            self._sample = PagedKV.from_dense(k, k, jnp.full_like(kv.lens, count))
 
     def log2(self, q_blocks: jax.Array) -> jax.Array:
         """The logarithms of the shares, [B, H, Q, key blocks], for Q consecutive query blocks."""
@@ -73,7 +75,7 @@ class BlockShares:
 
     def _exact_lse(self, sampled: Probes, first_blocks: jax.Array) -> jax.Array:
         """For the first key block, and a window from each group's `first_blocks` [B, groups] on."""
-        kv = self._inputs.kv
+        kv = self._near
         width = min(NEAR_BLOCKS + _GROUP + 1, self._num_blocks - 1) * BLOCK
         start, page_size = first_blocks[..., None] * BLOCK, math.gcd(kv.page_size, BLOCK)
         places = jnp.arange(0, BLOCK + width, page_size)
@@ -129,6 +131,19 @@ class BlockShares:
             self._inputs, means, self._key_means, first_query, BLOCK
         )
         return products * sampled.scale
+
+
+def _near_keys(inputs: AttentionInputs) -> PagedKV:
+    """Copies to every device the first block of keys, and the blocks that are near the queries."""
+    kv, rows = inputs.kv, jnp.arange(len(inputs.q))[:, None]
+    width = -(-kv.capacity // BLOCK)
+    count = min(NEAR_BLOCKS + inputs.q.shape[1] // BLOCK + 3, width)
+    before = jnp.maximum(inputs.offsets // BLOCK - NEAR_BLOCKS, 1)[:, None] - 1
+    blocks = jnp.where(jnp.arange(count) == 0, 0, before + jnp.arange(count))
+    keys = (blocks[..., None] * BLOCK + jnp.arange(BLOCK)).reshape(len(blocks), -1)
+    k = inputs.stripes.sum(kv.k[kv.slots(rows, keys).ravel()])
+    table = rows * count + jnp.clip(jnp.arange(width) - before, 0, count - 1)
+    return PagedKV(k=k, v=k, page_table=table, lens=kv.lens, page_size=BLOCK)
 
 
 def _probes_of(inputs: AttentionInputs, q_blocks: jax.Array) -> Probes:

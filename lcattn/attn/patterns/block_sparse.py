@@ -64,7 +64,8 @@ class Blocks(ArrayPattern):
         raise ValueError("Blocks lists the blocks of one attention call; give a model BlockSparse")
 
     def select(self, inputs: AttentionInputs) -> list[Selection]:
-        return [_given(inputs, own_indices(inputs, self.indices), self.block_size)]
+        indices = inputs.own_lists(own_indices(inputs, self.indices), self.block_size)
+        return [_given(inputs, indices, self.block_size)]
 
 
 def _given(inputs: AttentionInputs, indices: jax.Array, block_size: int) -> Selection:

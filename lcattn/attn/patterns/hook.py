@@ -92,7 +92,7 @@ def _block_list(name: str, part: Any, inputs: AttentionInputs) -> jax.Array:
     batch, q_len, num_q_heads, _ = inputs.q.shape
     shape = (batch, num_q_heads, -(-q_len // BLOCK))
     try:
-        indices = jnp.atleast_1d(jnp.asarray(part))
+        indices = inputs.own_lists(jnp.atleast_1d(jnp.asarray(part)), BLOCK)
         if not jnp.issubdtype(indices.dtype, jnp.integer):
             raise TypeError
         indices = jnp.broadcast_to(indices.astype(jnp.int32), (*shape, indices.shape[-1]))

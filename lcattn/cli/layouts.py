@@ -1,0 +1,61 @@
+"""The layouts that `lcattn inspect --devices` compares."""
+
+import dataclasses
+from typing import Any
+
+from lcattn.engine import memory, traffic
+from lcattn.engine.config import EngineConfig
+from lcattn.engine.layout import Layout, layouts_of
+
+type Row = dict[str, Any]
+
+
+def compare(engine: EngineConfig, num_devices: int, length: int, budget: int) -> list[Row]:
+    """Every layout of that many devices. Of those that fit, one is recommended."""
+    rows, fastest = [], next(memory.plans(engine, length))
+    for layout in layouts_of(engine.policy.config, num_devices):
+        config = dataclasses.replace(engine, shards=layout.shards(engine.policy.config))
+        fitting = memory.fit(config, length, budget)
+        plan = fitting or list(memory.plans(config, length))[-1]
+        row = {
+            "fits": fitting is not None,
+            "peak_bytes": plan.peak_bytes,
+            "prefill_step": plan.prefill_step,
+            "prefill_step_bytes": traffic.prefill_bytes(config.shards, plan.prefill_step),
+            "decode_token_bytes": traffic.decode_bytes(config.shards),
+            "recommended": False,
+        }
+        rows.append(layout._asdict() | row)
+
+    def drawbacks(row: Row) -> tuple[int, int, float]:
+        shortening = fastest.prefill_step // row["prefill_step"]
+        return shortening, -row["data_parallel"], row["prefill_step_bytes"] / row["prefill_step"]
+
+    if best := min((row for row in rows if row["fits"]), key=drawbacks, default=None):
+        best["recommended"] = True
+    return rows
+
+
+def as_table(rows: list[Row]) -> str:
+    lines = [("Tensor", "Context", "Data", "Peak", "Step", "Sent a step", "Sent a token", "")]
+    for row in rows:
+        verdict = "recommended" if row["recommended"] else "" if row["fits"] else "does not fit"
+        lines.append(
+            (
+                str(row["tensor_parallel"]),
+                str(row["context_parallel"]),
+                str(row["data_parallel"]),
+                memory.gib(row["peak_bytes"]),
+                f"{row['prefill_step']:,}",
+                memory.gib(row["prefill_step_bytes"]),
+                f"{row['decode_token_bytes'] / 2**10:,.0f} KiB",
+                verdict,
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    table = ["  ".join(map(str.rjust, line, widths)).rstrip() for line in lines]
+    best = next((row for row in rows if row["recommended"]), None)
+    if best is None:
+        return "\n".join([*table, "None fits; use more devices, or a lower --max-model-len."])
+    flags = (f"--{x.replace('_', '-')} {best[x]}" for x in Layout._fields if best[x] > 1)
+    return "\n".join([*table, f"Use {' '.join(flags) or 'one device'}."])

@@ -1,0 +1,80 @@
+"""One copy of the model with its cache and its queue. Data parallelism has several."""
+
+from collections.abc import Iterable, Sequence
+
+from lcattn import distributed
+from lcattn.engine.batch import ScheduledBatch, StepOutput
+from lcattn.engine.memory import MemoryPlan
+from lcattn.engine.model_runner import ModelRunner
+from lcattn.engine.pending import PendingOutput, from_json, to_json
+from lcattn.engine.request import Request
+from lcattn.engine.scheduler import Scheduler
+from lcattn.engine.sizing import MemoryPlanner
+from lcattn.models.decoder import Decoder
+
+
+class Replica:
+    """Every process schedules every replica. Only those that hold its devices have its runner."""
+
+    def __init__(self, planner: MemoryPlanner, memory: MemoryPlan, model: Decoder | None) -> None:
+        self.planner, self.memory = planner, memory
+        self.runner = None if model is None else ModelRunner(model, memory)
+        self.scheduler = Scheduler(memory)
+        # The steps whose results have not been read, oldest first. None is a step with no work.
+        self.in_flight: list[tuple[ScheduledBatch, PendingOutput | None] | None] = [None]
+
+    def add(self, requests: Sequence[Request]) -> None:
+        self.scheduler.add(requests)
+        if self.runner is not None:
+            self.runner.expect(requests)
+
+    def grow(self, memory: MemoryPlan) -> None:
+        self.memory = memory
+        if self.runner is not None:
+            self.runner.allocate(memory, keep=True)
+        self.scheduler.grow(memory)
+
+    def restart(self, memory: MemoryPlan, requests: Iterable[Request]) -> None:
+        """Starts from an empty cache, with `requests` in the queue."""
+        self.memory, self.in_flight = memory, [None]
+        if self.runner is not None:
+            self.runner.allocate(memory, keep=False)
+        self.scheduler = Scheduler(memory)
+        self.scheduler.add(requests)
+
+    def start_step(self) -> None:
+        """Dispatches the step after the one that is running, unless that has been done."""
+        if len(self.in_flight) < 2:
+            batch = self.scheduler.schedule()
+            if batch.is_empty:
+                self.in_flight.append(None)
+            else:
+                pending = None if self.runner is None else self.runner.execute(batch)
+                self.in_flight.append((batch, pending))
+
+    def wait(self) -> StepOutput | None:
+        """The results of the oldest step, if this process ran it."""
+        _, pending = self.in_flight[0] or (None, None)
+        return None if pending is None else pending.wait()
+
+    def finish_step(self, output: StepOutput | None) -> list[Request]:
+        """Returns the requests that got a token or ended."""
+        if (step := self.in_flight.pop(0)) is None:
+            return []
+        batch, _ = step
+        assert output is not None
+        if self.runner is None:  # A constraint must fail here if it did where the step ran.
+            for request in (running.request for running in filter(None, batch.samplers)):
+                if request.constraint is not None and not request.finished:
+                    request.constraint.allowed_after(request.tokens)
+        return self.scheduler.update(batch, output)
+
+
+def wait_for_all(replicas: Sequence[Replica]) -> list[StepOutput | None]:
+    """The results of each replica's oldest step, from whichever process ran it."""
+    outputs = [replica.wait() for replica in replicas]
+    if all(replica.runner is not None for replica in replicas):
+        return outputs
+    by_process = distributed.from_all([output and to_json(output) for output in outputs])
+    found = (next(filter(None, copies), None) for copies in zip(*by_process, strict=True))
+    return [content and from_json(content) for content in found]
