@@ -234,9 +234,11 @@ if __name__ == "__main__":
     }
     parser = timing.parser_for(__doc__, cases)
     parser.add_argument("--patterns", type=Path, help="the file for the pattern_file case")
-    parser.add_argument("--tensor-parallel", type=int, default=1, help="the GPUs to use")
+    for axis in ("tensor", "context"):
+        parser.add_argument(f"--{axis}-parallel", type=int, default=1, help="the GPUs to use")
     arguments: Any = parser.parse_args()
-    names, OPTIONS["tensor_parallel"] = arguments.cases or ["dense"], arguments.tensor_parallel
+    names = arguments.cases or ["dense"]
+    OPTIONS.update({x: getattr(arguments, x) for x in ("tensor_parallel", "context_parallel")})
     # The dense case shares the card with Transformers.
     fraction = (
         0.4 if "dense" in names else card_memory.full_fraction(card_memory.smallest_card_bytes())
