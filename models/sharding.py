@@ -195,8 +195,9 @@ class Shards:
         out_specs: Any = jax.P(),  # noqa: B008
     ) -> Any:
         """Calls `function(module, *arguments)` on each device's share. Specs default to whole."""
-        is_within_run = HEAD_AXIS in jax.sharding.get_abstract_mesh().manual_axes
-        if self.mesh is None or is_within_run:
+        # A step whose tokens the devices share runs a whole layer in one such call.
+        is_within_run = CONTEXT_AXIS in jax.sharding.get_abstract_mesh().manual_axes
+        if self.mesh is None or (self.context_count > 1 and is_within_run):
             return function(module, *arguments)
         weights = jax.tree.map(lambda p: spec(*axes_of(p)), module, is_leaf=_is_variable)
         if self.count > 1:

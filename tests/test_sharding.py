@@ -197,7 +197,7 @@ QWEN_72B = workloads.QWEN_7B | {
 @pytest.mark.parametrize(
     ("fields", "count"),
     [
-        (QWEN_72B, 8),
+        pytest.param(QWEN_72B, 8, marks=pytest.mark.exhaustive),
         pytest.param(workloads.QWEN_7B_1M, 4, marks=pytest.mark.exhaustive),
         (workloads.QWEN_7B_1M, 8),
     ],

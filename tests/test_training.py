@@ -72,12 +72,12 @@ def test_attention_under_vmap_and_checkpoint():
 
 
 @functools.cache
-def tuned_scores(heads, count):
+def tuned_scores(heads, count, context=1):
     """Before and after ten steps. No size divides by the devices."""
     sizes = {"num_q_heads": heads[0], "num_kv_heads": heads[1], "head_dim": 8, "mlp_size": 50}
     sizes |= {"vocab_size": 63, "num_layers": 1, "windows": (), "qkv_bias": True, "qk_norm": True}
     model = Decoder(dataclasses.replace(WIDE, **sizes), rngs=nnx.Rngs(0))
-    llm = load(model, tensor_parallel=count, max_model_len=256)
+    llm = load(model, tensor_parallel=count, context_parallel=context, max_model_len=256)
     before = llm.score(random_prompt(24))
     train(llm.model, nnx.Param, 10)
     # Reading the weights back takes one copy of each head, and drops the padding.
@@ -97,6 +97,14 @@ def test_ten_adam_steps_give_one_devices_model(heads, count):
     before, want = tuned_scores(heads, 1)
     assert want.mean() > before.mean() + 0.5
     np.testing.assert_allclose(tuned_scores(heads, count)[1], want, atol=1e-3)
+
+
+@slow
+@pytest.mark.exhaustive
+@needs_devices
+def test_copies_that_share_a_sequence_train_as_one():
+    got, want = tuned_scores((14, 2), 4, context=2), tuned_scores((14, 2), 1)
+    np.testing.assert_allclose(got[1], want[1], atol=1e-3)
 
 
 def add_lora(model):
