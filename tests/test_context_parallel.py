@@ -10,7 +10,7 @@ import re
 import numpy as np
 import pytest
 import workloads
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, AxisType
 from support import copy_model, greedy, load, needs_devices, random_prompt, tokens, traced_on
 from test_own_pattern import Best, Strided
 from test_sharding import QWEN_72B, awkward
@@ -85,8 +85,8 @@ def test_log_probabilities_equal_one_devices(name, dual_chunk, context, tensor):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("vertical-slash", marks=SLOW),
-        *(pytest.param(x, marks=EXHAUSTIVE) for x in ("dense", "adaptive", "window")),
+        pytest.param("dense", marks=SLOW),
+        *(pytest.param(x, marks=EXHAUSTIVE) for x in ("vertical-slash", "adaptive", "window")),
     ],
 )
 def test_stripes_of_several_pages(monkeypatch, name):
@@ -198,7 +198,7 @@ def test_large_models_lower_for_cuda_and_fit(
     run, tmp_path, fields, length, tensor, context, pattern
 ):
     fields = fields | {"max_position_embeddings": length}
-    mesh = AbstractMesh((context, tensor), ("context", "model"))
+    mesh = AbstractMesh((context, tensor), ("context", "model"), (AxisType.Auto,) * 2)
     shards = Shards(ModelConfig.from_dict(fields), tensor, mesh, context_count=context)
     chosen = lcattn.Adaptive() if pattern == "adaptive" else lcattn.VerticalSlash()
     *steps, _, _ = traced_on(shards, "pallas", length, 65536, chosen, stripe=6144)

@@ -43,7 +43,7 @@ def blocks(length):
     [
         (lcattn.Dense(), 1024, (2, 2), AxisType.Explicit),
         slow(lcattn.VerticalSlash(40, 102), 1152, (3,), AxisType.Auto),
-        slow(lcattn.Adaptive(0.5), 3072, (2,), AxisType.Auto),
+        exhaustive(lcattn.Adaptive(0.5), 3072, (2,), AxisType.Auto),
         exhaustive(lcattn.Dense(), 1024, (8,), AxisType.Auto),
         exhaustive(lcattn.SlidingWindow(200, 4), 1024, (4,), AxisType.Explicit),
         exhaustive(lcattn.BlockSparse(3), 1024, (4, 2), AxisType.Auto),

@@ -59,7 +59,8 @@ def _line_sums_by_stripe(inputs: AttentionInputs, probes: Probes) -> tuple[jax.A
     lse = jnp.repeat(finite(jax.nn.logsumexp(by_stripe, axis=1)), len(firsts), axis=0)
 
     def joined(sums: jax.Array) -> jax.Array:
-        inside, past_the_end = jnp.split(from_all(sums).swapaxes(1, 2), [size], axis=3)
+        sums = from_all(sums[..., : size + PROBE_ROWS]).swapaxes(1, 2)
+        inside, past_the_end = jnp.split(sums, [size], axis=3)
         whole = inside.at[:, :, 1:].add(pad_axis(past_the_end[:, :, :-1], 3, size))
         return whole.reshape(*whole.shape[:2], -1)[..., : kv.capacity]
 
