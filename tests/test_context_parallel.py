@@ -28,7 +28,7 @@ CHUNKS = lcattn.DualChunk(700, 100, 1000)
 KINDS = [["vertical_and_slash", 60, 50], ["stream_llm", 3, 400], ["block_sparse", 0, 0]]
 PATTERNS = {
     "dense": lcattn.Dense(),
-    "vertical-slash": lcattn.VerticalSlash([40, 60, 300, 30], 110),
+    "vertical-slash": lcattn.VerticalSlash([40, 60, 300, 30], 103),
     "adaptive": lcattn.Adaptive(0.6),
     "block-sparse": lcattn.BlockSparse(7, 64),
     "a-shape": lcattn.AShape(30, 500),

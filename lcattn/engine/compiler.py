@@ -80,7 +80,8 @@ class Compiler:
         sharding = getattr(x, "sharding", None)
         if not isinstance(sharding, NamedSharding) or sharding.is_fully_replicated:
             sharding = self._replicated
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype)  # A user's pattern may hold NumPy's int64.
+        return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding)
 
     def _count_one_more(self) -> None:
         if self._bar is None:
