@@ -1,5 +1,7 @@
+import gc
 import os
 import sys
+from pathlib import Path
 
 # The kernel interpreter blocks one of XLA's CPU threads for each warpgroup, and deadlocks on a
 # machine with fewer. Several test processes may share one GPU.
@@ -19,6 +21,7 @@ os.environ.setdefault(
 import hypothesis
 import jax
 import pytest
+import support
 import vocabularies
 from support import CARD, HAS_KERNELS, add_tokenizer, copy_model
 
@@ -41,6 +44,17 @@ def shared_programs(tmp_path_factory):
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Every compiled program takes memory mappings. Linux allows 65,530, and XLA then crashes."""
+    yield
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 25_000:
+        support.shared_llm.cache_clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_collection_modifyitems(items):
