@@ -46,6 +46,7 @@ class LLM:
         tokenizer: a hub id or a folder, to take the tokenizer and chat template from there.
         dtype: "bfloat16", "float16" or "float32"; "auto" is the checkpoint's.
         quantization: "auto" is the checkpoint's; "fp8" quantizes a 16-bit one while it loads.
+        kv_cache_dtype: "auto" is `dtype`; "fp8" rounds cached keys and values to one byte each.
         pattern: the attention pattern for every prompt, or a `PatternSet`. "auto" uses the
             checkpoint's pattern file, if it has one, for prompts past its threshold.
         dual_chunk: a `DualChunk` to read past the trained length; "auto" is the checkpoint's, and
@@ -71,6 +72,7 @@ class LLM:
         tokenizer: str | os.PathLike[str] | None = None,
         dtype: DTypeLike = "auto",
         quantization: str = "auto",
+        kv_cache_dtype: str = "auto",
         pattern: Pattern | PatternSet | str | None = "auto",
         dual_chunk: DualChunk | str | None = "auto",
         max_model_len: int | None = None,
@@ -87,6 +89,7 @@ class LLM:
             tokenizer=tokenizer,
             dtype=dtype,
             quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
             pattern=pattern,
             dual_chunk=dual_chunk,
             max_model_len=max_model_len,

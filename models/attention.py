@@ -13,6 +13,7 @@ from lcattn.attn.arguments import Lengths
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.cache import LayerCache
 from lcattn.attn.context import QKV, AttentionContext, AttentionOutput, LayerSpec, WholeSequences
+from lcattn.attn.fp8_cache import KeyOrigin
 from lcattn.attn.latent import Expansion
 from lcattn.attn.patterns import Pattern
 from lcattn.models.config import ModelConfig, cached_head_dim, cached_heads, formats_under
@@ -75,6 +76,7 @@ class Attention(nnx.Module):
                 all_heads=config.num_q_heads,
                 scale=self.scale,
                 expansion=self._expansion(),
+                key_origin=self._key_origin(),
             )
             out, cache, report = context.attend(self._project(x), cache, pattern, layer)
             out = project(self.o_proj, out.reshape(*out.shape[:2], -1))
@@ -87,12 +89,12 @@ class Attention(nnx.Module):
             local, self, cache, x, context, pattern, in_specs=(cached,), out_specs=out_specs
         )
 
-    def cache_shape(self, num_slots: int, backend: Backend) -> LayerCache:
+    def cache_shape(self, num_slots: int, backend: Backend, dtype: str | None = None) -> LayerCache:
         """Internal. The shapes, types and shardings of a cache with that many slots a device."""
         shards, head_dim = self.shards, backend.padded_head_dim(cached_head_dim(self.config))
         shape = (num_slots, shards.num_devices * cached_heads(shards.local), head_dim)
         sharding = None if shards.mesh is None else NamedSharding(shards.mesh, shards.cache_spec)
-        array: Any = jax.ShapeDtypeStruct(shape, self.config.dtype, sharding=sharding)
+        array: Any = jax.ShapeDtypeStruct(shape, dtype or self.config.dtype, sharding=sharding)
         return LayerCache(k=array, v=None if self.config.latent else array)
 
     def _add_inputs(self, linear: Callable[..., Linear]) -> None:
@@ -109,6 +111,16 @@ class Attention(nnx.Module):
 
     def _expansion(self) -> Expansion | None:
         return None
+
+    def _key_origin(self) -> KeyOrigin | None:
+        local, origin = self.shards.local, KeyOrigin(self.config.max_position)
+        if self.k_norm is not None:
+            return origin._replace(norm_weight=self.k_norm.weight[...])
+        bias = getattr(getattr(self.qkv_proj, "base_module", self.qkv_proj), "bias", None)
+        if bias is None:
+            return None
+        by_head = bias[...].reshape(-1, local.head_dim)[local.num_q_heads :]
+        return origin._replace(bias=by_head[: local.num_kv_heads])
 
     def _project(self, x: jax.Array) -> QKV:
         local = self.shards.local

@@ -10,10 +10,11 @@ from jax.typing import DTypeLike
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope
 from lcattn.checks import DTYPES, real_number, set_fields, whole_number
+from lcattn.fp8 import FP8
 from lcattn.models import hf_config, hf_quantization, own_config
 from lcattn.models.names import HEAD, has_experts, linear_modules
 from lcattn.models.variants import ExpertConfig, LatentConfig
-from lcattn.models.weight_format import FP8, WeightFormat, WeightFormats
+from lcattn.models.weight_format import WeightFormat, WeightFormats
 
 _SIZES = (
     "vocab_size",

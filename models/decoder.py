@@ -227,9 +227,10 @@ def dequantized_bytes(shards: Shards) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def cache_bytes_per_token(shards: Shards, backend: Backend = XLA) -> int:
+def cache_bytes_per_token(shards: Shards, backend: Backend = XLA, dtype: str | None = None) -> int:
     """What a device keeps for each token that it holds, over all layers."""
-    caches = [layer.self_attn.cache_shape(1, backend) for layer in _abstract_decoder(shards).layers]
+    layers = _abstract_decoder(shards).layers
+    caches = [layer.self_attn.cache_shape(1, backend, dtype) for layer in layers]
     return sum(map(_bytes, jax.tree.leaves(caches))) // shards.num_devices
 
 

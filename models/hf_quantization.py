@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from lcattn.fp8 import FP8
 from lcattn.models.names import HEAD, Architecture, checkpoint_names, linear_modules
-from lcattn.models.weight_format import FP8, WeightFormat, WeightFormats
+from lcattn.models.weight_format import WeightFormat, WeightFormats
 
 type _Fields = Mapping[str, Any]
 

@@ -51,6 +51,9 @@ class LatentAttention(Attention):
             q, latents = (_evens_then_odds(part, latent.rope_dim) for part in (q, latents))
         return q, latents, latents
 
+    def _key_origin(self) -> None:
+        """Latents are values too, so they get no centre and no scale."""
+
     def _expansion(self) -> Expansion:
         matrix = unwrapped(self.kv_b_proj, "kv_b_proj", Linear).matrix(self.config.dtype)
         by_head = matrix.reshape(self.shards.local.num_q_heads, -1, self.latent.rank)

@@ -3,9 +3,8 @@
 import dataclasses
 
 from lcattn.checks import whole_number
+from lcattn.fp8 import FP8
 
-FP8 = "float8_e4m3fn"
-FP8_MAX = 448.0
 CODE_TYPES = (FP8, "int8", "int4")
 
 

@@ -44,6 +44,10 @@ class Card(NamedTuple):
     def has_tma(self) -> bool:
         return self.major >= 9
 
+    @property
+    def has_fp8(self) -> bool:
+        return self >= (8, 9)
+
     def shared_bytes(self, num_blocks: int = 1) -> int:
         """The shared memory that each block gets when that many share a multiprocessor."""
         total = _SHARED_KIB.get(self, _LEAST_SHARED_KIB) * _KIB

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from lcattn.fp8 import FP8
 from lcattn.shapes import pad_axis, round_up, static
 
 KEY_ALIGNMENT = 16
@@ -45,6 +46,7 @@ class PagedKV:
     v: jax.Array  # [slots, K, D]
     page_table: jax.Array  # [B, pages per sequence]
     lens: jax.Array  # [B]
+    centres: jax.Array | None = None  # [K, D], if k and v hold the codes of attn/fp8_cache.py
     page_size: int = static()
 
     @classmethod
@@ -54,6 +56,13 @@ class PagedKV:
         k, v = (pad_axis(x, 1, page_size).reshape(-1, *x.shape[2:]) for x in (k, v))
         page_table = jnp.arange(len(lens), dtype=jnp.int32)[:, None]
         return cls(k=k, v=v, page_table=page_table, lens=lens, page_size=page_size)
+
+    def as_keys(self, k: jax.Array, kv_heads: Any = slice(None)) -> jax.Array:
+        """What entries of `k` stand for. They are [..., K, D], or else those of `kv_heads`."""
+        return k if self.centres is None else self.as_values(k) + self.centres[kv_heads]
+
+    def as_values(self, v: jax.Array) -> jax.Array:
+        return v if self.centres is None else v.view(FP8).astype(self.centres.dtype)
 
     @property
     def capacity(self) -> int:
@@ -116,7 +125,7 @@ class Segment(NamedTuple):
 class Columns:
     """Single keys, gathered per query head so that they can be read as tiles."""
 
-    k: jax.Array  # [B, H, columns, D]; finite even in the padding
+    k: jax.Array  # [B, H, columns, D], as the pages hold them; finite even in the padding
     v: jax.Array  # [B, H, columns, D]
     keep: jax.Array  # [B, H, query tiles, columns / 32] int32: a bit per column, lowest first
 

@@ -22,6 +22,7 @@ from jax.experimental import topologies
 
 from lcattn.attn import backends
 from lcattn.attn.backends.protocol import Backend
+from lcattn.fp8 import FP8_BITS
 from lcattn.pallas_kernels import private_jax
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common.primitives import HEAD_DIMS
@@ -49,15 +50,18 @@ def compile_for(card: Card, function: Callable[..., Any], *arguments: Any) -> An
         return jax.jit(function).lower(*shapes).compile()
 
 
-def cases(backend: Backend, head_dim: int, dtype: str) -> Iterator[tuple[str, Case]]:
+def cases(backend: Backend, head_dim: int, dtype: str, fp8: bool) -> Iterator[tuple[str, Case]]:
     """Each kernel in each shape of walk, with dual chunk's segments and a paged cache."""
 
     def floats(*shape: int, dtype: Any = dtype) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype)
 
     ints = functools.partial(floats, dtype=jnp.int32)
-    heads, tiles, cache = 8, 32, floats(8192, 2, head_dim)
-    kv = PagedKV(k=cache, v=cache, page_table=ints(1, 32), lens=ints(1), page_size=256)
+    heads, tiles, cache = 8, 32, floats(8192, 2, head_dim, dtype=FP8_BITS if fp8 else dtype)
+    centres = floats(2, head_dim) if fp8 else None
+    kv = PagedKV(
+        k=cache, v=cache, page_table=ints(1, 32), lens=ints(1), centres=centres, page_size=256
+    )
 
     def walk(run: Any, q: Any, tile: tuple[int, int], **sparse: Any) -> Case:
         segments = ints(1, heads if sparse else 1, tiles, 3, len(Segment._fields))
@@ -72,7 +76,7 @@ def cases(backend: Backend, head_dim: int, dtype: str) -> Iterator[tuple[str, Ca
     def decode(rows: int) -> Case:
         return walk(backend.decode, floats(3, 1, 1, 2 * rows, head_dim), backend.decode_tile(8192))
 
-    starts, gathered = ints(1, heads, tiles, 8), floats(1, heads, 192, head_dim)
+    starts, gathered = ints(1, heads, tiles, 8), floats(1, heads, 192, head_dim, dtype=cache.dtype)
     columns = Columns(k=gathered, v=gathered, keep=ints(1, heads, tiles, 6))
     yield "dense", prefill(backend.prefill_tile(8192, 8192))
     yield "blocks of 64", prefill((64, 64), starts=starts)
@@ -107,6 +111,7 @@ def main() -> None:
     parser.add_argument("--head-dims", type=int, nargs="+", choices=HEAD_DIMS, default=HEAD_DIMS)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--backend", choices=["pallas", "pallas-portable"], default="pallas")
+    parser.add_argument("--fp8-cache", action="store_true")
     parser.add_argument("--only", nargs="+", help="the names of the cases to compile")
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
@@ -118,7 +123,7 @@ def main() -> None:
     for head_dim in arguments.head_dims:
         with private_jax.compiling_for(card):
             chosen = backends.resolve(arguments.backend, arguments.dtype, head_dim, device)
-        for name, case in cases(chosen.backend, head_dim, arguments.dtype):
+        for name, case in cases(chosen.backend, head_dim, arguments.dtype, arguments.fp8_cache):
             if arguments.only is None or name in arguments.only:
                 row = {"head_dim": head_dim, "case": name, **measure(card, case)}
                 print(json.dumps(row), flush=True)

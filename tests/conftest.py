@@ -23,7 +23,7 @@ import jax
 import pytest
 import support
 import vocabularies
-from support import CARD, HAS_KERNELS, add_tokenizer, copy_model
+from support import CARD, HAS_KERNELS, add_tokenizer, copy_model, interpreted
 
 import lcattn
 from lcattn.cli import main
@@ -86,6 +86,24 @@ def backend(request):
 @pytest.fixture(params=KERNELS)
 def kernels(request):
     yield from backend_for(request.param)
+
+
+INTERPRETED = [
+    "interpreted pallas",
+    pytest.param("interpreted pallas-portable", marks=pytest.mark.slow),
+]
+
+
+@pytest.fixture(params=["xla", *INTERPRETED, *KERNELS])
+def anywhere(request):
+    """Like `backend`, but with no GPU the kernels are interpreted, with race detection."""
+    if not request.param.startswith("interpreted"):
+        yield from backend_for(request.param)
+    elif jax.default_backend() != "cpu":
+        pytest.skip("the real kernels run instead")
+    else:
+        with interpreted():
+            yield request.param.split()[1]
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Paths and small models that several test files use."""
 
+import contextlib
 import functools
 import json
 import os
@@ -14,6 +15,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
 import lcattn
 from lcattn.attn import backends
@@ -28,6 +30,7 @@ from lcattn.engine.sampling import Needs, SamplingMetadata
 from lcattn.engine.transfer import Bundle
 from lcattn.models.decoder import OutputHead, abstract_decoder
 from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.common import primitives
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -57,6 +60,19 @@ ALPHABET = string.ascii_letters + " .,:?!\n012"
 
 def backend_named(name):
     return backends.resolve(name, "float16", 64, jax.devices()[0], traced=True).backend
+
+
+@contextlib.contextmanager
+def interpreted():
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+    with primitives.interpreted():
+        yield
+        jax.effects_barrier()
+    assert not gpu_callbacks.get_races().races_found
+
+
+def lower(function, *shapes):
+    return jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def greedy(max_tokens, **fields):

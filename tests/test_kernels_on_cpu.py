@@ -8,16 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from oracle import assert_state, draw, spoil_padding
-from support import backend_named
+from support import backend_named, interpreted, lower
 from test_token_shards import assert_shares_merge
 
 import lcattn
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.cascade import SharedPrefixes, attend_cascade
-from lcattn.pallas_kernels.common import primitives
 from lcattn.pallas_kernels.hopper import attention
 from lcattn.pallas_kernels.plan import PagedKV, Probes
 
@@ -34,15 +32,6 @@ COLUMNS, OFFSETS = [[5, 300, 990]], [[400, 777]]
 def name(request):
     """The portable kernels are interpreted with TMA, since the interpreter has no cp.async."""
     return request.param
-
-
-@contextlib.contextmanager
-def interpreted():
-    gpu_callbacks.reset_gpu_interpret_mode_state()
-    with primitives.interpreted():
-        yield
-        jax.effects_barrier()
-    assert not gpu_callbacks.get_races().races_found
 
 
 @pytest.mark.parametrize(
@@ -208,10 +197,6 @@ def test_probe_sums_equal_their_definition(name, head_dim):
     np.testing.assert_allclose(
         diagonals[0].T, [np.trace(weights, j - 63, 1, 2) for j in range(384)], atol=1e-4
     )
-
-
-def lower(function, *shapes):
-    return jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -114,6 +115,12 @@ def check(engine: Engine, length: int) -> None:
 def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
     """Each layer in turn, fed by dense attention in the layers before it."""
     check(engine, len(prompt))
+    if engine.config.cache_dtype is not None:
+        warnings.warn(
+            "analysis uses no cache, so its figures leave out the rounding of "
+            "kv_cache_dtype='fp8'; `lcattn eval` measures that",
+            stacklevel=2,
+        )
     model, mesh = engine.model, engine.config.shards.mesh
     assert mesh is not None
     size = min(bucket(len(prompt)), engine.config.tuning.mlp_slice)

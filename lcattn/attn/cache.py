@@ -10,11 +10,13 @@ from lcattn.attn.attend import Attended, attend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.context import QKV, AttentionOutput, LayerSpec
+from lcattn.attn.fp8_cache import Coding, to_codes
 from lcattn.attn.inputs import AttentionInputs, pad_heads
 from lcattn.attn.latent import EXPANDING_PAYS, attend_expanded
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.positions import DualChunk, Positions
 from lcattn.attn.stripes import ONE_DEVICE, Stripes
+from lcattn.fp8 import FP8_BITS
 from lcattn.pallas_kernels.plan import PagedKV
 from lcattn.shapes import pad_axis, static
 
@@ -22,7 +24,7 @@ PAGE_SIZE = 256
 
 
 class LayerCache(NamedTuple):
-    """One layer's pages, end to end. Keys are stored rotated."""
+    """One layer's pages, end to end. Keys are stored rotated, and in fp8 by a `Coding`."""
 
     k: jax.Array  # [slots, K, D]
     v: jax.Array | None  # None where k holds latents
@@ -145,7 +147,8 @@ class AttentionMetadata:
     ) -> LayerCache:
         """Stores un-rotated k and v [B, row_len, K, D]."""
         index = (rows.kv_lens - rows.q_lens)[:, None] + jnp.arange(rows.row_len, dtype=jnp.int32)
-        slots = self._paged(cache, rows).slots(jnp.arange(len(index))[:, None], index)
+        coding = self._coding(cache, layer, k.dtype)
+        slots = self._paged(cache, rows, coding).slots(jnp.arange(len(index))[:, None], index)
         # Padding goes past the end to be dropped; -1 would wrap around to the last slot. With no
         # two slots alike, a GPU needs no atomic writes.
         beyond = len(cache.k) + jnp.arange(index.size).reshape(index.shape)
@@ -155,6 +158,8 @@ class AttentionMetadata:
         slots = jnp.where(is_stored, slots, beyond)
         k = self._positions(rows, layer, k).rotate_keys(k, index)
         k, v = pad_heads(self.backend, k, v)
+        if coding is not None:
+            k, v = coding.of_keys(k), to_codes(v)
 
         def store(pages: jax.Array, x: jax.Array) -> jax.Array:
             return pages.at[slots].set(x, mode="drop", unique_indices=True)
@@ -166,12 +171,14 @@ class AttentionMetadata:
     ) -> Attended:
         """Attends un-rotated q [B, row_len, H, D] over this device's part of the cache."""
         scale, expansion = layer.scale or q.shape[-1] ** -0.5, layer.expansion
+        coding = self._coding(cache, layer, q.dtype)
+        q = q if coding is None else coding.scaled_queries(q)
 
         def inputs_for(q: jax.Array, value_dim: int) -> AttentionInputs:
             return AttentionInputs(
                 q=pad_axis(q, -1, self.backend.padded_head_dim(max(q.shape[-1], value_dim))),
                 q_lens=rows.q_lens,
-                kv=self._paged(cache, rows),
+                kv=self._paged(cache, rows, coding),
                 positions=self._positions(rows, layer, q),
                 heads=layer.heads,
                 value_dim=value_dim,
@@ -198,7 +205,18 @@ class AttentionMetadata:
     def _positions(self, rows: Rows, layer: LayerSpec, x: jax.Array) -> Positions:
         return Positions.of(layer.rope, self.dual_chunk, rows.prompt_lens, x.shape[-1])
 
-    def _paged(self, cache: LayerCache, rows: Rows) -> PagedKV:
-        v = cache.k if cache.v is None else cache.v
-        table = self.stripes.own_pages(rows.page_table, PAGE_SIZE)
-        return PagedKV(k=cache.k, v=v, page_table=table, lens=rows.kv_lens, page_size=PAGE_SIZE)
+    def _coding(self, cache: LayerCache, layer: LayerSpec, dtype: jnp.dtype) -> Coding | None:
+        if cache.k.dtype != FP8_BITS:
+            return None
+        key = jax.ShapeDtypeStruct(cache.k.shape[1:], dtype)
+        return Coding.of(layer.key_origin, layer.rope, self.dual_chunk, key)
+
+    def _paged(self, cache: LayerCache, rows: Rows, coding: Coding | None) -> PagedKV:
+        return PagedKV(
+            k=cache.k,
+            v=cache.k if cache.v is None else cache.v,
+            page_table=self.stripes.own_pages(rows.page_table, PAGE_SIZE),
+            lens=rows.kv_lens,
+            centres=None if coding is None else coding.centres,
+            page_size=PAGE_SIZE,
+        )

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from lcattn.attn.api import self_attention
 from lcattn.attn.arguments import Lengths, check_kind, check_lengths, check_segment_ids
+from lcattn.attn.fp8_cache import KeyOrigin
 from lcattn.attn.latent import Expansion
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.positions import DualChunk
@@ -32,6 +33,7 @@ class LayerSpec(NamedTuple):
     all_heads: int | None = None
     scale: float | None = None  # `D ** -0.5` by default
     expansion: Expansion | None = None
+    key_origin: KeyOrigin | None = None
 
     def expanded(self, qkv: QKV) -> QKV:
         """With keys and values in place of any latents."""

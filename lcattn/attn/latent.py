@@ -67,7 +67,8 @@ def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
         if stripes.count > 1:
             n = n * stripes.count + stripes.device()
         slots = latents.slots(rows, n * size + jnp.arange(size, dtype=jnp.int32)).ravel()
-        k, v = pad_heads(inputs.backend, *expansion.expand(latents.k[slots, :, :latent_dim]))
+        stored = latents.as_values(latents.k[slots, :, :latent_dim])
+        k, v = pad_heads(inputs.backend, *expansion.expand(stored))
         piece = PagedKV(k=k, v=v, page_table=page_table, lens=latents.lens, page_size=page_size)
         band = Band(first_key=n * size, key_limit=(n + 1) * size)
         new = walk(dataclasses.replace(inputs, kv=piece), Selection(bands=(band,)))

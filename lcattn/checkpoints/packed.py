@@ -8,11 +8,12 @@ import numpy as np
 
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.tensors import Read, Stored
+from lcattn.fp8 import FP8
 from lcattn.models import hf_quantization
 from lcattn.models.config import ModelConfig
 from lcattn.models.hf_quantization import Scheme, Schemes
 from lcattn.models.names import checkpoint_names
-from lcattn.models.weight_format import FP8, WeightFormats
+from lcattn.models.weight_format import WeightFormats
 
 _WORD_BITS = 32
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]

@@ -15,9 +15,9 @@ import safetensors.numpy
 
 from lcattn.checkpoints import fused_experts, packed, tensors
 from lcattn.checkpoints.tensors import EMBEDDING, HEAD, Read, Stored
+from lcattn.fp8 import FP8
 from lcattn.models.config import ModelConfig
 from lcattn.models.hf_quantization import Schemes
-from lcattn.models.weight_format import FP8
 from lcattn.progress import progress_bar
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -11,13 +11,13 @@ import numpy as np
 from flax import nnx
 
 from lcattn.distributed import to_host
+from lcattn.fp8 import FP8, FP8_MAX
 from lcattn.models import adapters
 from lcattn.models.adapters import Adapters
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
 from lcattn.models.names import checkpoint_names, is_stacked
 from lcattn.models.sharding import PADDING, Shards, axes_of
-from lcattn.models.weight_format import FP8, FP8_MAX
 from lcattn.progress import progress_bar
 
 type Shape = tuple[int, ...]

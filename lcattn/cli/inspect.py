@@ -11,7 +11,7 @@ from lcattn.attn import backends
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import layouts, options
 from lcattn.engine import card_memory, memory
-from lcattn.engine.config import EngineConfig
+from lcattn.engine.config import EngineConfig, cache_dtype
 from lcattn.engine.layout import MAX_DEVICES, Layout
 from lcattn.engine.memory import gib
 from lcattn.engine.policy import MAX_LENGTH, Policy
@@ -60,7 +60,12 @@ def inspect(
     )
     here = backends.resolve(model.backend, config.dtype, widest_head(config), device)
     engine = EngineConfig(
-        policy=policy, shards=shards, on_gpu=on_gpu, chosen=here, prefill_step=prefill_step
+        policy=policy,
+        shards=shards,
+        on_gpu=on_gpu,
+        chosen=here,
+        cache_dtype=cache_dtype(model.kv_cache_dtype),
+        prefill_step=prefill_step,
     )
     planned = backends.for_planning(model.backend, config.dtype, widest_head(config))
     on_cards = dataclasses.replace(engine, on_gpu=True, chosen=planned)
@@ -81,6 +86,7 @@ def inspect(
         "model": model.model,
         "dtype": config.dtype,
         "quantization": sorted({str(format) for _, format in config.weight_formats}),
+        "kv_cache_dtype": "fp8" if engine.cache_dtype else config.dtype,
         "parameters": config.num_parameters,
         "num_layers": config.num_layers,
         "num_q_heads": config.num_q_heads,
@@ -146,7 +152,9 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
             + ", ".join(map(str, report["unpadded_tensor_parallel"]))
         ),
         "Weights": "; ".join([gib(report["weight_bytes"]) + each, *report["quantization"]]),
-        "Cache per token": f"{report['cache_bytes_per_token']:,} bytes{each}",
+        "Cache per token": (
+            f"{report['cache_bytes_per_token']:,} bytes{each}, in {report['kv_cache_dtype']}"
+        ),
         f"At {report['max_model_len']:,} tokens": (
             f"cache {gib(report['cache_bytes'])}, peak {gib(report['peak_bytes'])}{each} in steps "
             f"of {report['prefill_step']:,}; {verdict} in {gib(report['available_bytes'])} on "

@@ -63,6 +63,9 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class Model(Source):
+    kv_cache_dtype: Annotated[
+        str, Option(help="auto (the model's dtype), or fp8 for a cache of one byte a number.")
+    ] = "auto"
     dual_chunk: Annotated[
         str, Option(help="CHUNK,LOCAL to read past the trained length; auto or off.")
     ] = "auto"

@@ -17,6 +17,7 @@ from lcattn.checks import whole_number
 from lcattn.distributed import is_first
 from lcattn.engine.layout import choose_replicas
 from lcattn.engine.policy import Policy
+from lcattn.fp8 import FP8_BITS
 from lcattn.models.config import widest_head
 from lcattn.models.decoder import cache_bytes_per_token
 from lcattn.models.sharding import Shards
@@ -30,6 +31,7 @@ class EngineArgs:
     tokenizer: str | os.PathLike[str] | None = None
     dtype: DTypeLike = "auto"
     quantization: str = "auto"
+    kv_cache_dtype: str = "auto"
     pattern: ModelPattern | str | None = "auto"
     dual_chunk: DualChunk | str | None = "auto"
     max_model_len: int | None = None
@@ -93,6 +95,14 @@ GPU_STRIPE, CPU_STRIPE = 6144, 256
 """The keys that are dealt to a device at a time. Every kernel's tile divides the GPU's."""
 
 
+def cache_dtype(kv_cache_dtype: str) -> str | None:
+    if kv_cache_dtype not in ("auto", "fp8", "fp8_e4m3"):  # vLLM has both names.
+        raise ValueError(
+            f"kv_cache_dtype={kv_cache_dtype!r} must be 'auto', for the model's dtype, or 'fp8'"
+        )
+    return None if kv_cache_dtype == "auto" else FP8_BITS
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """What decides how a model runs, whatever the lengths."""
@@ -102,6 +112,7 @@ class EngineConfig:
     replicas: tuple[Shards, ...] = ()
     on_gpu: bool
     chosen: Chosen = Chosen(XLA, "the default")  # noqa: RUF009
+    cache_dtype: str | None = None  # the model's own by default
     max_model_len: int | None = None
     prefill_step: int | None = None
     deterministic: bool = False
@@ -131,6 +142,7 @@ class EngineConfig:
             replicas=replicas,
             on_gpu=device.platform == "gpu",
             chosen=chosen,
+            cache_dtype=cache_dtype(args.kv_cache_dtype),
             max_model_len=max_model_len,
             prefill_step=prefill_step,
             deterministic=args.deterministic,
@@ -148,7 +160,7 @@ class EngineConfig:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return cache_bytes_per_token(self.shards, self.backend)
+        return cache_bytes_per_token(self.shards, self.backend, self.cache_dtype)
 
     @property
     def stripes(self) -> Stripes:

@@ -15,6 +15,7 @@ from lcattn.engine import card_memory, kv_cache
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.prefill_plan import PrefillPlan
 from lcattn.engine.request import Request
+from lcattn.fp8 import FP8_BITS
 from lcattn.models import experts
 from lcattn.models.config import widest_head, with_quantization
 from lcattn.models.decoder import SCORE_SLICE, dequantized_bytes, weight_bytes
@@ -193,6 +194,8 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
         policy = dataclasses.replace(config.policy, config=smaller)
         if fits(policy=policy, shards=_planned(config.shards, config=smaller)):
             ways.append("set quantization to fp8")
+    if fits(cache_dtype=FP8_BITS):
+        ways.append("set kv_cache_dtype to fp8")
     counts = (n for n in valid_counts(model) if n > config.shards.count and config.on_gpu)
     if count := next((n for n in counts if fits(shards=_planned(config.shards, count=n))), None):
         ways.append(f"use {count} GPUs (tensor_parallel)")

@@ -92,8 +92,9 @@ class ModelRunner:
     def allocate(self, memory: MemoryPlan, *, keep: bool) -> None:
         """Gives the cache the size of `memory`, with all that it holds if `keep`."""
         old, self.cache, self.memory = (self.cache if keep else []), [], memory
+        backend, dtype = memory.config.backend, memory.config.cache_dtype
         for layer in self.model.layers:
-            shapes = layer.self_attn.cache_shape(memory.num_slots, memory.config.backend)
+            shapes = layer.self_attn.cache_shape(memory.num_slots, backend, dtype)
             self.cache.append(self._enlarged(old.pop(0) if old else None, shapes))
         self._spacers = self._leave_gaps() if memory.config.on_gpu else ()
         if not keep:

@@ -153,6 +153,7 @@ class Processor:
             "model": self._checkpoint and self._checkpoint.fingerprint(self._config.progress),
             "dtype": policy.config.dtype,
             "quantization": "fp8" if is_requantized else None,
+            "kv_cache_dtype": self._config.cache_dtype and "fp8",
             "pattern": f"{pattern} past {policy.dense_up_to}" if policy.dense_up_to else pattern,
             "dual_chunk": policy.dual_chunk and list(dataclasses.astuple(policy.dual_chunk)),
             "prefill_step": step if policy.pattern.looks_ahead else None,

@@ -57,9 +57,18 @@ def check_outer_axes(batch: int, num_heads: int) -> None:
 
 def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
     """Shared memory in the layout that the tensor cores and the copies agree on."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
-    swizzle = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    itemsize = jnp.dtype(dtype).itemsize
+    row_bytes = min(64 * itemsize, 128)
+    tiling = plgpu.TilingTransform((8, row_bytes // itemsize))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
+
+
+def copy_layout(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
+    """For a multiple of 16 rows that pass through registers on their way to a 16-bit tile."""
+    if shape[0] * shape[1] % (4 * 8 * 64):  # Too few tiles of 8 x 64 to deal to four warps.
+        return plgpu.Layout.MMA_ACC(dtype, m_warps=1)
+    return plgpu.Layout.SMEM_GMEM_COPY(shape, dtype, 128)
 
 
 def aligned(start: jax.Array, size: int, multiple: int = KEY_ALIGNMENT) -> pl.Slice:

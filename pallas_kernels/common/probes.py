@@ -16,7 +16,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.common import primitives
+from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.common import fp8, primitives
 from lcattn.pallas_kernels.common.primitives import PER_ROW, ROWS, Ref, along_rows
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, NO_SCORE, PROBE_BLOCK, PagedKV, Probes
 
@@ -28,10 +29,20 @@ class KeyTile(NamedTuple):
     """Where a block's keys are in global memory."""
 
     k: Ref  # [slots, K, D]
+    centres: Ref | None
     kv_head: jax.Array
     firsts: list[jax.Array]  # the first slot of each piece
     piece: int  # the keys of one piece
     has_keys: jax.Array  # false for a tile past the sequence's end
+
+    def read(self, card: Card, n: int) -> jax.Array:
+        """Piece `n`, in registers."""
+        source = self.k.at[primitives.aligned(self.firsts[n], self.piece), self.kv_head]
+        if self.centres is not None:
+            centre = self.centres.at[self.kv_head]
+            return fp8.widened(card, source, centre, centre.dtype)
+        layout = primitives.copy_layout(source.shape, source.dtype)
+        return plgpu.load(source, layout=layout, optimized=False)
 
 
 type Score = Callable[[Ref], jax.Array]
@@ -136,15 +147,18 @@ def _launch(
     starts = jnp.arange(-lead, num_blocks * PROBE_BLOCK, piece, dtype=jnp.int32)
     slots = kv.slots(jnp.arange(batch)[:, None], starts) & -piece
 
-    def score_block(
-        q: Ref, k: Ref, slots: Ref, lens: Ref, lo: Ref, hi: Ref, extremes: Ref, *refs: Ref
-    ) -> None:
-        *extra, scratch = refs
+    arrays = (probes.q, kv.k, kv.centres, slots, kv.lens, probes.lo, probes.hi, extremes)
+    leaves, structure = jax.tree.flatten(arrays)
+
+    def score_block(*refs: Ref) -> None:
+        own, (*extra, scratch) = refs[: len(leaves)], refs[len(leaves) :]
+        q, k, centres, slots, lens, lo, hi, extremes = jax.tree.unflatten(structure, own)
         row, part = lax.axis_index("row"), lax.axis_index("part")
         block, kv_head = (f(part, jnp.int32(num_kv_heads)) for f in (lax.div, lax.rem))
         start = block * PROBE_BLOCK - lead
         firsts = [slots[row, block * (PROBE_BLOCK // piece) + n] for n in range(width // piece)]
-        parts = scorer.hold(KeyTile(k, kv_head, firsts, piece, start < lens[row]), *scratch)
+        keys = KeyTile(k, centres, kv_head, firsts, piece, has_keys=start < lens[row])
+        parts = scorer.hold(keys, *scratch)
         part_width = width // len(parts)
 
         @pl.loop(0, num_probes // ROWS)
@@ -194,7 +208,7 @@ def _launch(
         grid=(batch, num_blocks * num_kv_heads),
         grid_names=("row", "part"),
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-    )(probes.q, kv.k, slots, kv.lens, probes.lo, probes.hi, extremes, *inputs)
+    )(*leaves, *inputs)
 
 
 def _any(conditions: list[jax.Array]) -> jax.Array:

@@ -73,6 +73,11 @@ class Walk:
             return visit_segment(jnp.int32(0), state)
         return lax.fori_loop(0, plan.segments.shape[3], visit_segment, state)
 
+    @property
+    def centre(self) -> Ref | None:
+        """That of this KV head's keys, in an fp8 cache."""
+        return None if self.kv.centres is None else self.kv.centres.at[self.kv_head]
+
     def _keys_of(self, segment: Segment, read: Callable[[], Segment]) -> Run:
         starts, steps_per_tile = self.plan.starts, self.plan.block_kv // self.step
 

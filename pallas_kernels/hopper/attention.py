@@ -15,7 +15,7 @@ from lcattn.pallas_kernels.common.primitives import (
 )
 from lcattn.pallas_kernels.hopper.compute import attend
 from lcattn.pallas_kernels.hopper.loader import load_tiles
-from lcattn.pallas_kernels.hopper.walk import Ring, RingWalk, Scratch
+from lcattn.pallas_kernels.hopper.walk import Codes, Ring, RingWalk, Scratch
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, TilePlan
 from lcattn.shapes import pad_axis, round_up
 
@@ -25,7 +25,8 @@ MAX_ROWS = 2 * ROWS
 _LONG_TILE = (MAX_ROWS, 192)
 DECODE_TILE = (1, 128)
 _STAGES = 2
-_WIDE_HEAD_STEP = 64  # keys
+_SHORT_STEP = 64  # keys; for wide heads, and beside the codes of an fp8 cache
+_CODE_STAGES = 4
 
 # A short sequence, or a tile of a packed batch, wastes less of a narrower tile at its diagonal.
 _SHORT_TILE = (MAX_ROWS, 128)
@@ -60,15 +61,17 @@ def launch(
     num_states = num_tiles if split_keys else 1
     out_dtype = jnp.dtype(jnp.float32) if split_keys else q.dtype
     heads_per_kv_head = num_heads // kv.k.shape[1]
-    is_wide = head_dim > MAX_NARROW_HEAD
-    step = _WIDE_HEAD_STEP if is_wide else plan.block_kv
-    heads_per_block = 1 if split_keys or is_wide else _heads_per_block(kv, plan, num_heads)
+    has_codes = kv.centres is not None
+    lacks_room = head_dim > MAX_NARROW_HEAD or has_codes
+    step = _SHORT_STEP if lacks_room else plan.block_kv
+    heads_per_block = 1 if split_keys or lacks_room else _heads_per_block(kv, plan, num_heads)
     # Blocks that run together then read the same keys, which stay in L2.
     grid = {"row": batch, "head": num_heads // heads_per_block, "tile": num_tiles}
     if heads_per_block > 1:  # These blocks are few and long, so the longest of all go first.
         grid = {"tile": num_tiles} | grid
-    # A loop over heads has a narrower tile, so the loader can have the registers that it needs.
-    compute_registers, loader_registers = (240, 24) if heads_per_block == 1 else (224, 56)
+    # With a loop over heads or with codes, the tile is narrower and the loader needs registers.
+    is_plain = heads_per_block == 1 and not has_codes
+    compute_registers, loader_registers = (240, 24) if is_plain else (224, 56)
     inputs, structure = jax.tree.flatten((q, kv, plan))
 
     def tile_walk(*refs: Ref) -> None:
@@ -129,10 +132,13 @@ def launch(
     has_out_buffer = split_keys or heads_per_block > 1
     q_stages = min(heads_per_block, 2)  # The next head's queries load during this one's walk.
     per_group = plgpu.Barrier(num_arrivals=num_groups, num_barriers=q_stages)
+    codes = tile_buffer((_CODE_STAGES, step, head_dim), kv.k.dtype)
+    landed = plgpu.Barrier(num_arrivals=2, num_barriers=_CODE_STAGES)
     scratch = Scratch(
         q=Ring(tile_buffer((q_stages, num_groups, ROWS, head_dim), q.dtype), per_group, per_group),
         k=key_ring,
         v=key_ring,
+        codes=Codes(codes, codes, landed) if has_codes else None,
         pieces=plgpu.Barrier(num_arrivals=2 * step // KEY_ALIGNMENT),
         turn=plgpu.Barrier(num_barriers=num_groups),
         out=tile_buffer((num_groups, ROWS, head_dim), out_dtype) if has_out_buffer else None,

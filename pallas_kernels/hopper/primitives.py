@@ -8,7 +8,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common.primitives import Ref, interpreted_dot, interpreting
+
+CARD = Card(9, 0)
 
 
 def matmul_transposed(a: Ref, b: Ref) -> jax.Array:

@@ -8,11 +8,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.common.primitives import Ref, aligned, tile_buffer
 from lcattn.pallas_kernels.common.probes import KeyTile, Score
-from lcattn.pallas_kernels.hopper.primitives import matmul_transposed
+from lcattn.pallas_kernels.hopper.primitives import CARD, matmul_transposed
 
 
 class HopperScorer:
-    """Keys and probes come by TMA, and `wgmma` reads both from shared memory."""
+    """Probes and 16-bit keys come by TMA, and `wgmma` reads both from shared memory."""
 
     def scratch(self, width: int, piece: int, q: jax.Array) -> tuple[Any, ...]:
         k_smem = tile_buffer((width, q.shape[-1]), q.dtype)
@@ -21,13 +21,18 @@ class HopperScorer:
     def hold(self, keys: KeyTile, *scratch: Ref) -> list[Score]:
         k_smem, q_landed, k_landed = scratch
 
-        @pl.when(keys.has_keys)
-        def _() -> None:
+        def widen() -> None:
+            for n in range(len(keys.firsts)):
+                k_smem[pl.ds(n * keys.piece, keys.piece)] = keys.read(CARD, n)
+
+        def copy() -> None:
             for n, first in enumerate(keys.firsts):
                 source = keys.k.at[aligned(first, keys.piece, keys.piece), keys.kv_head]
                 target = k_smem.at[pl.ds(n * keys.piece, keys.piece)]
                 plgpu.copy_gmem_to_smem(source, target, k_landed)
             plgpu.barrier_wait(k_landed)
+
+        pl.when(keys.has_keys)(copy if keys.centres is None else widen)
 
         def score(q: Ref) -> jax.Array:
             def through(q_smem: Ref) -> jax.Array:

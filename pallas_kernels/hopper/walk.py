@@ -27,12 +27,21 @@ class Ring(NamedTuple):
     free: Ref  # [stages]: every compute warpgroup has finished reading it
 
 
+class Codes(NamedTuple):
+    """Where the tiles of an fp8 cache land. The loader widens them into the rings."""
+
+    k: Ref  # [stages, keys, D]
+    v: Ref
+    landed: Ref  # [stages]: both have
+
+
 class Scratch(NamedTuple):
     """A block's shared memory."""
 
     q: Ring  # a stage has a tile for each compute warpgroup
     k: Ring
     v: Ring
+    codes: Codes | None
     pieces: Ref  # all pieces of an irregular key tile and its values have landed
     turn: Ref  # [compute warpgroups]: this one may issue its products
     out: Ref | None  # absent where the output can reuse the queries' buffer
@@ -55,6 +64,9 @@ class RingWalk(Walk):
     @property
     def q_stages(self) -> int:
         return self.smem.q.tiles.shape[0]
+
+    def stage_after(self, stage: jax.Array) -> jax.Array:
+        return jnp.where(stage == self.stages - 1, 0, stage + 1)
 
     def q_stage(self, head: jax.Array) -> jax.Array | int:
         """Heads take the queries' buffers in turn."""
@@ -81,7 +93,7 @@ class RingWalk(Walk):
             def step(n: jax.Array, state: tuple) -> tuple:
                 stage, carry = state
                 carry = visit(run.segment, run.start(n), stage, carry)
-                return jnp.where(stage == self.stages - 1, 0, stage + 1), carry
+                return self.stage_after(stage), carry
 
             return lax.fori_loop(run.first, run.last, step, state)
 

@@ -2,7 +2,8 @@
 
 It has one buffer for keys and one for values, and refills each as soon as it has been multiplied.
 So the values load while the keys are scored, and the next keys from then until they are needed.
-A second block on the multiprocessor hides what is left.
+A second block on the multiprocessor hides what is left. From an fp8 cache the two buffers get
+codes, and each in its turn is widened into a third.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.card import Card
-from lcattn.pallas_kernels.common import masks, softmax
+from lcattn.pallas_kernels.common import fp8, masks, softmax
 from lcattn.pallas_kernels.common.primitives import (
     MAX_NARROW_HEAD,
     ROWS,
@@ -27,6 +28,7 @@ from lcattn.pallas_kernels.common.primitives import (
     filled,
     iota,
     store_scattered,
+    tile_buffer,
 )
 from lcattn.pallas_kernels.common.walk import Pages, Run, Walk
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, State, TilePlan
@@ -71,6 +73,7 @@ class _Buffers(NamedTuple):
     q: Buffer
     k: Buffer
     v: Buffer
+    widened: Ref | None
 
 
 class _Sums(NamedTuple):
@@ -129,16 +132,16 @@ def launch(
         store_scattered(out_ref.at[state, row, rows, head], out.astype(out_dtype))
         lse_ref[state, row, head, rows] = lse
 
-    keys = Buffer.allocate(card, (tiling.step, head_dim), q.dtype)
+    queries = Buffer.allocate(card, (tiling.rows, head_dim), q.dtype)
+    keys = Buffer.allocate(card, (tiling.step, head_dim), kv.k.dtype)
+    widened = None if kv.centres is None else tile_buffer((tiling.step, head_dim), q.dtype)
     return plgpu.kernel(
         portable_walk,
         out_type=(
             jax.ShapeDtypeStruct((num_states, batch, padded_len, num_heads, head_dim), out_dtype),
             jax.ShapeDtypeStruct((num_states, batch, num_heads, padded_len), jnp.float32),
         ),
-        scratch_types=(
-            _Buffers(Buffer.allocate(card, (tiling.rows, head_dim), q.dtype), keys, keys),
-        ),
+        scratch_types=(_Buffers(queries, keys, keys, widened),),
         # Blocks that run together then read the same keys, which stay in L2.
         grid=(batch, num_heads, num_tiles * parts_per_tile),
         grid_names=("row", "head", "part"),
@@ -190,6 +193,12 @@ def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, sca
     def fetch_gathered(source: Ref, buffer: Buffer, place: _Place) -> None:
         buffer.fetch(source.at[walk.row, walk.head, aligned(place.start, walk.step)])
 
+    def in_16_bits(buffer: Buffer, centre: Ref | None) -> Ref:
+        if buffers.widened is None:
+            return buffer.tile
+        fp8.widen_tile(card, buffer.tile, centre, buffers.widened)
+        return buffers.widened
+
     def fold_in(
         run: Run,
         sums: _Sums,
@@ -215,17 +224,20 @@ def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, sca
             buffers.k.wait(later_fetches=1)
             following = place_of(n + 1)  # The product hides the reads of the page table.
             scores = primitives.matmul_transposed(
-                buffers.q.tile, buffers.k.tile, unroll=head_dim <= MAX_NARROW_HEAD
+                buffers.q.tile,
+                in_16_bits(buffers.k, walk.centre),
+                unroll=head_dim <= MAX_NARROW_HEAD,
             )
             if fetches_early:
                 fetch_keys(n + 1, following)
             totals, decay, weights = softmax.step(sums.totals, mask_at(place.start)(scores), scale)
-            weights = primitives.as_left_operand(weights, v.dtype)
+            weights = primitives.as_left_operand(weights, walk.q.dtype)
             if not fetches_early:
                 fetch_keys(n + 1, following)
             buffers.v.wait(later_fetches=1)
             acc = sums.acc * along_rows(decay, sums.acc)
-            return _Sums(totals, primitives.matmul_add(acc, weights, buffers.v.tile)), following
+            acc = primitives.matmul_add(acc, weights, in_16_bits(buffers.v, None))
+            return _Sums(totals, acc), following
 
         first = place_of(run.first)
         fetch_keys(run.first, first)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -14,6 +15,7 @@ from lcattn.pallas_kernels.common.primitives import (
     MATRIX,
     Ref,
     aligned,
+    copy_layout,
     filled,
     interpreted_dot,
     interpreting,
@@ -69,13 +71,14 @@ def load_rows(source: Ref) -> jax.Array:
 def zero_outside(rows: jax.Array, lo: jax.Array, hi: jax.Array) -> jax.Array:
     """The result of `load_rows` with zeros outside the rows `[lo, hi)`."""
     row = plgpu.broadcasted_iota(jnp.int32, rows.shape, 0, layout=_copy_layout(rows))
-    return jnp.where((row >= lo) & (row < hi), rows, jnp.zeros_like(rows))
+    is_inside = (row >= lo) & (row < hi)
+    if rows.dtype.itemsize > 1:
+        return jnp.where(is_inside, rows, jnp.zeros_like(rows))
+    return rows & jnp.where(is_inside, -1, 0).astype(rows.dtype)  # Mosaic cannot select bytes.
 
 
 def _copy_layout(x: Any) -> Any:
-    if x.shape[0] * x.shape[1] % (4 * 8 * 64):  # Too few tiles of 8 x 64 to deal to four warps.
-        return plgpu.Layout.MMA_ACC(x.dtype, m_warps=1)
-    return plgpu.Layout.SMEM_GMEM_COPY(x.shape, x.dtype, 128)
+    return copy_layout(x.shape, x.dtype if x.dtype.itemsize == 2 else jnp.dtype(jnp.float16))
 
 
 def matmul_transposed(a: Ref, b: Ref, *, unroll: bool, a_in_smem: bool = True) -> jax.Array:
@@ -95,7 +98,7 @@ def matmul_transposed(a: Ref, b: Ref, *, unroll: bool, a_in_smem: bool = True) -
     zeros = filled((a.shape[0], b.shape[0]), 0)
     if unroll:
         return add_product(zeros, a, b)
-    return jax.lax.fori_loop(0, a.shape[1] // FEATURES, add_features, zeros)
+    return lax.fori_loop(0, a.shape[1] // FEATURES, add_features, zeros)
 
 
 def matmul_add(acc: jax.Array, a: jax.Array, b: Ref) -> jax.Array:

@@ -1,14 +1,16 @@
 """The probes' products on `mma.sync`."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 
-from lcattn.pallas_kernels.common.primitives import Ref, aligned, tile_buffer
+from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.common.primitives import Ref, tile_buffer
 from lcattn.pallas_kernels.common.probes import KeyTile, Score
-from lcattn.pallas_kernels.portable.primitives import load_rows, matmul_transposed
+from lcattn.pallas_kernels.portable.primitives import matmul_transposed
 
 _PART = 64
 
@@ -16,8 +18,11 @@ _MAX_HELD = 192 * 128
 """More features of keys than this would not fit in 99 KiB beside the weights of `line_sums`."""
 
 
+@dataclasses.dataclass(frozen=True)
 class PortableScorer:
     """Keys go through registers to shared memory, and probes straight to registers."""
+
+    card: Card
 
     def scratch(self, width: int, piece: int, q: jax.Array) -> tuple[Any, ...]:
         head_dim = q.shape[-1]
@@ -29,8 +34,7 @@ class PortableScorer:
 
         def load(part: int, k_smem: Ref) -> None:
             for n in range(pieces_per_part):
-                slots = aligned(keys.firsts[part * pieces_per_part + n], keys.piece)
-                piece = load_rows(keys.k.at[slots, keys.kv_head])
+                piece = keys.read(self.card, part * pieces_per_part + n)
                 k_smem[pl.ds(n * keys.piece, keys.piece)] = piece
 
         def reload_and_score(part: int, q: Ref) -> jax.Array:

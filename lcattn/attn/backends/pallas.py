@@ -15,6 +15,7 @@ from lcattn.pallas_kernels.common import attention, probes
 from lcattn.pallas_kernels.common.primitives import DTYPES, HEAD_DIMS, MAX_NARROW_HEAD, ROWS
 from lcattn.pallas_kernels.hopper import attention as hopper
 from lcattn.pallas_kernels.hopper import merge as hopper_merge
+from lcattn.pallas_kernels.hopper.primitives import CARD
 from lcattn.pallas_kernels.hopper.probes import HopperScorer
 from lcattn.pallas_kernels.plan import PagedKV, Probes, State, TilePlan
 from lcattn.pallas_kernels.portable import attention as portable
@@ -47,11 +48,14 @@ def unsupported(dtype: DTypeLike, head_dim: int) -> str | None:
 
 class _PallasBackend:
     launch: attention.Launch
-    scorer: probes.Scorer
     merge_rows: _Merge
 
     max_decode_heads = ROWS
     backward = staticmethod(XLA.backward)
+
+    @property
+    def scorer(self) -> probes.Scorer:
+        raise NotImplementedError
 
     def padded_head_dim(self, head_dim: int) -> int:
         return next(size for size in HEAD_DIMS if size >= head_dim)
@@ -80,9 +84,15 @@ class _PallasBackend:
 @dataclasses.dataclass(frozen=True)
 class HopperBackend(_PallasBackend):
     name = "pallas"
-    launch = staticmethod(hopper.launch)
     scorer = HopperScorer()
     merge_rows = staticmethod(hopper_merge.merge)
+
+    def launch(
+        self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
+    ) -> State:
+        if kv.centres is not None and q.shape[-1] > MAX_NARROW_HEAD:  # No room for their codes.
+            return portable.launch(CARD, q, kv, plan, scale, split_keys=split_keys)
+        return hopper.launch(q, kv, plan, scale, split_keys=split_keys)
 
     def max_cascade_heads(self, head_dim: int) -> int:
         return hopper.MAX_ROWS if head_dim <= MAX_NARROW_HEAD else ROWS
@@ -102,8 +112,11 @@ class PortableBackend(_PallasBackend):
     card: Card
 
     name = "pallas-portable"
-    scorer = PortableScorer()
     merge_rows = staticmethod(portable_merge.merge)
+
+    @property
+    def scorer(self) -> PortableScorer:
+        return PortableScorer(self.card)
 
     def launch(
         self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool

@@ -41,10 +41,12 @@ def key_means(inputs: AttentionInputs, block_size: int) -> jax.Array:
     pages = kv.slots(jnp.arange(len(kv.lens))[:, None], starts) // page_size
     k = kv.k.reshape(-1, page_size, kv.k[0].size).at[pages].get(mode="promise_in_bounds")
     # On an H100, XLA's reduction of a gather is five times slower than these additions.
-    parts = (part.astype(jnp.float32) for part in jnp.split(k, KEY_ALIGNMENT, axis=2))
+    parts = (kv.as_values(part).astype(jnp.float32) for part in jnp.split(k, KEY_ALIGNMENT, axis=2))
     sums = lax.optimization_barrier(functools.reduce(jnp.add, parts))
     blocks = sums.reshape(len(pages), -1, block_size // KEY_ALIGNMENT, *kv.k.shape[1:])
-    return inputs.stripes.in_order(blocks.sum(2) / block_size, num_blocks, block_size)
+    means = blocks.sum(2) / block_size
+    means = means if kv.centres is None else means + kv.centres
+    return inputs.stripes.in_order(means, num_blocks, block_size)
 
 
 def mean_products(

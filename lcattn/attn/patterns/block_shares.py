@@ -34,11 +34,11 @@ class BlockShares:
         self._num_blocks = -(-kv.capacity // BLOCK)
         self._has_far = self._num_blocks > NEAR_BLOCKS + 2
         if self._has_far:
-            self._key_means = block_lists.key_means(inputs, BLOCK).astype(kv.k.dtype)
+            self._key_means = block_lists.key_means(inputs, BLOCK).astype(inputs.q.dtype)
             # The phase changes from one to the next, so that text with a period cannot hide.
             count = self._num_blocks * BLOCK // KEY_STRIDE
             n, rows = stripes.own(count, KEY_STRIDE), jnp.arange(len(kv.lens))[:, None]
-            k = kv.k[kv.slots(rows, n * KEY_STRIDE + n * 27 % KEY_STRIDE)]
+            k = kv.as_keys(kv.k[kv.slots(rows, n * KEY_STRIDE + n * 27 % KEY_STRIDE)])
             k = stripes.in_order(k, count, KEY_STRIDE)
             self._sample = PagedKV.from_dense(k, k, jnp.full_like(kv.lens, count))
 
@@ -87,7 +87,7 @@ class BlockShares:
             return jnp.minimum(key, BLOCK) + jnp.clip(key - window_start, 0, width)
 
         near = dataclasses.replace(sampled, lo=place_of(sampled.lo), hi=place_of(sampled.hi))
-        return self._block_lse(near, kv.k, pages, page_size)
+        return self._block_lse(near, kv, pages, page_size)
 
     def _far_lse(self, sampled: Probes, first_near: jax.Array) -> jax.Array:
         """The lse of each probe over all of its far keys, from their sample: [B, H, Q, probes]."""
@@ -96,10 +96,10 @@ class BlockShares:
         far = dataclasses.replace(sampled, lo=-(-lo // KEY_STRIDE), hi=-(-hi // KEY_STRIDE))
         kv = self._sample
         pages = jnp.repeat(kv.page_table[:, None], first_near.shape[1] // _GROUP, axis=1)
-        lse = self._block_lse(far, kv.k, pages, kv.page_size)
+        lse = self._block_lse(far, kv, pages, kv.page_size)
         return jax.nn.logsumexp(lse, axis=4) + math.log(KEY_STRIDE)
 
-    def _block_lse(self, sampled: Probes, k: jax.Array, pages: jax.Array, size: int) -> jax.Array:
+    def _block_lse(self, sampled: Probes, kv: PagedKV, pages: jax.Array, size: int) -> jax.Array:
         """Gives each group of probes a sequence of its own, of `pages` [B, groups, n].
 
         A page has `size` keys. Returns [B, H, Q, probes, blocks].
@@ -119,7 +119,7 @@ class BlockShares:
             scale=sampled.scale,
         )
         table, lens = pages.reshape(batch * num_groups, -1), grouped.hi.max((1, 2))
-        kv = PagedKV(k=k, v=k, page_table=table, lens=lens, page_size=size)
+        kv = dataclasses.replace(kv, page_table=table, lens=lens, page_size=size)
         lse = self._inputs.backend.block_lse(grouped, kv)
         lse = lse.reshape(batch, num_groups, num_q_heads, -1, _GROUP, PROBES)
         return lse.transpose(0, 2, 1, 4, 5, 3).reshape(batch, num_q_heads, -1, PROBES, lse.shape[3])
@@ -141,7 +141,7 @@ def _near_keys(inputs: AttentionInputs) -> PagedKV:
     before = jnp.maximum(inputs.offsets // BLOCK - NEAR_BLOCKS, 1)[:, None] - 1
     blocks = jnp.where(jnp.arange(count) == 0, 0, before + jnp.arange(count))
     keys = (blocks[..., None] * BLOCK + jnp.arange(BLOCK)).reshape(len(blocks), -1)
-    k = inputs.stripes.sum(kv.k[kv.slots(rows, keys).ravel()])
+    k = inputs.stripes.sum(kv.as_keys(kv.k[kv.slots(rows, keys).ravel()]))
     table = rows * count + jnp.clip(jnp.arange(width) - before, 0, count - 1)
     return PagedKV(k=k, v=k, page_table=table, lens=kv.lens, page_size=BLOCK)
 

@@ -41,7 +41,7 @@ def _extent(probes: Probes, kv: PagedKV) -> tuple[int, int]:
 def _scores(probes: Probes, kv: PagedKV, keys: jax.Array) -> jax.Array:
     """Masked, scaled scores [B, H, n, keys]."""
     _, batch, num_probes, num_q_heads, head_dim = probes.q.shape
-    k = kv.k[kv.slots(jnp.arange(batch)[:, None], keys)]
+    k = kv.as_keys(kv.k[kv.slots(jnp.arange(batch)[:, None], keys)])
     scores = jnp.full((batch, num_q_heads, num_probes, len(keys)), -jnp.inf, jnp.float32)
     for rotation, q in enumerate(probes.q):
         products = einsum(

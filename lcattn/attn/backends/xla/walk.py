@@ -70,6 +70,7 @@ class QueryTile:
             def tile(at: tuple, mask: jax.Array, gathered: bool) -> Tile:
                 source = plan.columns if gathered and plan.columns else kv
                 k, v = (x[at] if self.all_heads else x[at][:, None] for x in (source.k, source.v))
+                k, v = kv.as_keys(k, slice(None) if self.all_heads else kv_head), kv.as_values(v)
                 return Tile(q, k, v, mask, segment.rotation, gathered, at)
 
             def visit_keys(n: jax.Array, carry: C) -> C:
