@@ -119,6 +119,14 @@ class Segment(NamedTuple):
         lo = jnp.maximum(self.band_lo + rows, self.key_lo)
         return lo, jnp.minimum(self.band_hi + rows, self.key_hi)
 
+    def is_edge(
+        self, first_row: jax.Array, num_rows: int, first_key: jax.Array, num_keys: int
+    ) -> jax.Array:
+        """Whether any of these rows does not see all of these keys."""
+        # The last row has the highest lower bound, and the first row the lowest upper bound.
+        lo, hi = self.row_bounds(first_row + num_rows - 1)[0], self.row_bounds(first_row)[1]
+        return (first_key < lo) | (first_key + num_keys > hi)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -130,11 +138,18 @@ class Columns:
     keep: jax.Array  # [B, H, query tiles, columns / 32] int32: a bit per column, lowest first
 
 
+class Labels(NamedTuple):
+    """Both are [B, tokens], and go on past the last token to the end of any tile."""
+
+    ids: jax.Array
+    runs: jax.Array  # counts the changes of id so far, so a span's two ends tell if it has any
+
+
 class SegmentIds(NamedTuple):
     """The users' `segment_ids`, which are unrelated to a plan's segments. Equal ids may meet."""
 
-    q: jax.Array  # [B, T]
-    keys: jax.Array  # [B, S]
+    q: Labels
+    keys: Labels
 
 
 @jax.tree_util.register_dataclass
@@ -146,7 +161,7 @@ class TilePlan:
     q_lens: jax.Array  # [B]; later rows are padding
     starts: jax.Array | None = None  # [B, H, query tiles or 1, tiles] int32, ascending
     columns: Columns | None = None
-    segment_ids: SegmentIds | None = None  # only for the XLA back end, and with no columns
+    segment_ids: SegmentIds | None = None  # only with no columns
     block_q: int = static()
     block_kv: int = static()
 

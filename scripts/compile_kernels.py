@@ -23,10 +23,20 @@ from jax.experimental import topologies
 from lcattn.attn import backends
 from lcattn.attn.backends.protocol import Backend
 from lcattn.fp8 import FP8_BITS
-from lcattn.pallas_kernels import private_jax
+from lcattn.pallas_kernels import private_jax, untried
 from lcattn.pallas_kernels.card import Card
-from lcattn.pallas_kernels.common.primitives import HEAD_DIMS
-from lcattn.pallas_kernels.plan import Columns, PagedKV, Probes, Segment, TilePlan
+from lcattn.pallas_kernels.common.primitives import HEAD_DIMS, MAX_NARROW_HEAD
+from lcattn.pallas_kernels.plan import (
+    Columns,
+    Differentiated,
+    Labels,
+    PagedKV,
+    Probes,
+    Segment,
+    SegmentIds,
+    State,
+    TilePlan,
+)
 
 type Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -64,7 +74,7 @@ def cases(backend: Backend, head_dim: int, dtype: str, fp8: bool) -> Iterator[tu
     )
 
     def walk(run: Any, q: Any, tile: tuple[int, int], **sparse: Any) -> Case:
-        segments = ints(1, heads if sparse else 1, tiles, 3, len(Segment._fields))
+        segments = ints(1, heads if "starts" in sparse else 1, tiles, 3, len(Segment._fields))
         plan = TilePlan(
             segments=segments, q_lens=ints(1), block_q=tile[0], block_kv=tile[1], **sparse
         )
@@ -76,6 +86,14 @@ def cases(backend: Backend, head_dim: int, dtype: str, fp8: bool) -> Iterator[tu
     def decode(rows: int) -> Case:
         return walk(backend.decode, floats(3, 1, 1, 2 * rows, head_dim), backend.decode_tile(8192))
 
+    def backward(forward: Case) -> Case:
+        def run(q: Any, kv: PagedKV, plan: TilePlan, state: State) -> Differentiated:
+            inputs = Differentiated(q, (kv.k, kv.v), ())
+            return backend.backward(inputs, kv, plan, 0.1, state, state)
+
+        out = floats(*forward[1][0].shape[1:])
+        return run, (*forward[1], (out, floats(*out.shape[:-1], dtype="float32")))
+
     starts, gathered = ints(1, heads, tiles, 8), floats(1, heads, 192, head_dim, dtype=cache.dtype)
     columns = Columns(k=gathered, v=gathered, keep=ints(1, heads, tiles, 6))
     yield "dense", prefill(backend.prefill_tile(8192, 8192))
@@ -83,6 +101,14 @@ def cases(backend: Backend, head_dim: int, dtype: str, fp8: bool) -> Iterator[tu
     yield "blocks of 128", prefill((128, 128), starts=starts)
     yield "lines", prefill((128, 192), starts=starts, columns=columns)
     yield "decode", decode(4)
+    labels = Labels(ints(1, 8384), ints(1, 8384))
+    packed = prefill(backend.prefill_tile(8192, 8192), segment_ids=SegmentIds(labels, labels))
+    if untried.wanted.value and not fp8:
+        yield "segments", packed
+    if untried.wanted.value and not fp8 and head_dim <= MAX_NARROW_HEAD:
+        yield "dense backward", backward(prefill(backend.prefill_tile(8192, 8192)))
+        yield "lines backward", backward(prefill((128, 192), starts=starts, columns=columns))
+        yield "segments backward", backward(packed)
     yield "cascade", decode(backend.max_cascade_heads(head_dim))
 
     bounds = ints(1, 3, 64)

@@ -28,7 +28,7 @@ from support import CARD, HAS_KERNELS, add_tokenizer, copy_model, interpreted
 import lcattn
 from lcattn.cli import main
 from lcattn.engine import step_inputs
-from lcattn.pallas_kernels import private_jax
+from lcattn.pallas_kernels import private_jax, untried
 from lcattn.pallas_kernels.card import Card
 
 hypothesis.settings.register_profile(
@@ -94,16 +94,26 @@ INTERPRETED = [
 ]
 
 
-@pytest.fixture(params=["xla", *INTERPRETED, *KERNELS])
-def anywhere(request):
-    """Like `backend`, but with no GPU the kernels are interpreted, with race detection."""
-    if not request.param.startswith("interpreted"):
-        yield from backend_for(request.param)
+def interpreted_or_real(case):
+    if not case.startswith("interpreted"):
+        yield from backend_for(case)
     elif jax.default_backend() != "cpu":
         pytest.skip("the real kernels run instead")
     else:
         with interpreted():
-            yield request.param.split()[1]
+            yield case.split()[1]
+
+
+@pytest.fixture(params=["xla", *INTERPRETED, *KERNELS])
+def anywhere(request):
+    """Like `backend`, but with no GPU the kernels are interpreted, with race detection."""
+    yield from interpreted_or_real(request.param)
+
+
+@pytest.fixture(params=[*INTERPRETED, *KERNELS])
+def untried_kernels(request):
+    with untried.wanted(True):
+        yield from interpreted_or_real(request.param)
 
 
 @pytest.fixture

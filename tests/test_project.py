@@ -10,6 +10,7 @@ from support import ROOT
 LAYERS = [
     "version",
     "shapes",
+    "fp8",
     "checks",
     "files",
     "progress",

@@ -104,5 +104,7 @@ def test_what_would_depend_on_the_packing_is_refused(options, message):
 @pytest.mark.parametrize("name", ["pallas", "pallas-portable"])
 def test_kernels_that_are_asked_for_refuse_it(name):
     run = functools.partial(lcattn.attention, segment_ids=np.zeros((1, 20), int), backend=name)
-    with pytest.raises(NotImplementedError, match="the kernels take no segment_ids"):
+    with pytest.raises(
+        NotImplementedError, match="take segment_ids only with LCATTN_UNTRIED_KERNELS=1"
+    ):
         jax.eval_shape(run, *oracle.draw(0, 1, 20, 20, dtype="bfloat16"))

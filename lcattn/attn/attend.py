@@ -81,11 +81,12 @@ def tile_shape(inputs: AttentionInputs, selection: Selection) -> Tile:
 
 
 def _is_decode(inputs: AttentionInputs, selection: Selection) -> bool:
-    """Whether there is one query per sequence, and all heads see the same keys."""
+    """Whether there is one query per sequence, and all heads see the same range of keys."""
     _, q_len, num_q_heads, _ = inputs.q.shape
     per_head = selection.tiles is not None or selection.heads is not None
     group_size = num_q_heads // inputs.kv.k.shape[1]
-    return q_len == 1 and not per_head and group_size <= inputs.backend.max_decode_heads
+    fits = group_size <= inputs.backend.max_decode_heads
+    return q_len == 1 and fits and not per_head and inputs.segment_ids is None
 
 
 def _num_splits(inputs: AttentionInputs, block_kv: int) -> int:

@@ -33,5 +33,5 @@ def plan_mask(plan: TilePlan, column_keys: jax.Array | None, q_len: int, kv_len:
     masks = jax.vmap(tile_mask)(*jnp.indices(grid).reshape(3, -1))
     masks = masks.reshape(*grid[:2], -1, kv_len)[:, :, :q_len]
     if (ids := plan.segment_ids) is not None:
-        masks &= ids.q[:, None, :, None] == ids.keys[:, None, None]
+        masks &= ids.q.ids[:, None, :q_len, None] == ids.keys.ids[:, None, None, :kv_len]
     return masks & (jnp.arange(q_len) < plan.q_lens[:, None])[:, None, :, None]

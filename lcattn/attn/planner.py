@@ -9,7 +9,15 @@ import jax.numpy as jnp
 
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.ranking import count_below
-from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, Columns, Segment, SegmentIds, TilePlan
+from lcattn.pallas_kernels.plan import (
+    KEY_ALIGNMENT,
+    MAX_OVERHANG,
+    Columns,
+    Labels,
+    Segment,
+    SegmentIds,
+    TilePlan,
+)
 from lcattn.shapes import UNBOUNDED, pad_axis, round_up
 
 
@@ -55,8 +63,8 @@ def make_plan(
     rotated: dict[tuple[int | None, int], jax.Array] = {}
     segments, bands, ids = [], selection.bands, None
     if (key_ids := inputs.segment_ids) is not None:
-        ids = SegmentIds(jnp.take_along_axis(key_ids, inputs.q_index, 1, mode="clip"), key_ids)
-        bands = _within_reach(bands, ids, block_q)
+        ids = _labelled(inputs, key_ids)
+        bands = _within_reach(bands, ids.q.ids[:, : inputs.q.shape[1]], key_ids, block_q)
     for band in bands:
         seen_from = inputs.q_index
         if band.position_cap is not None:
@@ -124,13 +132,28 @@ def count(inputs: AttentionInputs, selection: Selection, plan: TilePlan) -> jax.
     return jnp.stack(jnp.broadcast_arrays(*counts), axis=-1)
 
 
-def _within_reach(bands: tuple[Band, ...], ids: SegmentIds, block_q: int) -> tuple[Band, ...]:
+def _labelled(inputs: AttentionInputs, key_ids: jax.Array) -> SegmentIds:
+    changes = jnp.diff(key_ids, axis=1, prepend=key_ids[:, :1]) != 0
+    ids = key_ids.astype(jnp.int32) if key_ids.itemsize < 4 else key_ids
+    whole = Labels(ids, jnp.cumsum(changes, axis=1, dtype=jnp.int32))
+
+    def of_tokens(first: jax.Array, count: int) -> Labels:
+        index = first[:, None] + jnp.arange(round_up(count, KEY_ALIGNMENT) + MAX_OVERHANG)
+        return jax.tree.map(lambda x: jnp.take_along_axis(x, index, 1, mode="clip"), whole)
+
+    queries = of_tokens(inputs.offsets, inputs.q.shape[1])
+    return SegmentIds(queries, of_tokens(jnp.zeros_like(inputs.offsets), key_ids.shape[1]))
+
+
+def _within_reach(
+    bands: tuple[Band, ...], q_ids: jax.Array, key_ids: jax.Array, block_q: int
+) -> tuple[Band, ...]:
     """Cuts bands to the keys between the first and the last that share an id with a query tile."""
-    order = jnp.argsort(ids.keys, axis=1, stable=True)
-    ascending = jnp.take_along_axis(ids.keys, order, 1)
+    order = jnp.argsort(key_ids, axis=1, stable=True)
+    ascending = jnp.take_along_axis(key_ids, order, 1)
 
     def by_tile(side: str, padding: int) -> jax.Array:
-        places = jax.vmap(functools.partial(jnp.searchsorted, side=side))(ascending, ids.q)
+        places = jax.vmap(functools.partial(jnp.searchsorted, side=side))(ascending, q_ids)
         keys = jnp.take_along_axis(order, places - (side == "right"), 1)
         keys = pad_axis(keys, 1, round_up(keys.shape[1], block_q), padding)
         return keys.reshape(len(keys), 1, -1, block_q)

@@ -5,26 +5,38 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.common.primitives import along_rows, columns_in, iota, split_columns
+from lcattn.pallas_kernels.common.primitives import (
+    PER_ROW,
+    aligned,
+    along_rows,
+    columns_in,
+    iota,
+    load_by_column,
+    split_columns,
+)
 from lcattn.pallas_kernels.common.walk import Walk
-from lcattn.pallas_kernels.plan import WORD_BITS, Segment
+from lcattn.pallas_kernels.plan import WORD_BITS, Labels, Segment
 
 type Mask = Callable[[jax.Array], jax.Array]
 
+type Span = tuple[Labels, jax.Array]
+"""The labels of a matrix's rows or columns, and the token that they start at."""
+
 
 def of_keys(
+    walk: Walk,
     segment: Segment,
     start: jax.Array,
     first_row: jax.Array,
-    shape: tuple[int, int],
+    num_rows: int,
     read_again: Callable[[], Segment] | None = None,
 ) -> Mask:
     """Masks a tile of keys, if it is at an edge of some row's range.
 
     With `read_again`, the rows' bounds take no registers between one edge and the next.
     """
-    num_rows, num_keys = shape
 
     def mask_edge(scores: jax.Array) -> jax.Array:
         at_edge = segment if read_again is None else read_again()
@@ -32,10 +44,34 @@ def of_keys(
         lo, hi = (along_rows(bound - start, scores) for bound in bounds)
         return jnp.where(columns_in(lo, hi), scores, -jnp.inf)
 
-    # The last row has the highest lower bound, and the first row the lowest upper bound.
-    lo, hi = segment.row_bounds(first_row + num_rows - 1)[0], segment.row_bounds(first_row)[1]
-    is_edge = (start < lo) | (start + num_keys > hi)
-    return lambda scores: lax.cond(is_edge, mask_edge, lambda scores: scores, scores)
+    is_edge = segment.is_edge(first_row, num_rows, start, walk.step)
+
+    def mask(scores: jax.Array) -> jax.Array:
+        scores = lax.cond(is_edge, mask_edge, lambda scores: scores, scores)
+        if (ids := walk.plan.segment_ids) is None:
+            return scores
+        first_query = walk.q_tile * walk.plan.block_q + first_row
+        return of_ids(walk.row, (ids.q, first_query), (ids.keys, start), scores)
+
+    return mask
+
+
+def of_ids(row: jax.Array, rows: Span, columns: Span, scores: jax.Array) -> jax.Array:
+    """Hides the scores between tokens with different `segment_ids`, if there are any."""
+    (of_rows, first_row), (of_columns, first_column) = rows, columns
+    num_rows, num_columns = scores.shape
+
+    def mask(scores: jax.Array) -> jax.Array:
+        own = of_rows.ids.at[row, aligned(first_row, num_rows)]
+        own = along_rows(plgpu.load(own, layout=PER_ROW, optimized=False), scores)
+        theirs = of_columns.ids.at[row, aligned(first_column, num_columns)]
+        return jnp.where(own == load_by_column(theirs, num_rows), scores, -jnp.inf)
+
+    run = of_rows.runs[row, first_row]
+    is_mixed = run != of_rows.runs[row, first_row + num_rows - 1]
+    for column in (first_column, first_column + num_columns - 1):
+        is_mixed |= run != of_columns.runs[row, column]
+    return lax.cond(is_mixed, mask, lambda scores: scores, scores)
 
 
 def of_columns(walk: Walk, segment: Segment, start: jax.Array) -> Mask:

@@ -115,6 +115,12 @@ def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
     return jax.lax.broadcast_in_dim(x, like.shape, (0,))
 
 
+def load_by_column(source: Ref, num_rows: int = ROWS) -> jax.Array:
+    """Spreads one value per column, from global memory, over a matrix's rows."""
+    values = plgpu.load(source, layout=MATRIX.reduce(0), optimized=False)
+    return jax.lax.broadcast_in_dim(values, (num_rows, len(values)), (1,))
+
+
 def sum_in_threads(x: jax.Array) -> jax.Array:
     """Sums a matrix's rows as far as each thread can alone. `sum_threads` does the rest.
 

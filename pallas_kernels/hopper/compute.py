@@ -85,9 +85,7 @@ def attend(
             plgpu.barrier_wait(smem.q.full.at[q_stage])
 
         def keys(segment: Segment, start: jax.Array, at: jax.Array, state: _Softmax) -> _Softmax:
-            return fold_in(
-                state, q, at, masks.of_keys(segment, start, first_row, (ROWS, walk.step))
-            )
+            return fold_in(state, q, at, masks.of_keys(walk, segment, start, first_row, ROWS))
 
         def columns(segment: Segment, start: jax.Array, at: jax.Array, state: _Softmax) -> _Softmax:
             return fold_in(state, q, at, masks.of_columns(walk, segment, start))

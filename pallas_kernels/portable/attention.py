@@ -245,8 +245,7 @@ def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, sca
 
     def keys(run: Run, sums: _Sums) -> _Sums:
         def mask_at(start: jax.Array) -> masks.Mask:
-            shape = (num_rows, walk.step)
-            return masks.of_keys(run.segment, start, first_row, shape, run.read_again)
+            return masks.of_keys(walk, run.segment, start, first_row, num_rows, run.read_again)
 
         return fold_in(run, sums, (walk.kv.k, walk.kv.v), find_paged, fetch_paged, mask_at)
 

@@ -10,6 +10,9 @@ from jax.typing import DTypeLike
 
 from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.backends.xla import XLA
+from lcattn.pallas_kernels import untried
+from lcattn.pallas_kernels.backward.gradients import gradients
+from lcattn.pallas_kernels.backward.stream import Machine
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common import attention, probes
 from lcattn.pallas_kernels.common.primitives import DTYPES, HEAD_DIMS, MAX_NARROW_HEAD, ROWS
@@ -17,7 +20,7 @@ from lcattn.pallas_kernels.hopper import attention as hopper
 from lcattn.pallas_kernels.hopper import merge as hopper_merge
 from lcattn.pallas_kernels.hopper.primitives import CARD
 from lcattn.pallas_kernels.hopper.probes import HopperScorer
-from lcattn.pallas_kernels.plan import PagedKV, Probes, State, TilePlan
+from lcattn.pallas_kernels.plan import Differentiated, PagedKV, Probes, State, TilePlan
 from lcattn.pallas_kernels.portable import attention as portable
 from lcattn.pallas_kernels.portable import merge as portable_merge
 from lcattn.pallas_kernels.portable.probes import PortableScorer
@@ -34,7 +37,9 @@ def obstacle(
     """Why no kernel can serve, if none can."""
     if card is None or card.major < 8:
         return f"the kernels need an NVIDIA GPU from Ampere on, not {device.device_kind}"
-    return "the kernels take no segment_ids" if segmented else unsupported(dtype, head_dim)
+    if segmented and not untried.wanted.value:
+        return f"the kernels take segment_ids only with {untried.VARIABLE}=1"
+    return unsupported(dtype, head_dim)
 
 
 def unsupported(dtype: DTypeLike, head_dim: int) -> str | None:
@@ -51,10 +56,13 @@ class _PallasBackend:
     merge_rows: _Merge
 
     max_decode_heads = ROWS
-    backward = staticmethod(XLA.backward)
 
     @property
     def scorer(self) -> probes.Scorer:
+        raise NotImplementedError
+
+    @property
+    def machine(self) -> Machine:
         raise NotImplementedError
 
     def padded_head_dim(self, head_dim: int) -> int:
@@ -68,6 +76,19 @@ class _PallasBackend:
 
     def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
         return attention.decode(self.launch, q, kv, plan, scale)
+
+    def backward(
+        self,
+        inputs: Differentiated,
+        kv: PagedKV,
+        plan: TilePlan,
+        scale: float,
+        state: State,
+        cotangents: State,
+    ) -> Differentiated:
+        if untried.wanted.value and inputs.q.shape[-1] <= MAX_NARROW_HEAD:
+            return gradients(self.machine, inputs, kv, plan, scale, state, cotangents)
+        return XLA.backward(inputs, kv, plan, scale, state, cotangents)
 
     def block_lse(self, queries: Probes, kv: PagedKV) -> jax.Array:
         return probes.block_lse(self.scorer, queries, kv)
@@ -85,6 +106,7 @@ class _PallasBackend:
 class HopperBackend(_PallasBackend):
     name = "pallas"
     scorer = HopperScorer()
+    machine = Machine(CARD, uses_wgmma=True)
     merge_rows = staticmethod(hopper_merge.merge)
 
     def launch(
@@ -117,6 +139,10 @@ class PortableBackend(_PallasBackend):
     @property
     def scorer(self) -> PortableScorer:
         return PortableScorer(self.card)
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.card, uses_wgmma=False)
 
     def launch(
         self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool

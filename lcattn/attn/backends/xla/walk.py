@@ -83,7 +83,8 @@ class QueryTile:
                 at = (slots,) if self.all_heads else (slots, kv_head)
                 mask = (keys >= lo) & (keys < hi)
                 if (ids := plan.segment_ids) is not None:
-                    mask &= ids.q[row, self.q_start + self.rows[:, None]] == ids.keys[row, keys]
+                    q_ids = ids.q.ids[row, self.q_start + self.rows[:, None]]
+                    mask &= q_ids == ids.keys.ids[row, keys]
                 return visit(carry, tile(at, mask, gathered=False))
 
             def visit_columns(n: jax.Array, carry: C) -> C:

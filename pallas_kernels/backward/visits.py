@@ -1,0 +1,69 @@
+"""Transposes a plan: for each block of 64 keys, the query tiles that attend it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lcattn.pallas_kernels.common.primitives import ROWS
+from lcattn.pallas_kernels.plan import Segment, TilePlan
+from lcattn.shapes import UNBOUNDED
+
+
+class Visits(NamedTuple):
+    """A block's visits `[first, last)` from each segment. Masks make one too many harmless.
+
+    A visit is a query tile, or where the plan lists its key tiles, an entry of the two lists.
+    """
+
+    first: jax.Array  # [B, H or 1, segments, blocks]
+    last: jax.Array
+    q_tiles: jax.Array | None = None  # [B, H or 1, segments, entries]
+    starts: jax.Array | None = None  # likewise: the key tile's first key, ascending
+
+
+def of_keys(plan: TilePlan, num_blocks: int) -> Visits:
+    """For a plan with no list of tiles."""
+    segment = _by_segment(plan.segments)
+    return _within(segment.key_lo, segment.key_hi, segment.first < segment.last, num_blocks)
+
+
+def of_columns(plan: TilePlan, num_blocks: int) -> Visits:
+    segment = _by_segment(plan.segments)
+    lo, hi = segment.column_lo, segment.column_hi
+    return _within(lo, hi, lo < hi, num_blocks)
+
+
+def of_listed(plan: TilePlan, num_blocks: int, q_tiles: jax.Array) -> Visits:
+    """Sorts the key tiles of some query tiles by where they start. Any past the last have none."""
+    assert plan.starts is not None
+    segment = _by_segment(jnp.take(plan.segments, q_tiles, axis=2, mode="fill", fill_value=0))
+    listed = jnp.take(plan.starts, q_tiles, axis=2, mode="clip")[:, :, None]
+    n = jnp.arange(listed.shape[-1])
+    is_visited = (n >= segment.first[..., None]) & (n < segment.last[..., None])
+    starts = jnp.where(is_visited, segment.base[..., None] + listed, UNBOUNDED)
+    owners = jnp.broadcast_to(q_tiles[:, None], starts.shape)
+    entries = tuple(x.reshape(*x.shape[:3], -1) for x in (starts, owners))
+    starts, owners = lax.sort(entries, num_keys=1, is_stable=True)
+    first_keys = jnp.arange(num_blocks, dtype=jnp.int32) * ROWS
+    first = _count_below(starts, first_keys - plan.block_kv + 1)
+    return Visits(first, _count_below(starts, first_keys + ROWS), owners, starts)
+
+
+def _by_segment(segments: jax.Array) -> Segment:
+    """Fields [B, H or 1, segments, query tiles]."""
+    return Segment.unpack(segments.swapaxes(2, 3))
+
+
+def _within(lo: jax.Array, hi: jax.Array, is_live: jax.Array, num_blocks: int) -> Visits:
+    """From the first to the last query tile whose range `[lo, hi)` may meet the block."""
+    highest_so_far = lax.cummax(jnp.where(is_live, hi, 0), axis=3)
+    lowest_to_come = lax.cummin(jnp.where(is_live, lo, UNBOUNDED), axis=3, reverse=True)
+    first_keys = jnp.arange(num_blocks, dtype=jnp.int32) * ROWS
+    first = _count_below(highest_so_far, first_keys + 1)
+    return Visits(first, _count_below(lowest_to_come, first_keys + ROWS))
+
+
+def _count_below(ascending: jax.Array, bounds: jax.Array) -> jax.Array:
+    return jnp.vectorize(lambda x: jnp.searchsorted(x, bounds), signature="(m)->(n)")(ascending)

@@ -1,0 +1,158 @@
+"""The Pallas backward pass, and `segment_ids` in the kernels: interpreted, or on a GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import draw, gradients, quadratic, spoil_padding
+from support import backend_named, lower
+
+import lcattn
+from lcattn.attn.api import whole_inputs
+from lcattn.attn.mask import plan_mask
+from lcattn.attn.planner import make_plan
+from lcattn.pallas_kernels import untried
+from lcattn.pallas_kernels.backward import gradients as launcher
+from lcattn.pallas_kernels.backward import visits
+
+pytestmark = pytest.mark.timeout(240)
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+attend = functools.partial(lcattn.attention, return_lse=True)
+ROPE, CHUNKS = lcattn.Rope(100), lcattn.DualChunk(96, 24, 100)
+
+
+def assert_close(got, want):
+    for actual, expected in zip(got, want, strict=True):
+        tolerance = 2 * oracle.TOLERANCE["float16"] * np.abs(expected).max()
+        np.testing.assert_allclose(np.float32(actual), expected, atol=tolerance, equal_nan=False)
+
+
+def assert_gradients(name, arrays, pattern=None, **options):
+    """Against autodiff of the quadratic formula, on the keys that the pattern documents."""
+    mask = lcattn.attention_mask(*arrays[:2], pattern, backend="xla", **options)
+    clean = [jnp.nan_to_num(x).astype("float32") for x in arrays]
+    got = gradients(functools.partial(attend, pattern=pattern, backend=name, **options), *arrays)
+    assert_close(got, gradients(functools.partial(quadratic, mask=mask), *clean))
+
+
+def test_a_ragged_batch_of_grouped_heads(untried_kernels):
+    lens = {"q_lens": [70, 0], "kv_lens": [130, 0]}
+    arrays = draw(0, 2, 100, 150, 2, 1, dtype="float16")
+    spoiled = map(spoil_padding, arrays, [lens["q_lens"], lens["kv_lens"], lens["kv_lens"]])
+    assert_gradients(untried_kernels, list(spoiled), **lens)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("q_len", "kv_len", "pattern"),
+    [
+        (140, 400, lcattn.Lines([[3, 40, 100]], [[350]])),
+        (128, 256, lcattn.Blocks([[[0, 2], [-1, -1]]], 64)),
+        pytest.param(200, 500, lcattn.AShape(20, 90), marks=exhaustive),
+        pytest.param(200, 900, lcattn.VerticalSlash(40, 50), marks=exhaustive),
+        pytest.param(200, 500, lcattn.BlockSparse(3, 64), marks=exhaustive),
+        pytest.param(200, 500, lcattn.Adaptive(0.5), marks=exhaustive),
+    ],
+    ids=lambda x: str(x).partition("(")[0],
+)
+def test_every_pattern(untried_kernels, monkeypatch, q_len, kv_len, pattern):
+    if isinstance(pattern, lcattn.Lines):  # Each query tile is then sorted alone.
+        monkeypatch.setattr(launcher, "_ENTRIES_AT_ONCE", 1)
+    assert_gradients(untried_kernels, draw(1, 1, q_len, kv_len, 1, 1, dtype="float16"), pattern)
+
+
+@slow
+@exhaustive
+@pytest.mark.parametrize(
+    ("q_len", "head_dim", "causal"), [(1, 64, True), (130, 128, True), (130, 80, False)]
+)
+def test_other_shapes(untried_kernels, q_len, head_dim, causal):
+    arrays = draw(2, 1, q_len, 200, 4, 2, head_dim, "float16")
+    assert_gradients(untried_kernels, arrays, causal=causal)
+
+
+@slow
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        None,
+        pytest.param(lcattn.SlidingWindow(50, 4), marks=exhaustive),
+        pytest.param(lcattn.Lines([[3, 40]], [[0]]), marks=exhaustive),
+    ],
+    ids=lambda x: str(x).partition("(")[0],
+)
+def test_dual_chunk(untried_kernels, pattern):
+    """XLA's gradients are held to differences in float64 by test_gradients.py."""
+    arrays = draw(3, 1, 60, 300, 1, 1, dtype="float16")
+    run = functools.partial(attend, pattern=pattern, rope=ROPE, dual_chunk=CHUNKS)
+    want = gradients(functools.partial(run, backend="xla"), *(x.astype("float32") for x in arrays))
+    assert_close(gradients(functools.partial(run, backend=untried_kernels), *arrays), want)
+
+
+@slow
+@pytest.mark.parametrize("q_len", [300, pytest.param(1, marks=exhaustive)])
+def test_segment_ids(untried_kernels, q_len):
+    ids = np.repeat([[5, 1, 5, 2]], [20, 200, 50, 30], axis=1)
+    arrays = draw(4, 1, q_len, 300, 1, 1, dtype="float16")
+    mask = (ids[:, None, :, None] == ids[:, None, None]) & np.tri(300, dtype=bool)
+
+    def with_state(*arrays):
+        state = attend(*arrays, segment_ids=ids, backend=untried_kernels)
+        return oracle.loss(*state), state
+
+    got, state = jax.jit(jax.grad(with_state, (0, 1, 2), has_aux=True))(*arrays)
+    oracle.assert_state(state, oracle.attend(*arrays, mask[:, :, -q_len:]), "float16")
+    exact = functools.partial(quadratic, mask=mask[:, :, -q_len:])
+    assert_close(got, gradients(exact, *(x.astype("float32") for x in arrays)))
+
+
+@slow
+def test_very_large_scores(untried_kernels):
+    """Each query's weights add to 1, so each column of v's gradient adds to the queries' number."""
+    q, k, v = jnp.asarray(np.random.default_rng(0).normal(size=(3, 1, 40, 1, 128)), "bfloat16")
+    total = jax.grad(lambda xs: lcattn.attention(*xs, backend=untried_kernels).sum())
+    grads = jax.jit(total)((q * 100_000, k * 100_000, v))
+    assert all(jnp.isfinite(x).all() for x in grads)
+    np.testing.assert_allclose(np.float32(grads[2]).sum(1), 40, rtol=1e-5)
+
+
+@pytest.mark.gpu
+def test_the_same_call_gives_the_same_bits(kernels):
+    arrays = draw(5, 2, 4096, 4096, 14, 2, 128, "bfloat16")
+    run = functools.partial(attend, pattern=lcattn.Adaptive(0.5), backend=kernels)
+    with untried.wanted(True):
+        first, *others = (gradients(run, *arrays) for _ in range(3))
+    assert all((a == b).all() for other in others for a, b in zip(first, other, strict=True))
+
+
+@jax.jit
+def visited_and_attended(blocks):
+    """Both are [query tiles, key blocks], for lists of blocks of 64."""
+    x = jnp.zeros((1, 512, 1, 8))
+    options = {"rope": None, "dual_chunk": None, "causal": True, "scale": 1}
+    inputs = whole_inputs(x, x, x, None, None, None, **options, backend=backend_named("xla"))
+    _, plan = make_plan(inputs, lcattn.Blocks(blocks, 64).select(inputs)[0], 64, 64)
+    found, entries = visits.of_listed(plan, 8, jnp.arange(8)), jnp.arange(8 * blocks.shape[2])
+    in_run = (entries >= found.first[0, 0, 0, :, None]) & (entries < found.last[0, 0, 0, :, None])
+    owns = found.q_tiles[0, 0, 0, : len(entries)] == jnp.arange(8)[:, None]
+    attended = plan_mask(plan, None, 512, 512).reshape(8, 64, 8, 64).any((1, 3))
+    return owns.astype(int) @ in_run.T, attended
+
+
+@given(st.lists(st.integers(-1, 7), min_size=24, max_size=24))
+def test_a_block_of_keys_is_visited_once_by_each_tile_that_attends_it_and_by_no_other(blocks):
+    np.testing.assert_array_equal(*visited_and_attended(np.reshape(blocks, (1, 8, 3))))
+
+
+@pytest.mark.parametrize("name", ["pallas", pytest.param("pallas-portable", marks=slow)])
+def test_the_backward_pass_lowers_for_cuda_only_when_it_is_wanted(name):
+    x = jax.ShapeDtypeStruct((1, 2**17, 4, 128), "bfloat16")
+    gradient = jax.grad(lambda xs: lcattn.attention(*xs, backend=name).sum())
+    for wanted, num_kernels in ((True, 3), (False, 1)):
+        with untried.wanted(wanted):
+            assert lower(gradient, (x, x, x)).count("custom_call @mosaic_gpu") == num_kernels
