@@ -52,11 +52,15 @@ def adaptive(folder: Path) -> None:
 
 
 def fp8(folder: Path) -> None:
-    """Perplexity with the weights as they are, and rounded to fp8."""
+    """Perplexity and needles as the model is, with fp8 weights, and with an fp8 cache."""
     tokens = reference_tokens(4096)
-    for quantization in ("auto", "fp8"):
-        llm = lcattn.LLM(dtype="float32", quantization=quantization)
-        _show(quantization=quantization, perplexity=float(np.exp(-llm.score(tokens).mean())))
+    for setting in ("quantization=auto", "quantization=fp8", "kv_cache_dtype=fp8"):
+        name, value = setting.split("=")
+        options: dict[str, Any] = {name: value}
+        llm = lcattn.LLM(dtype="float32", **options)
+        _show(setting=setting, perplexity=float(np.exp(-llm.score(tokens).mean())))
+        flag = "--" + setting.replace("_", "-")
+        _eval("needle", folder / setting, ("dense",), flag, "--lengths", "2048,4096")
 
 
 def calibrate(folder: Path, length: int = 4096) -> None:
