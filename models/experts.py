@@ -8,13 +8,17 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
+from lcattn.models import fast_products
 from lcattn.models.config import formats_under
 from lcattn.models.grouped import Tiling, apply_grouped
 from lcattn.models.layers import MLP, Linear, Size, project, unwrapped
 from lcattn.models.names import MLP_MATRICES
 from lcattn.models.sharding import Shards
 from lcattn.models.variants import ExpertConfig
+from lcattn.pallas_kernels import products
+from lcattn.pallas_kernels.streams import Machine
 
+_MAX_TILE = 512
 _WEIGHTS_AT_ONCE = 2**26
 """Experts are gathered side by side until they hold this many weights."""
 
@@ -67,8 +71,23 @@ class Experts(nnx.Module):
 
     def of_one(self, x: jax.Array) -> jax.Array:
         """This device's part of the result, once the stacks are cut down to a single expert."""
-        gate, up, down = (unwrapped(getattr(self, x), f"experts.{x}", Linear) for x in MLP_MATRICES)
+        gate, up, down = self.matrices()
         return down.product(jax.nn.silu(gate.product(x)) * up.product(x))
+
+    def of_tiles(self, tiles: jax.Array, owners: jax.Array, *, machine: Machine) -> jax.Array:
+        """The same by the kernel, for tiles [n, tokens, hidden] and the expert of each."""
+
+        def product(linear: Linear, x: jax.Array) -> jax.Array:
+            weights = linear.stack()
+            assert weights is not None
+            y = products.multiply(machine, linear.without_padding(x), weights, owners)
+            return y.astype(x.dtype)
+
+        gate, up, down = self.matrices()
+        return product(down, jax.nn.silu(product(gate, tiles)) * product(up, tiles))
+
+    def matrices(self) -> list[Linear]:
+        return [unwrapped(getattr(self, x), f"experts.{x}", Linear) for x in MLP_MATRICES]
 
 
 class MixtureOfExperts(nnx.Module):
@@ -96,7 +115,12 @@ class MixtureOfExperts(nnx.Module):
         experts, weights = unwrapped(self.gate, "the router", Router).choose(x)
         if shards.splits_by_expert:
             experts -= shards.mine(shards.sources("experts")[:, 0])
-        outs = apply_grouped(Experts.of_one, self.experts, x, experts, _tiling(shards, len(x)))
+        tiling, kernel = _tiling(shards, len(x)), None
+        machine, stacks = fast_products.machine_for(x.dtype), self.experts.matrices()
+        if machine and all(fast_products.kernel_takes(linear.stack()) for linear in stacks):
+            tiling = _tiling(shards, len(x), max_rows=products.MAX_TOKENS)
+            kernel = functools.partial(Experts.of_tiles, machine=machine)
+        outs = apply_grouped(Experts.of_one, self.experts, x, experts, tiling, kernel)
         routed = shards.sum((outs * weights[..., None]).sum(1).astype(x.dtype))
         if self.shared_experts is None:
             return routed
@@ -129,9 +153,11 @@ def _local_sizes(shards: Shards) -> tuple[int, int]:
     return config.num_experts, shards.sources("expert_mlp").shape[1]
 
 
-def _tiling(shards: Shards, num_tokens: int) -> Tiling:
+def _tiling(shards: Shards, num_tokens: int, max_rows: int = _MAX_TILE) -> Tiling:
     config, (count, width) = shards.config.experts, _local_sizes(shards)
     assert config is not None
     at_once = max(1, _WEIGHTS_AT_ONCE // (3 * width * shards.config.hidden_size))
     usual_rows = num_tokens * config.top_k // config.num_experts
-    return Tiling.choose(num_tokens * min(config.top_k, count), count, usual_rows, at_once)
+    return Tiling.choose(
+        num_tokens * min(config.top_k, count), count, usual_rows, at_once, max_rows
+    )

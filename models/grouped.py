@@ -1,9 +1,10 @@
-"""Runs each row through the weights of its own group, in XLA.
+"""Runs each row through the weights of its own group.
 
 The rows are sorted by group, and each group is padded to whole tiles, so that a tile is one plain
-product. Tiles run in batches, and a batch with no rows is skipped.
+product. In XLA, tiles run in batches, and a batch with no rows is skipped.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from lcattn.models.fast_products import with_gradient_of
 from lcattn.shapes import bucket, round_up
 
-_MIN_TILE, _MAX_TILE = 8, 512
+_MIN_TILE = 8
 
 
 class Tiling(NamedTuple):
@@ -22,9 +24,11 @@ class Tiling(NamedTuple):
     at_once: int  # the tiles whose weights are gathered together
 
     @classmethod
-    def choose(cls, num_rows: int, num_groups: int, usual_rows: int, at_once: int) -> "Tiling":
+    def choose(
+        cls, num_rows: int, num_groups: int, usual_rows: int, at_once: int, max_rows: int
+    ) -> "Tiling":
         """`usual_rows` are those that a group gets on average."""
-        rows = min(bucket(usual_rows, _MIN_TILE), _MAX_TILE)
+        rows = min(bucket(usual_rows, _MIN_TILE), max_rows)
         most = max(1, (num_rows + min(num_groups, num_rows) * (rows - 1)) // rows)
         at_once = -(-most // -(-most // at_once))  # Batches of equal size need the least padding.
         return cls(rows, round_up(most, at_once), at_once)
@@ -36,17 +40,35 @@ def apply_grouped[W](
     x: jax.Array,
     groups: jax.Array,
     tiling: Tiling,
+    kernel: Callable[[W, jax.Array, jax.Array], jax.Array] | None = None,
 ) -> jax.Array:
     """Passes each row of x [N, D] to each of its `groups` [N, k], for results [N, k, D].
 
     The arrays of `weights` have a first axis of groups, and `function` takes one group's, with some
-    rows. A group outside that axis gives zeros.
+    rows. A group outside that axis gives zeros. A `kernel` does the same for all tiles [n, rows, D]
+    at once, given the group of each.
     """
     num_groups = len(jax.tree.leaves(weights)[0])
     places, owners = _arrange(groups.ravel(), num_groups, tiling)
     rows = jnp.arange(groups.size, dtype=jnp.int32) // groups.shape[1]
     sources = jnp.full(tiling.num_tiles * tiling.rows, len(x)).at[places].set(rows, mode="drop")
-    tiles = _take_or_zero(x, sources).reshape(-1, tiling.at_once, tiling.rows, x.shape[1])
+    tiles = _take_or_zero(x, sources).reshape(-1, tiling.rows, x.shape[1])
+    in_xla = functools.partial(_in_batches, function, tiling.at_once)
+    if kernel is None:
+        out = in_xla(weights, tiles, owners)
+    else:
+        out = with_gradient_of(in_xla, kernel, weights, tiles, owners)
+    return _take_or_zero(out.reshape(-1, x.shape[1]), places).reshape(*groups.shape, x.shape[1])
+
+
+def _in_batches[W](
+    function: Callable[[W, jax.Array], jax.Array],
+    at_once: int,
+    weights: W,
+    tiles: jax.Array,
+    owners: jax.Array,
+) -> jax.Array:
+    num_groups = len(jax.tree.leaves(weights)[0])
 
     def run(owners: jax.Array, tiles: jax.Array) -> jax.Array:
         gathered = jax.tree.map(lambda w: jnp.take(w, owners, axis=0, mode="clip"), weights)
@@ -56,11 +78,10 @@ def apply_grouped[W](
     def run_if_used(batch: tuple[jax.Array, jax.Array]) -> jax.Array:
         return lax.cond(batch[0][0] < num_groups, run, lambda _, unused: unused, *batch)
 
-    if len(tiles) == 1:
-        out = run(owners, tiles[0])
-    else:
-        out = lax.map(run_if_used, (owners.reshape(tiles.shape[:2]), tiles))
-    return _take_or_zero(out.reshape(-1, x.shape[1]), places).reshape(*groups.shape, x.shape[1])
+    if len(tiles) == at_once:
+        return run(owners, tiles)
+    batches = owners.reshape(-1, at_once), tiles.reshape(-1, at_once, *tiles.shape[1:])
+    return lax.map(run_if_used, batches).reshape(tiles.shape)
 
 
 def _arrange(groups: jax.Array, num_groups: int, tiling: Tiling) -> tuple[jax.Array, jax.Array]:

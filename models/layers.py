@@ -1,6 +1,7 @@
 """The decoder's parts other than attention. Weights keep Hugging Face's [out, in] layout."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -9,9 +10,11 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from lcattn.models import fast_products
 from lcattn.models.config import ModelConfig, formats_under
 from lcattn.models.sharding import PADDING, Groups, Shards
 from lcattn.models.weight_format import WeightFormat
+from lcattn.pallas_kernels.products import Weights
 
 type Size = str | int
 """The logical axis of a size that is split over the devices, or a size that is not."""
@@ -106,21 +109,51 @@ class Linear(nnx.Module):
 
     def product(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         """This device's product alone, with no sum over devices and no bias."""
-        # Without HIGHEST, a GPU rounds float32 operands to TF32.
-        precision = "highest" if x.dtype == jnp.float32 else None
-        if self.scaling is not None and self.column_axis is not None:
-            is_real = self.shards.sources(self.column_axis) != PADDING
-            if not is_real.all():  # A padding code of 0 need not weigh 0.
-                x = jnp.where(self.shards.mine(is_real), x, 0)
-        weight = self.matrix(x.dtype)
-        return jnp.einsum(
-            "...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype
-        )
+        x, plain = self.without_padding(x), functools.partial(Linear._dequantized, dtype=dtype)
+        # A stack that was cut down to one expert comes here only where the kernel does not serve.
+        is_single = self.scaling is not None and len(self.sizes) == 2
+        machine = fast_products.machine_for(x.dtype) if is_single else None
+        fast = machine and fast_products.choose(machine, self.stack(), math.prod(x.shape[:-1]))
+        if fast is None:
+            return plain(self, x)
+
+        def quickly(self: Linear, x: jax.Array) -> jax.Array:
+            weights = self.stack()
+            assert weights is not None
+            y = fast(weights, x.reshape(-1, x.shape[-1]))
+            return y.reshape(*x.shape[:-1], -1).astype(dtype or x.dtype)
+
+        return fast_products.with_gradient_of(plain, quickly, self, x)
+
+    def without_padding(self, x: jax.Array) -> jax.Array:
+        """Zeroes the inputs that pad this device's share, since a code of 0 need not weigh 0."""
+        if self.scaling is None or self.column_axis is None:
+            return x
+        is_real = self.shards.sources(self.column_axis) != PADDING
+        return x if is_real.all() else jnp.where(self.shards.mine(is_real), x, 0)
+
+    def stack(self) -> Weights | None:
+        """The weights for the kernel, unless their groups are out of order or of several sizes."""
+        weights, scaling = Weights(self.weight[...]), self.scaling
+        if scaling is not None:
+            if scaling.groups is not None or self.weight.shape[-1] % (scaling.group_size or 1):
+                return None
+            zeros = None if scaling.zeros is None else scaling.zeros[...]
+            weights = weights._replace(scales=scaling.scales[...], zeros=zeros)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), weights)
 
     def matrix(self, dtype: DTypeLike) -> jax.Array:
         """The weights, dequantized to `dtype` if they are codes."""
         weight = self.weight[...]
         return weight if self.scaling is None else self.scaling(weight).astype(dtype)
+
+    def _dequantized(self, x: jax.Array, dtype: DTypeLike | None) -> jax.Array:
+        # Without HIGHEST, a GPU rounds float32 operands to TF32.
+        precision = "highest" if x.dtype == jnp.float32 else None
+        weight = self.matrix(x.dtype)
+        return jnp.einsum(
+            "...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype
+        )
 
     def _whole_size(self, size: Size) -> int:
         return self.shards.whole_size(size) if isinstance(size, str) else size

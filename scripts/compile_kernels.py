@@ -4,6 +4,8 @@ It needs JAX's CUDA plugin and ptxas, but no driver:
 
     pip install jax-cuda13-plugin nvidia-cuda-nvcc
     python scripts/compile_kernels.py 8.6 --head-dims 64 128
+
+With LCATTN_UNTRIED_KERNELS=1, it compiles those kernels too.
 """
 
 import argparse
@@ -21,9 +23,10 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 from lcattn.attn import backends
+from lcattn.attn.backends.pallas import HOPPER
 from lcattn.attn.backends.protocol import Backend
-from lcattn.fp8 import FP8_BITS
-from lcattn.pallas_kernels import private_jax, untried
+from lcattn.fp8 import FP8, FP8_BITS
+from lcattn.pallas_kernels import private_jax, products, untried
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common.primitives import HEAD_DIMS, MAX_NARROW_HEAD
 from lcattn.pallas_kernels.plan import (
@@ -37,6 +40,8 @@ from lcattn.pallas_kernels.plan import (
     State,
     TilePlan,
 )
+from lcattn.pallas_kernels.products import Weights
+from lcattn.pallas_kernels.streams import Machine
 
 type Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -119,6 +124,24 @@ def cases(backend: Backend, head_dim: int, dtype: str, fp8: bool) -> Iterator[tu
     yield "merge", (backend.merge, states)
 
 
+def product_cases(machine: Machine, dtype: str) -> Iterator[tuple[str, Case]]:
+    """Quantized decode, and experts at prefill."""
+    shape = jax.ShapeDtypeStruct
+
+    def case(codes: str, count: int, num_tokens: int) -> Case:
+        weights = Weights(shape((count, 1024, 2048), codes))
+        if codes != dtype:
+            zeros = None if codes == FP8 else shape((count, 1024, 16), "int8")
+            weights = weights._replace(scales=shape((count, 1024, 16), "float32"), zeros=zeros)
+        x, owners = shape((count, num_tokens, 2048), dtype), shape((count,), "int32")
+        return functools.partial(products.multiply, machine), (x, weights, owners)
+
+    for name, codes in {"int4": "int4", "int8": "int8", "fp8": FP8}.items():
+        yield f"{name} decode", case(codes, 1, 1)
+        yield f"{name} experts", case(codes, 8, products.MAX_TOKENS)
+    yield "experts", case(dtype, 8, products.MAX_TOKENS)
+
+
 def measure(card: Card, case: Case) -> dict[str, int]:
     """The most that any kernel of the case uses, by ptxas's account."""
     with tempfile.TemporaryDirectory() as folder:
@@ -137,7 +160,6 @@ def main() -> None:
     parser.add_argument("--head-dims", type=int, nargs="+", choices=HEAD_DIMS, default=HEAD_DIMS)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--backend", choices=["pallas", "pallas-portable"], default="pallas")
-    parser.add_argument("--fp8-cache", action="store_true")
     parser.add_argument("--only", nargs="+", help="the names of the cases to compile")
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
@@ -149,7 +171,13 @@ def main() -> None:
     for head_dim in arguments.head_dims:
         with private_jax.compiling_for(card):
             chosen = backends.resolve(arguments.backend, arguments.dtype, head_dim, device)
-        for name, case in cases(chosen.backend, head_dim, arguments.dtype, arguments.fp8_cache):
+        every = list(cases(chosen.backend, head_dim, arguments.dtype, fp8=False))
+        if untried.wanted.value:
+            from_codes = cases(chosen.backend, head_dim, arguments.dtype, fp8=True)
+            every += [(f"fp8 cache {name}", case) for name, case in from_codes if name != "merge"]
+        if untried.wanted.value and head_dim == arguments.head_dims[0]:
+            every += product_cases(Machine(card, chosen.backend is HOPPER), arguments.dtype)
+        for name, case in every:
             if arguments.only is None or name in arguments.only:
                 row = {"head_dim": head_dim, "case": name, **measure(card, case)}
                 print(json.dumps(row), flush=True)

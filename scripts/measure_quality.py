@@ -60,7 +60,7 @@ def fp8(folder: Path) -> None:
         llm = lcattn.LLM(dtype="float32", **options)
         _show(setting=setting, perplexity=float(np.exp(-llm.score(tokens).mean())))
         flag = "--" + setting.replace("_", "-")
-        _eval("needle", folder / setting, ("dense",), flag, "--lengths", "2048,4096")
+        _eval("needle", folder / setting, ("dense",), flag, "--lengths=2048,4096", "--trials=5")
 
 
 def calibrate(folder: Path, length: int = 4096) -> None:

@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.experimental.mosaic import gpu as mgpu
-from support import ROOT, WIDE, greedy, load, random_prompt, tokens
+from support import HAS_KERNELS, ROOT, WIDE, backend_named, greedy, load, random_prompt, tokens
 
 import lcattn
 from lcattn.analysis import kernel_checks
+from lcattn.analysis.untried_checks import UNTRIED_CHECKS
 from lcattn.attn import backends
 from lcattn.attn.backends.xla import XlaBackend
 from lcattn.models import Decoder
@@ -127,6 +128,19 @@ def test_check_passes_through_the_kernels(run, kernels):
     assert status == 0 and out.count(" ok ") == 10, out
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", UNTRIED_CHECKS)
+def test_the_checks_of_untried_kernels_pass(untried_kernels, monkeypatch, name):
+    monkeypatch.setattr(kernel_checks, "NUM_Q_HEADS", 2)
+    monkeypatch.setattr(kernel_checks, "_RUNS", 2)
+    length = 3000 if HAS_KERNELS else 130
+    backend = backend_named(untried_kernels)
+    setting = kernel_checks.Setting(backend=backend, dtype="float16", head_dim=64, length=length)
+    error, repeats = kernel_checks.judge(UNTRIED_CHECKS[name](setting))
+    assert 0 < error < kernel_checks.TOLERANCE["float16"] and repeats
+
+
 @pytest.fixture(scope="session")
 def cuda_compiler(tmp_path_factory):
     """A folder with JAX's CUDA plugin and ptxas, which would slow every other test's start."""
@@ -137,6 +151,18 @@ def cuda_compiler(tmp_path_factory):
         [*install, "-c", ROOT / "constraints.txt", *plugin, "nvidia-cuda-nvcc"], check=True
     )
     return folder
+
+
+def compiled(cuda_compiler, *arguments, untried=""):
+    variables = {"PYTHONPATH": f"{cuda_compiler}:{ROOT}", "XLA_FLAGS": ""}
+    done = subprocess.run(
+        [sys.executable, ROOT / "scripts" / "compile_kernels.py", *arguments],
+        env=os.environ | variables | {"LCATTN_UNTRIED_KERNELS": untried},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 @pytest.mark.slow
@@ -152,13 +178,14 @@ def cuda_compiler(tmp_path_factory):
     ],
 )
 def test_the_portable_kernels_compile_with_no_spills(cuda_compiler, capability, head_dim, dtype):
-    script = [sys.executable, ROOT / "scripts" / "compile_kernels.py", capability]
-    done = subprocess.run(
-        [*script, "--head-dims", str(head_dim), "--dtype", dtype],
-        env=os.environ | {"PYTHONPATH": f"{cuda_compiler}:{ROOT}", "XLA_FLAGS": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    rows = compiled(cuda_compiler, capability, "--head-dims", str(head_dim), "--dtype", dtype)
     assert len(rows) == 9 and not [row for row in rows if row["spilled_bytes"]]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin is for Linux")
+@pytest.mark.parametrize("capability", ["9.0", "8.6"])
+def test_untried_kernels_compile_with_no_spills(cuda_compiler, capability):
+    cases = ["dense backward", "int4 decode", "fp8 experts", "fp8 cache decode"]
+    rows = compiled(cuda_compiler, capability, "--head-dims=128", "--only", *cases, untried="1")
+    assert len(rows) == len(cases) and not [row for row in rows if row["spilled_bytes"]]

@@ -14,12 +14,15 @@ from typer import Option
 
 from lcattn import distributed, version
 from lcattn.analysis import kernel_checks
-from lcattn.analysis.kernel_checks import CHECKS, TOLERANCE, Setting
+from lcattn.analysis.kernel_checks import CHECKS, TOLERANCE, Setting, Trial
+from lcattn.analysis.untried_checks import UNTRIED_CHECKS
 from lcattn.attn import backends
 from lcattn.attn.api import attention
 from lcattn.attn.backends import pallas
+from lcattn.attn.backends.xla import XLA
 from lcattn.checks import whole_number
 from lcattn.engine.memory import gib
+from lcattn.pallas_kernels import untried
 from lcattn.pallas_kernels.card import Card
 
 _TIMED = {"dense prefill, 16K": (16384, 16384), "decode, 256K": (1, 262144)}
@@ -57,24 +60,27 @@ def check(
     _show("Checking", f"{chosen.backend.name}, for {dtype} heads of {head_dim}")
 
     setting = Setting(backend=chosen.backend, dtype=dtype, head_dim=head_dim, length=length)
-    failed = [name for name in CHECKS if not _passes(name, setting)]
+    checks = CHECKS
+    if untried.wanted.value and chosen.backend is not XLA:
+        checks = CHECKS | UNTRIED_CHECKS
+    failed = [name for name, trial in checks.items() if not _passes(name, trial, setting)]
     if failed:
         print(f"FAILED: {', '.join(failed)}. Do not use this back end here; report this output.")
         raise typer.Exit(1)
     if device.platform == "gpu":
         for name, lengths in _TIMED.items():
             _show(name, _race(setting, *lengths))
-    print(f"All {len(CHECKS)} checks passed.")
+    print(f"All {len(checks)} checks passed.")
 
 
 def _show(label: str, text: str, end: str = "\n") -> None:
     print(f"{label:20}{text}", end=end, flush=True)
 
 
-def _passes(name: str, setting: Setting) -> bool:
+def _passes(name: str, trial: Callable[[Setting], Trial], setting: Setting) -> bool:
     _show(name, "", end="")  # First, so that a kernel that hangs is named.
     try:
-        error, repeats = kernel_checks.judge(CHECKS[name](setting))
+        error, repeats = kernel_checks.judge(trial(setting))
     except Exception as problem:  # The report must still say how the other kernels fare.
         print(f"FAILED  {type(problem).__name__}: {problem}")
         return False

@@ -11,7 +11,7 @@ from lcattn.attn import backends
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import layouts, options
 from lcattn.engine import card_memory, memory
-from lcattn.engine.config import EngineConfig, cache_dtype
+from lcattn.engine.config import EngineConfig, backend_for, cache_dtype
 from lcattn.engine.layout import MAX_DEVICES, Layout
 from lcattn.engine.memory import gib
 from lcattn.engine.policy import MAX_LENGTH, Policy
@@ -58,13 +58,14 @@ def inspect(
         device.platform == "gpu",
         distributed.free_bytes([device]),
     )
-    here = backends.resolve(model.backend, config.dtype, widest_head(config), device)
+    cache = cache_dtype(model.kv_cache_dtype)
+    here = backend_for(config, model.backend, cache, device)
     engine = EngineConfig(
         policy=policy,
         shards=shards,
         on_gpu=on_gpu,
         chosen=here,
-        cache_dtype=cache_dtype(model.kv_cache_dtype),
+        cache_dtype=cache,
         prefill_step=prefill_step,
     )
     planned = backends.for_planning(model.backend, config.dtype, widest_head(config))

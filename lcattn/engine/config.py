@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -18,7 +19,7 @@ from lcattn.distributed import is_first
 from lcattn.engine.layout import choose_replicas
 from lcattn.engine.policy import Policy
 from lcattn.fp8 import FP8_BITS
-from lcattn.models.config import widest_head
+from lcattn.models.config import ModelConfig, widest_head
 from lcattn.models.decoder import cache_bytes_per_token
 from lcattn.models.sharding import Shards
 
@@ -103,6 +104,11 @@ def cache_dtype(kv_cache_dtype: str) -> str | None:
     return None if kv_cache_dtype == "auto" else FP8_BITS
 
 
+def backend_for(model: ModelConfig, name: str, cache: str | None, device: jax.Device) -> Chosen:
+    extra = cache and "an fp8 cache"
+    return backends.resolve(name, model.dtype, widest_head(model), device, extra=extra)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """What decides how a model runs, whatever the lengths."""
@@ -134,7 +140,8 @@ class EngineConfig:
         replicas = choose_replicas(model, *counts, ordered_sums=args.deterministic)
         shards = next(shards for shards in replicas if shards.local_devices)
         device = shards.local_devices[0]
-        chosen = backends.resolve(args.backend, model.dtype, widest_head(model), device)
+        cache = cache_dtype(args.kv_cache_dtype)
+        chosen = backend_for(model, args.backend, cache, device)
         backends.warn_if_slow(args.backend, chosen, device)
         return cls(
             policy=policy,
@@ -142,7 +149,7 @@ class EngineConfig:
             replicas=replicas,
             on_gpu=device.platform == "gpu",
             chosen=chosen,
-            cache_dtype=cache_dtype(args.kv_cache_dtype),
+            cache_dtype=cache,
             max_model_len=max_model_len,
             prefill_step=prefill_step,
             deterministic=args.deterministic,

@@ -20,6 +20,7 @@ from lcattn.models import experts
 from lcattn.models.config import widest_head, with_quantization
 from lcattn.models.decoder import SCORE_SLICE, dequantized_bytes, weight_bytes
 from lcattn.models.sharding import Shards, valid_counts
+from lcattn.pallas_kernels import untried
 from lcattn.shapes import bucket
 
 _MIN_STEP = 128
@@ -194,7 +195,8 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
         policy = dataclasses.replace(config.policy, config=smaller)
         if fits(policy=policy, shards=_planned(config.shards, config=smaller)):
             ways.append("set quantization to fp8")
-    if fits(cache_dtype=FP8_BITS):
+    keeps_its_speed = untried.wanted.value or not config.on_gpu
+    if keeps_its_speed and fits(cache_dtype=FP8_BITS):
         ways.append("set kv_cache_dtype to fp8")
     counts = (n for n in valid_counts(model) if n > config.shards.count and config.on_gpu)
     if count := next((n for n in counts if fits(shards=_planned(config.shards, count=n))), None):

@@ -10,9 +10,9 @@ from lcattn.pallas_kernels.backward import visits
 from lcattn.pallas_kernels.backward.keys import key_gradients
 from lcattn.pallas_kernels.backward.operands import Operands, key_slots
 from lcattn.pallas_kernels.backward.queries import query_gradients
-from lcattn.pallas_kernels.backward.stream import Machine
 from lcattn.pallas_kernels.common.primitives import ROWS
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, State, TilePlan
+from lcattn.pallas_kernels.streams import Machine
 
 _ENTRIES_AT_ONCE = 2**25
 """A list that all query tiles share would grow quadratically when it is spelled out for sorting."""

@@ -12,11 +12,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.backward.operands import MARGIN, Operands
 from lcattn.pallas_kernels.backward.queries import Normalizers
-from lcattn.pallas_kernels.backward.stream import Machine, Pair, Tiles, features
+from lcattn.pallas_kernels.backward.tiles import Tiles, features, streamed_rows
 from lcattn.pallas_kernels.backward.visits import Visits
 from lcattn.pallas_kernels.common import masks, primitives
 from lcattn.pallas_kernels.common.primitives import ROWS, Ref, aligned, along_rows, filled, iota
 from lcattn.pallas_kernels.plan import WORD_BITS, Segment, shared_index
+from lcattn.pallas_kernels.streams import Machine, Pair
 
 type _Sums = tuple[jax.Array, jax.Array]  # the gradients of the keys and of the values
 
@@ -92,7 +93,7 @@ class _KeyWalk(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.machine.step(self.inputs.head_dim)
+        return streamed_rows(self.machine, self.inputs.head_dim)
 
     def add_visits(self, head: jax.Array, segment_number: jax.Array, sums: _Sums) -> _Sums:
         """Adds what one segment of one query head gives to the block."""
@@ -122,7 +123,7 @@ class _KeyWalk(NamedTuple):
             return self._add_step(step_at(n), pair, sums)
 
         first, last = (x[*here, self.block] * steps_per_tile for x in (visits.first, visits.last))
-        return self.tiles.stream(first, last, sums, sources, visit)
+        return self.tiles.stream.run(first, last, sums, sources, visit)
 
     def _add_step(self, step: _Step, pair: Pair, sums: _Sums) -> _Sums:
         machine, (k, v), (q, d_out), (d_k, d_v) = self.machine, self.held, pair, sums

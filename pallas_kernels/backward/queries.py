@@ -13,11 +13,12 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.backward.operands import MARGIN, Operands
-from lcattn.pallas_kernels.backward.stream import Machine, Pair, Tiles, features
+from lcattn.pallas_kernels.backward.tiles import Tiles, features, streamed_rows
 from lcattn.pallas_kernels.common import masks, primitives
 from lcattn.pallas_kernels.common.primitives import PER_ROW, ROWS, Ref, aligned, along_rows, filled
 from lcattn.pallas_kernels.common.walk import Run, Walk
 from lcattn.pallas_kernels.plan import NO_SCORE
+from lcattn.pallas_kernels.streams import Machine, Pair
 
 
 class Normalizers(NamedTuple):
@@ -66,7 +67,7 @@ def _launch(machine: Machine, operands: Operands) -> tuple[jax.Array, ...]:
             kv_head=lax.div(head, jnp.int32(group_size)),
             q_tile=lax.div(block * ROWS, jnp.int32(block_q)),
             q_start=block * ROWS,
-            step=machine.step(head_dim),
+            step=streamed_rows(machine, head_dim),
         )
         sums = _sum_over_keys(machine, inputs, walk, tiles, rotation)
         row_sum, rows = primitives.sum_threads(sums.row_sum), aligned(walk.q_start, ROWS, ROWS)
@@ -118,7 +119,7 @@ def _sum_over_keys(
             return _Sums(row_max, row_sum, machine.matmul_add(d_q, weights * d_weights, k))
 
         last = jnp.where(run.segment.rotation == rotation, run.last, run.first)
-        return tiles.stream(run.first, last, sums, lambda n: sources(run.start(n)), visit)
+        return tiles.stream.run(run.first, last, sums, lambda n: sources(run.start(n)), visit)
 
     def keys(run: Run, sums: _Sums) -> _Sums:
         def sources(start: jax.Array) -> Pair:

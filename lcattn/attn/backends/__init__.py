@@ -50,7 +50,7 @@ def resolve(
     device: jax.Device,
     *,
     traced: bool = False,
-    segmented: bool = False,
+    extra: str | None = None,
 ) -> Chosen:
     """Applies a request for `backend`. A traced program may be meant for a GPU elsewhere."""
     if backend not in NAMES:
@@ -60,7 +60,7 @@ def resolve(
     by_name = backend != "auto"
     elsewhere = by_name and device.platform == "cpu" and (traced or interpreting())
     card = Card.of(None if elsewhere else device)
-    if obstacle := pallas.obstacle(card, device, dtype, head_dim, segmented):
+    if obstacle := pallas.obstacle(card, device, dtype, head_dim, extra):
         if by_name:
             raise NotImplementedError(
                 f"backend={backend!r}: {obstacle}; use backend='xla' or 'auto'"
@@ -79,7 +79,8 @@ def for_arrays(backend: str, arrays: Sequence[jax.Array], *, segmented: bool = F
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
     device = default_device() if traced else next(iter(arrays[0].devices()))
     head_dim = max(x.shape[-1] for x in arrays)
-    chosen = resolve(backend, arrays[0].dtype, head_dim, device, traced=traced, segmented=segmented)
+    extra = "segment_ids" if segmented else None
+    chosen = resolve(backend, arrays[0].dtype, head_dim, device, traced=traced, extra=extra)
     warn_if_slow(backend, chosen, device)
     return chosen.backend
 

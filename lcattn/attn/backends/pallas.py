@@ -12,7 +12,6 @@ from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.backends.xla import XLA
 from lcattn.pallas_kernels import untried
 from lcattn.pallas_kernels.backward.gradients import gradients
-from lcattn.pallas_kernels.backward.stream import Machine
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common import attention, probes
 from lcattn.pallas_kernels.common.primitives import DTYPES, HEAD_DIMS, MAX_NARROW_HEAD, ROWS
@@ -24,6 +23,7 @@ from lcattn.pallas_kernels.plan import Differentiated, PagedKV, Probes, State, T
 from lcattn.pallas_kernels.portable import attention as portable
 from lcattn.pallas_kernels.portable import merge as portable_merge
 from lcattn.pallas_kernels.portable.probes import PortableScorer
+from lcattn.pallas_kernels.streams import Machine
 from lcattn.shapes import pad_axis
 
 _MULTIPROCESSORS = 132  # H100 SXM and H200; for programs that are traced with no GPU.
@@ -32,13 +32,13 @@ type _Merge = Callable[[Sequence[jax.Array], Sequence[jax.Array]], State]
 
 
 def obstacle(
-    card: Card | None, device: jax.Device, dtype: DTypeLike, head_dim: int, segmented: bool = False
+    card: Card | None, device: jax.Device, dtype: DTypeLike, head_dim: int, extra: str | None = None
 ) -> str | None:
-    """Why no kernel can serve, if none can."""
+    """Why no kernel can serve, if none can. `extra` names an input that only untried ones take."""
     if card is None or card.major < 8:
         return f"the kernels need an NVIDIA GPU from Ampere on, not {device.device_kind}"
-    if segmented and not untried.wanted.value:
-        return f"the kernels take segment_ids only with {untried.VARIABLE}=1"
+    if extra and not untried.wanted.value:
+        return f"the kernels take {extra} only with {untried.VARIABLE}=1"
     return unsupported(dtype, head_dim)
 
 

@@ -1,0 +1,69 @@
+"""The products that take the place of dequantizing a whole matrix, on a GPU in 16 bits."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from lcattn.distributed import default_device
+from lcattn.fp8 import FP8, FP8_MAX, to_fp8
+from lcattn.pallas_kernels import products, untried
+from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.common.primitives import DTYPES, interpreting
+from lcattn.pallas_kernels.products import Weights
+from lcattn.pallas_kernels.streams import Machine
+
+type Product = Callable[[Weights, jax.Array], jax.Array]
+
+
+def machine_for(dtype: jnp.dtype) -> Machine | None:
+    """None wherever weights are simply dequantized."""
+    if not untried.wanted.value or dtype not in DTYPES:
+        return None
+    card = Card.of(None if interpreting() else default_device())
+    return Machine(card, card.has_wgmma) if card is not None and card.major >= 8 else None
+
+
+def kernel_takes(weights: Weights | None) -> bool:
+    """None stands for weights whose groups are out of order, or of several sizes."""
+    reason = "their groups are irregular" if weights is None else products.obstacle(weights)
+    if reason:
+        warnings.warn(f"lcattn multiplies some weights through XLA: {reason}", stacklevel=2)
+    return not reason
+
+
+def choose(machine: Machine, weights: Weights | None, num_tokens: int) -> Product | None:
+    """For x [tokens, inputs] and one quantized matrix. With many tokens, dequantizing is cheap."""
+    if num_tokens <= products.MAX_TOKENS:
+
+        def with_kernel(weights: Weights, x: jax.Array) -> jax.Array:
+            return products.multiply(machine, x[None], weights, jnp.zeros(1, jnp.int32))[0]
+
+        return with_kernel if num_tokens and kernel_takes(weights) else None
+    if weights is None or weights.codes.dtype != FP8 or not machine.card.has_fp8:
+        return None
+    return in_fp8 if weights.group_size == weights.codes.shape[2] else None
+
+
+def in_fp8(weights: Weights, x: jax.Array) -> jax.Array:
+    """Rounds x to fp8 too, with a scale for each token. The weights have one for each output."""
+    assert weights.scales is not None
+    wide = x.astype(jnp.float32)
+    scales = jnp.maximum(jnp.abs(wide).max(1, keepdims=True), 1e-12) / FP8_MAX
+    # Sums of codes are far past float16's range.
+    sums = jnp.einsum(
+        "ti,oi->to", to_fp8(wide / scales), weights.codes[0], preferred_element_type=jnp.bfloat16
+    )
+    return sums * scales * weights.scales[0, :, 0]
+
+
+def with_gradient_of(plain: Callable[..., Any], fast: Callable[..., Any], *arguments: Any) -> Any:
+    """`fast(*arguments)`, which stands for `plain(*arguments)` and is differentiated as that."""
+    function = jax.custom_vjp(fast)
+    function.defvjp(
+        lambda *arguments: (fast(*arguments), arguments),
+        lambda arguments, cotangent: jax.vjp(plain, *arguments)[1](cotangent),
+    )
+    return function(*arguments)
