@@ -1,7 +1,7 @@
 """For kernels of one warpgroup that serve every card: their products, and a ring of buffers."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ class Machine(NamedTuple):
             return hopper.matmul_add(acc, a.astype(b.dtype), b)
         return portable.matmul_add(acc, portable.as_left_operand(a, b.dtype), b)
 
-    def matmul_add_transposed(self, acc: jax.Array, a: jax.Array | Ref, b: Ref) -> jax.Array:
+    def matmul_add_transposed(self, acc: jax.Array, a: Any, b: Ref) -> jax.Array:
         """`acc + a @ b.T`, where `a` is a tile of b's type, or float32 that is rounded to it."""
         is_tile = a.dtype == b.dtype
         if interpreting():

@@ -126,7 +126,7 @@ def cases(backend: Backend, head_dim: int, dtype: str, fp8: bool) -> Iterator[tu
 
 def product_cases(machine: Machine, dtype: str) -> Iterator[tuple[str, Case]]:
     """Quantized decode, and experts at prefill."""
-    shape = jax.ShapeDtypeStruct
+    shape: Any = jax.ShapeDtypeStruct
 
     def case(codes: str, count: int, num_tokens: int) -> Case:
         weights = Weights(shape((count, 1024, 2048), codes))

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import draw, gradients, quadratic, spoil_padding
-from support import backend_named, lower
+from support import backend_named, lower, needs_devices
 
 import lcattn
 from lcattn.attn.api import whole_inputs
@@ -156,3 +156,16 @@ def test_the_backward_pass_lowers_for_cuda_only_when_it_is_wanted(name):
     for wanted, num_kernels in ((True, 3), (False, 1)):
         with untried.wanted(wanted):
             assert lower(gradient, (x, x, x)).count("custom_call @mosaic_gpu") == num_kernels
+
+
+@needs_devices
+@pytest.mark.parametrize(("head_dim", "axis"), [(256, "heads"), (64, "token")])
+def test_what_the_kernels_cannot_take_is_named(head_dim, axis):
+    mesh = jax.make_mesh((2,), ("x",))
+    spec = jax.P(None, "x") if axis == "token" else jax.P(None, None, "x")
+    x = jax.ShapeDtypeStruct(
+        (1, 256, 2, head_dim), "bfloat16", sharding=jax.NamedSharding(mesh, spec)
+    )
+    gradient = jax.grad(lambda xs: lcattn.attention(*xs, backend="pallas").sum())
+    with untried.wanted(True), jax.set_mesh(mesh), pytest.warns(match=f"is XLA's for .*{axis}"):
+        jax.eval_shape(gradient, (x, x, x))

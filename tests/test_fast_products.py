@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from flax import nnx
-from support import WIDE, backend_named, lower
+from support import WIDE, backend_named, lower, needs_devices, traced
 
+import lcattn
 from lcattn.models import fast_products
+from lcattn.models.config import with_quantization
 from lcattn.models.experts import MixtureOfExperts
 from lcattn.models.layers import Linear
 from lcattn.models.sharding import Shards
@@ -161,3 +164,15 @@ def test_a_mixture_of_experts_equals_its_definition(untried_kernels):
     ours, exact = with_gradients(MixtureOfExperts.__call__), with_gradients(definition)
     for got, want in zip(ours, exact, strict=True):
         assert_close(got, np.float64(want), 1e-2)
+
+
+@slow
+@needs_devices
+def test_a_sharded_fp8_mixture_lowers_for_cuda_with_no_weights_in_16_bits():
+    experts = ExpertConfig(num_experts=4, top_k=2, width=384)
+    config = with_quantization(dataclasses.replace(HALF, experts=experts), "fp8")
+    with untried.wanted(True), stand_in(Card(9, 0)):
+        _, decode, *_ = traced(config, 2, "pallas", 8192, 512, lcattn.Dense())
+        text = decode.lower(lowering_platforms=("cuda",)).as_text()
+    assert len(re.findall('kernel_name = "product"', text)) >= 5
+    assert "384x128xf16" not in text and "384x128xf8E4M3FN" in text

@@ -8,14 +8,23 @@ from jax import lax
 
 from lcattn.pallas_kernels.backward import visits
 from lcattn.pallas_kernels.backward.keys import key_gradients
-from lcattn.pallas_kernels.backward.operands import Operands, key_slots
+from lcattn.pallas_kernels.backward.operands import Operands
 from lcattn.pallas_kernels.backward.queries import query_gradients
-from lcattn.pallas_kernels.common.primitives import ROWS
+from lcattn.pallas_kernels.common.primitives import MAX_NARROW_HEAD, ROWS
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, State, TilePlan
 from lcattn.pallas_kernels.streams import Machine
 
 _ENTRIES_AT_ONCE = 2**25
 """A list that all query tiles share would grow quadratically when it is spelled out for sorting."""
+
+
+def obstacle(kv: PagedKV) -> str | None:
+    """Why the kernels cannot serve, if they cannot. They take what `PagedKV.from_dense` gives."""
+    if kv.k.shape[-1] > MAX_NARROW_HEAD:
+        return f"heads of over {MAX_NARROW_HEAD}"
+    if kv.page_table.shape[1] > 1 or len(kv.k) != len(kv.lens) * kv.page_size:
+        return "arrays that are sharded by token"
+    return None
 
 
 def gradients(
@@ -30,8 +39,7 @@ def gradients(
     operands = Operands.of(inputs.q, kv, plan, scale, state, cotangents)
     d_q, normalizers = query_gradients(machine, operands)
     sum_over = functools.partial(key_gradients, machine, operands, normalizers)
-    slots, is_real = key_slots(kv)
-    num_blocks = slots.shape[1] // ROWS
+    num_blocks = -(-kv.page_size // ROWS)
 
     if plan.starts is None:
         by_key = sum_over(visits.of_keys(plan, num_blocks), gathered=False)
@@ -48,16 +56,11 @@ def gradients(
         def add_slab(n: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             return jax.tree.map(jnp.add, sums, tuple(of_slab(n)))
 
-        zeros = jnp.zeros((*slots.shape, *kv.k.shape[1:]), jnp.float32)
+        zeros = jnp.zeros((len(kv.lens), num_blocks * ROWS, *kv.k.shape[1:]), jnp.float32)
         many = functools.partial(lax.fori_loop, 0, num_slabs, add_slab, (zeros, zeros))
         by_key = of_slab(0) if num_slabs == 1 else many()
 
-    # No two keys share a slot, but those that do not exist must not be written.
-    slots = jnp.where(is_real, slots, len(kv.k) + jnp.arange(slots.size).reshape(slots.shape))
-    paged = tuple(
-        jnp.zeros_like(x).at[slots].set(d.astype(x.dtype), mode="drop", unique_indices=True)
-        for x, d in zip(inputs.paged, by_key, strict=True)
-    )
+    paged = tuple(d[:, : kv.page_size].reshape(kv.k.shape).astype(kv.k.dtype) for d in by_key)
     gathered: tuple[jax.Array, ...] = ()
     if plan.columns is not None:
         by_column = visits.of_columns(plan, plan.columns.k.shape[2] // ROWS)

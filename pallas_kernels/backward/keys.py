@@ -52,6 +52,7 @@ def key_gradients(
         # Under a causal mask the first keys have the most work, and they start first.
         block, owner = (f(part, jnp.int32(num_owners)) for f in (lax.div, lax.rem))
         keys = aligned(block * ROWS, ROWS, ROWS)
+        at: tuple
         if gathered:
             source, at = inputs.plan.columns, (row, owner, keys)
         else:

@@ -20,7 +20,7 @@ class Operands:
     """Heads lie side by side, T is padded to whole tiles, and all padding is zero."""
 
     q: jax.Array  # [R, B, T, H * D]
-    k: jax.Array  # [B, MARGIN + S + MARGIN, K * D], in order and with no pages
+    k: jax.Array  # [B, MARGIN + S + MARGIN, K * D]
     v: jax.Array
     d_out: jax.Array  # [B, T, H * D]
     d_shift: jax.Array  # [B, H, T]: added to the gradient of each of a row's weights
@@ -45,16 +45,16 @@ class Operands:
         live = lse != -jnp.inf
         q, d_out = (jnp.where(live[..., None], x, 0) for x in (q, cotangents[0]))
         d_shift = jnp.where(live, cotangents[1], 0) - (d_out.astype(jnp.float32) * out).sum(-1)
-        slots, is_real = key_slots(kv)
+        is_real = jnp.arange(kv.page_size) < kv.lens[:, None]
 
-        def in_order(x: jax.Array) -> jax.Array:
-            x = jnp.where(is_real[..., None], x.reshape(len(x), -1)[slots], 0)
+        def with_margins(x: jax.Array) -> jax.Array:
+            x = jnp.where(is_real[..., None], x.reshape(*is_real.shape, -1), 0)
             return jnp.pad(x, ((0, 0), (MARGIN, MARGIN), (0, 0)))
 
         return cls(
             q=pad_axis(q.reshape(*q.shape[:3], -1), 2, q_len),
-            k=in_order(kv.k),
-            v=in_order(kv.v),
+            k=with_margins(kv.k),
+            v=with_margins(kv.v),
             d_out=pad_axis(d_out.reshape(*d_out.shape[:2], -1), 1, q_len),
             d_shift=pad_axis(d_shift.swapaxes(1, 2), 2, q_len),
             plan=plan,
@@ -73,9 +73,3 @@ class Operands:
     @property
     def log2_scale(self) -> float:
         return self.scale * math.log2(math.e)
-
-
-def key_slots(kv: PagedKV) -> tuple[jax.Array, jax.Array]:
-    """The slots [B, S] of whole blocks of keys, and which of those keys exist."""
-    keys = jnp.arange(round_up(kv.capacity, ROWS), dtype=jnp.int32)
-    return kv.slots(jnp.arange(len(kv.lens))[:, None], keys), keys < kv.lens[:, None]

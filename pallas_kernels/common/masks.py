@@ -9,6 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.common.primitives import (
     PER_ROW,
+    Ref,
     aligned,
     along_rows,
     columns_in,
@@ -62,8 +63,8 @@ def of_ids(row: jax.Array, rows: Span, columns: Span, scores: jax.Array) -> jax.
     num_rows, num_columns = scores.shape
 
     def mask(scores: jax.Array) -> jax.Array:
-        own = of_rows.ids.at[row, aligned(first_row, num_rows)]
-        own = along_rows(plgpu.load(own, layout=PER_ROW, optimized=False), scores)
+        source: Ref = of_rows.ids.at[row, aligned(first_row, num_rows)]
+        own = along_rows(plgpu.load(source, layout=PER_ROW, optimized=False), scores)
         theirs = of_columns.ids.at[row, aligned(first_column, num_columns)]
         return jnp.where(own == load_by_column(theirs, num_rows), scores, -jnp.inf)
 

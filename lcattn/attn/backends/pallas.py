@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -11,7 +12,7 @@ from jax.typing import DTypeLike
 from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.backends.xla import XLA
 from lcattn.pallas_kernels import untried
-from lcattn.pallas_kernels.backward.gradients import gradients
+from lcattn.pallas_kernels.backward import gradients
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common import attention, probes
 from lcattn.pallas_kernels.common.primitives import DTYPES, HEAD_DIMS, MAX_NARROW_HEAD, ROWS
@@ -86,9 +87,13 @@ class _PallasBackend:
         state: State,
         cotangents: State,
     ) -> Differentiated:
-        if untried.wanted.value and inputs.q.shape[-1] <= MAX_NARROW_HEAD:
-            return gradients(self.machine, inputs, kv, plan, scale, state, cotangents)
-        return XLA.backward(inputs, kv, plan, scale, state, cotangents)
+        arguments = (inputs, kv, plan, scale, state, cotangents)
+        if not untried.wanted.value:
+            return XLA.backward(*arguments)
+        if reason := gradients.obstacle(kv):
+            warnings.warn(f"lcattn's backward pass is XLA's for {reason}", stacklevel=2)
+            return XLA.backward(*arguments)
+        return gradients.gradients(self.machine, *arguments)
 
     def block_lse(self, queries: Probes, kv: PagedKV) -> jax.Array:
         return probes.block_lse(self.scorer, queries, kv)
