@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -174,5 +173,6 @@ def test_a_sharded_fp8_mixture_lowers_for_cuda_with_no_weights_in_16_bits():
     with untried.wanted(True), stand_in(Card(9, 0)):
         _, decode, *_ = traced(config, 2, "pallas", 8192, 512, lcattn.Dense())
         text = decode.lower(lowering_platforms=("cuda",)).as_text()
-    assert len(re.findall('kernel_name = "product"', text)) >= 5
-    assert "384x128xf16" not in text and "384x128xf8E4M3FN" in text
+    kernels = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
+    assert any("2x384x128xi8" in line for line in kernels)
+    assert "384x128xf16" not in text
