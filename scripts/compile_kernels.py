@@ -9,6 +9,7 @@ With LCATTN_UNTRIED_KERNELS=1, it compiles those kernels too.
 """
 
 import argparse
+import dataclasses
 import functools
 import json
 import os
@@ -96,8 +97,10 @@ def cases(backend: Backend, head_dim: int, dtype: str, fp8: bool) -> Iterator[tu
             inputs = Differentiated(q, (kv.k, kv.v), ())
             return backend.backward(inputs, kv, plan, 0.1, state, state)
 
-        out = floats(*forward[1][0].shape[1:])
-        return run, (*forward[1], (out, floats(*out.shape[:-1], dtype="float32")))
+        q, _, plan = forward[1]
+        unpaged = dataclasses.replace(kv, page_table=ints(1, 1), page_size=len(cache))
+        state = floats(*q.shape[1:]), floats(*q.shape[1:-1], dtype="float32")
+        return run, (q, unpaged, plan, state)
 
     starts, gathered = ints(1, heads, tiles, 8), floats(1, heads, 192, head_dim, dtype=cache.dtype)
     columns = Columns(k=gathered, v=gathered, keep=ints(1, heads, tiles, 6))

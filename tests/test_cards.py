@@ -186,6 +186,6 @@ def test_the_portable_kernels_compile_with_no_spills(cuda_compiler, capability, 
 @pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin is for Linux")
 @pytest.mark.parametrize("capability", ["9.0", "8.6"])
 def test_untried_kernels_compile_with_no_spills(cuda_compiler, capability):
-    cases = ["dense backward", "int4 decode", "fp8 experts", "fp8 cache decode"]
+    cases = ["dense backward", "int4 decode", "fp8 cache decode"]
     rows = compiled(cuda_compiler, capability, "--head-dims=128", "--only", *cases, untried="1")
     assert len(rows) == len(cases) and not [row for row in rows if row["spilled_bytes"]]

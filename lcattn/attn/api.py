@@ -55,7 +55,7 @@ def attention(
         q_lens: [B], for a batch padded on the right. The padding may hold anything.
         kv_lens: [B], likewise. A sequence's queries are the last `q_lens` of its `kv_lens` tokens.
         segment_ids: integers [B, S], for sequences packed end to end. A query sees only the keys
-            that have its own id. It runs through XLA, with `Dense` or a window with no sinks.
+            that have its own id. It takes `Dense` or a window with no sinks, and by default XLA.
         scale: the factor on `q . k`; `D ** -0.5` by default.
         return_lse: whether to return `(out, lse)`.
         backend: "auto", "pallas", "pallas-portable" or "xla". One asked for by name never falls
