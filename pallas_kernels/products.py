@@ -74,8 +74,7 @@ def multiply(machine: Machine, x: jax.Array, weights: Weights, owners: jax.Array
     A tile whose owner is past the stack reads nothing, and gives zeros.
     """
     (num_tiles, num_tokens, _), (count, outputs, inputs) = x.shape, weights.codes.shape
-    step, is_packed, is_fp8 = weights.step, weights.is_packed, weights.codes.dtype == FP8
-    num_steps, group_size = inputs // step, weights.group_size
+    step, num_steps = weights.step, inputs // weights.step
     width = round_up(num_tokens, 16 if machine.card.has_tma else 32)  # cp.async takes no fewer.
     is_large = weights.scales is None and width == MAX_TOKENS and outputs % (2 * ROWS) == 0
     height = 2 * ROWS if is_large and machine.uses_wgmma else ROWS
@@ -85,29 +84,9 @@ def multiply(machine: Machine, x: jax.Array, weights: Weights, owners: jax.Array
     out_dtype = x.dtype if count > 1 else jnp.dtype(jnp.float32)
 
     x, codes = pad_axis(x, 1, width), _as_stored(weights)
-    if (
-        is_packed
-    ):  # A byte holds an even and an odd input, and a step takes all the even ones first.
+    if weights.is_packed:  # A byte holds an even and an odd input. A step takes the even first.
         x = x.reshape(*x.shape[:2], -1, step // 2, 2).swapaxes(3, 4).reshape(x.shape)
     leaves, structure = jax.tree.flatten((x, weights._replace(codes=codes), owners))
-
-    def dequantized(tile: Ref, scales: Ref, zeros: Ref | None, first_input: jax.Array) -> jax.Array:
-        codes = plgpu.load(tile, layout=MATRIX, optimized=False)
-        parts = [fp8.to_float32(machine.card, codes)] if is_fp8 else _integers(codes, is_packed)
-        first_group, num_groups = (
-            lax.div(first_input, jnp.int32(group_size)),
-            -(-step // group_size),
-        )
-
-        def by_column(table: Ref) -> jax.Array:
-            like = filled((ROWS, 64 // num_groups), 0)
-            columns = (table.at[:, first_group + n] for n in range(num_groups))
-            values = (plgpu.load(x, layout=PER_ROW, optimized=False) for x in columns)
-            return jnp.concatenate([along_rows(x.astype(jnp.float32), like) for x in values], 1)
-
-        if zeros is not None:
-            parts = [part - by_column(zeros) for part in parts]
-        return jnp.concatenate([part * by_column(scales) for part in parts], axis=1)
 
     def product(*refs: Ref) -> None:
         *input_refs, out_ref, stream = refs
@@ -124,8 +103,8 @@ def multiply(machine: Machine, x: jax.Array, weights: Weights, owners: jax.Array
         def add_step(n: jax.Array, pair: Pair, acc: jax.Array) -> jax.Array:
             left, tokens = pair
             if stack.scales is not None:
-                zeros = None if stack.zeros is None else stack.zeros.at[owner, rows]
-                left = dequantized(left, stack.scales.at[owner, rows], zeros, n * step)
+                tables = jax.tree.map(lambda x: x.at[owner, rows], (stack.scales, stack.zeros))
+                left = _dequantized(machine, weights, left, *tables, n * step)
             return machine.matmul_add_transposed(acc, left, tokens)
 
         first = split * (num_steps // num_splits)
@@ -148,6 +127,27 @@ def multiply(machine: Machine, x: jax.Array, weights: Weights, owners: jax.Array
         compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
     )(*leaves)
     return parts.sum(0).swapaxes(1, 2)[:, :num_tokens]
+
+
+def _dequantized(
+    machine: Machine, like: Weights, tile: Ref, scales: Ref, zeros: Ref | None, first: jax.Array
+) -> jax.Array:
+    """The float32 weights of a tile of codes, whose inputs start at `first`."""
+    codes = plgpu.load(tile, layout=MATRIX, optimized=False)
+    is_fp8 = like.codes.dtype == FP8
+    parts = [fp8.to_float32(machine.card, codes)] if is_fp8 else _integers(codes, like.is_packed)
+    first_group = lax.div(first, jnp.int32(like.group_size))
+    num_groups = -(-like.step // like.group_size)
+
+    def by_column(table: Ref) -> jax.Array:
+        group = filled((ROWS, 64 // num_groups), 0)
+        columns = (table.at[:, first_group + n] for n in range(num_groups))
+        values = (plgpu.load(x, layout=PER_ROW, optimized=False) for x in columns)
+        return jnp.concatenate([along_rows(x.astype(jnp.float32), group) for x in values], axis=1)
+
+    if zeros is not None:
+        parts = [part - by_column(zeros) for part in parts]
+    return jnp.concatenate([part * by_column(scales) for part in parts], axis=1)
 
 
 def _as_stored(weights: Weights) -> jax.Array:
