@@ -153,12 +153,21 @@ def test_key_biases_of_qwen2s_size(norm):
     assert errors["fp8"] <= 2 * max(errors["no biases"], errors["bfloat16"]) < errors["not centred"]
 
 
+@pytest.mark.parametrize("head_dim", [64, 80])
+def test_features_that_are_large_in_both_queries_and_keys_do_little_harm(head_dim):
+    q, k, v = draw(3, 1, 32, 2048, 1, 1, head_dim)
+    q, k = q.at[..., -1].add(12), k.at[..., -1].set(12 + k[..., -1] / 3)
+    plainly = oracle.attend(q, k.astype(FP8), v, oracle.causal)[0]
+    want = oracle.attend(q, k, v, oracle.causal)[0]
+    assert error(q, k, v, BITS) < np.linalg.norm(plainly - want) / np.linalg.norm(want) / 2
+
+
 def test_normed_keys_past_448_are_not_clamped():
     q, k, v = draw(1, 1, 8, 256, 1, 1, 64)
-    weight = jnp.full(64, 400.0)
+    weight = jnp.full(64, 1000.0)
     k = k / jnp.sqrt(jnp.square(k).mean(-1, keepdims=True)) * weight
-    assert error(q / 400, k, v, BITS, norm_weight=weight) < 0.06
-    assert error(q / 400, k, v, BITS) > 0.2
+    assert error(q / 1000, k, v, BITS, norm_weight=weight) < 0.06
+    assert error(q / 1000, k, v, BITS) > 0.2
 
 
 def test_values_past_448_are_clamped():

@@ -156,7 +156,8 @@ class AttentionMetadata:
         if self.stripes.count > 1:
             is_stored &= self.stripes.holds(index)
         slots = jnp.where(is_stored, slots, beyond)
-        k = self._positions(rows, layer, k).rotate_keys(k, index)
+        k = k if coding is None else k.astype(jnp.float32)  # It is rounded once, to its code.
+        k = self._positions(cache, rows, layer, k).rotate_keys(k, index)
         k, v = pad_heads(self.backend, k, v)
         if coding is not None:
             k, v = coding.of_keys(k), to_codes(v)
@@ -179,7 +180,7 @@ class AttentionMetadata:
                 q=pad_axis(q, -1, self.backend.padded_head_dim(max(q.shape[-1], value_dim))),
                 q_lens=rows.q_lens,
                 kv=self._paged(cache, rows, coding),
-                positions=self._positions(rows, layer, q),
+                positions=self._positions(cache, rows, layer, q),
                 heads=layer.heads,
                 value_dim=value_dim,
                 scale=scale,
@@ -202,8 +203,13 @@ class AttentionMetadata:
         absorbed = over_pages(expansion.absorb(q))
         return absorbed._replace(out=expansion.values_of(absorbed.out))
 
-    def _positions(self, rows: Rows, layer: LayerSpec, x: jax.Array) -> Positions:
-        return Positions.of(layer.rope, self.dual_chunk, rows.prompt_lens, x.shape[-1])
+    def _positions(
+        self, cache: LayerCache, rows: Rows, layer: LayerSpec, x: jax.Array
+    ) -> Positions:
+        positions = Positions.of(layer.rope, self.dual_chunk, rows.prompt_lens, x.shape[-1])
+        # Latents are values too, and so stay as they are.
+        mixes = cache.k.dtype == FP8_BITS and cache.v is not None
+        return dataclasses.replace(positions, mixes=mixes)
 
     def _coding(self, cache: LayerCache, layer: LayerSpec, dtype: jnp.dtype) -> Coding | None:
         if cache.k.dtype != FP8_BITS:

@@ -1,8 +1,11 @@
 """Rounds keys and values to the fp8 codes of a cache.
 
-fp8 has four significant bits and ends at 448, while Qwen2's key biases run into the hundreds. They
-lie on RoPE's slowest pairs, so they hardly turn: a key is stored as its difference from the mean of
-the rotated bias, its centre. Whatever reads a key adds the centre back.
+fp8 has four significant bits and ends at 448. A trained model's queries and keys are large in the
+same few features, where rounding does the most harm, so both are first mixed by `hadamard.py`.
+
+Qwen2's key biases also run into the hundreds. On RoPE's slow pairs they hardly turn, so a key is
+stored as its difference from the mean of the rotated bias, its centre. Whatever reads a key adds
+the centre back.
 """
 
 from typing import NamedTuple
@@ -11,13 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from lcattn.attn.hadamard import mix
 from lcattn.attn.positions import DualChunk
 from lcattn.attn.rope import Rope, rotate
 from lcattn.fp8 import FP8_BITS, FP8_MAX, to_fp8
 from lcattn.shapes import pad_axis
-
-_BIAS_MARGIN = 4
-"""A pair's two features add up as it turns away from its centre, and a length scale is on top."""
 
 
 class KeyOrigin(NamedTuple):
@@ -49,15 +50,15 @@ class Coding(NamedTuple):
             reach += len(weight) ** 0.5 * jnp.abs(weight).max()
         elif origin is not None and origin.bias is not None:
             bias = origin.bias.astype(jnp.float32)
-            reach = _BIAS_MARGIN * jnp.abs(bias).max(1)
+            reach = 2 * jnp.linalg.norm(bias, axis=1)  # It may turn away from its centre.
             mean = _mean_rotated(bias, rope, chunks.chunk_len if chunks else origin.num_positions)
-            centres = pad_axis(mean, 1, cached.shape[1])
+            centres = pad_axis(mix(mean), 1, cached.shape[1])
         _, exponent = jnp.frexp(reach * (rope.gain if rope else 1) / FP8_MAX)
         scales = 1 << jnp.clip(exponent, 0, 15)
         return cls((centres / scales[:, None]).astype(cached.dtype), scales.astype(cached.dtype))
 
     def of_keys(self, k: jax.Array) -> jax.Array:
-        """The codes of rotated keys [..., K, D]."""
+        """The codes of rotated and mixed keys [..., K, D]."""
         return to_codes(k.astype(jnp.float32) / self.scales[:, None] - self.centres)
 
     def scaled_queries(self, q: jax.Array) -> jax.Array:

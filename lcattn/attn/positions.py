@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from lcattn.attn.hadamard import mix
 from lcattn.attn.rope import Rope, rotate
 from lcattn.checks import set_fields, whole_number
 from lcattn.shapes import pad_axis, static
@@ -55,6 +56,7 @@ class Positions:
     dual_chunk: DualChunk | None = static()
     head_dim: int = static()  # later features are padding, and stay zero
     prompt_lens: jax.Array  # [B]; the whole prompt sets the length scale, from its first step on
+    mixes: bool = static(default=False)  # whether a Hadamard matrix follows, for an fp8 cache
 
     @classmethod
     def of(
@@ -100,6 +102,10 @@ class Positions:
     def _rotate(self, x: jax.Array, position: jax.Array, index: jax.Array) -> jax.Array:
         if x.shape[-1] > self.head_dim:
             return pad_axis(self._rotate(x[..., : self.head_dim], position, index), -1, x.shape[-1])
+        x = self._turn(x, position, index)
+        return mix(x) if self.mixes else x
+
+    def _turn(self, x: jax.Array, position: jax.Array, index: jax.Array) -> jax.Array:
         if self.dual_chunk is None or not self.dual_chunk.original_max_position:
             return x if self.rope is None else rotate(x, position, self.rope, 1.0)
         length = jnp.maximum(self.prompt_lens[:, None], index + 1).astype(jnp.float32)
