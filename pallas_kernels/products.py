@@ -103,8 +103,9 @@ def multiply(machine: Machine, x: jax.Array, weights: Weights, owners: jax.Array
         def add_step(n: jax.Array, pair: Pair, acc: jax.Array) -> jax.Array:
             left, tokens = pair
             if stack.scales is not None:
-                tables = jax.tree.map(lambda x: x.at[owner, rows], (stack.scales, stack.zeros))
-                left = _dequantized(machine, weights, left, *tables, n * step)
+                scales = stack.scales.at[owner, rows]
+                zeros = None if stack.zeros is None else stack.zeros.at[owner, rows]
+                left = _dequantized(machine, weights, left, scales, zeros, n * step)
             return machine.matmul_add_transposed(acc, left, tokens)
 
         first = split * (num_steps // num_splits)

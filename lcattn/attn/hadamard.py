@@ -1,7 +1,5 @@
 """Spreads a head's few large features over all of them, and leaves every product as it was."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,9 @@ import numpy as np
 def mix(x: jax.Array) -> jax.Array:
     """Multiplies x [..., D] by a Hadamard matrix with random signs, or by several side by side."""
     size = x.shape[-1] & -x.shape[-1]  # the largest power of two that divides D
-    hadamard = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * (size.bit_length() - 1), np.eye(1))
+    hadamard = np.eye(1)
+    while len(hadamard) < size:
+        hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
     signs = np.random.default_rng(0).choice([-1, 1], (x.shape[-1], 1))
     matrix = jnp.asarray(signs * np.kron(np.eye(x.shape[-1] // size), hadamard), x.dtype)
     mixed = jnp.matmul(x, matrix, precision="highest", preferred_element_type=jnp.float32)
