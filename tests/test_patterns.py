@@ -14,6 +14,7 @@ import lcattn
 from lcattn.attn import ranking
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.patterns import probes
+from lcattn.pallas_kernels.search import count_below
 
 MIXED = lcattn.PatternSet(
     [
@@ -256,7 +257,7 @@ def test_counting_below_equals_a_binary_search(length):
     ascending = np.sort(np.random.default_rng(length).integers(-length, length, (2, length)))
     ascending[1, length // 2 :] = 2**30
     bounds = np.r_[-length - 1 : length + 2, 2**30, 2**30 + 1]
-    got = jax.jit(ranking.count_below)(ascending, bounds)
+    got = jax.jit(count_below)(ascending, bounds)
     np.testing.assert_array_equal(got, [np.searchsorted(row, bounds) for row in ascending])
 
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from lcattn.attn.inputs import AttentionInputs
-from lcattn.attn.ranking import count_below
 from lcattn.pallas_kernels.plan import (
     KEY_ALIGNMENT,
     MAX_OVERHANG,
@@ -18,6 +17,7 @@ from lcattn.pallas_kernels.plan import (
     SegmentIds,
     TilePlan,
 )
+from lcattn.pallas_kernels.search import count_below
 from lcattn.shapes import UNBOUNDED, pad_axis, round_up
 
 

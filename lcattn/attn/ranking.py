@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 
 from lcattn.pallas_kernels.plan import WORD_BITS
+from lcattn.pallas_kernels.search import count_below
 from lcattn.shapes import UNBOUNDED, bucket, pad_axis, round_up
 
 _DIGIT_BITS = 2  # On an H100, 4 makes a plan about 1% faster, and takes longer to compile.
-_SEARCH_BITS = 4
 _MIN_GROUP = 8
 _SCATTER_FROM = 16  # A list of one entry in this many, or more, is quicker to write than to search.
 
@@ -112,24 +112,6 @@ def true_indices(mask: jax.Array, size: int) -> jax.Array:
         return jnp.where(wanted < ends[-1], word * WORD_BITS + bit, UNBOUNDED).astype(jnp.int32)
 
     return jnp.vectorize(in_words, signature="(n)->(m)")(pack_bits(mask))
-
-
-def count_below(ascending: jax.Array, bounds: jax.Array) -> jax.Array:
-    """How many entries of lists [..., m] lie below each of `bounds` [..., n].
-
-    `jnp.searchsorted` only halves its range in a step. On a GPU, so many steps are slow to launch
-    as a loop, and slow to compile unrolled.
-    """
-
-    def search(ascending: jax.Array, bounds: jax.Array) -> jax.Array:
-        count = jnp.zeros(bounds.shape, jnp.int32)
-        for shift in reversed(range(0, len(ascending).bit_length(), _SEARCH_BITS)):
-            at = count[:, None] + (jnp.arange(1, 2**_SEARCH_BITS, dtype=jnp.int32) << shift) - 1
-            below = (at < len(ascending)) & (ascending.at[at].get(mode="clip") < bounds[:, None])
-            count += below.sum(-1, dtype=jnp.int32) << shift
-        return count
-
-    return jnp.vectorize(search, signature="(m),(n)->(n)")(ascending, bounds)
 
 
 def sorted_unique(indices: jax.Array, limit: int) -> jax.Array:

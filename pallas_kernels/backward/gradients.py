@@ -56,9 +56,11 @@ def gradients(
         def add_slab(n: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             return jax.tree.map(jnp.add, sums, tuple(of_slab(n)))
 
-        zeros = jnp.zeros((len(kv.lens), num_blocks * ROWS, *kv.k.shape[1:]), jnp.float32)
-        many = functools.partial(lax.fori_loop, 0, num_slabs, add_slab, (zeros, zeros))
-        by_key = of_slab(0) if num_slabs == 1 else many()
+        if num_slabs == 1:
+            by_key = of_slab(0)
+        else:
+            zeros = jnp.zeros((len(kv.lens), num_blocks * ROWS, *kv.k.shape[1:]), jnp.float32)
+            by_key = lax.fori_loop(0, num_slabs, add_slab, (zeros, zeros))
 
     paged = tuple(d[:, : kv.page_size].reshape(kv.k.shape).astype(kv.k.dtype) for d in by_key)
     gathered: tuple[jax.Array, ...] = ()

@@ -6,6 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from lcattn.pallas_kernels.backward.rows import live_rows
 from lcattn.pallas_kernels.common.primitives import ROWS
 from lcattn.pallas_kernels.plan import MAX_OVERHANG, PagedKV, State, TilePlan
 from lcattn.shapes import pad_axis, round_up, static
@@ -40,11 +41,8 @@ class Operands:
     ) -> "Operands":
         # A plan for decode has a single tile, of one row.
         plan = dataclasses.replace(plan, block_q=round_up(plan.block_q, ROWS))
-        (out, lse), q_len = state, plan.segments.shape[2] * plan.block_q
-        # An empty row passes nothing back, whatever its query and its cotangents hold.
-        live = lse != -jnp.inf
-        q, d_out = (jnp.where(live[..., None], x, 0) for x in (q, cotangents[0]))
-        d_shift = jnp.where(live, cotangents[1], 0) - (d_out.astype(jnp.float32) * out).sum(-1)
+        q_len = plan.segments.shape[2] * plan.block_q
+        _, q, d_out, d_shift = live_rows(q, state, cotangents)
         is_real = jnp.arange(kv.page_size) < kv.lens[:, None]
 
         def with_margins(x: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ from jax import lax
 
 from lcattn.pallas_kernels.common.primitives import ROWS
 from lcattn.pallas_kernels.plan import Segment, TilePlan
+from lcattn.pallas_kernels.search import count_below
 from lcattn.shapes import UNBOUNDED
 
 
@@ -47,8 +48,8 @@ def of_listed(plan: TilePlan, num_blocks: int, q_tiles: jax.Array) -> Visits:
     entries = tuple(x.reshape(*x.shape[:3], -1) for x in (starts, owners))
     starts, owners = lax.sort(entries, num_keys=1, is_stable=True)
     first_keys = jnp.arange(num_blocks, dtype=jnp.int32) * ROWS
-    first = _count_below(starts, first_keys - plan.block_kv + 1)
-    return Visits(first, _count_below(starts, first_keys + ROWS), owners, starts)
+    first = count_below(starts, first_keys - plan.block_kv + 1)
+    return Visits(first, count_below(starts, first_keys + ROWS), owners, starts)
 
 
 def _by_segment(segments: jax.Array) -> Segment:
@@ -61,9 +62,5 @@ def _within(lo: jax.Array, hi: jax.Array, is_live: jax.Array, num_blocks: int) -
     highest_so_far = lax.cummax(jnp.where(is_live, hi, 0), axis=3)
     lowest_to_come = lax.cummin(jnp.where(is_live, lo, UNBOUNDED), axis=3, reverse=True)
     first_keys = jnp.arange(num_blocks, dtype=jnp.int32) * ROWS
-    first = _count_below(highest_so_far, first_keys + 1)
-    return Visits(first, _count_below(lowest_to_come, first_keys + ROWS))
-
-
-def _count_below(ascending: jax.Array, bounds: jax.Array) -> jax.Array:
-    return jnp.vectorize(lambda x: jnp.searchsorted(x, bounds), signature="(m)->(n)")(ascending)
+    first = count_below(highest_so_far, first_keys + 1)
+    return Visits(first, count_below(lowest_to_come, first_keys + ROWS))

@@ -1,7 +1,5 @@
 """Widens fp8 codes to the 16 bits that the kernels multiply."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.fp8 import FP8
 from lcattn.pallas_kernels.card import Card
-from lcattn.pallas_kernels.common.primitives import Ref, aligned, copy_layout
+from lcattn.pallas_kernels.common.primitives import Ref, aligned, copy_layout, load_rows
 
 _ROWS = 32  # at a time, since the registers are mostly taken
 
@@ -27,11 +25,10 @@ def to_float32(card: Card, codes: jax.Array) -> jax.Array:
 
 def widened(card: Card, codes: Ref, centre: Ref | None, dtype: jnp.dtype) -> jax.Array:
     """Reads codes [a multiple of 16, D], and adds the centre [D] that keys have."""
-    layout: Any = copy_layout(codes.shape, dtype)
-    values = to_float32(card, plgpu.load(codes, layout=layout, optimized=False)).astype(dtype)
+    values = to_float32(card, load_rows(codes)).astype(dtype)
     if centre is None:
         return values
-    by_feature = plgpu.load(centre, layout=layout.reduce(0), optimized=False)
+    by_feature = plgpu.load(centre, layout=copy_layout(codes.shape).reduce(0), optimized=False)
     return values + lax.broadcast_in_dim(by_feature, values.shape, (1,))
 
 

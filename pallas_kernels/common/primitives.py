@@ -64,11 +64,16 @@ def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
-def copy_layout(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
+def copy_layout(shape: tuple[int, ...]) -> Any:
     """For a multiple of 16 rows that pass through registers on their way to a 16-bit tile."""
     if shape[0] * shape[1] % (4 * 8 * 64):  # Too few tiles of 8 x 64 to deal to four warps.
-        return plgpu.Layout.MMA_ACC(dtype, m_warps=1)
-    return plgpu.Layout.SMEM_GMEM_COPY(shape, dtype, 128)
+        return plgpu.Layout.MMA_ACC(jnp.float16, m_warps=1)
+    return plgpu.Layout.SMEM_GMEM_COPY(shape, jnp.float16, 128)
+
+
+def load_rows(source: Ref) -> jax.Array:
+    """Reads a multiple of 16 rows, in a layout for storing them again."""
+    return plgpu.load(source, layout=copy_layout(source.shape), optimized=False)
 
 
 def aligned(start: jax.Array, size: int, multiple: int = KEY_ALIGNMENT) -> pl.Slice:

@@ -41,8 +41,7 @@ class KeyTile(NamedTuple):
         if self.centres is not None:
             centre = self.centres.at[self.kv_head]
             return fp8.widened(card, source, centre, centre.dtype)
-        layout = primitives.copy_layout(source.shape, source.dtype)
-        return plgpu.load(source, layout=layout, optimized=False)
+        return primitives.load_rows(source)
 
 
 type Score = Callable[[Ref], jax.Array]

@@ -27,6 +27,7 @@ from lcattn.pallas_kernels.common.primitives import (
     check_outer_axes,
     filled,
     iota,
+    load_rows,
     store_scattered,
     tile_buffer,
 )
@@ -181,7 +182,7 @@ def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, sca
             def _(offset: jax.Array) -> None:
                 key = place.start + offset
                 slots = aligned(pages.slot_of(key), KEY_ALIGNMENT)
-                piece = primitives.load_rows(source.at[slots, features(walk.kv_head)])
+                piece = load_rows(source.at[slots, features(walk.kv_head)])
                 if buffer is buffers.v:  # A stale NaN would survive its weight of zero.
                     piece = primitives.zero_outside(piece, -key, pages.kv_len - key)
                 buffer.tile[aligned(offset, KEY_ALIGNMENT)] = piece

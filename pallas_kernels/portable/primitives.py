@@ -63,22 +63,13 @@ class Buffer(NamedTuple):
             plgpu.barrier_wait(self.landed)
 
 
-def load_rows(source: Ref) -> jax.Array:
-    """Reads a multiple of 16 rows from global memory, in a layout for storing them again."""
-    return plgpu.load(source, layout=_copy_layout(source), optimized=False)
-
-
 def zero_outside(rows: jax.Array, lo: jax.Array, hi: jax.Array) -> jax.Array:
     """The result of `load_rows` with zeros outside the rows `[lo, hi)`."""
-    row = plgpu.broadcasted_iota(jnp.int32, rows.shape, 0, layout=_copy_layout(rows))
+    row = plgpu.broadcasted_iota(jnp.int32, rows.shape, 0, layout=copy_layout(rows.shape))
     is_inside = (row >= lo) & (row < hi)
     if rows.dtype.itemsize > 1:
         return jnp.where(is_inside, rows, jnp.zeros_like(rows))
     return rows & jnp.where(is_inside, -1, 0).astype(rows.dtype)  # Mosaic cannot select bytes.
-
-
-def _copy_layout(x: Any) -> Any:
-    return copy_layout(x.shape, x.dtype if x.dtype.itemsize == 2 else jnp.dtype(jnp.float16))
 
 
 def matmul_transposed(a: Ref, b: Ref, *, unroll: bool, a_in_smem: bool = True) -> jax.Array:

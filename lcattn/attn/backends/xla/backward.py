@@ -8,6 +8,7 @@ from jax import lax
 
 from lcattn.attn.backends.xla.forward import einsum
 from lcattn.attn.backends.xla.walk import QueryTile, Tile
+from lcattn.pallas_kernels.backward.rows import live_rows
 from lcattn.pallas_kernels.plan import NO_SCORE, Differentiated, PagedKV, State, TilePlan
 from lcattn.shapes import pad_axis, round_up
 
@@ -20,13 +21,8 @@ def backward(
     state: State,
     cotangents: State,
 ) -> Differentiated:
-    out, lse = state
-    q_len, dtype = out.shape[1], out.dtype
-    # An empty row passes nothing back, whatever its query and its cotangents hold.
-    live = lse != -jnp.inf
-    q = jnp.where(live[..., None], inputs.q, 0)
-    d_out = jnp.where(live[..., None], cotangents[0], 0)
-    d_lse = jnp.where(live, cotangents[1], 0) - einsum("bthd,bthd->bth", d_out, out)
+    live, q, d_out, d_lse = live_rows(inputs.q, state, cotangents)
+    q_len, dtype = d_out.shape[1], d_out.dtype
     size = round_up(q_len, plan.block_q)
     q, d_out = pad_axis(q, 2, size), pad_axis(d_out[None], 2, size)
     per_row = pad_axis(jnp.stack([live, d_lse], -1)[None], 2, size)
