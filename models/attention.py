@@ -16,6 +16,7 @@ from lcattn.attn.context import QKV, AttentionContext, AttentionOutput, LayerSpe
 from lcattn.attn.fp8_cache import KeyOrigin
 from lcattn.attn.latent import Expansion
 from lcattn.attn.patterns import Pattern
+from lcattn.models import fast_products
 from lcattn.models.config import ModelConfig, cached_head_dim, cached_heads, formats_under
 from lcattn.models.layers import Linear, RMSNorm, Size, project
 from lcattn.models.sharding import PADDING, Shards, spec
@@ -52,7 +53,8 @@ class Attention(nnx.Module):
     ) -> jax.Array:
         """Attends whole sequences x [B, T, hidden], padded on the right past `lens` [B]."""
         context = WholeSequences.checked(x, pattern, lens, segment_ids, backend)
-        return self.forward(x, context, pattern, None).out
+        with fast_products.backend(backend):
+            return self.forward(x, context, pattern, None).out
 
     def forward(
         self, x: jax.Array, context: AttentionContext, pattern: Pattern | None, cache: Any

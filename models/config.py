@@ -153,9 +153,10 @@ def cached_head_dim(config: ModelConfig) -> int:
     return config.head_dim if config.latent is None else config.latent.rank + config.latent.rope_dim
 
 
-def widest_head(config: ModelConfig) -> int:
-    """The head size that a back end must serve."""
-    return max(config.head_dim, value_dim(config), cached_head_dim(config))
+def head_sizes(config: ModelConfig) -> tuple[int, int]:
+    """What a back end must serve: the widest head, and the latent, or 0 if there is none."""
+    latent_dim = 0 if config.latent is None else cached_head_dim(config)
+    return max(config.head_dim, value_dim(config)), latent_dim
 
 
 def trained_length(config: ModelConfig) -> int:

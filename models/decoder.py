@@ -16,6 +16,7 @@ from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.context import AttentionContext, WholeSequences
 from lcattn.attn.patterns import Pattern
+from lcattn.models import fast_products
 from lcattn.models.attention import Attention
 from lcattn.models.config import ModelConfig, formats_under
 from lcattn.models.experts import MixtureOfExperts
@@ -127,7 +128,9 @@ class Decoder(nnx.Module):
         """Float32 logits [B, T, vocab] for whole sequences [B, T], with no cache."""
         tokens = jnp.asarray(tokens)
         context = WholeSequences.checked(tokens, pattern, lens, segment_ids, backend)
-        return OutputHead.of(self)(self._hidden(tokens, context, pattern, remat=False))
+        hidden = self._hidden(tokens, context, pattern, remat=False)
+        with fast_products.backend(backend):
+            return OutputHead.of(self)(hidden)
 
     def score(
         self,
@@ -165,7 +168,8 @@ class Decoder(nnx.Module):
             return pad_axis(x, 0, round_up(len(x), size)).reshape(-1, size, *x.shape[1:])
 
         with_head = functools.partial(score_slice, OutputHead.of(self))
-        scores = lax.map(with_head, (in_slices(hidden), in_slices(targets)))
+        with fast_products.backend(backend):
+            scores = lax.map(with_head, (in_slices(hidden), in_slices(targets)))
         return jnp.where(is_real, scores.ravel()[: targets.size].reshape(targets.shape), 0)
 
     def _hidden(
@@ -176,8 +180,9 @@ class Decoder(nnx.Module):
         def run(layer: DecoderLayer, x: jax.Array) -> jax.Array:
             return layer(x, context, pattern).hidden
 
-        for layer in self.layers:
-            x = (jax.checkpoint(run) if remat else run)(layer, x)
+        with fast_products.backend(context.backend):
+            for layer in self.layers:
+                x = (jax.checkpoint(run) if remat else run)(layer, x)
         return x
 
 

@@ -16,7 +16,7 @@ from lcattn.models.names import MLP_MATRICES
 from lcattn.models.sharding import Shards
 from lcattn.models.variants import ExpertConfig
 from lcattn.pallas_kernels import products
-from lcattn.pallas_kernels.streams import Machine
+from lcattn.pallas_kernels.machine import Machine
 
 _MAX_TILE = 512
 _WEIGHTS_AT_ONCE = 2**26
@@ -120,8 +120,8 @@ class MixtureOfExperts(nnx.Module):
         if machine and all(fast_products.kernel_takes(linear.stack()) for linear in stacks):
             tiling = _tiling(shards, len(x), max_rows=products.MAX_TOKENS)
             kernel = functools.partial(Experts.of_tiles, machine=machine)
-        outs = apply_grouped(Experts.of_one, self.experts, x, experts, tiling, kernel)
-        routed = shards.sum((outs * weights[..., None]).sum(1).astype(x.dtype))
+        routed = apply_grouped(Experts.of_one, self.experts, x, experts, weights, tiling, kernel)
+        routed = shards.sum(routed)
         if self.shared_experts is None:
             return routed
         shared = self.shared_experts.local(x)

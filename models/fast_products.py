@@ -7,23 +7,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from lcattn.attn.backends import XLA, PortableBackend
 from lcattn.distributed import default_device
 from lcattn.fp8 import FP8, FP8_MAX, to_fp8
-from lcattn.pallas_kernels import products, untried
+from lcattn.pallas_kernels import products
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common.primitives import DTYPES, interpreting
+from lcattn.pallas_kernels.machine import Machine
 from lcattn.pallas_kernels.products import Weights
-from lcattn.pallas_kernels.streams import Machine
 
 type Product = Callable[[Weights, jax.Array], jax.Array]
+
+backend = jax.make_user_context(default_value="auto")
+"""The name of the back end that was asked for, which chooses for these products too."""
 
 
 def machine_for(dtype: jnp.dtype) -> Machine | None:
     """None wherever weights are simply dequantized."""
-    if not untried.wanted.value or dtype not in DTYPES:
+    if backend.value == XLA.name or dtype not in DTYPES:
         return None
     card = Card.of(None if interpreting() else default_device())
-    return Machine(card, card.has_wgmma) if card is not None and card.major >= 8 else None
+    if card is None or card.major < 8:
+        return None
+    return Machine(card, card.has_wgmma and backend.value != PortableBackend.name)
 
 
 def kernel_takes(weights: Weights | None) -> bool:
@@ -39,7 +45,7 @@ def choose(machine: Machine, weights: Weights | None, num_tokens: int) -> Produc
     if num_tokens <= products.MAX_TOKENS:
 
         def with_kernel(weights: Weights, x: jax.Array) -> jax.Array:
-            return products.multiply(machine, x[None], weights, jnp.zeros(1, jnp.int32))[0]
+            return products.multiply(machine, x[None], weights)[0]
 
         return with_kernel if num_tokens and kernel_takes(weights) else None
     if weights is None or weights.codes.dtype != FP8 or not machine.card.has_fp8:

@@ -39,17 +39,18 @@ def apply_grouped[W](
     weights: W,
     x: jax.Array,
     groups: jax.Array,
+    shares: jax.Array,
     tiling: Tiling,
     kernel: Callable[[W, jax.Array, jax.Array], jax.Array] | None = None,
 ) -> jax.Array:
-    """Passes each row of x [N, D] to each of its `groups` [N, k], for results [N, k, D].
+    """Passes each row of x [N, D] to each of its `groups` [N, k], and sums those `shares` of them.
 
     The arrays of `weights` have a first axis of groups, and `function` takes one group's, with some
     rows. A group outside that axis gives zeros. A `kernel` does the same for all tiles [n, rows, D]
     at once, given the group of each.
     """
     num_groups = len(jax.tree.leaves(weights)[0])
-    places, owners = _arrange(groups.ravel(), num_groups, tiling)
+    places, owners = arrange(groups.ravel(), num_groups, tiling)
     rows = jnp.arange(groups.size, dtype=jnp.int32) // groups.shape[1]
     sources = jnp.full(tiling.num_tiles * tiling.rows, len(x)).at[places].set(rows, mode="drop")
     tiles = _take_or_zero(x, sources).reshape(-1, tiling.rows, x.shape[1])
@@ -58,7 +59,11 @@ def apply_grouped[W](
         out = in_xla(weights, tiles, owners)
     else:
         out = with_gradient_of(in_xla, kernel, weights, tiles, owners)
-    return _take_or_zero(out.reshape(-1, x.shape[1]), places).reshape(*groups.shape, x.shape[1])
+    # XLA would fuse this sum with the work on both sides of it, into a very slow loop.
+    out, places, shares = lax.optimization_barrier((out.reshape(-1, x.shape[1]), places, shares))
+    choices = zip(places.reshape(groups.shape).T, shares.T, strict=True)
+    total = sum(_take_or_zero(out, place) * share[:, None] for place, share in choices)
+    return lax.optimization_barrier(jnp.asarray(total, x.dtype))
 
 
 def _in_batches[W](
@@ -84,7 +89,7 @@ def _in_batches[W](
     return lax.map(run_if_used, batches).reshape(tiles.shape)
 
 
-def _arrange(groups: jax.Array, num_groups: int, tiling: Tiling) -> tuple[jax.Array, jax.Array]:
+def arrange(groups: jax.Array, num_groups: int, tiling: Tiling) -> tuple[jax.Array, jax.Array]:
     """Each row's place among the tiles' rows, and each tile's group. Either may be past the end."""
     is_here = (groups >= 0) & (groups < num_groups)
     groups = jnp.where(is_here, groups, num_groups)

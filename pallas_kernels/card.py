@@ -4,12 +4,16 @@ from typing import NamedTuple
 
 import jax
 
+from lcattn.distributed import default_device
+
 _KIB = 1024
 
 # A multiprocessor's shared memory. Cards that are not listed have the least.
 _SHARED_KIB = {(8, 0): 164, (8, 7): 164, (9, 0): 228, (10, 0): 228, (10, 3): 228, (11, 0): 228}
 _LEAST_SHARED_KIB = 100
 _RESERVED_PER_BLOCK = _KIB  # CUDA's own
+
+_MULTIPROCESSORS = 132  # H100 SXM and H200; for programs that are traced with no GPU.
 
 stand_in = jax.make_user_context(default_value=None)
 """A card whose kernels are built in place of the device's own."""
@@ -52,3 +56,7 @@ class Card(NamedTuple):
         """The shared memory that each block gets when that many share a multiprocessor."""
         total = _SHARED_KIB.get(self, _LEAST_SHARED_KIB) * _KIB
         return total // num_blocks - _RESERVED_PER_BLOCK
+
+
+def multiprocessors(device: jax.Device | None = None) -> int:
+    return getattr(device or default_device(), "core_count", _MULTIPROCESSORS)

@@ -18,6 +18,9 @@ KEY_ALIGNMENT = 16
 """Tile starts and page sizes are multiples of this, so a tile splits into pieces that each lie in
 one page. TMA itself needs a multiple of 8."""
 
+DECODE_ALIGNMENT = 64
+"""The kernels' tiles for a single query start at multiples of this."""
+
 NO_SCORE = -1e30
 """A running maximum before any key. Finite, so that a fully masked tile gives 0 and not NaN."""
 
@@ -48,6 +51,7 @@ class PagedKV:
     lens: jax.Array  # [B]
     centres: jax.Array | None = None  # [K, D], if k and v hold the codes of attn/fp8_cache.py
     page_size: int = static()
+    value_dim: int | None = static(default=None)  # No one reads the output's later features.
 
     @classmethod
     def from_dense(cls, k: jax.Array, v: jax.Array, lens: jax.Array) -> "PagedKV":
@@ -164,6 +168,10 @@ class TilePlan:
     segment_ids: SegmentIds | None = None  # only with no columns
     block_q: int = static()
     block_kv: int = static()
+
+    def allows_step(self, step: int) -> bool:
+        """Whether a walk that is not split may take that many keys at a time."""
+        return self.block_kv % step == 0 or (self.starts is None and self.columns is None)
 
 
 @jax.tree_util.register_dataclass

@@ -2,7 +2,7 @@
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -26,6 +26,20 @@ def lane_of_registers(x: Any, lane: int, layout: Any) -> Any:
         pick = np.frompyfunc(lambda v: mgpu.utils.vector_slice(v, slice(lane, lane + 1)), 1, 1)
         registers = pick(x.registers).reshape(layout.registers_shape(x.shape[:1]))
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
+def with_whole_registers(x: Any, function: Callable[[Any], Any], element: Any) -> Any:
+    """Maps each register of a 16-bit Mosaic array as one int32, to two numbers of a new type."""
+    with _explained("a FragmentedArray's registers"):
+        ir = mgpu.utils.ir
+        whole, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), element)
+
+        def mapped(register: Any) -> Any:
+            x = mgpu.FragmentedArray.splat(mgpu.utils.bitcast(register, whole), (), is_signed=False)
+            return mgpu.utils.bitcast(function(x).registers.item(), pair)
+
+        registers = np.frompyfunc(mapped, 1, 1)(x.registers)
+        return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=None)
 
 
 @contextlib.contextmanager

@@ -5,16 +5,17 @@ that was chosen. The weights are the left operand, so they go from their codes t
 the tensor cores, and a few tokens waste little of a product.
 """
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.fp8 import FP8
-from lcattn.pallas_kernels.common import fp8
+from lcattn.pallas_kernels import streams
+from lcattn.pallas_kernels.card import multiprocessors
+from lcattn.pallas_kernels.common import codes
 from lcattn.pallas_kernels.common.primitives import (
     MATRIX,
     PER_ROW,
@@ -23,9 +24,11 @@ from lcattn.pallas_kernels.common.primitives import (
     aligned,
     along_rows,
     filled,
-    store_scattered,
+    store_transposed,
+    tile_buffer,
 )
-from lcattn.pallas_kernels.streams import Machine, Pair, Stream
+from lcattn.pallas_kernels.machine import Machine
+from lcattn.pallas_kernels.streams import Stream, Tiles
 from lcattn.shapes import pad_axis, round_up
 
 MAX_TOKENS = 128
@@ -33,8 +36,9 @@ MAX_TOKENS = 128
 
 _SHARED_BYTES = 48 * 1024  # so that two blocks fit on the smallest multiprocessor
 _MAX_STAGES = 6
-_ENOUGH_BLOCKS = 256
+_ENOUGH_BLOCKS = 640
 _MIN_GROUP = 32
+_WORDS = 64  # A row of shared memory holds this many, or half as many.
 
 
 class Weights(NamedTuple):
@@ -45,129 +49,171 @@ class Weights(NamedTuple):
     zeros: jax.Array | None = None  # likewise in int8
 
     @property
-    def is_packed(self) -> bool:
-        return self.codes.dtype == jnp.int4
-
-    @property
     def group_size(self) -> int:
         return self.codes.shape[2] // (1 if self.scales is None else self.scales.shape[2])
 
     @property
-    def step(self) -> int:
-        """The inputs that a block takes at a time: a row of shared memory holds 64 numbers."""
-        return 128 if self.is_packed else 64
+    def shortest_step(self) -> int:
+        """The fewest inputs that a block can take at a time."""
+        return max(_WORDS // 2 * codes.per_word(self.codes.dtype), _WORDS)
+
+    def splits_into(self, step: int) -> bool:
+        """Whether each step of that many inputs holds whole groups, or lies in one."""
+        size = self.group_size
+        return self.codes.shape[2] % step == 0 and (size % step == 0 or step % size == 0)
 
 
 def obstacle(weights: Weights) -> str | None:
     """Why the kernel cannot take these weights, if it cannot."""
-    (_, outputs, inputs), size = weights.codes.shape, weights.group_size
-    if outputs % ROWS or inputs % weights.step:
-        return f"{outputs} x {inputs} weights are no multiple of {ROWS} x {weights.step}"
-    if size % weights.step and (size < _MIN_GROUP or weights.step % size):
-        return f"groups of {size} are not {_MIN_GROUP}, 64 or a multiple of {weights.step}"
+    (_, outputs, inputs), step = weights.codes.shape, weights.shortest_step
+    if outputs % ROWS or inputs % step:
+        return f"{outputs} x {inputs} weights are no multiple of {ROWS} x {step}"
+    if weights.group_size < _MIN_GROUP or not weights.splits_into(step):
+        return f"groups of {weights.group_size} are not {_MIN_GROUP}, 64 or a multiple of {step}"
     return None
 
 
-def multiply(machine: Machine, x: jax.Array, weights: Weights, owners: jax.Array) -> jax.Array:
+class _Tiling(NamedTuple):
+    width: int  # the tokens, padded
+    groups: int  # the warpgroups that compute
+    height: int  # the outputs of each
+    step: int  # the inputs
+    stages: int
+    splits: int  # of the inputs, among blocks
+
+    @classmethod
+    def choose(cls, machine: Machine, weights: Weights, num_tokens: int) -> "_Tiling":
+        (count, outputs, inputs), card = weights.codes.shape, machine.card
+        width = round_up(num_tokens, 8 if card.has_tma else 32)  # cp.async takes no fewer.
+        # A stack's wide tiles are bound by the tensor cores, and the others by memory.
+        is_large = machine.uses_wgmma and count > 1 and width > 32 and outputs % (2 * ROWS) == 0
+        groups, room = (2, card.shared_bytes() - 1024) if is_large else (1, _SHARED_BYTES)
+        height = 2 * ROWS if is_large and outputs % (4 * ROWS) == 0 else ROWS
+        per_word = codes.per_word(weights.codes.dtype)
+        step = _WORDS * per_word
+        if width > 32 or not weights.splits_into(step):
+            step = weights.shortest_step
+        stage_bytes = 2 * (groups * height * step // per_word + width * step)
+        # A single matrix may have too few rows to fill the card, and its inputs are then split too.
+        wanted = -(-_ENOUGH_BLOCKS // (outputs // height)) if count == 1 else 1
+        splits = min(wanted, -(-inputs // step // 2))
+        # Short blocks gain more from each other's company than from loading far ahead.
+        stages = 2 if splits > 1 else min(max(room // stage_bytes, 2), _MAX_STAGES)
+        return cls(width, groups, height, step, stages, splits)
+
+
+def multiply(
+    machine: Machine, x: jax.Array, weights: Weights, owners: jax.Array | None = None
+) -> jax.Array:
     """`x[n] @ weights[owners[n]].T` for x [tiles, tokens, inputs], in float32 or x's type.
 
-    A tile whose owner is past the stack reads nothing, and gives zeros.
+    A tile whose owner is past the stack reads nothing, and gives zeros. A single matrix needs none.
     """
     (num_tiles, num_tokens, _), (count, outputs, inputs) = x.shape, weights.codes.shape
-    step, num_steps = weights.step, inputs // weights.step
-    width = round_up(num_tokens, 16 if machine.card.has_tma else 32)  # cp.async takes no fewer.
-    is_large = weights.scales is None and width == MAX_TOKENS and outputs % (2 * ROWS) == 0
-    height = 2 * ROWS if is_large and machine.uses_wgmma else ROWS
-    # A single matrix may have too few rows to fill the card, and its inputs are then split too.
-    wanted = -(-_ENOUGH_BLOCKS // (outputs // height)) if count == 1 else 1
-    num_splits = max(n for n in range(1, wanted + 1) if num_steps % n == 0)
+    width, groups, height, step, stages, splits = _Tiling.choose(machine, weights, num_tokens)
+    num_steps, num_words = inputs // step, step // codes.per_word(weights.codes.dtype)
+    parts_per_tile = outputs // (groups * height)
+    num_parts = num_tiles * parts_per_tile
+    # A block that fills its multiprocessor stays there, and loads its next part beside this one.
+    num_blocks = num_parts if groups == 1 else min(num_parts, multiprocessors())
     out_dtype = x.dtype if count > 1 else jnp.dtype(jnp.float32)
 
-    x, codes = pad_axis(x, 1, width), _as_stored(weights)
-    if weights.is_packed:  # A byte holds an even and an odd input. A step takes the even first.
-        x = x.reshape(*x.shape[:2], -1, step // 2, 2).swapaxes(3, 4).reshape(x.shape)
-    leaves, structure = jax.tree.flatten((x, weights._replace(codes=codes), owners))
+    x, stored = pad_axis(x, 1, width), weights
+    if weights.scales is not None:
+        x = codes.reordered(x, step // num_words, step)
+        stored = weights._replace(codes=codes.as_words(weights.codes))
 
-    def product(*refs: Ref) -> None:
-        *input_refs, out_ref, stream = refs
-        x_ref, stack, owners_ref = jax.tree.unflatten(structure, input_refs)
-        part, split = lax.axis_index("part"), lax.axis_index("split")
-        # Blocks that run together share their tokens, and then their matrix, in L2.
-        tile, block = (f(part, jnp.int32(outputs // height)) for f in (lax.div, lax.rem))
-        owner, rows = owners_ref[tile], aligned(block * height, height, ROWS)
+    def product(stream: Stream, x: Ref, stack: Any, owners: Ref | None, out: Ref) -> None:
+        split = lax.axis_index("split")
 
-        def sources(n: jax.Array) -> Pair:
-            own_codes = stack.codes.at[owner, rows, aligned(n * 64, 64, 64)]
-            return own_codes, x_ref.at[tile, :, aligned(n * step, step, 64)]
+        @pl.loop(lax.axis_index("block"), num_parts, step=num_blocks)
+        def _(part: jax.Array) -> None:
+            # Blocks that run together share their tokens, and then their matrix, in L2.
+            tile, block = (f(part, jnp.int32(parts_per_tile)) for f in (lax.div, lax.rem))
+            first, last = (lax.div(n * num_steps, jnp.int32(splits)) for n in (split, split + 1))
+            owner = 0 if owners is None else owners[tile]
+            last = jnp.where(owner < count, last, first)
 
-        def add_step(n: jax.Array, pair: Pair, acc: jax.Array) -> jax.Array:
-            left, tokens = pair
-            if stack.scales is not None:
-                scales = stack.scales.at[owner, rows]
-                zeros = None if stack.zeros is None else stack.zeros.at[owner, rows]
-                left = _dequantized(machine, weights, left, scales, zeros, n * step)
-            return machine.matmul_add_transposed(acc, left, tokens)
+            def sources(n: jax.Array) -> Tiles:
+                rows = aligned(block * groups * height, groups * height, ROWS)
+                words = stack.codes.at[owner, rows, aligned(n * num_words, num_words, num_words)]
+                return words, x.at[tile, :, aligned(n * step, step, step)]
 
-        first = split * (num_steps // num_splits)
-        last = jnp.where(owner < count, first + num_steps // num_splits, first)
-        acc = stream.run(first, last, filled((height, width), 0), sources, add_step)
-        store_scattered(out_ref.at[split, tile, rows], acc.astype(out_dtype))
+            if stream.only_loads:
+                stream.run(first, last, None, sources, lambda *_: None)
+                return
+            rows = aligned((block * groups + stream.group) * height, height, ROWS)
+            own = jax.tree.map(lambda ref: ref.at[jnp.minimum(owner, count - 1), rows], stack)
+            scaling = _Scaling(weights, own, step)
 
-    tiles = [
-        jax.ShapeDtypeStruct((height, 64), codes.dtype),
-        jax.ShapeDtypeStruct((width, step), x.dtype),
-    ]
-    stage_bytes = sum(math.prod(tile.shape) * tile.dtype.itemsize for tile in tiles)
-    stages = min(max(_SHARED_BYTES // stage_bytes, 2), _MAX_STAGES)
-    parts = plgpu.kernel(
+            def add_step(n: jax.Array, tiles: Tiles, carry: tuple) -> tuple:
+                (left, tokens), (acc, tables) = tiles, carry
+                following = scaling.tables(jnp.minimum(n + 1, last - 1))  # The product hides this.
+                left = left.at[aligned(stream.group * height, height, ROWS)] if groups > 1 else left
+                left = scaling.weights_of(left, tables, tokens.dtype)
+                return machine.matmul_add_transposed(acc, left, tokens), following
+
+            start = filled((height, width), 0), scaling.tables(first)
+            acc = scaling.finish(*stream.run(first, last, start, sources, add_step))
+            store_transposed(out.at[split, tile, :, rows], acc.astype(out_dtype))
+
+    parts = streams.kernel(
         product,
-        out_type=jax.ShapeDtypeStruct((num_splits, num_tiles, outputs, width), out_dtype),
-        scratch_types=(Stream.allocate(machine.card, stages, *tiles),),
-        grid=(num_splits, num_tiles * (outputs // height)),
-        grid_names=("split", "part"),
-        compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
-    )(*leaves)
-    return parts.sum(0).swapaxes(1, 2)[:, :num_tokens]
+        machine.card,
+        streamed=[
+            tile_buffer((stages, groups * height, num_words), stored.codes.dtype),
+            tile_buffer((stages, width, step), x.dtype),
+        ],
+        groups=groups,
+        grid={"split": splits, "block": num_blocks},
+        out_type=jax.ShapeDtypeStruct((splits, num_tiles, width, outputs), out_dtype),
+    )(x, stored, owners)
+    return parts[:, :, :num_tokens].sum(0)
 
 
-def _dequantized(
-    machine: Machine, like: Weights, tile: Ref, scales: Ref, zeros: Ref | None, first: jax.Array
-) -> jax.Array:
-    """The float32 weights of a tile of codes, whose inputs start at `first`."""
-    codes = plgpu.load(tile, layout=MATRIX, optimized=False)
-    is_fp8 = like.codes.dtype == FP8
-    parts = [fp8.to_float32(machine.card, codes)] if is_fp8 else _integers(codes, like.is_packed)
-    first_group = lax.div(first, jnp.int32(like.group_size))
-    num_groups = -(-like.step // like.group_size)
-
-    def by_column(table: Ref) -> jax.Array:
-        group = filled((ROWS, 64 // num_groups), 0)
-        columns = (table.at[:, first_group + n] for n in range(num_groups))
-        values = (plgpu.load(x, layout=PER_ROW, optimized=False) for x in columns)
-        return jnp.concatenate([along_rows(x.astype(jnp.float32), group) for x in values], axis=1)
-
-    if zeros is not None:
-        parts = [part - by_column(zeros) for part in parts]
-    return jnp.concatenate([part * by_column(scales) for part in parts], axis=1)
+type _Tables = dict[str, list[jax.Array]]
+"""The scales and zeros of each group in a step, for each row."""
 
 
-def _as_stored(weights: Weights) -> jax.Array:
-    """Codes as the bytes that hold them."""
-    codes = weights.codes
-    if weights.scales is None:
-        return codes
-    codes = codes.reshape(*codes.shape[:2], -1, 2) if weights.is_packed else codes
-    return lax.bitcast_convert_type(codes, jnp.int8)
+class _Scaling(NamedTuple):
+    """Dequantizes a warpgroup's rows. A scale for a whole row waits for the float32 sums."""
 
+    like: Weights
+    rows: Any  # `Weights` of references
+    step: int
 
-def _integers(codes: jax.Array, is_packed: bool) -> list[jax.Array]:
-    """The signed integers in bytes, as float32. Packed bytes give their low and high halves."""
-    words, bits = codes.astype(jnp.int32), 4 if is_packed else 8
-    sign = 1 << bits - 1
+    @property
+    def by_row(self) -> bool:
+        return self.like.group_size == self.like.codes.shape[2]
 
-    def field(shift: int) -> jax.Array:
-        # A conversion is slow. But in the mantissa of 2 ** 23, an integer is added to that number.
-        biased = (words >> shift) & (2 * sign - 1) ^ (sign | 0x4B000000)
-        return lax.bitcast_convert_type(biased, jnp.float32) - (2.0**23 + sign)
+    def tables(self, n: jax.Array) -> _Tables:
+        size = self.like.group_size
+        first = 0 if self.by_row else lax.div(n * self.step, jnp.int32(size))
+        return {
+            name: [
+                plgpu.load(table.at[:, first + group], layout=PER_ROW, optimized=False)
+                for group in range(-(-self.step // size))
+            ]
+            for name in ("scales", "zeros")
+            if (table := getattr(self.rows, name)) is not None
+        }
 
-    return [field(shift) for shift in range(0, 8, bits)]
+    def weights_of(self, tile: Ref, tables: _Tables, dtype: jnp.dtype) -> Any:
+        if not tables:
+            return tile
+        words = plgpu.load(tile, layout=MATRIX)
+
+        def by_column(values: list[jax.Array]) -> jax.Array:
+            group = words[:, : words.shape[1] // len(values)]
+            narrow = (x.astype(jnp.float32).astype(dtype) for x in values)
+            return jnp.concatenate([along_rows(x, group) for x in narrow], axis=1)
+
+        parts = codes.numbers(words, self.like.codes.dtype, dtype)
+        if "zeros" in tables:
+            parts = [part - by_column(tables["zeros"]) for part in parts]
+        if not self.by_row:
+            parts = [part * by_column(tables["scales"]) for part in parts]
+        return jnp.concatenate(parts, axis=1)
+
+    def finish(self, acc: jax.Array, tables: _Tables) -> jax.Array:
+        return acc * along_rows(tables["scales"][0], acc) if tables and self.by_row else acc

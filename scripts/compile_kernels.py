@@ -4,11 +4,10 @@ It needs JAX's CUDA plugin and ptxas, but no driver:
 
     pip install jax-cuda13-plugin nvidia-cuda-nvcc
     python scripts/compile_kernels.py 8.6 --head-dims 64 128
-
-With LCATTN_UNTRIED_KERNELS=1, it compiles those kernels too.
 """
 
 import argparse
+import ctypes
 import dataclasses
 import functools
 import json
@@ -27,9 +26,10 @@ from lcattn.attn import backends
 from lcattn.attn.backends.pallas import HOPPER
 from lcattn.attn.backends.protocol import Backend
 from lcattn.fp8 import FP8, FP8_BITS
-from lcattn.pallas_kernels import private_jax, products, untried
+from lcattn.pallas_kernels import private_jax, products
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common.primitives import HEAD_DIMS, MAX_NARROW_HEAD
+from lcattn.pallas_kernels.machine import Machine
 from lcattn.pallas_kernels.plan import (
     Columns,
     Differentiated,
@@ -42,7 +42,7 @@ from lcattn.pallas_kernels.plan import (
     TilePlan,
 )
 from lcattn.pallas_kernels.products import Weights
-from lcattn.pallas_kernels.streams import Machine
+from lcattn.pallas_kernels.transposed_decode import LATENT_DIM
 
 type Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -66,7 +66,9 @@ def compile_for(card: Card, function: Callable[..., Any], *arguments: Any) -> An
         return jax.jit(function).lower(*shapes).compile()
 
 
-def cases(backend: Backend, head_dim: int, dtype: str, fp8: bool) -> Iterator[tuple[str, Case]]:
+def cases(
+    backend: Backend, head_dim: int, dtype: str, fp8: bool, value_dim: int | None = None
+) -> Iterator[tuple[str, Case]]:
     """Each kernel in each shape of walk, with dual chunk's segments and a paged cache."""
 
     def floats(*shape: int, dtype: Any = dtype) -> Any:
@@ -76,7 +78,13 @@ def cases(backend: Backend, head_dim: int, dtype: str, fp8: bool) -> Iterator[tu
     heads, tiles, cache = 8, 32, floats(8192, 2, head_dim, dtype=FP8_BITS if fp8 else dtype)
     centres = floats(2, head_dim) if fp8 else None
     kv = PagedKV(
-        k=cache, v=cache, page_table=ints(1, 32), lens=ints(1), centres=centres, page_size=256
+        k=cache,
+        v=cache,
+        page_table=ints(1, 32),
+        lens=ints(1),
+        centres=centres,
+        page_size=256,
+        value_dim=value_dim,
     )
 
     def walk(run: Any, q: Any, tile: tuple[int, int], **sparse: Any) -> Case:
@@ -111,9 +119,9 @@ def cases(backend: Backend, head_dim: int, dtype: str, fp8: bool) -> Iterator[tu
     yield "decode", decode(4)
     labels = Labels(ints(1, 8384), ints(1, 8384))
     packed = prefill(backend.prefill_tile(8192, 8192), segment_ids=SegmentIds(labels, labels))
-    if untried.wanted.value and not fp8:
+    if not fp8:
         yield "segments", packed
-    if untried.wanted.value and not fp8 and head_dim <= MAX_NARROW_HEAD:
+    if not fp8 and head_dim <= MAX_NARROW_HEAD:
         yield "dense backward", backward(prefill(backend.prefill_tile(8192, 8192)))
         yield "lines backward", backward(prefill((128, 192), starts=starts, columns=columns))
         yield "segments backward", backward(packed)
@@ -147,10 +155,16 @@ def product_cases(machine: Machine, dtype: str) -> Iterator[tuple[str, Case]]:
 
 def measure(card: Card, case: Case) -> dict[str, int]:
     """The most that any kernel of the case uses, by ptxas's account."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(MOSAIC_GPU_DUMP_TO=folder)
-        compile_for(card, case[0], *case[1])
-        log = "".join(path.read_text() for path in Path(folder).glob("*.ptxas"))
+    # Mosaic prints that account. Sent to a folder, it would come with large dumps.
+    with tempfile.TemporaryFile("w+") as output, open(os.dup(1)) as stdout:
+        os.dup2(output.fileno(), 1)
+        try:
+            compile_for(card, case[0], *case[1])
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(stdout.fileno(), 1)
+        output.seek(0)
+        log = output.read()
     counts = {"registers": r"Used (\d+) registers", "spilled_bytes": r"(\d+) bytes spill stores"}
     return {name: max(map(int, re.findall(pattern, log))) for name, pattern in counts.items()}
 
@@ -169,16 +183,21 @@ def main() -> None:
     # Spills depend on ptxas's version, and Mosaic would prefer the system's to pip's.
     pips_ptxas = Path(os.environ["MOSAIC_GPU_CUDA_ROOT"], "bin")
     os.environ["PATH"] = f"{pips_ptxas}{os.pathsep}{os.environ['PATH']}"
+    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
     card = Card.parse(arguments.capability)
     device = jax.devices()[0]
     for head_dim in arguments.head_dims:
         with private_jax.compiling_for(card):
             chosen = backends.resolve(arguments.backend, arguments.dtype, head_dim, device)
         every = list(cases(chosen.backend, head_dim, arguments.dtype, fp8=False))
-        if untried.wanted.value:
-            from_codes = cases(chosen.backend, head_dim, arguments.dtype, fp8=True)
-            every += [(f"fp8 cache {name}", case) for name, case in from_codes if name != "merge"]
-        if untried.wanted.value and head_dim == arguments.head_dims[0]:
+        from_codes = cases(chosen.backend, head_dim, arguments.dtype, fp8=True)
+        every += [(f"fp8 cache {name}", case) for name, case in from_codes if name != "merge"]
+        if head_dim == arguments.head_dims[0]:
+            for name, fp8 in (("latent decode", False), ("fp8 cache latent decode", True)):
+                of_latents = cases(chosen.backend, LATENT_DIM, arguments.dtype, fp8, value_dim=512)
+                every.append((name, dict(of_latents)["decode"]))
+            narrow = cases(chosen.backend, 192, arguments.dtype, fp8=False, value_dim=128)
+            every.append(("narrow values", dict(narrow)["dense"]))
             every += product_cases(Machine(card, chosen.backend is HOPPER), arguments.dtype)
         for name, case in every:
             if arguments.only is None or name in arguments.only:

@@ -28,7 +28,8 @@ from support import CARD, HAS_KERNELS, add_tokenizer, copy_model, interpreted
 import lcattn
 from lcattn.cli import main
 from lcattn.engine import step_inputs
-from lcattn.pallas_kernels import private_jax, untried
+from lcattn.models import fast_products
+from lcattn.pallas_kernels import private_jax
 from lcattn.pallas_kernels.card import Card
 
 hypothesis.settings.register_profile(
@@ -111,9 +112,10 @@ def anywhere(request):
 
 
 @pytest.fixture(params=[*INTERPRETED, *KERNELS])
-def untried_kernels(request):
-    with untried.wanted(True):
-        yield from interpreted_or_real(request.param)
+def any_kernels(request):
+    for name in interpreted_or_real(request.param):
+        with fast_products.backend(name):
+            yield name
 
 
 @pytest.fixture

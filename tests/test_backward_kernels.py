@@ -16,7 +16,6 @@ import lcattn
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.mask import plan_mask
 from lcattn.attn.planner import make_plan
-from lcattn.pallas_kernels import untried
 from lcattn.pallas_kernels.backward import gradients as launcher
 from lcattn.pallas_kernels.backward import visits
 
@@ -40,11 +39,11 @@ def assert_gradients(name, arrays, pattern=None, **options):
     assert_close(got, gradients(functools.partial(quadratic, mask=mask), *clean))
 
 
-def test_a_ragged_batch_of_grouped_heads(untried_kernels):
+def test_a_ragged_batch_of_grouped_heads(any_kernels):
     lens = {"q_lens": [70, 0], "kv_lens": [130, 0]}
     arrays = draw(0, 2, 100, 150, 2, 1, dtype="float16")
     spoiled = map(spoil_padding, arrays, [lens["q_lens"], lens["kv_lens"], lens["kv_lens"]])
-    assert_gradients(untried_kernels, list(spoiled), **lens)
+    assert_gradients(any_kernels, list(spoiled), **lens)
 
 
 @slow
@@ -60,10 +59,10 @@ def test_a_ragged_batch_of_grouped_heads(untried_kernels):
     ],
     ids=lambda x: str(x).partition("(")[0],
 )
-def test_every_pattern(untried_kernels, monkeypatch, q_len, kv_len, pattern):
+def test_every_pattern(any_kernels, monkeypatch, q_len, kv_len, pattern):
     if isinstance(pattern, lcattn.Lines):  # Each query tile is then sorted alone.
         monkeypatch.setattr(launcher, "_ENTRIES_AT_ONCE", 1)
-    assert_gradients(untried_kernels, draw(1, 1, q_len, kv_len, 1, 1, dtype="float16"), pattern)
+    assert_gradients(any_kernels, draw(1, 1, q_len, kv_len, 1, 1, dtype="float16"), pattern)
 
 
 @slow
@@ -71,9 +70,9 @@ def test_every_pattern(untried_kernels, monkeypatch, q_len, kv_len, pattern):
 @pytest.mark.parametrize(
     ("q_len", "head_dim", "causal"), [(1, 64, True), (130, 128, True), (130, 80, False)]
 )
-def test_other_shapes(untried_kernels, q_len, head_dim, causal):
+def test_other_shapes(any_kernels, q_len, head_dim, causal):
     arrays = draw(2, 1, q_len, 200, 4, 2, head_dim, "float16")
-    assert_gradients(untried_kernels, arrays, causal=causal)
+    assert_gradients(any_kernels, arrays, causal=causal)
 
 
 @slow
@@ -86,23 +85,23 @@ def test_other_shapes(untried_kernels, q_len, head_dim, causal):
     ],
     ids=lambda x: str(x).partition("(")[0],
 )
-def test_dual_chunk(untried_kernels, pattern):
+def test_dual_chunk(any_kernels, pattern):
     """XLA's gradients are held to differences in float64 by test_gradients.py."""
     arrays = draw(3, 1, 60, 300, 1, 1, dtype="float16")
     run = functools.partial(attend, pattern=pattern, rope=ROPE, dual_chunk=CHUNKS)
     want = gradients(functools.partial(run, backend="xla"), *(x.astype("float32") for x in arrays))
-    assert_close(gradients(functools.partial(run, backend=untried_kernels), *arrays), want)
+    assert_close(gradients(functools.partial(run, backend=any_kernels), *arrays), want)
 
 
 @slow
 @pytest.mark.parametrize("q_len", [300, pytest.param(1, marks=exhaustive)])
-def test_segment_ids(untried_kernels, q_len):
+def test_segment_ids(any_kernels, q_len):
     ids = np.repeat([[5, 1, 5, 2]], [20, 200, 50, 30], axis=1)
     arrays = draw(4, 1, q_len, 300, 1, 1, dtype="float16")
     mask = (ids[:, None, :, None] == ids[:, None, None]) & np.tri(300, dtype=bool)
 
     def with_state(*arrays):
-        state = attend(*arrays, segment_ids=ids, backend=untried_kernels)
+        state = attend(*arrays, segment_ids=ids, backend=any_kernels)
         return oracle.loss(*state), state
 
     got, state = jax.jit(jax.grad(with_state, (0, 1, 2), has_aux=True))(*arrays)
@@ -112,10 +111,10 @@ def test_segment_ids(untried_kernels, q_len):
 
 
 @slow
-def test_very_large_scores(untried_kernels):
+def test_very_large_scores(any_kernels):
     """Each query's weights add to 1, so each column of v's gradient adds to the queries' number."""
     q, k, v = jnp.asarray(np.random.default_rng(0).normal(size=(3, 1, 40, 1, 128)), "bfloat16")
-    total = jax.grad(lambda xs: lcattn.attention(*xs, backend=untried_kernels).sum())
+    total = jax.grad(lambda xs: lcattn.attention(*xs, backend=any_kernels).sum())
     grads = jax.jit(total)((q * 100_000, k * 100_000, v))
     assert all(jnp.isfinite(x).all() for x in grads)
     np.testing.assert_allclose(np.float32(grads[2]).sum(1), 40, rtol=1e-5)
@@ -125,8 +124,7 @@ def test_very_large_scores(untried_kernels):
 def test_the_same_call_gives_the_same_bits(kernels):
     arrays = draw(5, 2, 4096, 4096, 14, 2, 128, "bfloat16")
     run = functools.partial(attend, pattern=lcattn.Adaptive(0.5), backend=kernels)
-    with untried.wanted(True):
-        first, *others = (gradients(run, *arrays) for _ in range(3))
+    first, *others = (gradients(run, *arrays) for _ in range(3))
     assert all((a == b).all() for other in others for a, b in zip(first, other, strict=True))
 
 
@@ -137,7 +135,7 @@ def visited_and_attended(blocks):
     options = {"rope": None, "dual_chunk": None, "causal": True, "scale": 1}
     inputs = whole_inputs(x, x, x, None, None, None, **options, backend=backend_named("xla"))
     _, plan = make_plan(inputs, lcattn.Blocks(blocks, 64).select(inputs)[0], 64, 64)
-    found, entries = visits.of_listed(plan, 8, jnp.arange(8)), jnp.arange(8 * blocks.shape[2])
+    found, entries = visits.of_listed(plan, 512, jnp.arange(8), 64), jnp.arange(8 * blocks.shape[2])
     in_run = (entries >= found.first[0, 0, 0, :, None]) & (entries < found.last[0, 0, 0, :, None])
     owns = found.q_tiles[0, 0, 0, : len(entries)] == jnp.arange(8)[:, None]
     attended = plan_mask(plan, None, 512, 512).reshape(8, 64, 8, 64).any((1, 3))
@@ -150,12 +148,10 @@ def test_a_block_of_keys_is_visited_once_by_each_tile_that_attends_it_and_by_no_
 
 
 @pytest.mark.parametrize("name", ["pallas", pytest.param("pallas-portable", marks=slow)])
-def test_the_backward_pass_lowers_for_cuda_only_when_it_is_wanted(name):
+def test_the_backward_pass_lowers_for_cuda(name):
     x = jax.ShapeDtypeStruct((1, 2**17, 4, 128), "bfloat16")
     gradient = jax.grad(lambda xs: lcattn.attention(*xs, backend=name).sum())
-    for wanted, num_kernels in ((True, 3), (False, 1)):
-        with untried.wanted(wanted):
-            assert lower(gradient, (x, x, x)).count("custom_call @mosaic_gpu") == num_kernels
+    assert lower(gradient, (x, x, x)).count("custom_call @mosaic_gpu") == 3
 
 
 @needs_devices
@@ -167,5 +163,5 @@ def test_what_the_kernels_cannot_take_is_named(head_dim, axis):
         (1, 256, 2, head_dim), "bfloat16", sharding=jax.NamedSharding(mesh, spec)
     )
     gradient = jax.grad(lambda xs: lcattn.attention(*xs, backend="pallas").sum())
-    with untried.wanted(True), jax.set_mesh(mesh), pytest.warns(match=f"is XLA's for .*{axis}"):
+    with jax.set_mesh(mesh), pytest.warns(match=f"is XLA's for .*{axis}"):
         jax.eval_shape(gradient, (x, x, x))

@@ -18,7 +18,7 @@ from support import HAS_KERNELS, ROOT, WIDE, backend_named, greedy, load, random
 
 import lcattn
 from lcattn.analysis import kernel_checks
-from lcattn.analysis.untried_checks import UNTRIED_CHECKS
+from lcattn.analysis.feature_checks import FEATURE_CHECKS
 from lcattn.attn import backends
 from lcattn.attn.backends.xla import XlaBackend
 from lcattn.models import Decoder
@@ -125,19 +125,19 @@ def test_check_passes_through_xla(run):
 
 def test_check_passes_through_the_kernels(run, kernels):
     status, out, _ = run("check", "--backend", kernels)
-    assert status == 0 and out.count(" ok ") == 10, out
+    assert status == 0 and out.count(" ok ") == 21, out
 
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", UNTRIED_CHECKS)
-def test_the_checks_of_untried_kernels_pass(untried_kernels, monkeypatch, name):
+@pytest.mark.parametrize("name", FEATURE_CHECKS)
+def test_the_checks_of_features_pass(any_kernels, monkeypatch, name):
     monkeypatch.setattr(kernel_checks, "NUM_Q_HEADS", 2)
     monkeypatch.setattr(kernel_checks, "_RUNS", 2)
     length = 3000 if HAS_KERNELS else 130
-    backend = backend_named(untried_kernels)
+    backend = backend_named(any_kernels)
     setting = kernel_checks.Setting(backend=backend, dtype="float16", head_dim=64, length=length)
-    error, repeats = kernel_checks.judge(UNTRIED_CHECKS[name](setting))
+    error, repeats = kernel_checks.judge(FEATURE_CHECKS[name](setting))
     assert 0 < error < kernel_checks.TOLERANCE["float16"] and repeats
 
 
@@ -153,11 +153,11 @@ def cuda_compiler(tmp_path_factory):
     return folder
 
 
-def compiled(cuda_compiler, *arguments, untried=""):
+def compiled(cuda_compiler, *arguments):
     variables = {"PYTHONPATH": f"{cuda_compiler}:{ROOT}", "XLA_FLAGS": ""}
     done = subprocess.run(
         [sys.executable, ROOT / "scripts" / "compile_kernels.py", *arguments],
-        env=os.environ | variables | {"LCATTN_UNTRIED_KERNELS": untried},
+        env=os.environ | variables,
         capture_output=True,
         text=True,
     )
@@ -178,14 +178,19 @@ def compiled(cuda_compiler, *arguments, untried=""):
     ],
 )
 def test_the_portable_kernels_compile_with_no_spills(cuda_compiler, capability, head_dim, dtype):
-    rows = compiled(cuda_compiler, capability, "--head-dims", str(head_dim), "--dtype", dtype)
+    cases = ["dense", "blocks of 64", "blocks of 128", "lines", "decode", "cascade", "block lse"]
+    options = ["--dtype", dtype, "--only", *cases, "line sums", "merge"]
+    rows = compiled(cuda_compiler, capability, "--head-dims", str(head_dim), *options)
     assert len(rows) == 9 and not [row for row in rows if row["spilled_bytes"]]
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin is for Linux")
 @pytest.mark.parametrize("capability", ["9.0", "8.6"])
-def test_untried_kernels_compile_with_no_spills(cuda_compiler, capability):
-    cases = ["dense backward", "int4 decode", "fp8 cache decode"]
-    rows = compiled(cuda_compiler, capability, "--head-dims=128", "--only", *cases, untried="1")
-    assert len(rows) == len(cases) and not [row for row in rows if row["spilled_bytes"]]
+def test_the_kernels_of_features_compile_with_no_spills(cuda_compiler, capability):
+    cases = ["dense backward", "int4 decode", "fp8 cache decode", "latent decode", "experts"]
+    rows = compiled(cuda_compiler, capability, "--head-dims=128", "--only", *cases)
+    spilled = {row["case"]: row["spilled_bytes"] for row in rows}
+    if capability == "9.0":  # Its loader takes registers, so the keys' kernel spills some scalars.
+        assert spilled.pop(cases.pop(0)) <= 48
+    assert spilled == dict.fromkeys(cases, 0)

@@ -268,7 +268,7 @@ def traces(tmp_path, monkeypatch):
     def traces(factor, length, copy=0):
         seen, x = [], np.arange(length, dtype=np.float32)
         program = programs.program(lambda n, x: seen.append(n) or x * n, static_argnums=0)
-        compiler = Compiler(mesh, progress=False)
+        compiler = Compiler(mesh, "xla", progress=False)
         (compiled,) = compiler.wait([compiler.start(program, factor, x, copy=copy)])
         np.testing.assert_array_equal(compiled(x), factor * x)
         return len(seen)

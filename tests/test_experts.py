@@ -100,10 +100,10 @@ def test_16_bits_stay_close_to_transformers(name, backend):
     assert np.median(np.abs(again - scored.logprobs)) < 0.1
 
 
-@jax.jit(static_argnums=3)
-def grouped_and_gradients(weights, x, groups, tiling):
+@jax.jit(static_argnums=4)
+def grouped_and_gradients(weights, x, groups, shares, tiling):
     def run(weights, x):
-        return apply_grouped(lambda w, rows: rows @ w + 1, weights, x, groups, tiling)
+        return apply_grouped(lambda w, rows: rows @ w + 1, weights, x, groups, shares, tiling)
 
     out, pull_back = jax.vjp(run, weights, x)
     return out, *pull_back(jnp.ones_like(out))
@@ -117,13 +117,15 @@ def grouped_and_gradients(weights, x, groups, tiling):
 def test_rows_meet_their_own_groups_however_they_fall(groups, at_once):
     groups, rng = np.int32(groups).reshape(20, 2), np.random.default_rng(0)
     weights, x = rng.normal(size=(5, 4, 4)), rng.normal(size=(20, 4))
-    one_hot = groups[..., None] == np.arange(5)
+    shares = rng.random((20, 2))
+    share_of = (groups[..., None] == np.arange(5)) * shares[..., None]
     wanted = (
-        np.einsum("nkg,ni,gio->nko", one_hot, x, weights) + one_hot.any(-1, keepdims=True),
-        np.einsum("nkg,ni,o->gio", one_hot, x, np.ones(4)),
-        np.einsum("nkg,gio->ni", one_hot, weights),
+        np.einsum("nkg,ni,gio->no", share_of, x, weights) + share_of.sum((1, 2))[:, None],
+        np.einsum("nkg,ni,o->gio", share_of, x, np.ones(4)),
+        np.einsum("nkg,gio->ni", share_of, weights),
     )
-    found = grouped_and_gradients(weights, x, groups, Tiling.choose(40, 5, 8, at_once, 512))
+    tiling = Tiling.choose(40, 5, 8, at_once, 512)
+    found = grouped_and_gradients(weights, x, groups, shares, tiling)
     for got, want in zip(found, wanted, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4)
 

@@ -19,7 +19,7 @@ from lcattn.models.layers import Linear
 from lcattn.models.sharding import Shards
 from lcattn.models.variants import ExpertConfig
 from lcattn.models.weight_format import WeightFormat
-from lcattn.pallas_kernels import products, untried
+from lcattn.pallas_kernels import products
 from lcattn.pallas_kernels.card import Card, stand_in
 from lcattn.pallas_kernels.common import primitives
 from lcattn.pallas_kernels.products import Weights
@@ -38,11 +38,11 @@ def random_weights(dtype, count, outputs, inputs, group_size, has_zeros):
         matrix = np.float16(rng.normal(size=shape))
         return Weights(jnp.asarray(matrix)), np.float64(matrix)
     limit = {"int4": 8, "int8": 128, FP8: 448}[dtype]
-    codes = rng.integers(-limit, limit, shape).astype(getattr(ml_dtypes, dtype, dtype))
+    drawn = rng.integers(-limit, limit, shape).astype(getattr(ml_dtypes, dtype, dtype))
     scales = np.float32(rng.uniform(0.5, 2, tables) / limit)
     zeros = rng.integers(-8, 8, tables, np.int8) * has_zeros
-    exact = (np.float64(codes) - zeros.repeat(group_size, 2)) * scales.repeat(group_size, 2)
-    return Weights(jnp.asarray(codes), scales, zeros if has_zeros else None), exact
+    exact = (np.float64(drawn) - zeros.repeat(group_size, 2)) * scales.repeat(group_size, 2)
+    return Weights(jnp.asarray(drawn), scales, zeros if has_zeros else None), exact
 
 
 def assert_close(got, want, tolerance=2e-3):
@@ -61,13 +61,28 @@ def assert_close(got, want, tolerance=2e-3):
         pytest.param("int8", 32, True, 40, marks=[slow, exhaustive]),
     ],
 )
-def test_each_tile_meets_its_own_matrix(untried_kernels, dtype, group_size, has_zeros, num_tokens):
-    weights, exact = random_weights(dtype, 3, 128, 512, group_size, has_zeros)
+def test_each_tile_meets_its_own_matrix(any_kernels, dtype, group_size, has_zeros, num_tokens):
+    weights, exact = random_weights(dtype, 3, 256, 512, group_size, has_zeros)
     x = np.float16(np.random.default_rng(1).normal(size=(3, num_tokens, 512)))
-    multiply = functools.partial(products.multiply, backend_named(untried_kernels).machine)
+    multiply = functools.partial(products.multiply, backend_named(any_kernels).machine)
     got = jax.jit(multiply)(x, weights, np.int32([2, 0, 3]))
     assert_close(got[:2], np.einsum("nti,noi->nto", np.float64(x[:2]), exact[[2, 0]]))
     assert not got[2].any()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("code_type", ["int4", "int8", FP8])
+def test_every_code_gives_its_exact_value_at_each_place_of_a_word(any_kernels, code_type, dtype):
+    kind = getattr(ml_dtypes, code_type, np.int8)
+    every = np.arange(-128, 128, dtype=np.int8)
+    every = every.view(kind) if code_type == FP8 else every.astype(kind)
+    every = every[np.isfinite(np.float32(every))]
+    matrix = np.resize(every[: len(every) - 1 | 1], (256, 128))  # An odd period meets each place.
+    matrix[0, :2] = every[-2:]
+    weights = Weights(jnp.asarray(matrix)[None], jnp.ones((1, 256, 1)))
+    multiply = functools.partial(products.multiply, backend_named(any_kernels).machine)
+    got = jax.jit(multiply)(jnp.eye(128, dtype=dtype)[None], weights, np.int32([0]))
+    np.testing.assert_array_equal(got[0].T, np.float32(matrix))
 
 
 def quantized_linear(format, outputs, inputs):
@@ -82,7 +97,7 @@ def quantized_linear(format, outputs, inputs):
 
 
 @slow
-def test_a_linear_decodes_through_the_kernel_and_passes_gradients_back(untried_kernels):
+def test_a_linear_decodes_through_the_kernel_and_passes_gradients_back(any_kernels):
     linear, exact = quantized_linear(WeightFormat("int4", 128, has_zeros=True), 64, 384)
     x = jnp.asarray(np.random.default_rng(1).normal(size=(2, 1, 384)), "float16")
 
@@ -107,17 +122,17 @@ def test_fp8_activations_have_a_scale_for_each_token():
 
 
 @pytest.mark.parametrize(
-    ("card", "num_tokens", "wanted", "sign"),
+    ("card", "num_tokens", "backend", "sign"),
     [
-        (Card(9, 0), 1, True, "kernel"),
-        (Card(9, 0), 512, True, "fp8"),
-        (Card(8, 6), 512, True, "dequantized"),
-        (Card(9, 0), 1, False, "dequantized"),
+        (Card(9, 0), 1, "auto", "kernel"),
+        (Card(9, 0), 512, "auto", "fp8"),
+        (Card(8, 6), 512, "auto", "dequantized"),
+        (Card(9, 0), 1, "xla", "dequantized"),
     ],
 )
-def test_which_product_a_card_gets(card, num_tokens, wanted, sign):
+def test_which_product_a_card_gets(card, num_tokens, backend, sign):
     linear, _ = quantized_linear(WeightFormat(FP8), 64, 128)
-    with untried.wanted(wanted), stand_in(card):
+    with fast_products.backend(backend), stand_in(card):
         text = lower(lambda x: linear(x), jax.ShapeDtypeStruct((num_tokens, 128), "float16"))
     dots = [line for line in text.splitlines() if "dot_general" in line]
     found = "kernel" if not dots else "fp8" if "f8E4M3FN" in dots[0] else "dequantized"
@@ -134,12 +149,12 @@ def test_which_product_a_card_gets(card, num_tokens, wanted, sign):
 )
 def test_weights_that_the_kernel_cannot_take_are_named(format, inputs, reason):
     linear = Linear((64, inputs), Shards(HALF), nnx.Rngs(0), format)
-    with untried.wanted(True), primitives.interpreted(), pytest.warns(match=reason):
+    with primitives.interpreted(), pytest.warns(match=reason):
         jax.eval_shape(linear, jax.ShapeDtypeStruct((1, inputs), "float16"))
 
 
 @slow
-def test_a_mixture_of_experts_equals_its_definition(untried_kernels):
+def test_a_mixture_of_experts_equals_its_definition(any_kernels):
     config = dataclasses.replace(HALF, experts=ExpertConfig(num_experts=3, top_k=2, width=64))
     mixture = MixtureOfExperts(Shards(config), "layers.0.mlp", nnx.Rngs(0))
     x = jnp.asarray(np.random.default_rng(1).normal(size=(5, 128)), "float16")
@@ -170,9 +185,9 @@ def test_a_mixture_of_experts_equals_its_definition(untried_kernels):
 def test_a_sharded_fp8_mixture_lowers_for_cuda_with_no_weights_in_16_bits():
     experts = ExpertConfig(num_experts=4, top_k=2, width=384)
     config = with_quantization(dataclasses.replace(HALF, experts=experts), "fp8")
-    with untried.wanted(True), stand_in(Card(9, 0)):
+    with stand_in(Card(9, 0)):
         _, decode, *_ = traced(config, 2, "pallas", 8192, 512, lcattn.Dense())
         text = decode.lower(lowering_platforms=("cuda",)).as_text()
     kernels = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
-    assert any("2x384x128xi8" in line for line in kernels)
+    assert any("2x384x64xi16" in line for line in kernels)
     assert "384x128xf16" not in text

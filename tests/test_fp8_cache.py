@@ -14,7 +14,6 @@ import safetensors.numpy
 from oracle import assert_state, draw, spoil_padding
 from support import (
     FIXTURES,
-    WIDE,
     backend_named,
     copy_model,
     expected,
@@ -33,9 +32,7 @@ from lcattn.attn.cache import AttentionMetadata, LayerCache, Rows
 from lcattn.attn.context import LayerSpec
 from lcattn.attn.fp8_cache import KeyOrigin
 from lcattn.attn.patterns import probes
-from lcattn.engine.config import backend_for
-from lcattn.pallas_kernels import untried
-from lcattn.pallas_kernels.card import Card, stand_in
+from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common import fp8
 
 FP8, BITS = ml_dtypes.float8_e4m3fn, "int8"
@@ -72,7 +69,7 @@ def draw_codes(batch, q_len, kv_len, head_dim=64):
 )
 def test_a_ragged_batch_reads_codes(anywhere, q_len, head_dim):
     lens = {"q_lens": np.array([q_len, 0]), "kv_lens": np.array([331, 0])}
-    q, k, v, centres, keys = draw_codes(2, q_len, 400, head_dim)
+    q, k, v, centres, keys = draw_codes(2, q_len, 448, head_dim)
     k, v = (spoil_padding(x, lens["kv_lens"]) for x in (k, v))
     got = jax.jit(attend)(coded(anywhere, q, k, v, centres, **lens), lcattn.Dense())
     assert_state(got[:2], oracle.attend(q, keys, v, oracle.causal, **lens), "float16")
@@ -233,20 +230,6 @@ def test_inspect_counts_one_byte_a_number(run):
     report = json.loads(out)
     numbers = 2 * report["num_layers"] * report["num_kv_heads"] * report["head_dim"]
     assert (report["kv_cache_dtype"], report["cache_bytes_per_token"]) == ("fp8", numbers)
-
-
-def test_the_kernels_read_it_only_when_untried_ones_are_wanted():
-    def choose(name):
-        return backend_for(WIDE.with_dtype("bfloat16"), name, BITS, jax.devices()[0]).choice
-
-    with stand_in(Card(9, 0)):
-        with untried.wanted(True):
-            assert choose("auto").name == "pallas"
-        with untried.wanted(False):
-            reason = "the kernels take an fp8 cache only with LCATTN_UNTRIED_KERNELS=1"
-            assert choose("auto") == ("xla", reason)
-            with pytest.raises(NotImplementedError, match=reason):
-                choose("pallas")
 
 
 def test_another_type_is_refused():

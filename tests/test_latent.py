@@ -8,39 +8,53 @@ import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from support import backend_named, expected, greedy, load, random_prompt, tokens
+from support import HAS_KERNELS, backend_named, expected, greedy, load, random_prompt, tokens
 
 import lcattn
 from lcattn.attn.cache import PAGE_SIZE, AttentionMetadata, LayerCache, Rows
 from lcattn.attn.context import LayerSpec
 from lcattn.attn.latent import Expansion
-from lcattn.models import Attention, ModelConfig
+from lcattn.fp8 import FP8, FP8_BITS
+from lcattn.models import Attention, Decoder, ModelConfig
+from lcattn.models.config import with_quantization
+from lcattn.models.weight_format import WeightFormat
 
 slow = pytest.mark.slow
+DEEPSEEK_SIZES = {
+    **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 256),
+    **dict.fromkeys(["qk_nope_head_dim", "v_head_dim", "q_lora_rank"], 128),
+    **dict.fromkeys(["n_routed_experts", "num_experts_per_tok"], 4),
+    **dict.fromkeys(["n_group", "topk_group"], 1),
+    **dict.fromkeys(["qk_rope_head_dim", "head_dim"], 64),
+    **{"qk_head_dim": 192, "kv_lora_rank": 512, "max_position_embeddings": 16384},
+}
 
 
 def deepseek(**options):
     return load("experts/deepseek-v3", dtype="float32", **options)
 
 
-@pytest.mark.parametrize("row_len", [1, 256], ids=["absorbed", "expanded"])
-def test_rows_with_an_empty_and_a_long_context_equal_the_definition(backend, dtype, row_len):
+def assert_rows_equal_the_definition(backend, dtype, row_len, sizes, longest, in_fp8=False):
     """The cache holds NaN wherever no key has been written, and its pages are out of order."""
-    rng, rank, width = np.random.default_rng(0), 40, 6
+    (heads, rank, rope_dim, key_dim, value_dim), width = sizes, -(-longest // PAGE_SIZE)
+    rng, size, scale = np.random.default_rng(0), rank + rope_dim, 1.5 * (key_dim + rope_dim) ** -0.5
     q_lens = np.int32([min(row_len, 200), row_len, 0])
-    kv_lens = np.int32([q_lens[0], 1400, 0])
-    q, latents, _ = oracle.draw(0, 3, row_len, width * PAGE_SIZE, 4, 1, rank + 8, dtype)
-    q, latents = q[..., :24], oracle.spoil_padding(latents, kv_lens)
-    u, v = (jnp.asarray(rng.normal(size=(4, n, rank)) / 6, dtype) for n in (16, 12))
+    kv_lens = np.int32([q_lens[0], longest, 0])
+    q, latents, _ = oracle.draw(0, 3, row_len, width * PAGE_SIZE, heads, 1, size, dtype)
+    q, latents = q[..., : key_dim + rope_dim], oracle.spoil_padding(latents, kv_lens)
+    latents = latents.astype(FP8) if in_fp8 else latents
+    shapes = [(heads, n, rank) for n in (key_dim, value_dim)]
+    u, v = (jnp.asarray(rng.normal(size=shape) * rank**-0.5, dtype) for shape in shapes)
 
     chosen, table = backend_named(backend), rng.permutation(3 * width).astype(np.int32)
-    pages = latents.reshape(-1, PAGE_SIZE, 1, rank + 8)[np.argsort(table)].reshape(-1, 1, rank + 8)
-    padding = [(0, 0), (0, 0), (0, chosen.padded_head_dim(rank + 8) - rank - 8)]
+    pages = latents.reshape(-1, PAGE_SIZE, 1, size)[np.argsort(table)].reshape(-1, 1, size)
+    pages = pages.view(FP8_BITS) if in_fp8 else pages
+    padding = [(0, 0), (0, 0), (0, chosen.padded_head_dim(size) - size)]
     lens = {"q_lens": q_lens, "kv_lens": kv_lens, "prompt_lens": kv_lens}
 
     @jax.jit
     def read(q, pages, rows):
-        layer = LayerSpec(None, scale=0.3, expansion=Expansion(u, v))
+        layer = LayerSpec(None, scale=scale, expansion=Expansion(u, v))
         metadata = AttentionMetadata(prefills=rows, backend=chosen)
         return metadata.read(LayerCache(pages, None), rows, q, lcattn.Dense(), layer)
 
@@ -48,10 +62,42 @@ def test_rows_with_an_empty_and_a_long_context_equal_the_definition(backend, dty
     got = read(q, jnp.pad(pages, padding), rows)
     c, k_rope = np.split(np.asarray(latents, np.float64), [rank], axis=-1)
     k, values = (np.einsum("bsr,hdr->bshd", c[:, :, 0], np.asarray(x, np.float64)) for x in (u, v))
-    k = np.concatenate([k, np.repeat(k_rope, 4, axis=2)], axis=-1)
-    want = oracle.attend(q, k, values, oracle.causal, q_lens=q_lens, kv_lens=kv_lens, scale=0.3)
+    k = np.concatenate([k, np.repeat(k_rope, heads, axis=2)], axis=-1)
+    want = oracle.attend(q, k, values, oracle.causal, q_lens=q_lens, kv_lens=kv_lens, scale=scale)
     oracle.assert_state(got[:2], want, dtype)
     np.testing.assert_array_equal(got.counts[..., 0], got.counts[..., 1])
+
+
+@pytest.mark.parametrize("row_len", [1, 256], ids=["absorbed", "expanded"])
+def test_rows_with_an_empty_and_a_long_context_equal_the_definition(backend, dtype, row_len):
+    assert_rows_equal_the_definition(backend, dtype, row_len, (4, 40, 8, 16, 12), 1400)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("row_len", "heads", "in_fp8"),
+    [(1, 2, False), (1, 20, True), pytest.param(40, 1, False, marks=pytest.mark.exhaustive)],
+)
+def test_the_kernels_take_deepseeks_sizes(any_kernels, row_len, heads, in_fp8):
+    sizes, longest = (heads, 512, 64, 128, 128), 9000 if HAS_KERNELS else 140
+    assert_rows_equal_the_definition(any_kernels, "float16", row_len, sizes, longest, in_fp8)
+
+
+@pytest.mark.parametrize("in_fp8", [False, True])
+def test_a_deepseek_decodes_through_the_kernels_as_through_xla(kernels, in_fp8):
+    """Every token takes all of the experts, so that rounding cannot change its route."""
+    fields = expected("experts/deepseek-v3", "config.json") | DEEPSEEK_SIZES
+    config = ModelConfig.from_dict(fields).with_dtype("float16")
+    if in_fp8:  # With int8 weights, which unlike fp8 ones never round the activations.
+        formats = with_quantization(config, "fp8").weight_formats
+        formats = tuple((name, WeightFormat("int8", 128)) for name, _ in formats)
+        config = dataclasses.replace(config, weight_formats=formats)
+    model, options = Decoder(config, rngs=nnx.Rngs(0)), {"kv_cache_dtype": "fp8"} if in_fp8 else {}
+    prompts = [[5, 6], *([*random_prompt(2000), n] for n in range(3))]
+    llm, plain = (load(model, backend=name, **options) for name in (kernels, "xla"))
+    results = llm.generate(prompts, greedy(6, logprobs=0))
+    want = [plain.score(p + x.token_ids)[-6:] for p, x in zip(prompts, results, strict=True)]
+    np.testing.assert_allclose([x.logprobs for x in results], want, atol=0.3 if options else 0.02)
 
 
 @slow

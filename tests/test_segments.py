@@ -99,12 +99,3 @@ def test_a_packed_document_gets_transformers_scores(name, count):
 def test_what_would_depend_on_the_packing_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         xla(*oracle.draw(0, 1, 20, 20), **{"segment_ids": np.zeros((1, 20), int)} | options)
-
-
-@pytest.mark.parametrize("name", ["pallas", "pallas-portable"])
-def test_kernels_that_are_asked_for_refuse_it(name):
-    run = functools.partial(lcattn.attention, segment_ids=np.zeros((1, 20), int), backend=name)
-    with pytest.raises(
-        NotImplementedError, match="take segment_ids only with LCATTN_UNTRIED_KERNELS=1"
-    ):
-        jax.eval_shape(run, *oracle.draw(0, 1, 20, 20, dtype="bfloat16"))

@@ -23,6 +23,7 @@ from lcattn.attn.spread import HEAD_AXIS, Spread, per_shard
 from lcattn.checks import whole_number
 from lcattn.engine import memory, programs
 from lcattn.engine.engine import Engine
+from lcattn.models import fast_products
 from lcattn.models.decoder import DecoderLayer
 from lcattn.models.layers import Vocabulary
 from lcattn.progress import progress_bar
@@ -127,8 +128,10 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
     tokens = np.pad(prompt, (0, round_up(len(prompt), size) - len(prompt)))
     x, lens = _embed(model.embed_tokens, tokens[None]), np.full(1, len(prompt), np.int32)
     for module in progress_bar(engine.config.progress, list(model.layers), desc=title):
+        with fast_products.backend(engine.config.backend.name):
+            qkv = _project(module, x)
         inputs = Inputs(
-            qkv=_project(module, x),
+            qkv=qkv,
             lens=lens,  # type: ignore[arg-type]
             rope=module.self_attn.rope,
             dual_chunk=engine.config.policy.dual_chunk,
@@ -138,7 +141,8 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
             mesh=mesh,
         )
         yield (layer := Layer(inputs))
-        x = _finish(module, x, layer.dense[0].out, size)
+        with fast_products.backend(engine.config.backend.name):
+            x = _finish(module, x, layer.dense[0].out, size)
 
 
 def inputs_of(engine: Engine, prompt: np.ndarray, layer: int) -> Inputs:

@@ -1,5 +1,6 @@
 """The public attention functions: they check their input, then hand it to a back end."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -47,7 +48,7 @@ def attention(
     Args:
         q: [B, T, H, D], in bfloat16, float16 or float32.
         k: [B, S, K, D], of q's type. Query head `h` reads KV head `h // (H / K)`.
-        v: [B, S, K, Dv], of q's type. The narrower of D and Dv costs as much as the wider.
+        v: [B, S, K, Dv], of q's type. Dv need not be D.
         pattern: which keys each query sees; all of them by default.
         rope: rotates q and k, which then arrive un-rotated.
         dual_chunk: dual chunk positions; needs `rope`.
@@ -55,7 +56,7 @@ def attention(
         q_lens: [B], for a batch padded on the right. The padding may hold anything.
         kv_lens: [B], likewise. A sequence's queries are the last `q_lens` of its `kv_lens` tokens.
         segment_ids: integers [B, S], for sequences packed end to end. A query sees only the keys
-            that have its own id. It takes `Dense` or a window with no sinks, and by default XLA.
+            that have its own id. It takes `Dense` or a window with no sinks.
         scale: the factor on `q . k`; `D ** -0.5` by default.
         return_lse: whether to return `(out, lse)`.
         backend: "auto", "pallas", "pallas-portable" or "xla". One asked for by name never falls
@@ -222,11 +223,10 @@ def whole_inputs(
     return AttentionInputs(
         q=q,
         q_lens=q_lens,
-        kv=kv,
+        kv=dataclasses.replace(kv, value_dim=value_dim),
         positions=positions,
         heads=heads,
         segment_ids=segment_ids,
-        value_dim=value_dim,
         scale=scale,
         backend=backend,
         causal=causal,

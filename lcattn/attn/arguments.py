@@ -84,7 +84,7 @@ def check_call(
         "dual_chunk": dual_chunk,
         "causal": bool(causal),
         "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
-        "backend": backends.for_arrays(backend, [q, k, v], segmented=ids is not None),
+        "backend": backends.for_arrays(backend, [q, k, v]),
         "spread": spread_of(q, k),
     }
 

@@ -37,7 +37,7 @@ def attend(inputs: AttentionInputs, pattern: Pattern) -> Attended:
                 jnp.where(mine, new.lse, result.lse),
                 jnp.where(mine[:, None], new.counts, result.counts),
             )
-    return result._replace(out=result.out[..., : inputs.value_dim])
+    return result._replace(out=result.out[..., : inputs.kv.value_dim])
 
 
 def merged(backend: Backend, first: Attended, second: Attended) -> Attended:
@@ -82,10 +82,10 @@ def tile_shape(inputs: AttentionInputs, selection: Selection) -> Tile:
 
 def _is_decode(inputs: AttentionInputs, selection: Selection) -> bool:
     """Whether there is one query per sequence, and all heads see the same range of keys."""
-    _, q_len, num_q_heads, _ = inputs.q.shape
+    _, q_len, num_q_heads, head_dim = inputs.q.shape
     per_head = selection.tiles is not None or selection.heads is not None
     group_size = num_q_heads // inputs.kv.k.shape[1]
-    fits = group_size <= inputs.backend.max_decode_heads
+    fits = group_size <= inputs.backend.max_decode_heads(head_dim)
     return q_len == 1 and fits and not per_head and inputs.segment_ids is None
 
 

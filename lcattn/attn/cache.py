@@ -12,7 +12,7 @@ from lcattn.attn.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.context import QKV, AttentionOutput, LayerSpec
 from lcattn.attn.fp8_cache import Coding, to_codes
 from lcattn.attn.inputs import AttentionInputs, pad_heads
-from lcattn.attn.latent import EXPANDING_PAYS, attend_expanded
+from lcattn.attn.latent import attend_expanded, expands
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.positions import DualChunk, Positions
 from lcattn.attn.stripes import ONE_DEVICE, Stripes
@@ -179,10 +179,9 @@ class AttentionMetadata:
             return AttentionInputs(
                 q=pad_axis(q, -1, self.backend.padded_head_dim(max(q.shape[-1], value_dim))),
                 q_lens=rows.q_lens,
-                kv=self._paged(cache, rows, coding),
+                kv=dataclasses.replace(self._paged(cache, rows, coding), value_dim=value_dim),
                 positions=self._positions(cache, rows, layer, q),
                 heads=layer.heads,
-                value_dim=value_dim,
                 scale=scale,
                 backend=self.backend,
                 window=pattern.limiting_window(layer.window),
@@ -190,17 +189,17 @@ class AttentionMetadata:
                 stripes=self.stripes,
             )
 
-        def over_pages(q: jax.Array) -> Attended:
-            inputs = inputs_for(q, q.shape[-1])
+        def over_pages(q: jax.Array, value_dim: int) -> Attended:
+            inputs = inputs_for(q, value_dim)
             if rows is self.decodes and self.shared is not None and inputs.window is None:
                 return attend_cascade(inputs, self.shared)
             return attend(inputs, pattern)
 
         if expansion is None:
-            return over_pages(q)
-        if type(pattern) is Dense and rows.row_len >= EXPANDING_PAYS:
+            return over_pages(q, q.shape[-1])
+        if type(pattern) is Dense and expands(self.backend, rows.row_len):
             return attend_expanded(inputs_for(q, expansion.values.shape[1]), expansion)
-        absorbed = over_pages(expansion.absorb(q))
+        absorbed = over_pages(expansion.absorb(q), expansion.values.shape[2])
         return absorbed._replace(out=expansion.values_of(absorbed.out))
 
     def _positions(

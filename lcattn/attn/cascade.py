@@ -36,7 +36,7 @@ def attend_cascade(inputs: AttentionInputs, shared: SharedPrefixes) -> Attended:
     out, lse = (x[places, None] for x in _attend_groups(inputs, shared))
     lse = jnp.where(in_group[:, None, None], lse, -jnp.inf)
     out, lse = XLA.merge([out, own.out], [lse, own.lse])
-    return Attended(out[..., : inputs.value_dim], lse, own.counts)
+    return Attended(out[..., : inputs.kv.value_dim], lse, own.counts)
 
 
 def _attend_groups(inputs: AttentionInputs, shared: SharedPrefixes) -> State:

@@ -37,7 +37,6 @@ class AttentionInputs:
     part: Part | None = None
     scale: float = static()
     backend: Backend = static()
-    value_dim: int | None = static(default=None)  # later features of the values are padding
     causal: bool = static(default=True)
     window: int | None = static(default=None)  # the layer's own; it limits any pattern
     aligned: bool = static(default=False)  # the first query's index is a multiple of 128

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from lcattn.attn.attend import Attended, merged, walk
+from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.inputs import AttentionInputs, pad_heads
 from lcattn.attn.planner import NUM_COUNTS, Band, Selection
 from lcattn.attn.stripes import ONE_DEVICE
-from lcattn.pallas_kernels.plan import PagedKV
 
-EXPANDING_PAYS = 256
+_EXPANDING_PAYS = 256
 """Expansion is paid for each key, and absorption for each pair. With DeepSeek's sizes they cost
 the same at 171 queries, and rows of at least this many expand."""
 
@@ -49,6 +49,11 @@ class Expansion(NamedTuple):
         return _product("...hr,hdr->...hd", c, self.values)
 
 
+def expands(backend: Backend, row_len: int) -> bool:
+    """Whether dense attention expands for such rows. The kernels absorb only at decode."""
+    return row_len >= (_EXPANDING_PAYS if backend.name == XLA.name else 2)
+
+
 def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
     """Dense attention over cached latents, expanded a piece at a time and merged by LSE."""
     latents, (batch, q_len, num_heads, _) = inputs.kv, inputs.q.shape
@@ -69,7 +74,7 @@ def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
         slots = latents.slots(rows, n * size + jnp.arange(size, dtype=jnp.int32)).ravel()
         stored = latents.as_values(latents.k[slots, :, :latent_dim])
         k, v = pad_heads(inputs.backend, *expansion.expand(stored))
-        piece = PagedKV(k=k, v=v, page_table=page_table, lens=latents.lens, page_size=page_size)
+        piece = dataclasses.replace(latents, k=k, v=v, page_table=page_table, centres=None)
         band = Band(first_key=n * size, key_limit=(n + 1) * size)
         new = walk(dataclasses.replace(inputs, kv=piece), Selection(bands=(band,)))
         out = new.out[..., :value_dim].astype(jnp.float32)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.pallas_kernels.plan import (
+    DECODE_ALIGNMENT,
     KEY_ALIGNMENT,
     MAX_OVERHANG,
     Columns,
@@ -81,7 +83,7 @@ def make_plan(
     if selection.within is not None:
         bounds = _cut_to_ranges(bounds, len(bands), *selection.within)
     plan = TilePlan(
-        segments=_with_tiles(Segment.unpack(bounds), selection, block_kv).pack(),
+        segments=_with_tiles(Segment.unpack(bounds), selection, block_q, block_kv).pack(),
         q_lens=inputs.q_lens,
         starts=None if selection.tiles is None else selection.tiles.starts,
         columns=selection.columns,
@@ -225,14 +227,14 @@ def _cut_to_ranges(bounds: jax.Array, num_bands: int, lo: jax.Array, hi: jax.Arr
     return jnp.take_along_axis(packed, order[..., :most, None], axis=3)
 
 
-def _with_tiles(segments: Segment, selection: Selection, block_kv: int) -> Segment:
+def _with_tiles(segments: Segment, selection: Selection, block_q: int, block_kv: int) -> Segment:
     """Finds the tiles and columns within the key ranges of segments [B, H or 1, query tiles, n]."""
     key_lo, key_hi = segments.key_lo, segments.key_hi
     live = key_lo < key_hi
     if selection.heads is not None:
         live &= selection.heads[:, None, None]
     if selection.tiles is None:
-        base = key_lo & -KEY_ALIGNMENT
+        base = key_lo & -(KEY_ALIGNMENT if block_q > 1 else math.gcd(block_kv, DECODE_ALIGNMENT))
         first, last = jnp.int32(0), -((base - key_hi) // block_kv)
     else:
         base = jnp.asarray(selection.tiles.base, jnp.int32)[..., None]

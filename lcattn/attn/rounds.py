@@ -68,7 +68,7 @@ def attend_in_rounds(whole: AttentionInputs, pattern: Pattern) -> State:
         return jnp.where(is_own, out, state[0]), jnp.where(is_own, lse, state[1])
 
     lse = jnp.zeros((batch, length, num_heads), jnp.float32)
-    out = jnp.zeros((*lse.shape, whole.value_dim), whole.q.dtype)
+    out = jnp.zeros((*lse.shape, whole.kv.value_dim), whole.q.dtype)
     return lax.fori_loop(0, stripes.count, keep_own, (out, lse))
 
 

@@ -14,15 +14,14 @@ from typer import Option
 
 from lcattn import distributed, version
 from lcattn.analysis import kernel_checks
+from lcattn.analysis.feature_checks import FEATURE_CHECKS
 from lcattn.analysis.kernel_checks import CHECKS, TOLERANCE, Setting, Trial
-from lcattn.analysis.untried_checks import UNTRIED_CHECKS
 from lcattn.attn import backends
 from lcattn.attn.api import attention
 from lcattn.attn.backends import pallas
 from lcattn.attn.backends.xla import XLA
 from lcattn.checks import whole_number
 from lcattn.engine.memory import gib
-from lcattn.pallas_kernels import untried
 from lcattn.pallas_kernels.card import Card
 
 _TIMED = {"dense prefill, 16K": (16384, 16384), "decode, 256K": (1, 262144)}
@@ -60,9 +59,7 @@ def check(
     _show("Checking", f"{chosen.backend.name}, for {dtype} heads of {head_dim}")
 
     setting = Setting(backend=chosen.backend, dtype=dtype, head_dim=head_dim, length=length)
-    checks = CHECKS
-    if untried.wanted.value and chosen.backend is not XLA:
-        checks = CHECKS | UNTRIED_CHECKS
+    checks = CHECKS if chosen.backend.name == XLA.name else CHECKS | FEATURE_CHECKS
     failed = [name for name, trial in checks.items() if not _passes(name, trial, setting)]
     if failed:
         print(f"FAILED: {', '.join(failed)}. Do not use this back end here; report this output.")

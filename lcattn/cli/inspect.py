@@ -15,7 +15,7 @@ from lcattn.engine.config import EngineConfig, backend_for, cache_dtype
 from lcattn.engine.layout import MAX_DEVICES, Layout
 from lcattn.engine.memory import gib
 from lcattn.engine.policy import MAX_LENGTH, Policy
-from lcattn.models.config import cached_head_dim, widest_head
+from lcattn.models.config import cached_head_dim, head_sizes
 from lcattn.models.sharding import Shards, valid_counts
 
 _CARDS_GIB = {"12 GiB": 11.6, "24 GiB": 23.5, "48 GiB": 44.4, "H100": 79.1, "H200": 139.8}
@@ -59,7 +59,7 @@ def inspect(
         distributed.free_bytes([device]),
     )
     cache = cache_dtype(model.kv_cache_dtype)
-    here = backend_for(config, model.backend, cache, device)
+    here = backend_for(config, model.backend, device)
     engine = EngineConfig(
         policy=policy,
         shards=shards,
@@ -68,7 +68,7 @@ def inspect(
         cache_dtype=cache,
         prefill_step=prefill_step,
     )
-    planned = backends.for_planning(model.backend, config.dtype, widest_head(config))
+    planned = backends.for_planning(model.backend, config.dtype, *head_sizes(config))
     on_cards = dataclasses.replace(engine, on_gpu=True, chosen=planned)
     if memory_gib is not None:
         name, engine = f"a GPU of {memory_gib:g} GiB", on_cards

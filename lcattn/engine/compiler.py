@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.stages import Compiled, Lowered, Wrapped
 
 from lcattn.engine import program_cache
+from lcattn.models import fast_products
 from lcattn.progress import progress_bar
 
 _threads = concurrent.futures.ThreadPoolExecutor(os.cpu_count(), "lcattn-compile")
@@ -21,8 +22,8 @@ _threads = concurrent.futures.ThreadPoolExecutor(os.cpu_count(), "lcattn-compile
 class Compiler:
     """Tracing holds Python's lock, so the caller's thread does it. XLA's part goes to others."""
 
-    def __init__(self, mesh: Mesh, progress: bool) -> None:
-        self._mesh, self._progress = mesh, progress
+    def __init__(self, mesh: Mesh, backend: str, progress: bool) -> None:
+        self._mesh, self._backend, self._progress = mesh, backend, progress
         self._replicated = NamedSharding(mesh, jax.P())
         self._programs: dict[tuple, Future[Compiled]] = {}
         self._bar: Any = None
@@ -39,7 +40,9 @@ class Compiler:
         key = (program, static, structure, shapes, copy)
         if (future := self._programs.get(key)) is not None:
             return future
-        name = program_cache.name_of(program, static, structure, shapes, self._mesh)
+        name = program_cache.name_of(
+            program, (static, self._backend), structure, shapes, self._mesh
+        )
         if (stored := program_cache.read(name)) is not None:
             future = _threads.submit(self._load, stored)
         elif copy:
@@ -47,7 +50,8 @@ class Compiler:
             future = _threads.submit(lambda: self._load(serialize(first.result())))
         else:
             self._count_one_more()
-            with jax.set_mesh(self._mesh):  # The caller may have set another.
+            # The caller may have set another mesh.
+            with jax.set_mesh(self._mesh), fast_products.backend(self._backend):
                 lowered = program.trace(static, *jax.tree.unflatten(structure, shapes)).lower()
             future = _threads.submit(_compile, lowered, name)
         self._programs[key] = future

@@ -19,7 +19,7 @@ from lcattn.distributed import is_first
 from lcattn.engine.layout import choose_replicas
 from lcattn.engine.policy import Policy
 from lcattn.fp8 import FP8_BITS
-from lcattn.models.config import ModelConfig, widest_head
+from lcattn.models.config import ModelConfig, head_sizes
 from lcattn.models.decoder import cache_bytes_per_token
 from lcattn.models.sharding import Shards
 
@@ -104,9 +104,9 @@ def cache_dtype(kv_cache_dtype: str) -> str | None:
     return None if kv_cache_dtype == "auto" else FP8_BITS
 
 
-def backend_for(model: ModelConfig, name: str, cache: str | None, device: jax.Device) -> Chosen:
-    extra = cache and "an fp8 cache"
-    return backends.resolve(name, model.dtype, widest_head(model), device, extra=extra)
+def backend_for(model: ModelConfig, name: str, device: jax.Device) -> Chosen:
+    head_dim, latent_dim = head_sizes(model)
+    return backends.resolve(name, model.dtype, head_dim, device, latent_dim=latent_dim)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -141,7 +141,7 @@ class EngineConfig:
         shards = next(shards for shards in replicas if shards.local_devices)
         device = shards.local_devices[0]
         cache = cache_dtype(args.kv_cache_dtype)
-        chosen = backend_for(model, args.backend, cache, device)
+        chosen = backend_for(model, args.backend, device)
         backends.warn_if_slow(args.backend, chosen, device)
         return cls(
             policy=policy,
@@ -163,7 +163,7 @@ class EngineConfig:
     @property
     def head_dim(self) -> int:
         """The features that attention holds for a head, padding included."""
-        return self.backend.padded_head_dim(widest_head(self.policy.config))
+        return self.backend.padded_head_dim(max(head_sizes(self.policy.config)))
 
     @property
     def cache_bytes_per_token(self) -> int:

@@ -17,10 +17,9 @@ from lcattn.engine.prefill_plan import PrefillPlan
 from lcattn.engine.request import Request
 from lcattn.fp8 import FP8_BITS
 from lcattn.models import experts
-from lcattn.models.config import widest_head, with_quantization
+from lcattn.models.config import head_sizes, with_quantization
 from lcattn.models.decoder import SCORE_SLICE, dequantized_bytes, weight_bytes
 from lcattn.models.sharding import Shards, valid_counts
-from lcattn.pallas_kernels import untried
 from lcattn.shapes import bucket
 
 _MIN_STEP = 128
@@ -186,7 +185,7 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
         halved = model.with_dtype("bfloat16")
         policy = dataclasses.replace(config.policy, config=halved)
         chosen = backends.for_planning(
-            "auto" if config.on_gpu else "xla", "bfloat16", widest_head(model)
+            "auto" if config.on_gpu else "xla", "bfloat16", *head_sizes(model)
         )
         if fits(policy=policy, shards=_planned(config.shards, config=halved), chosen=chosen):
             ways.append("use dtype bfloat16")
@@ -195,8 +194,7 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
         policy = dataclasses.replace(config.policy, config=smaller)
         if fits(policy=policy, shards=_planned(config.shards, config=smaller)):
             ways.append("set quantization to fp8")
-    keeps_its_speed = untried.wanted.value or not config.on_gpu
-    if keeps_its_speed and fits(cache_dtype=FP8_BITS):
+    if fits(cache_dtype=FP8_BITS):
         ways.append("set kv_cache_dtype to fp8")
     counts = (n for n in valid_counts(model) if n > config.shards.count and config.on_gpu)
     if count := next((n for n in counts if fits(shards=_planned(config.shards, count=n))), None):

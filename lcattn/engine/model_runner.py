@@ -63,7 +63,8 @@ class ModelRunner:
         self.cache: list[LayerCache] = []
         self._replicated = memory.config.shards.sharding()
         assert memory.config.shards.mesh is not None
-        self._compiler = Compiler(memory.config.shards.mesh, memory.config.progress)
+        config = memory.config
+        self._compiler = Compiler(memory.config.shards.mesh, config.backend.name, config.progress)
         self._forwards: dict[Hashable, _Forward] = {}
         self._copies_decode = memory.config.on_gpu and jax.process_count() == 1
         # Simulated devices share a few threads, and deadlock with many collectives queued.

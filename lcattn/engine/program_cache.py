@@ -21,8 +21,6 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
-from lcattn.pallas_kernels import untried
-
 type Serialized = tuple[bytes, Any, Any]
 
 PLATFORMS = ("gpu",)
@@ -41,7 +39,7 @@ def name_of(program: Any, static: Any, structure: Any, shapes: Any, mesh: Mesh) 
     if _folder is None or jax.process_count() > 1 or mesh.devices.flat[0].platform not in PLATFORMS:
         return None
     devices = [(x.id, x.device_kind, x.client.platform_version) for x in mesh.devices.flat]
-    switches = os.environ.get("XLA_FLAGS"), jax.config.values, untried.wanted.value
+    switches = os.environ.get("XLA_FLAGS"), jax.config.values
     environment = (_source_hash(), devices, switches)
     description = repr((environment, program.__name__, static, structure, shapes))
     return _folder / hashlib.sha256(description.encode()).hexdigest()

@@ -1,6 +1,7 @@
 """Launches the two kernels, and puts their results where the inputs were."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,9 @@ from lcattn.pallas_kernels.backward import visits
 from lcattn.pallas_kernels.backward.keys import key_gradients
 from lcattn.pallas_kernels.backward.operands import Operands
 from lcattn.pallas_kernels.backward.queries import query_gradients
-from lcattn.pallas_kernels.common.primitives import MAX_NARROW_HEAD, ROWS
+from lcattn.pallas_kernels.common.primitives import MAX_NARROW_HEAD
+from lcattn.pallas_kernels.machine import Machine
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, State, TilePlan
-from lcattn.pallas_kernels.streams import Machine
 
 _ENTRIES_AT_ONCE = 2**25
 """A list that all query tiles share would grow quadratically when it is spelled out for sorting."""
@@ -39,33 +40,35 @@ def gradients(
     operands = Operands.of(inputs.q, kv, plan, scale, state, cotangents)
     d_q, normalizers = query_gradients(machine, operands)
     sum_over = functools.partial(key_gradients, machine, operands, normalizers)
-    num_blocks = -(-kv.page_size // ROWS)
+
+    def sum_for_keys(find: Callable[..., visits.Visits], *q_tiles: jax.Array) -> list[jax.Array]:
+        sums = sum_over(functools.partial(find, plan, kv.page_size, *q_tiles), gathered=False)
+        return [d[:, : kv.page_size].reshape(kv.k.shape) for d in sums]
 
     if plan.starts is None:
-        by_key = sum_over(visits.of_keys(plan, num_blocks), gathered=False)
+        by_key = sum_for_keys(visits.of_keys)
     else:
         num_tiles = plan.segments.shape[2]
         entries = plan.segments[..., 0].size * plan.starts.shape[3]
         num_slabs = min(-(-entries // _ENTRIES_AT_ONCE), num_tiles)
         size = -(-num_tiles // num_slabs)
 
-        def of_slab(n: jax.Array | int) -> tuple[jax.Array, ...]:
-            q_tiles = n * size + jnp.arange(size, dtype=jnp.int32)
-            return sum_over(visits.of_listed(plan, num_blocks, q_tiles), gathered=False)
+        def of_slab(n: jax.Array | int) -> list[jax.Array]:
+            return sum_for_keys(visits.of_listed, n * size + jnp.arange(size, dtype=jnp.int32))
 
-        def add_slab(n: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            return jax.tree.map(jnp.add, sums, tuple(of_slab(n)))
+        def add_slab(n: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+            return jax.tree.map(jnp.add, sums, of_slab(n))
 
         if num_slabs == 1:
             by_key = of_slab(0)
         else:
-            zeros = jnp.zeros((len(kv.lens), num_blocks * ROWS, *kv.k.shape[1:]), jnp.float32)
-            by_key = lax.fori_loop(0, num_slabs, add_slab, (zeros, zeros))
+            zeros = jnp.zeros(kv.k.shape, jnp.float32)
+            by_key = lax.fori_loop(0, num_slabs, add_slab, [zeros, zeros])
 
-    paged = tuple(d[:, : kv.page_size].reshape(kv.k.shape).astype(kv.k.dtype) for d in by_key)
+    paged = tuple(d.astype(kv.k.dtype) for d in by_key)
     gathered: tuple[jax.Array, ...] = ()
     if plan.columns is not None:
-        by_column = visits.of_columns(plan, plan.columns.k.shape[2] // ROWS)
+        by_column = functools.partial(visits.of_columns, plan, plan.columns.k.shape[2])
         gathered = tuple(
             d.swapaxes(1, 2).astype(inputs.q.dtype) for d in sum_over(by_column, gathered=True)
         )

@@ -1,23 +1,27 @@
-"""The gradients of 64 keys and their values a block, summed over the queries that visit them.
+"""The gradients of 64 keys and their values a warpgroup, summed over the queries that visit them.
 
 Its matrices are the forward pass's transposed: a row is a key, and a column is a query.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from lcattn.pallas_kernels import streams
 from lcattn.pallas_kernels.backward.operands import MARGIN, Operands
 from lcattn.pallas_kernels.backward.queries import Normalizers
-from lcattn.pallas_kernels.backward.tiles import Tiles, features, streamed_rows
+from lcattn.pallas_kernels.backward.tiles import Tiling, features, hold
 from lcattn.pallas_kernels.backward.visits import Visits
 from lcattn.pallas_kernels.common import masks, primitives
 from lcattn.pallas_kernels.common.primitives import ROWS, Ref, aligned, along_rows, filled, iota
+from lcattn.pallas_kernels.machine import Machine
 from lcattn.pallas_kernels.plan import WORD_BITS, Segment, shared_index
-from lcattn.pallas_kernels.streams import Machine, Pair
+from lcattn.pallas_kernels.streams import Stream, Tiles
 
 type _Sums = tuple[jax.Array, jax.Array]  # the gradients of the keys and of the values
 
@@ -35,66 +39,88 @@ def key_gradients(
     machine: Machine,
     operands: Operands,
     normalizers: Normalizers,
-    visits: Visits,
+    find_visits: Callable[[int], Visits],
     *,
     gathered: bool,
 ) -> tuple[jax.Array, ...]:
-    """Float32 gradients [B, keys, K, D], or for `gathered` columns [B, columns, H, D]."""
-    batch, num_blocks, head_dim = len(operands.k), visits.first.shape[3], operands.head_dim
-    num_owners = operands.num_q_heads if gathered else operands.num_kv_heads
-    group_size, num_segments = operands.num_q_heads // num_owners, visits.first.shape[2]
-    leaves, structure = jax.tree.flatten((operands, normalizers, visits))
+    """Float32 gradients [B, keys, K, D], or for `gathered` columns [B, columns, H, D].
 
-    def key_walk(*refs: Ref) -> None:
-        *input_refs, d_k_ref, d_v_ref, tiles = refs
-        inputs, normalizers, visits = jax.tree.unflatten(structure, input_refs)
+    `find_visits` is given the number of keys in a block.
+    """
+    head_dim, dtype = operands.head_dim, operands.q.dtype
+    tiling = Tiling.choose(machine, head_dim, shares=not gathered, most=ROWS)
+    visits = find_visits(tiling.rows)
+    batch, (num_segments, num_blocks) = len(operands.k), visits.first.shape[2:]
+    num_owners = operands.num_q_heads if gathered else operands.num_kv_heads
+    group_size = operands.num_q_heads // num_owners
+    # A step's three numbers for each query lie together, and come by one copy.
+    shape = (batch, operands.num_q_heads, -1, tiling.step)
+    by_query = jnp.concatenate([x.reshape(shape) for x in (*normalizers, operands.d_shift)], 3)
+    streamed = tiling.streamed(head_dim, dtype)
+    if machine.card.has_tma:  # They are too few for cp.async.
+        streamed.append(plgpu.SMEM((tiling.stages, by_query.shape[3]), jnp.float32))
+
+    def key_walk(
+        stream: Stream, inputs: Any, by_query: Ref, visits: Any, d_k: Ref, d_v: Ref, held: Any
+    ) -> None:
         row, part = lax.axis_index("row"), lax.axis_index("part")
         # Under a causal mask the first keys have the most work, and they start first.
         block, owner = (f(part, jnp.int32(num_owners)) for f in (lax.div, lax.rem))
-        keys = aligned(block * ROWS, ROWS, ROWS)
+        first_key = block * tiling.rows + stream.group * ROWS
+        keys = aligned(first_key, ROWS, ROWS)
+
+        def sum_visits(held: Tiles, sums: Any) -> _Sums:
+            walk = _KeyWalk(
+                machine, inputs, by_query, visits, stream, held, row, block, first_key, gathered
+            )
+
+            def add_run(n: jax.Array, sums: _Sums) -> _Sums:
+                member, segment = (f(n, jnp.int32(num_segments)) for f in (lax.div, lax.rem))
+                return walk.add_visits(owner * group_size + member, segment, sums)
+
+            return lax.fori_loop(0, group_size * num_segments, add_run, sums)
+
+        if stream.only_loads:
+            sum_visits((), None)
+            return
         at: tuple
         if gathered:
             source, at = inputs.plan.columns, (row, owner, keys)
         else:
-            source = inputs
-            at = (row, aligned(MARGIN + block * ROWS, ROWS), features(owner, head_dim))
-        held = tiles.hold((source.k.at[at], source.v.at[at]))
-        walk = _KeyWalk(machine, inputs, normalizers, visits, tiles, held, row, block, gathered)
-
-        def add_run(n: jax.Array, sums: _Sums) -> _Sums:
-            member, segment = (f(n, jnp.int32(num_segments)) for f in (lax.div, lax.rem))
-            return walk.add_visits(owner * group_size + member, segment, sums)
-
+            source, at = inputs, (row, aligned(MARGIN + first_key, ROWS), features(owner, head_dim))
         zeros = filled((ROWS, head_dim), 0)
-        d_k, d_v = lax.fori_loop(0, group_size * num_segments, add_run, (zeros, zeros))
-        primitives.store_scattered(d_k_ref.at[row, keys, owner], d_k * operands.scale)
-        primitives.store_scattered(d_v_ref.at[row, keys, owner], d_v)
+        sums = sum_visits(hold(stream, held, (source.k.at[at], source.v.at[at])), (zeros, zeros))
+        primitives.store_scattered(d_k.at[row, keys, owner], sums[0] * operands.scale)
+        primitives.store_scattered(d_v.at[row, keys, owner], sums[1])
 
-    result = jax.ShapeDtypeStruct((batch, num_blocks * ROWS, num_owners, head_dim), jnp.float32)
-    return plgpu.kernel(
+    num_keys = num_blocks * tiling.rows
+    result = jax.ShapeDtypeStruct((batch, num_keys, num_owners, head_dim), jnp.float32)
+    return streams.kernel(
         key_walk,
+        machine.card,
+        streamed=streamed,
+        groups=tiling.groups,
+        grid={"row": batch, "part": num_blocks * num_owners},
         out_type=(result, result),
-        scratch_types=(Tiles.allocate(machine, head_dim, operands.q.dtype),),
-        grid=(batch, num_blocks * num_owners),
-        grid_names=("row", "part"),
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-    )(*leaves)
+        scratch=(tiling.held(machine, head_dim, dtype),),
+    )(operands, by_query, visits)
 
 
 class _KeyWalk(NamedTuple):
     machine: Machine
     inputs: Any  # the `Operands`; all arrays here are references
-    normalizers: Any
+    by_query: Ref  # [B, H, steps, 3 * width]: the `Normalizers` and `d_shift`
     visits: Any
-    tiles: Tiles
-    held: Pair
+    stream: Stream
+    held: Tiles
     row: jax.Array
     block: jax.Array
+    first_key: jax.Array
     gathered: bool
 
     @property
     def width(self) -> int:
-        return streamed_rows(self.machine, self.inputs.head_dim)
+        return self.by_query.shape[3] // 3
 
     def add_visits(self, head: jax.Array, segment_number: jax.Array, sums: _Sums) -> _Sums:
         """Adds what one segment of one query head gives to the block."""
@@ -115,32 +141,38 @@ class _KeyWalk(NamedTuple):
             segment = segment._replace(key_lo=lo, key_hi=hi)
             return _Step(head, q_tile, part * self.width, segment)
 
-        def sources(n: jax.Array) -> Pair:
+        def sources(n: jax.Array) -> Tiles:
             step = step_at(n)
             at = self.row, self._queries(step), features(head, inputs.head_dim)
-            return inputs.q.at[step.segment.rotation, *at], inputs.d_out.at[at]
+            tiles = inputs.q.at[step.segment.rotation, *at], inputs.d_out.at[at]
+            return (*tiles, self._numbers(step))[: len(self.stream.buffers)]
 
-        def visit(n: jax.Array, pair: Pair, sums: _Sums) -> _Sums:
-            return self._add_step(step_at(n), pair, sums)
+        def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
+            return self._add_step(step_at(n), tiles, sums)
 
         first, last = (x[*here, self.block] * steps_per_tile for x in (visits.first, visits.last))
-        return self.tiles.stream.run(first, last, sums, sources, visit)
+        return self.stream.run(first, last, sums, sources, visit)
 
-    def _add_step(self, step: _Step, pair: Pair, sums: _Sums) -> _Sums:
-        machine, (k, v), (q, d_out), (d_k, d_v) = self.machine, self.held, pair, sums
-        products = machine.matmul_transposed(k, q)
+    def _add_step(self, step: _Step, tiles: Tiles, sums: _Sums) -> _Sums:
+        (k, v), (q, d_out, numbers) = self.held, (*tiles, self._numbers(step))[:3]
 
-        def by_query(array: Ref) -> jax.Array:
-            return primitives.load_by_column(array.at[self.row, step.head, self._queries(step)])
+        def by_query(n: int) -> jax.Array:
+            return primitives.load_by_column(numbers.at[pl.ds(n * self.width, self.width)])
 
-        # The other kernel found the maximum, and its products need not have rounded alike.
-        below_max = jnp.minimum(products - by_query(self.normalizers.row_max), 0)
-        exponents = below_max * self.inputs.log2_scale - by_query(self.normalizers.log2_sum)
-        mask = self._mask_columns if self.gathered else self._mask_keys
-        weights = jnp.exp2(mask(step, exponents))
-        d_v = machine.matmul_add(d_v, weights, d_out)
-        d_weights = machine.matmul_transposed(v, d_out) + by_query(self.inputs.d_shift)
-        return machine.matmul_add(d_k, weights * d_weights, q), d_v
+        def weigh(products: jax.Array) -> jax.Array:
+            # The other kernel found the maximum, and its products need not have rounded alike.
+            products = (self._mask_columns if self.gathered else self._mask_keys)(step, products)
+            below_max = jnp.minimum(products - by_query(0), 0)
+            return jnp.exp2(below_max * self.inputs.log2_scale - by_query(1))
+
+        weights, d_weights = self.machine.matmuls_transposed((k, q), (v, d_out), weigh)
+        d_products = weights * (d_weights + by_query(2))
+        d_v, d_k = self.machine.matmuls_add((sums[1], weights, d_out), (sums[0], d_products, q))
+        return d_k, d_v
+
+    def _numbers(self, step: _Step) -> Ref:
+        place = lax.div(self._first_query(step), jnp.int32(self.width))
+        return self.by_query.at[self.row, step.head, place]
 
     def _first_query(self, step: _Step) -> jax.Array:
         return step.q_tile * self.inputs.plan.block_q + step.first_row
@@ -149,7 +181,7 @@ class _KeyWalk(NamedTuple):
         return aligned(self._first_query(step), self.width, self.width)
 
     def _mask_keys(self, step: _Step, scores: jax.Array) -> jax.Array:
-        segment, first_key = step.segment, self.block * ROWS
+        segment, first_key = step.segment, self.first_key
 
         def mask_edge(scores: jax.Array) -> jax.Array:
             keys = iota((ROWS,), 0) + first_key
@@ -167,8 +199,9 @@ class _KeyWalk(NamedTuple):
 
     def _mask_columns(self, step: _Step, scores: jax.Array) -> jax.Array:
         keep, segment, within = self.inputs.plan.columns.keep, step.segment, iota((ROWS,), 0)
-        low, high = (keep[self.row, step.head, step.q_tile, 2 * self.block + n] for n in (0, 1))
+        word = lax.div(self.first_key, jnp.int32(WORD_BITS))
+        low, high = (keep[self.row, step.head, step.q_tile, word + n] for n in (0, 1))
         is_kept = jnp.where(within < WORD_BITS, low, high) >> (within & (WORD_BITS - 1)) & 1 == 1
-        columns = within + self.block * ROWS
+        columns = within + self.first_key
         is_kept &= (columns >= segment.column_lo) & (columns < segment.column_hi)
         return scores + along_rows(jnp.where(is_kept, 0.0, -jnp.inf), scores)

@@ -1,4 +1,4 @@
-"""Transposes a plan: for each block of 64 keys, the query tiles that attend it."""
+"""Transposes a plan: for each block of keys, the query tiles that attend it."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.pallas_kernels.common.primitives import ROWS
 from lcattn.pallas_kernels.plan import Segment, TilePlan
 from lcattn.pallas_kernels.search import count_below
 from lcattn.shapes import UNBOUNDED
@@ -24,19 +23,19 @@ class Visits(NamedTuple):
     starts: jax.Array | None = None  # likewise: the key tile's first key, ascending
 
 
-def of_keys(plan: TilePlan, num_blocks: int) -> Visits:
-    """For a plan with no list of tiles."""
+def of_keys(plan: TilePlan, num_keys: int, size: int) -> Visits:
+    """For blocks of `size` keys, in a plan with no list of tiles."""
     segment = _by_segment(plan.segments)
-    return _within(segment.key_lo, segment.key_hi, segment.first < segment.last, num_blocks)
+    return _within(segment.key_lo, segment.key_hi, segment.first < segment.last, num_keys, size)
 
 
-def of_columns(plan: TilePlan, num_blocks: int) -> Visits:
+def of_columns(plan: TilePlan, num_keys: int, size: int) -> Visits:
     segment = _by_segment(plan.segments)
     lo, hi = segment.column_lo, segment.column_hi
-    return _within(lo, hi, lo < hi, num_blocks)
+    return _within(lo, hi, lo < hi, num_keys, size)
 
 
-def of_listed(plan: TilePlan, num_blocks: int, q_tiles: jax.Array) -> Visits:
+def of_listed(plan: TilePlan, num_keys: int, q_tiles: jax.Array, size: int) -> Visits:
     """Sorts the key tiles of some query tiles by where they start. Any past the last have none."""
     assert plan.starts is not None
     segment = _by_segment(jnp.take(plan.segments, q_tiles, axis=2, mode="fill", fill_value=0))
@@ -47,9 +46,9 @@ def of_listed(plan: TilePlan, num_blocks: int, q_tiles: jax.Array) -> Visits:
     owners = jnp.broadcast_to(q_tiles[:, None], starts.shape)
     entries = tuple(x.reshape(*x.shape[:3], -1) for x in (starts, owners))
     starts, owners = lax.sort(entries, num_keys=1, is_stable=True)
-    first_keys = jnp.arange(num_blocks, dtype=jnp.int32) * ROWS
+    first_keys = jnp.arange(0, num_keys, size, dtype=jnp.int32)
     first = count_below(starts, first_keys - plan.block_kv + 1)
-    return Visits(first, count_below(starts, first_keys + ROWS), owners, starts)
+    return Visits(first, count_below(starts, first_keys + size), owners, starts)
 
 
 def _by_segment(segments: jax.Array) -> Segment:
@@ -57,10 +56,12 @@ def _by_segment(segments: jax.Array) -> Segment:
     return Segment.unpack(segments.swapaxes(2, 3))
 
 
-def _within(lo: jax.Array, hi: jax.Array, is_live: jax.Array, num_blocks: int) -> Visits:
+def _within(lo: jax.Array, hi: jax.Array, is_live: jax.Array, num_keys: int, size: int) -> Visits:
     """From the first to the last query tile whose range `[lo, hi)` may meet the block."""
     highest_so_far = lax.cummax(jnp.where(is_live, hi, 0), axis=3)
     lowest_to_come = lax.cummin(jnp.where(is_live, lo, UNBOUNDED), axis=3, reverse=True)
-    first_keys = jnp.arange(num_blocks, dtype=jnp.int32) * ROWS
+    # Fused into the searches, these would take XLA many seconds to compile.
+    highest_so_far, lowest_to_come = lax.optimization_barrier((highest_so_far, lowest_to_come))
+    first_keys = jnp.arange(0, num_keys, size, dtype=jnp.int32)
     first = count_below(highest_so_far, first_keys + 1)
-    return Visits(first, count_below(lowest_to_come, first_keys + ROWS))
+    return Visits(first, count_below(lowest_to_come, first_keys + size))

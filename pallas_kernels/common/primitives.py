@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,7 +59,7 @@ def check_outer_axes(batch: int, num_heads: int) -> None:
 def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
     """Shared memory in the layout that the tensor cores and the copies agree on."""
     itemsize = jnp.dtype(dtype).itemsize
-    row_bytes = min(64 * itemsize, 128)
+    row_bytes = math.gcd(shape[-1] * itemsize, 64 * itemsize, 128)
     tiling = plgpu.TilingTransform((8, row_bytes // itemsize))  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
@@ -120,8 +121,12 @@ def along_rows(x: jax.Array, like: jax.Array) -> jax.Array:
     return jax.lax.broadcast_in_dim(x, like.shape, (0,))
 
 
+def along_columns(x: jax.Array, like: jax.Array) -> jax.Array:
+    return jax.lax.broadcast_in_dim(x, like.shape, (1,))
+
+
 def load_by_column(source: Ref, num_rows: int = ROWS) -> jax.Array:
-    """Spreads one value per column, from global memory, over a matrix's rows."""
+    """Spreads one value per column, from memory, over a matrix's rows."""
     values = plgpu.load(source, layout=MATRIX.reduce(0), optimized=False)
     return jax.lax.broadcast_in_dim(values, (num_rows, len(values)), (1,))
 
@@ -154,6 +159,30 @@ def store_scattered(target: Ref, value: jax.Array) -> None:
         store(target, value, optimized=False)
     else:
         target[...] = value
+
+
+def store_transposed(target: Ref, value: jax.Array) -> None:
+    """Writes `value.T`."""
+    if interpreting():
+        target[...] = value.T
+    else:
+        by_column = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
+        store_scattered(target.transpose((1, 0)), by_column)
+
+
+def clear_outside(tile: Ref, lo: jax.Array | int, hi: jax.Array) -> None:
+    """Zeroes the rows outside `[lo, hi)`: a stale NaN would survive its weight of zero."""
+
+    @pl.loop(0, tile.shape[0] // ROWS)
+    def _(block: jax.Array) -> None:
+        @pl.when((block * ROWS < lo) | ((block + 1) * ROWS > hi))
+        def _() -> None:
+            rows = iota((ROWS, 64), 0) + block * ROWS
+            # 64 features at a time, because the caller may have few registers.
+            for feature in range(0, tile.shape[1], 64):
+                part = tile.at[aligned(block * ROWS, ROWS), pl.ds(feature, 64)]
+                values = plgpu.load(part, layout=MATRIX)
+                part[...] = jnp.where((rows >= lo) & (rows < hi), values, jnp.zeros_like(values))
 
 
 def interpreted_dot(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -89,6 +89,9 @@ class Walk:
             return segment.base + starts[*at, tile] + part * self.step
 
         first, last = segment.first * steps_per_tile, segment.last * steps_per_tile
+        if self.plan.block_kv % self.step:  # See `TilePlan.allows_step`.
+            count = lax.div(segment.key_hi - segment.base + self.step - 1, jnp.int32(self.step))
+            last = jnp.where(segment.first < segment.last, count, 0)
         return Run(segment, first, last, start, read)
 
 

@@ -11,6 +11,7 @@ from lcattn.pallas_kernels.common.primitives import (
     ROWS,
     Ref,
     check_outer_axes,
+    store_scattered,
     tile_buffer,
 )
 from lcattn.pallas_kernels.hopper.compute import attend
@@ -26,7 +27,7 @@ _LONG_TILE = (MAX_ROWS, 192)
 DECODE_TILE = (1, 128)
 _STAGES = 2
 _SHORT_STEP = 64  # keys; for wide heads, and beside the codes of an fp8 cache
-_CODE_STAGES = 4
+_CODED_KEYS = 256  # on their way at a time
 
 # A short sequence, or a tile of a packed batch, wastes less of a narrower tile at its diagonal.
 _SHORT_TILE = (MAX_ROWS, 128)
@@ -49,6 +50,18 @@ def _heads_per_block(kv: PagedKV, plan: TilePlan, num_heads: int) -> int:
     return max((n for n in range(1, min(most, group_size) + 1) if group_size % n == 0), default=1)
 
 
+def _step_and_values(kv: PagedKV, plan: TilePlan, *, split_keys: bool) -> tuple[int, int]:
+    """The keys that shared memory holds in a stage, and the features of their values."""
+    head_dim, longer = kv.k.shape[-1], 2 * _SHORT_STEP
+    if head_dim <= MAX_NARROW_HEAD and kv.centres is None:
+        return plan.block_kv, head_dim
+    # DeepSeek's values are narrower than its keys, which leaves more room.
+    is_narrow = head_dim <= 192 and (kv.value_dim or head_dim) <= MAX_NARROW_HEAD
+    if is_narrow and plan.allows_step(longer) and not split_keys:
+        return longer, min(head_dim, MAX_NARROW_HEAD)
+    return _SHORT_STEP, head_dim
+
+
 def launch(
     q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
 ) -> tuple[jax.Array, jax.Array]:
@@ -63,7 +76,8 @@ def launch(
     heads_per_kv_head = num_heads // kv.k.shape[1]
     has_codes = kv.centres is not None
     lacks_room = head_dim > MAX_NARROW_HEAD or has_codes
-    step = _SHORT_STEP if lacks_room else plan.block_kv
+    step, value_dim = _step_and_values(kv, plan, split_keys=split_keys)
+    is_narrowed = value_dim < head_dim
     heads_per_block = 1 if split_keys or lacks_room else _heads_per_block(kv, plan, num_heads)
     # Blocks that run together then read the same keys, which stay in L2.
     grid = {"row": batch, "head": num_heads // heads_per_block, "tile": num_tiles}
@@ -100,13 +114,17 @@ def launch(
         )
 
         def store(head: jax.Array, out: jax.Array, lse: jax.Array) -> None:
+            rows = pl.ds(pl.multiple_of(q_start + group * ROWS, ROWS), ROWS)
+            if is_narrowed:  # No buffer has this shape.
+                store_scattered(out_ref.at[state, row, rows, head], out.astype(out_dtype))
+                lse_ref[state, row, head, rows] = lse
+                return
             out_smem = smem.q.tiles.at[0, group] if smem.out is None else smem.out.at[group]
             if heads_per_block > 1:  # The last head's result must have left these buffers.
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             out_smem[...] = out.astype(out_dtype)
             smem.lse[group] = lse
             plgpu.commit_smem()
-            rows = pl.ds(pl.multiple_of(q_start + group * ROWS, ROWS), ROWS)
             plgpu.copy_smem_to_gmem(out_smem, out_ref.at[state, row, rows, head])
             plgpu.copy_smem_to_gmem(smem.lse.at[group], lse_ref.at[state, row, head, rows])
 
@@ -132,12 +150,12 @@ def launch(
     has_out_buffer = split_keys or heads_per_block > 1
     q_stages = min(heads_per_block, 2)  # The next head's queries load during this one's walk.
     per_group = plgpu.Barrier(num_arrivals=num_groups, num_barriers=q_stages)
-    codes = tile_buffer((_CODE_STAGES, step, head_dim), kv.k.dtype)
-    landed = plgpu.Barrier(num_arrivals=2, num_barriers=_CODE_STAGES)
+    codes = tile_buffer((_CODED_KEYS // step, step, head_dim), kv.k.dtype)
+    landed = plgpu.Barrier(num_arrivals=2, num_barriers=_CODED_KEYS // step)
     scratch = Scratch(
         q=Ring(tile_buffer((q_stages, num_groups, ROWS, head_dim), q.dtype), per_group, per_group),
         k=key_ring,
-        v=key_ring,
+        v=key_ring._replace(tiles=tile_buffer((_STAGES, step, value_dim), q.dtype)),
         codes=Codes(codes, codes, landed) if has_codes else None,
         pieces=plgpu.Barrier(num_arrivals=2 * step // KEY_ALIGNMENT),
         turn=plgpu.Barrier(num_barriers=num_groups),
@@ -146,10 +164,11 @@ def launch(
     )
     # A copy of plain consecutive bytes is not clipped to its array, so lse holds whole tiles.
     lse_len = round_up(q_len, num_groups * ROWS)
-    return plgpu.kernel(
+    out_len = lse_len if is_narrowed else q_len
+    out, lse = plgpu.kernel(
         tile_walk,
         out_type=(
-            jax.ShapeDtypeStruct((num_states, batch, q_len, num_heads, head_dim), out_dtype),
+            jax.ShapeDtypeStruct((num_states, batch, out_len, num_heads, value_dim), out_dtype),
             jax.ShapeDtypeStruct((num_states, batch, num_heads, lse_len), jnp.float32),
         ),
         scratch_types=(scratch,),
@@ -162,3 +181,4 @@ def launch(
             approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
     )(*inputs)
+    return pad_axis(out, 4, head_dim), lse

@@ -37,7 +37,7 @@ def attend(
 ) -> None:
     """Gives `store` the result of each head. Rows from `num_rows` on come out empty."""
     smem = walk.smem
-    _, num_groups, _, head_dim = smem.q.tiles.shape
+    num_groups, value_dim = smem.q.tiles.shape[1], smem.v.tiles.shape[2]
     first_row = group * ROWS
 
     def take_turn() -> None:
@@ -94,7 +94,7 @@ def attend(
         # tile, which this head also reads, or at first the zeros that the loader has written.
         state = _Softmax(
             totals=softmax.start(ROWS),
-            acc=filled((ROWS, head_dim), 0),
+            acc=filled((ROWS, value_dim), 0),
             last_weights=filled((ROWS, walk.step), 0, smem.v.tiles.dtype),
             last_stage=stage_before(stage),
         )

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.common import fp8
-from lcattn.pallas_kernels.common.primitives import MATRIX, ROWS, Ref, aligned, filled, iota
+from lcattn.pallas_kernels.common.primitives import ROWS, Ref, aligned, clear_outside, filled
 from lcattn.pallas_kernels.common.walk import Pages, Run
 from lcattn.pallas_kernels.hopper.primitives import CARD
 from lcattn.pallas_kernels.hopper.walk import RingWalk
@@ -32,14 +32,15 @@ def load_tiles(walk: RingWalk) -> None:
     def load_whole(k: Ref, v: Ref, stage: jax.Array) -> None:
         for source, ring in ((k, smem.k), (v, smem.v)):
             plgpu.barrier_wait(ring.free.at[stage])
-            plgpu.copy_gmem_to_smem(source, ring.tiles.at[stage], ring.full.at[stage])
+            _copy(source, ring.tiles.at[stage], ring.full.at[stage])
 
     def load_in_pieces(start: jax.Array, stage: jax.Array) -> None:
         plgpu.barrier_wait(smem.k.free.at[stage])
         plgpu.barrier_wait(smem.v.free.at[stage])
         _copy_pieces(walk, pages, start, smem.k.tiles.at[stage], smem.v.tiles.at[stage])
         plgpu.barrier_arrive(smem.k.full.at[stage])
-        _clear_outside(smem.v.tiles.at[stage], -start, pages.kv_len - start)
+        clear_outside(smem.v.tiles.at[stage], -start, pages.kv_len - start)
+        plgpu.commit_smem()
         plgpu.barrier_arrive(smem.v.full.at[stage])
 
     def load_keys(_: Segment, start: jax.Array, stage: jax.Array, carry: None) -> None:
@@ -117,7 +118,8 @@ def _load_codes(walk: RingWalk, pages: Pages | None, run: Run, stage: jax.Array)
             plgpu.commit_smem()
             if pages is not None and ring is smem.v:
                 start = run.start(n)
-                _clear_outside(ring.tiles.at[stage], -start, pages.kv_len - start)
+                clear_outside(ring.tiles.at[stage], -start, pages.kv_len - start)
+                plgpu.commit_smem()
             plgpu.barrier_arrive(ring.full.at[stage])
         pl.when(n + depth < run.last)(lambda: fetch(n + depth))
         return walk.stage_after(stage)
@@ -135,23 +137,11 @@ def _copy_pieces(walk: RingWalk, pages: Pages, start: jax.Array, k: Ref, v: Ref)
         rows = aligned(piece * KEY_ALIGNMENT, KEY_ALIGNMENT)
         source: Ref
         for source, tile in ((walk.kv.k, k), (walk.kv.v, v)):
-            plgpu.copy_gmem_to_smem(source.at[slots, walk.kv_head], tile.at[rows], walk.smem.pieces)
+            _copy(source.at[slots, walk.kv_head], tile.at[rows], walk.smem.pieces)
 
     plgpu.barrier_wait(walk.smem.pieces)
 
 
-def _clear_outside(tile: Ref, lo: jax.Array, hi: jax.Array) -> None:
-    """Zeroes the rows outside `[lo, hi)`: a stale NaN would survive its weight of zero."""
-
-    @pl.loop(0, tile.shape[0] // ROWS)
-    def _(block: jax.Array) -> None:
-        @pl.when((block * ROWS < lo) | ((block + 1) * ROWS > hi))
-        def _() -> None:
-            rows = iota((ROWS, 64), 0) + block * ROWS
-            # 64 features at a time, because the loader has few registers.
-            for feature in range(0, tile.shape[1], 64):
-                part = tile.at[aligned(block * ROWS, ROWS), pl.ds(feature, 64)]
-                values = plgpu.load(part, layout=MATRIX)
-                part[...] = jnp.where((rows >= lo) & (rows < hi), values, jnp.zeros_like(values))
-
-    plgpu.commit_smem()
+def _copy(source: Ref, tile: Ref, landed: Ref) -> None:
+    """A tile of values may leave out the last features."""
+    plgpu.copy_gmem_to_smem(source.at[:, : tile.shape[1]], tile, landed)

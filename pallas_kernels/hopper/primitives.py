@@ -1,6 +1,6 @@
 """Hopper's products, on `wgmma`, with stand-ins for the CPU interpreter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -60,3 +60,32 @@ def overlapped_matmuls[T](
 
     shapes = ((a.shape[0], b.shape[0]), (acc.shape[0], acc.shape[1]))
     return pl.run_scoped(issue, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
+
+
+def overlapped_transposed[T](
+    first: tuple[Ref, Ref], second: tuple[Ref, Ref], on_first: Callable[[jax.Array], T]
+) -> tuple[T, jax.Array]:
+    """Likewise for two of `matmul_transposed`."""
+    if interpreting():
+        return on_first(matmul_transposed(*first)), matmul_transposed(*second)
+
+    def issue(*accs: Ref) -> tuple[T, jax.Array]:
+        for acc, (a, b) in zip(accs, (first, second), strict=True):
+            plgpu.wgmma(acc, a, b.transpose((1, 0)))
+        done = lax.optimization_barrier(plgpu.wgmma_accumulator_load(accs[0], wait_n=1))
+        return lax.optimization_barrier(on_first(done)), lax.optimization_barrier(accs[1][...])
+
+    shapes = [(a.shape[0], b.shape[0]) for a, b in (first, second)]
+    return pl.run_scoped(issue, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
+
+
+def matmuls_add(products: Sequence[tuple[jax.Array, jax.Array, Ref]]) -> list[jax.Array]:
+    """Several of `matmul_add`, with one wait for them all."""
+    if interpreting():
+        return [matmul_add(*product) for product in products]
+
+    def issue(accs: list[Ref]) -> None:
+        for acc, (_, a, b) in zip(accs, products, strict=True):
+            plgpu.wgmma(acc, a, b)
+
+    return pl.run_state(issue)([plgpu.ACC.init(acc) for acc, _, _ in products])

@@ -36,12 +36,16 @@ class Buffer(NamedTuple):
     def allocate(cls, card: Card, shape: tuple[int, int], dtype: jnp.dtype) -> "Buffer":
         return cls(tile_buffer(shape, dtype), plgpu.Barrier() if card.has_tma else None)
 
-    def fetch(self, source: Ref) -> None:
-        """`source` must lie inside its array, since cp.async checks no bounds."""
+    def fetch(self, source: Ref, *, fence: bool = True) -> None:
+        """`source` must lie inside its array, since cp.async checks no bounds.
+
+        A tile that was only read, by products that have finished, needs no `fence`, which is slow.
+        """
         if self.landed is None:
             plgpu.copy_gmem_to_smem(source, self.tile, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
         else:
-            plgpu.commit_smem()  # Every warp has finished with what the tile held.
+            if fence:
+                plgpu.commit_smem()  # Every warp has finished with what the tile held.
             plgpu.copy_gmem_to_smem(source, self.tile, self.landed)
 
     def mark_filled(self) -> None:
@@ -79,8 +83,7 @@ def matmul_transposed(a: Ref, b: Ref, *, unroll: bool, a_in_smem: bool = True) -
         if interpreting():
             return acc + interpreted_dot(a[...], b[...].T)
         left = plgpu.load(a, layout=plgpu.Layout.MMA_LHS(a.dtype), optimized=a_in_smem)
-        right = plgpu.load(b.transpose((1, 0)), layout=plgpu.Layout.MMA_RHS(b.dtype))
-        return plgpu.mma(acc, left, right)
+        return add_transposed(acc, left, b)
 
     def add_features(n: jax.Array, acc: jax.Array) -> jax.Array:
         features = aligned(n * FEATURES, FEATURES, FEATURES)
@@ -90,6 +93,12 @@ def matmul_transposed(a: Ref, b: Ref, *, unroll: bool, a_in_smem: bool = True) -
     if unroll:
         return add_product(zeros, a, b)
     return lax.fori_loop(0, a.shape[1] // FEATURES, add_features, zeros)
+
+
+def add_transposed(acc: jax.Array, left: jax.Array, b: Ref) -> jax.Array:
+    """`acc + left @ b.T`, for an operand that is already in its registers."""
+    right = plgpu.load(b.transpose((1, 0)), layout=plgpu.Layout.MMA_RHS(b.dtype))
+    return plgpu.mma(acc, left, right)
 
 
 def matmul_add(acc: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
@@ -116,6 +125,8 @@ def as_left_operand(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
     def convert(_: Any, x: Any) -> Any:
         # Rounded in here, because Mosaic drops a step whose result has its argument's registers.
         rounded = x.astype(mgpu.utils.dtype_to_ir_type(dtype))
+        if rounded is x:
+            rounded = mgpu.optimization_barrier(x)
         return private_jax.relabelled(rounded, layout.to_mgpu())
 
     result = plgpu.ShapeDtypeStruct(x.shape, dtype, layout=layout)

@@ -50,7 +50,7 @@ def resolve(
     device: jax.Device,
     *,
     traced: bool = False,
-    extra: str | None = None,
+    latent_dim: int = 0,
 ) -> Chosen:
     """Applies a request for `backend`. A traced program may be meant for a GPU elsewhere."""
     if backend not in NAMES:
@@ -60,7 +60,7 @@ def resolve(
     by_name = backend != "auto"
     elsewhere = by_name and device.platform == "cpu" and (traced or interpreting())
     card = Card.of(None if elsewhere else device)
-    if obstacle := pallas.obstacle(card, device, dtype, head_dim, extra):
+    if obstacle := pallas.obstacle(card, device, dtype, head_dim, latent_dim):
         if by_name:
             raise NotImplementedError(
                 f"backend={backend!r}: {obstacle}; use backend='xla' or 'auto'"
@@ -74,13 +74,12 @@ def resolve(
     return Chosen(PortableBackend(card), f"{heads} on compute capability {card}, with {copies}")
 
 
-def for_arrays(backend: str, arrays: Sequence[jax.Array], *, segmented: bool = False) -> Backend:
+def for_arrays(backend: str, arrays: Sequence[jax.Array]) -> Backend:
     """The back end for the device, type and largest head size of `arrays`."""
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
     device = default_device() if traced else next(iter(arrays[0].devices()))
     head_dim = max(x.shape[-1] for x in arrays)
-    extra = "segment_ids" if segmented else None
-    chosen = resolve(backend, arrays[0].dtype, head_dim, device, traced=traced, extra=extra)
+    chosen = resolve(backend, arrays[0].dtype, head_dim, device, traced=traced)
     warn_if_slow(backend, chosen, device)
     return chosen.backend
 
@@ -92,7 +91,7 @@ def warn_if_slow(backend: str, chosen: Chosen, device: jax.Device) -> None:
         warnings.warn(f"{message}. Pass backend='xla' to accept that.", stacklevel=4)
 
 
-def for_planning(name: str, dtype: DTypeLike, head_dim: int) -> Chosen:
+def for_planning(name: str, dtype: DTypeLike, head_dim: int, latent_dim: int) -> Chosen:
     """The kernels wherever they could serve on a GPU, since they may pad the heads in the cache."""
-    has_kernels = name != "xla" and not pallas.unsupported(dtype, head_dim)
+    has_kernels = name != "xla" and not pallas.unsupported(dtype, head_dim, latent_dim)
     return Chosen(pallas.HOPPER if has_kernels else XLA, "for planning")

@@ -11,52 +11,49 @@ from jax.typing import DTypeLike
 
 from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.backends.xla import XLA
-from lcattn.pallas_kernels import untried
+from lcattn.pallas_kernels import transposed_decode
 from lcattn.pallas_kernels.backward import gradients
-from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.card import Card, multiprocessors
 from lcattn.pallas_kernels.common import attention, probes
 from lcattn.pallas_kernels.common.primitives import DTYPES, HEAD_DIMS, MAX_NARROW_HEAD, ROWS
 from lcattn.pallas_kernels.hopper import attention as hopper
 from lcattn.pallas_kernels.hopper import merge as hopper_merge
 from lcattn.pallas_kernels.hopper.primitives import CARD
 from lcattn.pallas_kernels.hopper.probes import HopperScorer
+from lcattn.pallas_kernels.machine import Machine
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, Probes, State, TilePlan
 from lcattn.pallas_kernels.portable import attention as portable
 from lcattn.pallas_kernels.portable import merge as portable_merge
 from lcattn.pallas_kernels.portable.probes import PortableScorer
-from lcattn.pallas_kernels.streams import Machine
-from lcattn.shapes import pad_axis
-
-_MULTIPROCESSORS = 132  # H100 SXM and H200; for programs that are traced with no GPU.
+from lcattn.shapes import UNBOUNDED, pad_axis, round_up
 
 type _Merge = Callable[[Sequence[jax.Array], Sequence[jax.Array]], State]
 
 
 def obstacle(
-    card: Card | None, device: jax.Device, dtype: DTypeLike, head_dim: int, extra: str | None = None
+    card: Card | None, device: jax.Device, dtype: DTypeLike, head_dim: int, latent_dim: int = 0
 ) -> str | None:
-    """Why no kernel can serve, if none can. `extra` names an input that only untried ones take."""
+    """Why no kernel can serve, if none can."""
     if card is None or card.major < 8:
         return f"the kernels need an NVIDIA GPU from Ampere on, not {device.device_kind}"
-    if extra and not untried.wanted.value:
-        return f"the kernels take {extra} only with {untried.VARIABLE}=1"
-    return unsupported(dtype, head_dim)
+    return unsupported(dtype, head_dim, latent_dim)
 
 
-def unsupported(dtype: DTypeLike, head_dim: int) -> str | None:
+def unsupported(dtype: DTypeLike, head_dim: int, latent_dim: int = 0) -> str | None:
     """Why no kernel takes such heads on any card, if none does."""
     if jnp.dtype(dtype) not in DTYPES:
         return f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype)}"
     if head_dim > HEAD_DIMS[-1]:
         return f"the kernels take head sizes up to {HEAD_DIMS[-1]}, not {head_dim}"
+    if latent_dim > HEAD_DIMS[-1] and round_up(latent_dim, 64) != transposed_decode.LATENT_DIM:
+        sizes = f"up to {HEAD_DIMS[-1]}, or DeepSeek's {transposed_decode.LATENT_DIM}"
+        return f"the kernels take latents of {sizes}, not {latent_dim}"
     return None
 
 
 class _PallasBackend:
     launch: attention.Launch
     merge_rows: _Merge
-
-    max_decode_heads = ROWS
 
     @property
     def scorer(self) -> probes.Scorer:
@@ -67,15 +64,22 @@ class _PallasBackend:
         raise NotImplementedError
 
     def padded_head_dim(self, head_dim: int) -> int:
-        return next(size for size in HEAD_DIMS if size >= head_dim)
+        return round_up(head_dim, HEAD_DIMS[0])
+
+    def max_decode_heads(self, head_dim: int) -> int:
+        return ROWS if head_dim <= HEAD_DIMS[-1] else UNBOUNDED
 
     def is_batch_invariant(self, device: jax.Device) -> bool:
         return True
 
     def prefill(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+        if _goes_to_xla(kv):
+            return XLA.prefill(q, kv, plan, scale)
         return attention.prefill(self.launch, q, kv, plan, scale)
 
     def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+        if transposed_decode.serves(q, kv):
+            return transposed_decode.decode(self.machine, q, kv, plan, scale)
         return attention.decode(self.launch, q, kv, plan, scale)
 
     def backward(
@@ -88,23 +92,34 @@ class _PallasBackend:
         cotangents: State,
     ) -> Differentiated:
         arguments = (inputs, kv, plan, scale, state, cotangents)
-        if not untried.wanted.value:
-            return XLA.backward(*arguments)
         if reason := gradients.obstacle(kv):
             warnings.warn(f"lcattn's backward pass is XLA's for {reason}", stacklevel=2)
             return XLA.backward(*arguments)
         return gradients.gradients(self.machine, *arguments)
 
     def block_lse(self, queries: Probes, kv: PagedKV) -> jax.Array:
+        if _goes_to_xla(kv):
+            return XLA.block_lse(queries, kv)
         return probes.block_lse(self.scorer, queries, kv)
 
     def line_sums(
         self, queries: Probes, kv: PagedKV, lse: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
+        if _goes_to_xla(kv):
+            return XLA.line_sums(queries, kv, lse)
         return probes.line_sums(self.scorer, queries, kv, lse)
 
     def merge(self, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
+        if outs[0].shape[-1] > HEAD_DIMS[-1]:  # sums of latents
+            return XLA.merge(outs, lses)
         return _merge(self, outs, lses)
+
+
+def _goes_to_xla(kv: PagedKV) -> bool:
+    """A sparse prefill reads the latents themselves, and no kernel does that for many queries."""
+    if is_absorbed := transposed_decode.holds_latents(kv):
+        warnings.warn("lcattn's sparse prefill is XLA's for latent attention", stacklevel=2)
+    return is_absorbed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,7 +146,7 @@ class HopperBackend(_PallasBackend):
         return hopper.DECODE_TILE
 
     def parallel_walks(self, device: jax.Device) -> int:
-        return getattr(device, "core_count", _MULTIPROCESSORS)
+        return multiprocessors(device)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,8 +179,7 @@ class PortableBackend(_PallasBackend):
         return portable.DECODE_TILE
 
     def parallel_walks(self, device: jax.Device) -> int:
-        multiprocessors = getattr(device, "core_count", _MULTIPROCESSORS)
-        return multiprocessors * portable.BLOCKS_PER_MULTIPROCESSOR
+        return multiprocessors(device) * portable.BLOCKS_PER_MULTIPROCESSOR
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -19,8 +19,7 @@ class Backend(Protocol):
     @property
     def name(self) -> str: ...
 
-    @property
-    def max_decode_heads(self) -> int:
+    def max_decode_heads(self, head_dim: int) -> int:
         """The query heads of one KV head that `decode` takes for one sequence."""
 
     def max_cascade_heads(self, head_dim: int) -> int:

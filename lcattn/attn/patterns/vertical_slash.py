@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from lcattn.attn import ranking
+from lcattn.attn.gradients import for_each_head
 from lcattn.attn.inputs import AttentionInputs, Workload
 from lcattn.attn.patterns import probes
 from lcattn.attn.patterns.base import ArrayPattern, Pattern, check_heads, index_array, own_indices
@@ -201,7 +202,5 @@ def _extend(mask: jax.Array, length: int) -> jax.Array:
 
 def _gather(inputs: AttentionInputs, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each head's columns as compact k and v, [B, H, columns, D]. Padding repeats a real key."""
-    batch, num_q_heads, _ = columns.shape
-    slots = inputs.kv.slots(jnp.arange(batch)[:, None, None], columns)
-    kv_heads = jnp.arange(num_q_heads)[:, None] // (num_q_heads // inputs.kv.k.shape[1])
-    return inputs.kv.k[slots, kv_heads], inputs.kv.v[slots, kv_heads]
+    slots = inputs.kv.slots(jnp.arange(len(columns))[:, None, None], columns)
+    return for_each_head(inputs.kv.k, slots), for_each_head(inputs.kv.v, slots)

@@ -15,13 +15,15 @@ from lcattn.shapes import round_up
 @dataclasses.dataclass(frozen=True)
 class XlaBackend:
     name = "xla"
-    max_decode_heads = 64
 
     prefill = staticmethod(forward.prefill)
     decode = staticmethod(forward.decode)
     backward = staticmethod(backward.backward)
     block_lse = staticmethod(probes.block_lse)
     line_sums = staticmethod(probes.line_sums)
+
+    def max_decode_heads(self, head_dim: int) -> int:
+        return 64
 
     def max_cascade_heads(self, head_dim: int) -> int:
         return 128

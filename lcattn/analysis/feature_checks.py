@@ -1,4 +1,4 @@
-"""The checks of `kernel_checks.py`, for the kernels that have not run on a GPU."""
+"""The checks of `kernel_checks.py`, for the kernels of training, quantization and experts."""
 
 import dataclasses
 import functools
@@ -11,31 +11,54 @@ import numpy as np
 from lcattn.analysis.kernel_checks import Setting, Trial
 from lcattn.attn.api import attention, attention_mask
 from lcattn.attn.attend import attend
+from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.fp8_cache import to_codes
 from lcattn.attn.patterns import Dense, Lines, Pattern
 from lcattn.attn.reference import reference_attention
 from lcattn.fp8 import FP8
-from lcattn.models.fast_products import machine_for
+from lcattn.models import fast_products
 from lcattn.pallas_kernels import products
 from lcattn.pallas_kernels.plan import State
+from lcattn.pallas_kernels.transposed_decode import LATENT_DIM
+from lcattn.shapes import round_up
 
 _reference = jax.jit(reference_attention)
+_attend_densely = jax.jit(lambda inputs: attend(inputs, Dense())[:2])
 
 
 def fp8_cache(setting: Setting, q_len: int) -> Trial:
-    q, k, v = setting.qkv(q_len, setting.length)
-    inputs, centres = setting.inputs(q, k, v), k[0, 0]
+    q, k, v = setting.qkv(q_len, round_up(setting.length, PAGE_SIZE))
+    inputs, centres = setting.inputs(q, k, v, np.array([setting.length])), k[0, 0]
     kv = dataclasses.replace(
         inputs.kv,
         k=to_codes(inputs.kv.k),
         v=to_codes(inputs.kv.v),
         centres=inputs.kv.k[0],
     )
-    program = jax.jit(lambda inputs: attend(inputs, Dense())[:2])
-    k, v = (x.astype(FP8).astype(x.dtype) for x in (k, v))
+    k, v = (x[:, : setting.length].astype(FP8).astype(x.dtype) for x in (k, v))
     causal = np.tri(q_len, setting.length, setting.length - q_len, bool)
-    run = functools.partial(program, dataclasses.replace(inputs, kv=kv))
+    run = functools.partial(_attend_densely, dataclasses.replace(inputs, kv=kv))
     return Trial(run, _reference(q, k + centres, v, causal))
+
+
+def latent_decode(setting: Setting) -> Trial:
+    setting, rank = dataclasses.replace(setting, head_dim=LATENT_DIM), 512
+    q, latents, _ = setting.qkv(1, round_up(setting.length, PAGE_SIZE))
+    latents = latents[:, :, :1]
+    inputs = setting.inputs(q, latents, latents, np.array([setting.length]))
+    inputs = dataclasses.replace(inputs, kv=dataclasses.replace(inputs.kv, value_dim=rank))
+    real = latents[:, : setting.length]
+    out, lse = _reference(q, real, real, True)
+    return Trial(functools.partial(_attend_densely, inputs), (out[..., :rank], lse))
+
+
+def narrow_values(setting: Setting) -> Trial:
+    """DeepSeek's heads, once they are expanded."""
+    setting = dataclasses.replace(setting, head_dim=192)
+    q, k, v = setting.qkv(setting.length, setting.length)
+    out, lse = _reference(q, k, v, np.tri(setting.length, dtype=bool))
+    run = functools.partial(_attend_densely, setting.inputs(q, k, v[..., :128]))
+    return Trial(run, (out[..., :128], lse))
 
 
 def segments(setting: Setting) -> Trial:
@@ -69,7 +92,8 @@ def backward(setting: Setting, is_sparse: bool) -> Trial:
 
 def product(setting: Setting, code_type: str | None, count: int, num_tokens: int) -> Trial:
     """Tiles of tokens into a stack of `count` matrices; with no `code_type`, unquantized ones."""
-    rng, machine = np.random.default_rng(0), machine_for(jnp.dtype(setting.dtype))
+    with fast_products.backend(setting.backend.name):
+        rng, machine = np.random.default_rng(0), fast_products.machine_for(jnp.dtype(setting.dtype))
     assert machine is not None
     codes = rng.integers(-8, 8, (count, 128, 1024))
     weights, exact = products.Weights(jnp.asarray(codes, code_type or setting.dtype)), codes
@@ -88,9 +112,11 @@ def _as_rows(x: jax.Array) -> State:
     return x, jnp.zeros(x.shape[:-1])
 
 
-UNTRIED_CHECKS: dict[str, Callable[[Setting], Trial]] = {
+FEATURE_CHECKS: dict[str, Callable[[Setting], Trial]] = {
     "fp8 cache prefill": functools.partial(fp8_cache, q_len=100),
     "fp8 cache decode": functools.partial(fp8_cache, q_len=1),
+    "latent decode": latent_decode,
+    "narrow values": narrow_values,
     "segments": segments,
     "dense backward": functools.partial(backward, is_sparse=False),
     "lines backward": functools.partial(backward, is_sparse=True),
