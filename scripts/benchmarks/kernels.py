@@ -1,45 +1,36 @@
 """Times attention against its peers on one GPU, in Qwen2.5-7B's shapes, and checks its output."""
 
-import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import contenders
 import jax
 import jax.numpy as jnp
 import numpy as np
 import spot_check
 import timing
 import workloads
+from contenders import OPTIONS, cudnn, ours
 from spot_check import check_rows
 from timing import Row, compared, medians
-from workloads import HEAD_DIM, LENGTHS, NUM_Q_HEADS, draw_qkv
+from workloads import CHUNKS, HEAD_DIM, LENGTHS, NUM_Q_HEADS, ROPE, draw_qkv
 
 import lcattn
 from lcattn.attn import backends
 from lcattn.attn.attend import attend, tile_shape
+from lcattn.attn.cache import PAGE_SIZE
+from lcattn.attn.fp8_cache import to_codes
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.planner import make_plan
 from lcattn.attn.positions import Positions
-from lcattn.pallas_kernels import private_jax
-from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.plan import PagedKV, TilePlan
+from lcattn.shapes import pad_axis
 
-OPTIONS = {"backend": "pallas"}
-cudnn = jax.jit(
-    functools.partial(jax.nn.dot_product_attention, implementation="cudnn"),
-    static_argnames=("is_causal", "local_window_size"),
-)
-ROPE, CHUNKS = lcattn.Rope(1e6), lcattn.DualChunk(32768, 1024)
 CHAIN = 20
 PREFILL_STEP = 65536
-
-
-def ours(*arguments: Any, **options: Any) -> Any:
-    return lcattn.attention(*arguments, **options, backend=OPTIONS["backend"])
 
 
 def dense() -> Iterator[Row]:
@@ -66,7 +57,7 @@ def flash() -> Iterator[Row]:
         q, k, v = draw_qkv(LENGTHS[name], LENGTHS[name])
         run, peer = functools.partial(ours, q, k, v), peers.flash_attention(q, k, v)
         times = medians({"lcattn": run, "FlashAttention 2": peer.run}, 7)
-        check_rows(peer.output(), q, k, v)
+        check_rows(peer.outputs()[0], q, k, v)
         row = {"work": f"dense prefill {name}", **compared(times, "FlashAttention 2")}
         yield row | {"error": check_rows(run(), q, k, v)}
 
@@ -78,6 +69,17 @@ def wide() -> Iterator[Row]:
     times = medians({"lcattn": run, "cuDNN": functools.partial(cudnn, q, k, v, is_causal=True)}, 7)
     row = {"work": "dense 32K, 16 / 2 heads of 256", **compared(times, "cuDNN")}
     yield row | {"error": check_rows(run(), q, k, v)}
+
+
+def narrow_values() -> Iterator[Row]:
+    import peers
+
+    shapes = [(1, LENGTHS["32K"], 16, size) for size in (192, 192, 128)]
+    q, k, v = (workloads.normal(seed, shape) for seed, shape in enumerate(shapes))
+    run = functools.partial(ours, q, k, v)
+    times = medians({"lcattn": run, "cuDNN": peers.cudnn_attention(q, k, v).run}, 7, 10)
+    row = {"work": "dense 32K, keys of 192, values of 128", **compared(times, "cuDNN")}
+    yield row | {"error": check_rows(run(), q, k, pad_axis(v, -1, 192))}
 
 
 def short() -> Iterator[Row]:
@@ -104,6 +106,27 @@ def decode() -> Iterator[Row]:
         }
 
 
+def fp8_decode() -> Iterator[Row]:
+    """cuDNN reads the same numbers in bfloat16."""
+    q, k, v = draw_qkv(1, LENGTHS["1M"])
+    step = _paged_step(q, to_codes(k), to_codes(v), centres=jnp.zeros(k.shape[2:], q.dtype))
+    k, v = (step.kv.as_values(x)[None] for x in (step.kv.k, step.kv.v))
+    times = _chained_medians({"lcattn": (_decode, step), "cuDNN": (cudnn, k, v)}, q)
+    row = {"work": "decode 1M, fp8 cache", **compared(times, "cuDNN")}
+    error = check_rows(_decode(q, step), q, k, v)
+    yield row | timing.bandwidth(k.nbytes, times["lcattn"]) | {"error": error}
+
+
+def latent_decode() -> Iterator[Row]:
+    """The absorbed form, in DeepSeek's sizes."""
+    q, latents = workloads.normal(0, (1, 1, 16, 576)), workloads.normal(1, (1, 2**17, 1, 576))
+    step = _paged_step(q, latents, latents, value_dim=512)
+    seconds = _chained_medians({"lcattn": (_decode, step)}, q)["lcattn"]
+    row = {"work": "absorbed decode 128K", "ms": seconds * 1e3}
+    error = check_rows(_decode(q, step), q, latents, latents)
+    yield row | timing.bandwidth(latents.nbytes, seconds) | {"error": error}
+
+
 def merge() -> Iterator[Row]:
     shape = (1, LENGTHS["128K"], NUM_Q_HEADS, HEAD_DIM)
     outs = [workloads.normal(seed, shape) for seed in (0, 1)]
@@ -122,10 +145,10 @@ def blocks() -> Iterator[Row]:
 
     length = LENGTHS["128K"]
     (q, k, v), pattern = draw_qkv(length, length), workloads.blocks(length)
-    flex = peers.flex_attention(q, k, v, np.asarray(pattern.indices))
+    flex = peers.flex_attention(np.asarray(pattern.indices), q, k, v)
     times = medians({"lcattn": lambda: ours(q, k, v, pattern), "FlexAttention": flex.run}, 9)
     keys_of = spot_check.keys_of_blocks(pattern, length)
-    check_rows(flex.output(), q, k, v, keys_of)
+    check_rows(flex.outputs()[0], q, k, v, keys_of)
     error = check_rows(ours(q, k, v, pattern), q, k, v, keys_of)
     yield {"work": "blocks 128K", **compared(times, "FlexAttention"), "error": error}
 
@@ -214,16 +237,16 @@ def window() -> Iterator[Row]:
     yield {"work": "window 4,096 at 128K", **compared(times, "cuDNN"), "error": errors[0]}
 
 
-def _chained_medians(contenders: dict[str, tuple], q: jax.Array) -> dict[str, float]:
+def _chained_medians(rivals: dict[str, tuple], q: jax.Array) -> dict[str, float]:
     """Times calls too short for Python to dispatch: each feeds the next inside one program."""
 
     @jax.jit(static_argnums=0)
     def chain(function: Callable[..., jax.Array], q: jax.Array, *rest: Any) -> jax.Array:
         for _ in range(CHAIN):
-            q += function(q, *rest)
+            q += pad_axis(function(q, *rest), -1, q.shape[-1])
         return q
 
-    runs = {name: functools.partial(chain, f, q, *rest) for name, (f, *rest) in contenders.items()}
+    runs = {name: functools.partial(chain, f, q, *rest) for name, (f, *rest) in rivals.items()}
     return {name: seconds / CHAIN for name, seconds in medians(runs, 15, 5).items()}
 
 
@@ -235,9 +258,15 @@ def _step(q: jax.Array, k: jax.Array, v: jax.Array, kv_len: int) -> AttentionInp
         q_lens=jnp.full(1, q.shape[1], jnp.int32),
         kv=PagedKV.from_dense(k, v, lens),
         positions=Positions(rope=None, dual_chunk=None, head_dim=q.shape[-1], prompt_lens=lens),
-        scale=HEAD_DIM**-0.5,
-        backend=backends.for_arrays(OPTIONS["backend"], [q]),
+        scale=q.shape[-1] ** -0.5,
+        backend=backends.for_arrays(OPTIONS["backend"], [q[..., :HEAD_DIM]]),
     )
+
+
+def _paged_step(q: jax.Array, k: jax.Array, v: jax.Array, **fields: Any) -> AttentionInputs:
+    step, table = _step(q, k, v, k.shape[1]), jnp.arange(k.shape[1] // PAGE_SIZE)[None]
+    kv = dataclasses.replace(step.kv, page_table=table, page_size=PAGE_SIZE, **fields)
+    return dataclasses.replace(step, kv=kv)
 
 
 @jax.jit
@@ -263,18 +292,5 @@ def _plan(step: AttentionInputs, pattern: Pattern) -> TilePlan:
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.7")  # Leaves room for PyTorch.
-    dense_cases = (dense, flash, wide, short, decode, merge, dual_chunk, window)
-    cases = {f.__name__: f for f in (*dense_cases, blocks, lines, estimation)}
-    parser = timing.parser_for(__doc__, cases)
-    parser.add_argument(
-        "--as-card",
-        metavar="CAPABILITY",
-        help="run the portable kernels with the copies and tiles of this card, such as 8.6",
-    )
-    arguments = parser.parse_args()
-    with contextlib.ExitStack() as stack:
-        if arguments.as_card:
-            OPTIONS["backend"] = "pallas-portable"
-            stack.enter_context(private_jax.standing_in_for(Card.parse(arguments.as_card)))
-        timing.report(cases, arguments.cases or list(cases), arguments.json)
+    dense_cases = (dense, flash, wide, narrow_values, short, decode, merge, dual_chunk, window)
+    contenders.main(__doc__, [*dense_cases, fp8_decode, latent_decode, blocks, lines, estimation])

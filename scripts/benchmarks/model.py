@@ -24,11 +24,13 @@ from workloads import LENGTHS, prompt
 import lcattn
 from lcattn.engine import card_memory
 from lcattn.engine.request import Request
-from lcattn.models.decoder import cache_bytes_per_token, weight_bytes
+from lcattn.models.config import with_quantization
+from lcattn.models.decoder import weight_bytes
 
 NEW_TOKENS = 128
 FIRST_TOKEN = lcattn.SamplingParams(max_tokens=1)
 OPTIONS: dict[str, Any] = {"backend": "pallas", "progress": False}
+ALL_FP8: dict[str, Any] = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
 _seeds = itertools.count(1000)
 
@@ -53,37 +55,68 @@ def dense() -> Iterator[Row]:
 
     import peers  # PyTorch is needed only here.
 
-    peer = peers.transformers_prefill(workloads.QWEN_7B)
+    peer = peers.transformers_model(workloads.QWEN_7B)
     for name, rounds in (("32K", 3), ("128K", 2)):
         runs: dict[str, Callable[..., Any]] = {
             "lcattn": lambda n=LENGTHS[name]: llm.generate(fresh(n), FIRST_TOKEN),
-            "Transformers": functools.partial(peer, fresh(LENGTHS[name])),
+            "Transformers": functools.partial(peer, fresh(LENGTHS[name]), 1),
         }
         times = medians(runs, rounds, warm_up=name == "32K")
         yield {"work": f"prefill {name}", **compared(times, "Transformers")}
     yield _peak(llm, "memory at 128K")
 
 
-def million() -> Iterator[Row]:
-    llm = _load(workloads.QWEN_7B_1M, 10**6, pattern=workloads.IMPOSED)
+def quantized() -> Iterator[Row]:
+    length = LENGTHS["32K"]
+    llms = {
+        "bfloat16": _load(workloads.QWEN_7B, length),
+        "fp8": _load(workloads.QWEN_7B, length, quantization="fp8"),
+        "int4": _load(workloads.QWEN_7B | workloads.INT4, length),
+    }
+    for llm in llms.values():
+        _run(llm, [fresh(length)], 2)
+    turns = [{name: _run(llm, [fresh(length)]) for name, llm in llms.items()} for _ in range(2)]
+    for name, llm in llms.items():
+        prefill = np.mean([turn[name].prefill for turn in turns])
+        yield _decode(llm, f"{name} weights, decode at 32K", turns[-1][name]) | {
+            "prefill_s": prefill
+        }
+
+
+def experts() -> Iterator[Row]:
+    import peers
+
+    length = LENGTHS["32K"]
+    llm = _load(workloads.QWEN_30B_A3B, length)
+    peer = peers.transformers_model(workloads.QWEN_30B_A3B)
+    _run(llm, [fresh(length)], 2)
+    peer(fresh(length), 2)
+    run, (first, each) = _run(llm, [fresh(length)]), peer(fresh(length), 16)
+    for work, ours, theirs in (("prefill of", run.prefill, first), ("decode at", run.step, each)):
+        times = {"lcattn": ours, "Transformers": theirs}
+        yield {"work": f"30B-A3B, {work} 32K", **compared(times, "Transformers")}
+
+
+def million(fields: dict[str, Any], length: int = 10**6, **options: Any) -> Iterator[Row]:
+    llm = _load(fields, length, pattern=workloads.IMPOSED, **options)
     # The warm-up skips the middle of a prompt, whose steps have the shape of the first.
     engine, started = llm._engine, time.perf_counter()
-    samples = engine.processor.to_generate(fresh(10**6), lcattn.SamplingParams(max_tokens=2))
+    samples = engine.processor.to_generate(fresh(length), lcattn.SamplingParams(max_tokens=2))
     step = engine.memory.prefill_step
     for _ in engine.run([samples]):
         for running in engine.replicas[0].scheduler.running.values():
-            running.position = max(running.position, 10**6 // step * step)
+            running.position = max(running.position, length // step * step)
     yield {"work": "compile and warm up", "s": time.perf_counter() - started}
-    run = _run(llm, [fresh(10**6)])
+    run = _run(llm, [fresh(length)])
     (result,) = run.results
     yield {
-        "work": "first token at 1M",
+        "work": f"first token at {length:,}",
         "s": run.prefill,
         "density": result.density,
         "estimated_recall": result.estimated_recall,
     }
-    yield _decode(llm, "decode at 1M", run)
-    yield _peak(llm, "memory at 1M")
+    yield _decode(llm, "decode there", run)
+    yield _peak(llm, "memory there")
 
 
 def questions(sparse: bool) -> Iterator[Row]:
@@ -176,6 +209,10 @@ class _Run(NamedTuple):
     seconds: float
     prefill: float  # until every prompt has its first token
 
+    @property
+    def step(self) -> float:
+        return (self.seconds - self.prefill) / (NEW_TOKENS - 1)
+
 
 def _run(llm: lcattn.LLM, prompts: Sequence[np.ndarray], new_tokens: int = NEW_TOKENS) -> _Run:
     engine, first_tokens = llm._engine, []
@@ -195,12 +232,13 @@ def _run(llm: lcattn.LLM, prompts: Sequence[np.ndarray], new_tokens: int = NEW_T
 
 def _decode(llm: lcattn.LLM, work: str, run: _Run) -> Row:
     """The bandwidth is that of one device."""
-    shards = llm.model.shards
-    seconds = (run.seconds - run.prefill) / (NEW_TOKENS - 1)
+    shards, row = llm.model.shards, {"work": work, "ms": run.step * 1e3}
+    if shards.config.experts is not None:  # A step reads only some of their weights.
+        return row
     # A decode step reads one row of the embedding table, and all of the other weights.
     weights = weight_bytes(shards) - 2 * shards.local.vocab_size * shards.local.hidden_size
-    cache = sum(x.prompt_tokens for x in run.results) * cache_bytes_per_token(shards)
-    return {"work": work, "ms": seconds * 1e3, **timing.bandwidth(weights + cache, seconds)}
+    cache = sum(x.prompt_tokens for x in run.results) * llm._engine.config.cache_bytes_per_token
+    return row | timing.bandwidth(weights + cache, run.step)
 
 
 def _peak(llm: lcattn.LLM, work: str) -> Row:
@@ -213,18 +251,26 @@ def _peak(llm: lcattn.LLM, work: str) -> Row:
     }
 
 
-def _model(fields: dict[str, Any]) -> lcattn.models.Decoder:
-    return lcattn.models.Decoder(lcattn.models.ModelConfig.from_dict(fields), rngs=nnx.Rngs(0))
+def _model(fields: dict[str, Any], quantization: str = "auto") -> lcattn.models.Decoder:
+    config = with_quantization(lcattn.models.ModelConfig.from_dict(fields), quantization)
+    return lcattn.models.Decoder(config, rngs=nnx.Rngs(0))
 
 
 def _load(fields: dict[str, Any], length: int, **options: Any) -> lcattn.LLM:
-    return lcattn.LLM(_model(fields), max_model_len=length + NEW_TOKENS, **OPTIONS, **options)
+    model = _model(fields, options.pop("quantization", "auto"))
+    return lcattn.LLM(model, max_model_len=length + NEW_TOKENS, **OPTIONS, **options)
 
 
 if __name__ == "__main__":
     cases: dict[str, Any] = {
         "dense": dense,
-        "million": million,
+        "quantized": quantized,
+        "experts": experts,
+        "million": lambda: million(workloads.QWEN_7B_1M),
+        "fp8_million": lambda: million(workloads.QWEN_7B_1M, **ALL_FP8),
+        "experts_million": lambda: million(
+            workloads.QWEN_30B_A3B_1M, 1_010_000 - NEW_TOKENS, **ALL_FP8
+        ),
         "questions": lambda: questions(sparse=False),
         "sparse_questions": lambda: questions(sparse=True),
         "batch": batch,
@@ -239,9 +285,11 @@ if __name__ == "__main__":
     arguments: Any = parser.parse_args()
     names = arguments.cases or ["dense"]
     OPTIONS.update({x: getattr(arguments, x) for x in ("tensor_parallel", "context_parallel")})
-    # The dense case shares the card with Transformers.
+    # Two cases share the card with Transformers.
     fraction = (
-        0.4 if "dense" in names else card_memory.full_fraction(card_memory.smallest_card_bytes())
+        0.5
+        if {"dense", "experts"} & set(names)
+        else card_memory.full_fraction(card_memory.smallest_card_bytes())
     )
     os.environ.setdefault(card_memory.FRACTION_VARIABLES[0], str(fraction))
     timing.report(cases, names, arguments.json)

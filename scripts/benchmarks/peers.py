@@ -1,5 +1,7 @@
 """The PyTorch programs that the benchmarks compare against."""
 
+import functools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,13 +15,17 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 class Peer(NamedTuple):
-    run: Callable[[], None]  # Returns when the GPU has finished.
-    output: Callable[[], jax.Array]
+    run: Callable[[], Any]  # Its result has `block_until_ready`.
+    outputs: Callable[[], list[jax.Array]]
 
 
-def flex_attention(q: jax.Array, k: jax.Array, v: jax.Array, indices: np.ndarray) -> Peer:
+class _Queued:
+    def block_until_ready(self) -> None:
+        torch.cuda.synchronize()
+
+
+def flex_attention(indices: np.ndarray, *arrays: jax.Array) -> Peer:
     """Compiled FlexAttention on block lists that start with the diagonal, the only block masked."""
-    inputs = [torch.from_dlpack(x).transpose(1, 2).contiguous() for x in (q, k, v)]
 
     def block_lists(lists: np.ndarray) -> list[Any]:
         table = np.zeros((*lists.shape[:2], lists.shape[1]), np.int32)
@@ -34,38 +40,85 @@ def flex_attention(q: jax.Array, k: jax.Array, v: jax.Array, indices: np.ndarray
         mask_mod=lambda batch, head, query, key: query >= key,
     )
     compiled = torch.compile(flex.flex_attention, dynamic=False)
-    return _peer(lambda: compiled(*inputs, block_mask=mask, enable_gqa=True))
+    call = functools.partial(compiled, block_mask=mask, enable_gqa=True)
+    return _attention(call, [_by_head(x).contiguous() for x in arrays])
 
 
-def flash_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> Peer:
+def flash_attention(*arrays: jax.Array, kernel: Any = SDPBackend.FLASH_ATTENTION) -> Peer:
     """PyTorch's FlashAttention 2, causal."""
-    inputs = [torch.from_dlpack(x).transpose(1, 2) for x in (q, k, v)]
 
-    def call() -> Any:
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            return scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+    def call(*qkv: Any) -> Any:
+        with sdpa_kernel(kernel):
+            return scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
 
-    return _peer(call)
+    return _attention(call, list(map(_by_head, arrays)))
+
+
+cudnn_attention = functools.partial(flash_attention, kernel=SDPBackend.CUDNN_ATTENTION)
+"""For values of another head size, which JAX does not pass to cuDNN."""
+
+
+def grouped_product(x: jax.Array, stack: jax.Array, sizes: np.ndarray) -> Peer:
+    rows, matrices = _tensor(x), _tensor(stack).transpose(1, 2)
+    ends = torch.tensor(sizes.cumsum(), dtype=torch.int32).cuda()
+    return _peer(lambda: [torch._grouped_mm(rows, matrices, offs=ends)])
+
+
+def int4_products(
+    rows: int, shape: tuple[int, int, int], group_size: int, calls: int
+) -> Callable[[], Any]:
+    """A CUDA graph of products with random matrices [count, outputs, inputs], taken in turn."""
+    count, outputs, inputs = shape
+    with torch.device("cuda"):
+        x = torch.randn(rows, inputs, dtype=torch.bfloat16)
+        codes = torch.randint(256, (count, outputs, inputs // 2), dtype=torch.uint8)
+        scales = torch.rand(count, inputs // group_size, outputs, 2, dtype=torch.bfloat16)
+    packed, graph = [torch._convert_weight_to_int4pack(x, 8) for x in codes], torch.cuda.CUDAGraph()
+    torch._weight_int4pack_mm(x, packed[0], group_size, scales[0])
+    with torch.cuda.graph(graph):
+        for n in range(calls):
+            torch._weight_int4pack_mm(x, packed[n % count], group_size, scales[n % count])
+    return _peer(lambda held=(x, packed, scales): graph.replay()).run  # type: ignore[misc]
+
+
+def _tensor(x: jax.Array) -> Any:
+    return torch.from_dlpack(x.block_until_ready())
+
+
+def _by_head(x: jax.Array) -> Any:
+    return _tensor(x).transpose(1, 2)
+
+
+def _attention(call: Callable[..., Any], tensors: list[Any]) -> Peer:
+    """Given a cotangent after q, k and v, it also runs the backward pass."""
+    qkv, cotangents = [x.requires_grad_(len(tensors) > 3) for x in tensors[:3]], tensors[3:]
+
+    def attend() -> list[Any]:
+        out = call(*qkv)
+        gradients = torch.autograd.grad(out, qkv, cotangents) if cotangents else ()
+        return [x.detach().transpose(1, 2) for x in (out, *gradients)]
+
+    return _peer(attend)
 
 
 def _peer(call: Callable[[], Any]) -> Peer:
-    """For a call that returns [B, H, T, D]."""
+    def run() -> _Queued:
+        call()
+        return _Queued()
 
-    def attend() -> Any:
-        out = call()
+    def outputs() -> list[jax.Array]:
+        tensors = [x.contiguous() for x in call()]
         torch.cuda.synchronize()
-        return out
+        return list(map(jnp.from_dlpack, tensors))
 
-    def output() -> jax.Array:
-        out = attend().transpose(1, 2).contiguous()
-        torch.cuda.synchronize()
-        return jnp.from_dlpack(out)
-
-    return Peer(attend, output)
+    return Peer(run, outputs)
 
 
-def transformers_prefill(config: dict[str, Any]) -> Callable[[np.ndarray], int]:
-    """A function from a prompt to its first token, on a Transformers model with random weights."""
+def transformers_model(config: dict[str, Any]) -> Callable[[np.ndarray, int], tuple[float, float]]:
+    """From a prompt and a number of new tokens to the seconds until the first, and for each other.
+
+    The model has random weights.
+    """
     import transformers
 
     with torch.device("cuda"):
@@ -74,8 +127,14 @@ def transformers_prefill(config: dict[str, Any]) -> Callable[[np.ndarray], int]:
         ).eval()
 
     @torch.inference_mode()
-    def first_token(prompt: np.ndarray) -> int:
-        ids = torch.tensor(prompt[None], dtype=torch.long).cuda()
-        return int(model(ids, use_cache=True, logits_to_keep=1).logits.argmax())
+    def generate(prompt: np.ndarray, new_tokens: int) -> tuple[float, float]:
+        ids, cache, times = prompt.tolist(), None, [time.perf_counter()]
+        for _ in range(new_tokens):
+            inputs = torch.tensor([ids]).cuda()
+            result = model(inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            ids, cache = [int(result.logits.argmax())], result.past_key_values
+            times.append(time.perf_counter())
+        first, *others = np.diff(times)
+        return first, float(np.median(others or 0))
 
-    return first_token
+    return generate

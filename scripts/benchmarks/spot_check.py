@@ -1,6 +1,6 @@
 """Checks a benchmark's output on sampled rows, against float32 attention from the definitions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -35,9 +35,25 @@ def check_rows(
         mask = (np.arange(kv_len) <= token) & (True if keys_of is None else keys_of(token))
         keys = k if distances is None else _turned_back(k, distances(token), theta)
         errors.append(float(_error(out, q, keys, v, mask.reshape(1, -1, 1, kv_len), row)))
+    return _below_tolerance(errors)
+
+
+def check_close(got: Sequence[jax.Array], want: Sequence[jax.Array]) -> float:
+    """Returns the worst relative error among whole arrays, or raises."""
+    errors = [float(_distance(*pair)) for pair in zip(got, want, strict=True)]
+    return _below_tolerance(errors)
+
+
+def _below_tolerance(errors: list[float]) -> float:
     if not np.max(errors) < _TOLERANCE:
         raise AssertionError(f"relative errors {errors} are not all below {_TOLERANCE}")
     return max(errors)
+
+
+@jax.jit
+def _distance(got: jax.Array, want: jax.Array) -> jax.Array:
+    got, want = (x.astype(jnp.float32).ravel() for x in (got, want))
+    return jnp.linalg.norm(got - want) / jnp.linalg.norm(want)
 
 
 @jax.jit
@@ -45,7 +61,7 @@ def _error(
     out: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, row: int
 ) -> jax.Array:
     expected = reference_attention(q[:, row, None], k, v, mask)[0][:, 0]
-    return jnp.linalg.norm(out[:, row] - expected) / jnp.linalg.norm(expected)
+    return _distance(out[:, row], expected[..., : out.shape[-1]])
 
 
 def _turned_back(k: jax.Array, distances: np.ndarray, theta: float) -> jax.Array:

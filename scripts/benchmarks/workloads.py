@@ -12,7 +12,8 @@ import numpy as np
 import lcattn
 
 NUM_Q_HEADS, NUM_KV_HEADS, HEAD_DIM = 28, 4, 128
-LENGTHS = {"32K": 2**15, "128K": 2**17, "1M": 2**20}
+LENGTHS = {"8K": 2**13, "32K": 2**15, "128K": 2**17, "1M": 2**20}
+ROPE, CHUNKS = lcattn.Rope(1e6), lcattn.DualChunk(32768, 1024)
 
 
 def draw_qkv(q_len: int, kv_len: int, batch: int = 1) -> list[jax.Array]:
@@ -48,6 +49,12 @@ def lines(length: int, runs: int = 40, run_len: int = 50) -> lcattn.Lines:
     return lcattn.Lines(np.stack(columns), np.stack(offsets))
 
 
+def expert_sizes() -> np.ndarray:
+    """65,536 rows in 128 uneven groups."""
+    rng = np.random.default_rng(0)
+    return rng.multinomial(65536, rng.dirichlet(np.full(128, 2.0)))
+
+
 QWEN_7B: dict[str, Any] = {
     "model_type": "qwen2",
     "vocab_size": 152064,
@@ -68,10 +75,37 @@ QWEN_7B_1M = QWEN_7B | {
         "original_max_position_embeddings": 262144,
     },
 }
+QWEN_30B_A3B: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 2**18,
+    "rope_theta": 1e7,
+    "dtype": "bfloat16",
+}
+QWEN_30B_A3B_1M = QWEN_30B_A3B | {
+    "max_position_embeddings": 1_010_000,
+    "dual_chunk_attention_config": {
+        "chunk_size": 131072,
+        "local_size": 4096,
+        "original_max_position_embeddings": 131072,
+    },
+}
+INT4 = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}}
 
 
 def prompt(length: int, seed: int = 0) -> np.ndarray:
-    return np.random.default_rng(seed).integers(QWEN_7B["vocab_size"], size=length)
+    """Its ids are in both models' vocabularies."""
+    return np.random.default_rng(seed).integers(QWEN_30B_A3B["vocab_size"], size=length)
 
 
 def mixed_batch() -> tuple[list[int], list[lcattn.SamplingParams]]:
