@@ -53,14 +53,14 @@ def positions() -> None:
 def speed() -> None:
     row = r"^\| (.+?) \| ([\d.]+) \| (cuDNN|FlexAttention) \| ([\d.]+) \|"
     page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
-    hopper, _ = page.split("## The portable kernels")
+    hopper, _ = page.split("## Training")
     rows = re.findall(row, hopper, re.MULTILINE)
-    picture, (axes,) = canvas("Attention on one H200, in Qwen2.5-7B's shapes", 7.5, 3.6)
-    labels = [f"{work}, against {peer}" for work, _, peer, _ in rows]
+    picture, (axes,) = canvas("Attention on one H200, in Qwen2.5-7B's shapes", 8.5, 4.2)
+    labels = [f"{work.removesuffix(' †')}, against {peer}" for work, _, peer, _ in rows]
     bars = axes.barh(labels, [float(theirs) / float(ours) for _, ours, _, theirs in rows])
     axes.bar_label(bars, fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="times the peer's speed", xlim=(0, 1.7))
+    axes.set(xlabel="times the peer's speed", xlim=(0, 1.9))
     axes.invert_yaxis()
     picture.savefig(DOCS / "images" / "speed.png")
 

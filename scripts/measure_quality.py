@@ -51,18 +51,6 @@ def adaptive(folder: Path) -> None:
         _show(setting=name, perplexity=float(np.exp(-llm.score(tokens).mean())))
 
 
-def fp8(folder: Path) -> None:
-    """Perplexity and needles as the model is, with fp8 weights, and with an fp8 cache."""
-    tokens = reference_tokens(4096)
-    for setting in ("quantization=auto", "quantization=fp8", "kv_cache_dtype=fp8"):
-        name, value = setting.split("=")
-        options: dict[str, Any] = {name: value}
-        llm = lcattn.LLM(dtype="float32", **options)
-        _show(setting=setting, perplexity=float(np.exp(-llm.score(tokens).mean())))
-        flag = "--" + setting.replace("_", "-")
-        _eval("needle", folder / setting, ("dense",), flag, "--lengths=2048,4096", "--trials=5")
-
-
 def calibrate(folder: Path, length: int = 4096) -> None:
     """Calibrated budgets on unseen text, beside the uniform budgets that do as well there."""
     seen, unseen = np.split(reference_tokens(2 * length), 2)
@@ -126,7 +114,7 @@ def _show(**row: Any) -> None:
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (adaptive, fp8, calibrate, perplexity, needle)}
+    cases = {case.__name__: case for case in (adaptive, calibrate, perplexity, needle)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("folder", type=Path, help="where to write results and plots")
