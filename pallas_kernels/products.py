@@ -82,7 +82,9 @@ class _Tiling(NamedTuple):
     splits: int  # of the inputs, among blocks
 
     @classmethod
-    def choose(cls, machine: Machine, weights: Weights, num_tokens: int) -> "_Tiling":
+    def choose(
+        cls, machine: Machine, weights: Weights, num_tiles: int, num_tokens: int
+    ) -> "_Tiling":
         (count, outputs, inputs), card = weights.codes.shape, machine.card
         width = round_up(num_tokens, 8 if card.has_tma else 32)  # cp.async takes no fewer.
         # A stack's wide tiles are bound by the tensor cores, and the others by memory.
@@ -95,7 +97,7 @@ class _Tiling(NamedTuple):
             step = weights.shortest_step
         stage_bytes = 2 * (groups * height * step // per_word + width * step)
         # A single matrix may have too few rows to fill the card, and its inputs are then split too.
-        wanted = -(-_ENOUGH_BLOCKS // (outputs // height)) if count == 1 else 1
+        wanted = -(-_ENOUGH_BLOCKS // (num_tiles * outputs // height)) if count == 1 else 1
         splits = min(wanted, -(-inputs // step // 2))
         # Short blocks gain more from each other's company than from loading far ahead.
         stages = 2 if splits > 1 else min(max(room // stage_bytes, 2), _MAX_STAGES)
@@ -110,7 +112,8 @@ def multiply(
     A tile whose owner is past the stack reads nothing, and gives zeros. A single matrix needs none.
     """
     (num_tiles, num_tokens, _), (count, outputs, inputs) = x.shape, weights.codes.shape
-    width, groups, height, step, stages, splits = _Tiling.choose(machine, weights, num_tokens)
+    tiling = _Tiling.choose(machine, weights, num_tiles, num_tokens)
+    width, groups, height, step, stages, splits = tiling
     num_steps, num_words = inputs // step, step // codes.per_word(weights.codes.dtype)
     parts_per_tile = outputs // (groups * height)
     num_parts = num_tiles * parts_per_tile

@@ -85,6 +85,13 @@ def test_every_code_gives_its_exact_value_at_each_place_of_a_word(any_kernels, c
     np.testing.assert_array_equal(got[0].T, np.float32(matrix))
 
 
+def test_a_lone_expert_with_many_tiles_has_no_partial_sums():
+    multiply = functools.partial(products.multiply, backend_named("pallas").machine)
+    x, stack = (jax.ShapeDtypeStruct(s, "float16") for s in ((64, 128, 4096), (1, 1024, 4096)))
+    text = lower(multiply, x, Weights(stack), np.zeros(64, np.int32))
+    assert "-> tensor<1x64x128x1024xf32>" in text
+
+
 def quantized_linear(format, outputs, inputs):
     linear = Linear((outputs, inputs), Shards(HALF), nnx.Rngs(0), format)
     sizes = (outputs, inputs, format.group_size or inputs)
