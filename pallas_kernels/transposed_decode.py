@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from lcattn.fp8 import FP8
 from lcattn.pallas_kernels import streams
 from lcattn.pallas_kernels.common import codes, primitives
-from lcattn.pallas_kernels.common.merge import merge_many_splits
+from lcattn.pallas_kernels.common.merge import merge_many_splits, merge_splits
 from lcattn.pallas_kernels.common.primitives import (
     HEAD_DIMS,
     MATRIX,
@@ -42,6 +42,7 @@ LATENT_DIM = 576
 _HEADS = 16  # in a block
 _FEATURES = 128  # in a product
 _MAX_STAGES = 3
+_FEW_STATES = 32  # More are padded to 64. A large batch has few, and no memory for that.
 _BARRIER_BYTES = 64
 _SCRATCH_BYTES = 2048  # for the maximum over warps
 
@@ -67,7 +68,10 @@ def decode(machine: Machine, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: f
         shifts = (q.astype(jnp.float32) * kv.centres[:, None]).sum(-1)
         q = codes.reordered(q, 2, _FEATURES)
     outs, lses, num_states = _launch(machine, q, shifts, kv, plan, scale)
-    out, lse = merge_many_splits(outs, lses, num_states, group_size, q.dtype)
+    if num_states <= _FEW_STATES:
+        out, lse = merge_splits(outs.swapaxes(2, 3), lses, group_size, q.dtype)
+    else:
+        out, lse = merge_many_splits(outs, lses, num_states, group_size, q.dtype)
     if kv.centres is not None:  # Back from the even features and the odd ones.
         out = codes.reordered(out, _FEATURES // 2, _FEATURES)
     lse = lse.reshape(len(lse), 1, -1)
@@ -138,7 +142,8 @@ def _launch(
         softmax.store(sums, out.at[state, *own], lse.at[state, *own])
 
     pages = dataclasses.replace(kv, k=None, v=None, centres=None)  # type: ignore[arg-type]
-    shape = (round_up(num_states, ROWS), batch, num_kv_heads, group_size)
+    room = num_states if num_states <= _FEW_STATES else round_up(num_states, ROWS)
+    shape = (room, batch, num_kv_heads, group_size)
     outs, lses = streams.kernel(
         transposed_walk,
         card,

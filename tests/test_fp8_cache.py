@@ -32,6 +32,7 @@ from lcattn.attn.cache import AttentionMetadata, LayerCache, Rows
 from lcattn.attn.context import LayerSpec
 from lcattn.attn.fp8_cache import KeyOrigin
 from lcattn.attn.patterns import probes
+from lcattn.pallas_kernels import transposed_decode
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.common import fp8
 
@@ -73,6 +74,23 @@ def test_a_ragged_batch_reads_codes(anywhere, q_len, head_dim):
     k, v = (spoil_padding(x, lens["kv_lens"]) for x in (k, v))
     got = jax.jit(attend)(coded(anywhere, q, k, v, centres, **lens), lcattn.Dense())
     assert_state(got[:2], oracle.attend(q, keys, v, oracle.causal, **lens), "float16")
+
+
+@slow
+def test_decode_merges_many_splits_as_it_does_few(any_kernels, monkeypatch):
+    monkeypatch.setattr(transposed_decode, "_FEW_STATES", 0)
+    q, k, v, centres, keys = draw_codes(1, 1, 256, 128)
+    got = jax.jit(lambda x: attend(x, lcattn.Dense()))(coded(any_kernels, q, k, v, centres))
+    assert_state(got[:2], oracle.attend(q, keys, v, oracle.causal), "float16")
+
+
+def test_a_large_batch_of_decodes_has_no_padded_splits():
+    def run(q, k, centres):
+        return attend(coded("pallas", q, k, k, centres), lcattn.Dense())
+
+    q, centres = (jax.ShapeDtypeStruct(x, "bfloat16") for x in ((512, 1, 4, 128), (2, 128)))
+    text = lower(run, q, jax.ShapeDtypeStruct((512, 1024, 2, 128), FP8), centres)
+    assert "<4x512x2x16x128xf32>" in text and "<64x512x" not in text
 
 
 @slow
