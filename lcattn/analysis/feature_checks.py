@@ -8,22 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcattn.analysis.kernel_checks import Setting, Trial
+from lcattn.analysis.kernel_checks import Setting, Trial, causal_mask, jitted_attend, reference
 from lcattn.attn.api import attention, attention_mask
-from lcattn.attn.attend import attend
 from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.fp8_cache import to_codes
 from lcattn.attn.patterns import Dense, Lines, Pattern
-from lcattn.attn.reference import reference_attention
 from lcattn.fp8 import FP8
 from lcattn.models import fast_products
 from lcattn.pallas_kernels import products
 from lcattn.pallas_kernels.plan import State
 from lcattn.pallas_kernels.transposed_decode import LATENT_DIM
 from lcattn.shapes import round_up
-
-_reference = jax.jit(reference_attention)
-_attend_densely = jax.jit(lambda inputs: attend(inputs, Dense())[:2])
 
 
 def fp8_cache(setting: Setting, q_len: int) -> Trial:
@@ -37,8 +32,8 @@ def fp8_cache(setting: Setting, q_len: int) -> Trial:
     )
     k, v = (x[:, : setting.length].astype(FP8).astype(x.dtype) for x in (k, v))
     causal = np.tri(q_len, setting.length, setting.length - q_len, bool)
-    run = functools.partial(_attend_densely, dataclasses.replace(inputs, kv=kv))
-    return Trial(run, _reference(q, k + centres, v, causal))
+    run = functools.partial(jitted_attend, dataclasses.replace(inputs, kv=kv), Dense())
+    return Trial(run, reference(q, k + centres, v, causal))
 
 
 def latent_decode(setting: Setting) -> Trial:
@@ -48,16 +43,16 @@ def latent_decode(setting: Setting) -> Trial:
     inputs = setting.inputs(q, latents, latents, np.array([setting.length]))
     inputs = dataclasses.replace(inputs, kv=dataclasses.replace(inputs.kv, value_dim=rank))
     real = latents[:, : setting.length]
-    out, lse = _reference(q, real, real, True)
-    return Trial(functools.partial(_attend_densely, inputs), (out[..., :rank], lse))
+    out, lse = reference(q, real, real, True)
+    return Trial(functools.partial(jitted_attend, inputs, Dense()), (out[..., :rank], lse))
 
 
 def narrow_values(setting: Setting) -> Trial:
     """DeepSeek's heads, once they are expanded."""
     setting = dataclasses.replace(setting, head_dim=192)
     q, k, v = setting.qkv(setting.length, setting.length)
-    out, lse = _reference(q, k, v, np.tri(setting.length, dtype=bool))
-    run = functools.partial(_attend_densely, setting.inputs(q, k, v[..., :128]))
+    out, lse = reference(q, k, v, causal_mask(setting.length))
+    run = functools.partial(jitted_attend, setting.inputs(q, k, v[..., :128]), Dense())
     return Trial(run, (out[..., :128], lse))
 
 
@@ -67,8 +62,8 @@ def segments(setting: Setting) -> Trial:
     run = functools.partial(
         attention, q, k, v, segment_ids=ids[None], return_lse=True, backend=setting.backend.name
     )
-    mask = (ids[:, None] == ids) & np.tri(setting.length, dtype=bool)
-    return Trial(run, _reference(q, k, v, mask))
+    mask = (ids[:, None] == ids) & causal_mask(setting.length)
+    return Trial(run, reference(q, k, v, mask))
 
 
 def backward(setting: Setting, is_sparse: bool) -> Trial:
@@ -86,7 +81,7 @@ def backward(setting: Setting, is_sparse: bool) -> Trial:
     ours = functools.partial(attention, pattern=pattern, backend=setting.backend.name)
     mask = attention_mask(q, k, pattern, backend="xla")
     exact = (x.astype(jnp.float32) for x in (q, k, v))
-    want = gradients(lambda *arrays: _reference(*arrays, mask)[0], *exact)
+    want = gradients(lambda *arrays: reference(*arrays, mask)[0], *exact)
     return Trial(functools.partial(jax.jit(functools.partial(gradients, ours)), q, k, v), want)
 
 

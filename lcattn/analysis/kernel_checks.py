@@ -97,23 +97,23 @@ def _on_host(x: jax.Array) -> np.ndarray:
     return np.asarray(x, np.float32)
 
 
-_attend = jax.jit(lambda inputs, pattern: attend(inputs, pattern)[:2])
-_reference = jax.jit(reference_attention)
+jitted_attend = jax.jit(lambda inputs, pattern: attend(inputs, pattern)[:2])
+reference = jax.jit(reference_attention)
 
 
-def _causal(length: int) -> np.ndarray:
+def causal_mask(length: int) -> np.ndarray:
     return np.tri(length, dtype=bool)
 
 
 def _prefill(setting: Setting, pattern: Pattern, mask: np.ndarray | None = None) -> Trial:
     q, k, v = setting.qkv(setting.length, setting.length)
     seen = attention_mask(q, k, pattern, backend="xla") if mask is None else mask
-    run = functools.partial(_attend, setting.inputs(q, k, v), pattern)
-    return Trial(run, _reference(q, k, v, seen))
+    run = functools.partial(jitted_attend, setting.inputs(q, k, v), pattern)
+    return Trial(run, reference(q, k, v, seen))
 
 
 def dense(setting: Setting) -> Trial:
-    return _prefill(setting, Dense(), _causal(setting.length))
+    return _prefill(setting, Dense(), causal_mask(setting.length))
 
 
 def window_and_sinks(setting: Setting) -> Trial:
@@ -127,7 +127,7 @@ def blocks(setting: Setting, block_size: int = 64) -> Trial:
     lists = np.random.default_rng(0).integers(num_blocks, size=(NUM_Q_HEADS, num_blocks, 4))
     lists[..., 0] = np.arange(num_blocks)
     listed = (lists[..., None] == block_of).any(axis=2)[:, block_of]
-    return _prefill(setting, Blocks(lists, block_size), listed & _causal(setting.length))
+    return _prefill(setting, Blocks(lists, block_size), listed & causal_mask(setting.length))
 
 
 def lines(setting: Setting) -> Trial:
@@ -140,13 +140,13 @@ def dual_chunk(setting: Setting) -> Trial:
     chunks = DualChunk(setting.length // 4, setting.length // 20)
     inputs, index = setting.inputs(q, k, v, chunks=chunks), jnp.arange(setting.length)[None]
     chunk = np.arange(setting.length) // chunks.chunk_len
-    chunks_back = np.where(_causal(setting.length), np.minimum(chunk[:, None] - chunk, 2), -1)
+    chunks_back = np.where(causal_mask(setting.length), np.minimum(chunk[:, None] - chunk, 2), -1)
     rotated_k, positions = inputs.positions.rotate_keys(k, index), inputs.positions
     states = [
-        _reference(positions.rotate_queries(q, index, index, n), rotated_k, v, chunks_back == n)
+        reference(positions.rotate_queries(q, index, index, n), rotated_k, v, chunks_back == n)
         for n in range(3)
     ]
-    return Trial(functools.partial(_attend, inputs, Dense()), _merged(states))
+    return Trial(functools.partial(jitted_attend, inputs, Dense()), _merged(states))
 
 
 def paged(setting: Setting, q_len: int) -> Trial:
@@ -166,8 +166,8 @@ def paged(setting: Setting, q_len: int) -> Trial:
         page_table=jnp.asarray(table.reshape(4, -1), jnp.int32),
         page_size=PAGE_SIZE,
     )
-    run = functools.partial(_attend, dataclasses.replace(inputs, kv=kv), Dense())
-    return Trial(run, _reference(q, k, v, keys <= queries[:, None, :, None]))
+    run = functools.partial(jitted_attend, dataclasses.replace(inputs, kv=kv), Dense())
+    return Trial(run, reference(q, k, v, keys <= queries[:, None, :, None]))
 
 
 def cascade(setting: Setting) -> Trial:
@@ -180,7 +180,7 @@ def cascade(setting: Setting) -> Trial:
         members=rows[None], lens=jnp.full(1, common), places=rows, busy_groups=1
     )
     program = jax.jit(lambda inputs: attend_cascade(inputs, shared)[:2])
-    return Trial(functools.partial(program, setting.inputs(q, k, v)), _reference(q, k, v, True))
+    return Trial(functools.partial(program, setting.inputs(q, k, v)), reference(q, k, v, True))
 
 
 def estimation(setting: Setting) -> Trial:

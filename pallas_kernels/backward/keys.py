@@ -144,8 +144,8 @@ class _KeyWalk(NamedTuple):
         def sources(n: jax.Array) -> Tiles:
             step = step_at(n)
             at = self.row, self._queries(step), features(head, inputs.head_dim)
-            tiles = inputs.q.at[step.segment.rotation, *at], inputs.d_out.at[at]
-            return (*tiles, self._numbers(step))[: len(self.stream.buffers)]
+            tiles = [inputs.q.at[step.segment.rotation, *at], inputs.d_out.at[at]]
+            return [*tiles, self._numbers(step)] if self.machine.card.has_tma else tiles
 
         def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
             return self._add_step(step_at(n), tiles, sums)
@@ -154,7 +154,8 @@ class _KeyWalk(NamedTuple):
         return self.stream.run(first, last, sums, sources, visit)
 
     def _add_step(self, step: _Step, tiles: Tiles, sums: _Sums) -> _Sums:
-        (k, v), (q, d_out, numbers) = self.held, (*tiles, self._numbers(step))[:3]
+        (k, v), (q, d_out) = self.held, tiles[:2]
+        numbers = tiles[2] if self.machine.card.has_tma else self._numbers(step)
 
         def by_query(n: int) -> jax.Array:
             return primitives.load_by_column(numbers.at[pl.ds(n * self.width, self.width)])

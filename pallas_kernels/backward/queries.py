@@ -75,7 +75,7 @@ def _launch(machine: Machine, operands: Operands) -> tuple[jax.Array, ...]:
         if stream.only_loads:
             _walk_keys(inputs, walk, stream, rotation, None, None)
             return
-        fold_in = _folder(machine, inputs, walk, stream, held, rotation)
+        fold_in = _load_queries(machine, inputs, walk, stream, held, rotation)
         nothing = _Sums(filled((ROWS,), NO_SCORE), filled((ROWS,), 0), filled((ROWS, head_dim), 0))
         sums = _walk_keys(inputs, walk, stream, rotation, nothing, fold_in)
         row_sum, rows = primitives.sum_threads(sums.row_sum), aligned(walk.q_start, ROWS, ROWS)
@@ -98,7 +98,7 @@ def _launch(machine: Machine, operands: Operands) -> tuple[jax.Array, ...]:
     )(operands)
 
 
-def _folder(
+def _load_queries(
     machine: Machine, inputs: Any, walk: Walk, stream: Stream, held: Any, rotation: jax.Array
 ) -> Callable[[masks.Mask, Tiles, _Sums], _Sums]:
     """Loads a warpgroup's queries, and returns the function that adds a tile of keys to them."""
