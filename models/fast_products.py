@@ -1,5 +1,6 @@
 """The products that take the place of dequantizing a whole matrix, on a GPU in 16 bits."""
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,12 @@ from lcattn.pallas_kernels.machine import Machine
 from lcattn.pallas_kernels.products import Weights
 
 type Product = Callable[[Weights, jax.Array], jax.Array]
+
+_MIN_FP8_SIDE = 1024
+"""For a smaller matrix, rounding the activations costs about the time that fp8 products save."""
+
+_MAX_FUSED_ROW, _PIECE = 8192, 512
+"""XLA finds a row's maximum in the kernel that makes the row, unless that is longer."""
 
 backend = jax.make_user_context(default_value="auto")
 """The name of the back end that was asked for, which chooses for these products too."""
@@ -50,17 +57,24 @@ def choose(machine: Machine, weights: Weights | None, num_tokens: int) -> Produc
         return with_kernel if num_tokens and kernel_takes(weights) else None
     if weights is None or weights.codes.dtype != FP8 or not machine.card.has_fp8:
         return None
-    return in_fp8 if weights.group_size == weights.codes.shape[2] else None
+    _, outputs, inputs = weights.codes.shape
+    return (
+        in_fp8 if weights.group_size == inputs and min(outputs, inputs) >= _MIN_FP8_SIDE else None
+    )
 
 
 def in_fp8(weights: Weights, x: jax.Array) -> jax.Array:
     """Rounds x to fp8 too, with a scale for each token. The weights have one for each output."""
     assert weights.scales is not None
-    wide = x.astype(jnp.float32)
-    scales = jnp.maximum(jnp.abs(wide).max(1, keepdims=True), 1e-12) / FP8_MAX
+    sizes = jnp.abs(x)
+    if x.shape[1] > _MAX_FUSED_ROW:
+        # As two results of one step, x and the maxima of its pieces are made by one kernel.
+        pieces = sizes.reshape(len(x), -1, math.gcd(x.shape[1], _PIECE))
+        x, sizes = jax.lax.optimization_barrier((x, pieces.max(2)))
+    scales = jnp.maximum(sizes.max(1, keepdims=True).astype(jnp.float32), 1e-12) / FP8_MAX
     # Sums of codes are far past float16's range.
     sums = jnp.einsum(
-        "ti,oi->to", to_fp8(wide / scales), weights.codes[0], preferred_element_type=jnp.bfloat16
+        "ti,oi->to", to_fp8(x / scales), weights.codes[0], preferred_element_type=jnp.bfloat16
     )
     return sums * scales * weights.scales[0, :, 0]
 

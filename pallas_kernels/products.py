@@ -121,7 +121,7 @@ def multiply(
     num_blocks = num_parts if groups == 1 else min(num_parts, multiprocessors())
     out_dtype = x.dtype if count > 1 else jnp.dtype(jnp.float32)
 
-    x, stored = pad_axis(x, 1, width), weights
+    stored = weights
     if weights.scales is not None:
         x = codes.reordered(x, step // num_words, step)
         stored = weights._replace(codes=codes.as_words(weights.codes))
@@ -170,7 +170,7 @@ def multiply(
         groups=groups,
         grid={"split": splits, "block": num_blocks},
         out_type=jax.ShapeDtypeStruct((splits, num_tiles, width, outputs), out_dtype),
-    )(x, stored, owners)
+    )(pad_axis(x, 1, width), stored, owners)
     return parts[:, :, :num_tokens].sum(0)
 
 

@@ -165,32 +165,41 @@ def compiled(cuda_compiler, *arguments):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+compiles = pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin is for Linux")
+PORTABLE_CARDS = ["8.0", "8.6", "8.9", "10.0", "12.0"]
+
+
+def spills(rows):
+    return {row["case"]: row["spilled_bytes"] for row in rows if row["spilled_bytes"]}
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin is for Linux")
+@compiles
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("capability", "head_dim", "dtype"),
-    [
-        ("8.0", 128, "bfloat16"),
-        ("8.6", 256, "bfloat16"),
-        ("8.9", 64, "float16"),
-        ("10.0", 192, "float16"),
-        ("12.0", 128, "bfloat16"),
-    ],
+    "head_dim", [128, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (64, 192, 256))]
 )
-def test_the_portable_kernels_compile_with_no_spills(cuda_compiler, capability, head_dim, dtype):
-    cases = ["dense", "blocks of 64", "blocks of 128", "lines", "decode", "cascade", "block lse"]
-    options = ["--dtype", dtype, "--only", *cases, "line sums", "merge"]
-    rows = compiled(cuda_compiler, capability, "--head-dims", str(head_dim), *options)
-    assert len(rows) == 9 and not [row for row in rows if row["spilled_bytes"]]
+@pytest.mark.parametrize("capability", PORTABLE_CARDS)
+def test_every_portable_kernel_compiles_with_no_spills(cuda_compiler, capability, head_dim):
+    rows = compiled(cuda_compiler, capability, "--head-dims", str(head_dim))
+    assert len(rows) == (31 if head_dim <= 128 else 28) and not spills(rows)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin is for Linux")
-@pytest.mark.parametrize("capability", ["9.0", "8.6"])
-def test_the_kernels_of_features_compile_with_no_spills(cuda_compiler, capability):
+@compiles
+@pytest.mark.parametrize(("capability", "head_dim"), [("8.6", 256), ("8.9", 64), ("10.0", 192)])
+def test_other_head_sizes_compile_in_float16(cuda_compiler, capability, head_dim):
+    cases = ["dense", "blocks of 64", "blocks of 128", "lines", "decode", "cascade", "block lse"]
+    options = ["--dtype", "float16", "--only", *cases, "line sums", "merge"]
+    rows = compiled(cuda_compiler, capability, "--head-dims", str(head_dim), *options)
+    assert len(rows) == 9 and not spills(rows)
+
+
+@pytest.mark.slow
+@compiles
+def test_hoppers_kernels_of_features_compile(cuda_compiler):
     cases = ["dense backward", "int4 decode", "fp8 cache decode", "latent decode", "experts"]
-    rows = compiled(cuda_compiler, capability, "--head-dims=128", "--only", *cases)
-    spilled = {row["case"]: row["spilled_bytes"] for row in rows}
-    if capability == "9.0":  # Its loader takes registers, so the keys' kernel spills some scalars.
-        assert spilled.pop(cases.pop(0)) <= 48
-    assert spilled == dict.fromkeys(cases, 0)
+    rows = compiled(cuda_compiler, "9.0", "--head-dims=128", "--only", *cases)
+    spilled = spills(rows)
+    # Its loader takes registers, so the keys' kernel spills some scalars.
+    assert len(rows) == 5 and spilled.pop("dense backward", 0) <= 48 and not spilled

@@ -119,28 +119,30 @@ def test_a_linear_decodes_through_the_kernel_and_passes_gradients_back(any_kerne
     assert_close(gradient, np.broadcast_to(exact.sum(0), x.shape))
 
 
-def test_fp8_activations_have_a_scale_for_each_token():
-    weights, exact = random_weights(FP8, 1, 64, 256, 256, False)
+@pytest.mark.parametrize("inputs", [256, 8448, pytest.param(18944, marks=pytest.mark.gpu)])
+def test_fp8_activations_have_a_scale_for_each_token(inputs):
+    weights, exact = random_weights(FP8, 1, 64, inputs, inputs, False)
     sizes = np.array([0, 1e-3, 1, 1e3])[:, None]
-    x = jnp.asarray(np.random.default_rng(1).normal(size=(4, 256)) * sizes, "float16")
-    got, want = np.float64(fast_products.in_fp8(weights, x)), np.float64(x) @ exact[0].T
+    x = jnp.asarray(np.random.default_rng(1).normal(size=(4, inputs)) * sizes, "float16")
+    got, want = np.float64(jax.jit(fast_products.in_fp8)(weights, x)), np.float64(x) @ exact[0].T
     # Rounding to four significant bits leaves an error of about 3%.
     assert (np.linalg.norm(got - want, axis=1) <= 0.05 * np.linalg.norm(want, axis=1)).all()
 
 
 @pytest.mark.parametrize(
-    ("card", "num_tokens", "backend", "sign"),
+    ("card", "num_tokens", "outputs", "backend", "sign"),
     [
-        (Card(9, 0), 1, "auto", "kernel"),
-        (Card(9, 0), 512, "auto", "fp8"),
-        (Card(8, 6), 512, "auto", "dequantized"),
-        (Card(9, 0), 1, "xla", "dequantized"),
+        (Card(9, 0), 1, 64, "auto", "kernel"),
+        (Card(9, 0), 512, 1024, "auto", "fp8"),
+        (Card(9, 0), 512, 960, "auto", "dequantized"),
+        (Card(8, 6), 512, 1024, "auto", "dequantized"),
+        (Card(9, 0), 1, 64, "xla", "dequantized"),
     ],
 )
-def test_which_product_a_card_gets(card, num_tokens, backend, sign):
-    linear, _ = quantized_linear(WeightFormat(FP8), 64, 128)
+def test_which_product_a_card_gets(card, num_tokens, outputs, backend, sign):
+    linear, _ = quantized_linear(WeightFormat(FP8), outputs, 1024)
     with fast_products.backend(backend), stand_in(card):
-        text = lower(lambda x: linear(x), jax.ShapeDtypeStruct((num_tokens, 128), "float16"))
+        text = lower(lambda x: linear(x), jax.ShapeDtypeStruct((num_tokens, 1024), "float16"))
     dots = [line for line in text.splitlines() if "dot_general" in line]
     found = "kernel" if not dots else "fp8" if "f8E4M3FN" in dots[0] else "dequantized"
     assert found == sign and ("@mosaic_gpu" in text) == (sign == "kernel")

@@ -16,7 +16,7 @@ from lcattn.attn.cache import PAGE_SIZE
 from lcattn.attn.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.patterns import AShape, Blocks, Dense, Lines, Pattern, probes
-from lcattn.attn.positions import DualChunk
+from lcattn.attn.positions import DualChunk, Rotation
 from lcattn.attn.reference import reference_attention
 from lcattn.attn.rope import Rope
 from lcattn.pallas_kernels.plan import PROBE_ROWS, State
@@ -142,10 +142,8 @@ def dual_chunk(setting: Setting) -> Trial:
     chunk = np.arange(setting.length) // chunks.chunk_len
     chunks_back = np.where(causal_mask(setting.length), np.minimum(chunk[:, None] - chunk, 2), -1)
     rotated_k, positions = inputs.positions.rotate_keys(k, index), inputs.positions
-    states = [
-        reference(positions.rotate_queries(q, index, index, n), rotated_k, v, chunks_back == n)
-        for n in range(3)
-    ]
+    rotated_q = positions.rotate_queries(q, index, [Rotation(index, n) for n in range(3)])
+    states = [reference(rotated_q[n], rotated_k, v, chunks_back == n) for n in range(3)]
     return Trial(functools.partial(jitted_attend, inputs, Dense()), _merged(states))
 
 

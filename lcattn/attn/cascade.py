@@ -13,6 +13,7 @@ from lcattn.attn.attend import Attended, own_plan, walk
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.planner import Band, Selection, split_keys
+from lcattn.attn.positions import Rotation
 from lcattn.distributed import default_device
 from lcattn.pallas_kernels.plan import State
 from lcattn.shapes import static
@@ -64,12 +65,8 @@ def _attend_groups(inputs: AttentionInputs, shared: SharedPrefixes) -> State:
     positions = dataclasses.replace(
         inputs.positions, prompt_lens=inputs.positions.prompt_lens[members]
     )
-    q = jnp.stack(
-        [
-            positions.rotate_queries(inputs.q[members], index, index, ahead + back)
-            for back in reversed(range(plan.segments.shape[3]))
-        ]
-    )
+    rotations = [Rotation(index, ahead + n) for n in reversed(range(plan.segments.shape[3]))]
+    q = positions.rotate_queries(inputs.q[members], index, rotations)
 
     # To the back end, the members are more query heads of each KV head.
     q = q.reshape(len(q), num_groups, size, num_kv_heads, -1, head_dim).swapaxes(2, 3)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.positions import Rotation
 from lcattn.pallas_kernels.plan import (
     DECODE_ALIGNMENT,
     KEY_ALIGNMENT,
@@ -43,6 +44,7 @@ class TileList(NamedTuple):
     block_kv: int
     starts: jax.Array  # [B, H, query tiles or 1, tiles], ascending
     base: jax.Array | int = 0  # [B, 1, query tiles]
+    usual_length: int | None = None  # where most lists are far shorter than their room
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,7 +64,7 @@ def make_plan(
     inputs: AttentionInputs, selection: Selection, block_q: int, block_kv: int
 ) -> tuple[jax.Array, TilePlan]:
     """Returns the rotations of q that the plan calls for, [R, B, T, H, D], and the plan."""
-    rotated: dict[tuple[int | None, int], jax.Array] = {}
+    rotations: dict[tuple[int | None, int], Rotation] = {}
     segments, bands, ids = [], selection.bands, None
     if (key_ids := inputs.segment_ids) is not None:
         ids = _labelled(inputs, key_ids)
@@ -73,12 +75,8 @@ def make_plan(
             seen_from = jnp.minimum(seen_from, band.position_cap)
         for n, part in enumerate(_chunk_parts(inputs, seen_from, block_q)):
             name = (band.position_cap, n)
-            if name not in rotated:
-                rotated[name] = inputs.positions.rotate_queries(
-                    inputs.q, inputs.q_index, seen_from, part.chunks_back
-                )
-            rotation = list(rotated).index(name)
-            segments.append(_bounds(inputs, band, part, rotation, block_q))
+            rotations.setdefault(name, Rotation(seen_from, part.chunks_back))
+            segments.append(_bounds(inputs, band, part, list(rotations).index(name), block_q))
     bounds = jnp.stack(jnp.broadcast_arrays(*(segment.pack() for segment in segments)), axis=3)
     if selection.within is not None:
         bounds = _cut_to_ranges(bounds, len(bands), *selection.within)
@@ -90,8 +88,9 @@ def make_plan(
         segment_ids=ids,
         block_q=block_q,
         block_kv=block_kv,
+        usual_tiles=None if selection.tiles is None else selection.tiles.usual_length,
     )
-    return jnp.stack(list(rotated.values())), plan
+    return inputs.positions.rotate_queries(inputs.q, inputs.q_index, rotations.values()), plan
 
 
 def split_keys(plan: TilePlan, num_splits: int) -> TilePlan:

@@ -1,6 +1,8 @@
 """At which positions queries and keys meet: plain RoPE, or dual chunk attention."""
 
 import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +49,13 @@ class DualChunk:
         return self.chunk_size - self.local_size
 
 
+class Rotation(NamedTuple):
+    """Queries placed at `seen_from` [B, n], for keys that lie `chunks_back` chunks earlier."""
+
+    seen_from: jax.Array
+    chunks_back: jax.Array | int
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Positions:
@@ -70,22 +79,15 @@ class Positions:
     def rotate_keys(self, k: jax.Array, index: jax.Array) -> jax.Array:
         """Keys are rotated once, whichever query reads them."""
         chunks = self.dual_chunk
-        return self._rotate(k, index if chunks is None else index % chunks.chunk_len, index)
+        position = index if chunks is None else index % chunks.chunk_len
+        return self._mixed(self._rotate(k, position, index))
 
     def rotate_queries(
-        self, q: jax.Array, index: jax.Array, seen_from: jax.Array, chunks_back: jax.Array | int
+        self, q: jax.Array, index: jax.Array, rotations: Iterable[Rotation]
     ) -> jax.Array:
-        """Rotates tokens `index`, placed at `seen_from`, for keys `chunks_back` chunks earlier."""
-        if self.dual_chunk is None:
-            return self._rotate(q, seen_from, index)
-        chunk_len, cap = self.dual_chunk.chunk_len, self.dual_chunk.chunk_size
-        intra = seen_from % chunk_len
-        successive = jnp.minimum(intra + chunk_len, cap)
-        inter = min(2 * chunk_len - 1, cap)
-        position = jnp.where(
-            chunks_back >= 2, inter, jnp.where(chunks_back == 1, successive, intra)
-        )
-        return self._rotate(q, position, index)
+        """Each rotation of tokens `index`, on a new first axis."""
+        rotated = [self._rotate(q, self._position(x), index) for x in rotations]
+        return self._mixed(jnp.stack(rotated))
 
     def rotate_probes(self, q: jax.Array, index: jax.Array, chunks_back: int) -> jax.Array:
         """Rotates queries for pattern estimation.
@@ -94,16 +96,26 @@ class Positions:
         diagonals visible.
         """
         if self.dual_chunk is None:
-            return self._rotate(q, index, index)
+            return self._mixed(self._rotate(q, index, index))
         chunk_len = self.dual_chunk.chunk_len
         shift = (0, chunk_len, self.dual_chunk.chunk_size)[chunks_back]
-        return self._rotate(q, index % chunk_len + shift, index)
+        return self._mixed(self._rotate(q, index % chunk_len + shift, index))
+
+    def _position(self, rotation: Rotation) -> jax.Array:
+        seen_from, chunks_back = rotation
+        if self.dual_chunk is None:
+            return seen_from
+        chunk_len, cap = self.dual_chunk.chunk_len, self.dual_chunk.chunk_size
+        intra = seen_from % chunk_len
+        successive = jnp.minimum(intra + chunk_len, cap)
+        inter = min(2 * chunk_len - 1, cap)
+        return jnp.where(chunks_back >= 2, inter, jnp.where(chunks_back == 1, successive, intra))
+
+    def _mixed(self, x: jax.Array) -> jax.Array:
+        return pad_axis(mix(x[..., : self.head_dim]), -1, x.shape[-1]) if self.mixes else x
 
     def _rotate(self, x: jax.Array, position: jax.Array, index: jax.Array) -> jax.Array:
-        if x.shape[-1] > self.head_dim:
-            return pad_axis(self._rotate(x[..., : self.head_dim], position, index), -1, x.shape[-1])
-        x = self._turn(x, position, index)
-        return mix(x) if self.mixes else x
+        return pad_axis(self._turn(x[..., : self.head_dim], position, index), -1, x.shape[-1])
 
     def _turn(self, x: jax.Array, position: jax.Array, index: jax.Array) -> jax.Array:
         if self.dual_chunk is None or not self.dual_chunk.original_max_position:

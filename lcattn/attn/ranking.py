@@ -42,12 +42,16 @@ def top_mask(scores: jax.Array, valid: jax.Array, budget: jax.Array, max_budget:
 
 
 def best_left_out(
-    bits: jax.Array, budget: jax.Array, weights: jax.Array | Weigh | None = None
+    bits: jax.Array,
+    budget: jax.Array,
+    weights: jax.Array | Weigh | None = None,
+    most: jax.Array | None = None,
 ) -> jax.Array:
     """The largest of unsigned `bits` [..., n] after the `budget` largest, or else 0: [..., 1].
 
     It is found digit by digit, as the highest value that more than `budget` entries reach.
-    With `weights` [..., n], or a function of `bits` for them, each entry counts for its weight.
+    With `weights` [..., n], or a function of `bits` for them, each entry counts for its weight,
+    and `most` may also limit their number.
     """
     digits, width = range(1, 2**_DIGIT_BITS), 8 * bits.dtype.itemsize
 
@@ -58,15 +62,21 @@ def best_left_out(
 
     def next_digit(n: jax.Array, cut: jax.Array) -> jax.Array:
         shift = (width - _DIGIT_BITS * (n + 1)).astype(jnp.uint32)
+        reached = [bits >= cut[..., None] + (d << shift) for d in digits]
+        terms = [weigh(mask) for mask in reached]
+        if most is not None:
+            terms += [mask.astype(jnp.int32) for mask in reached]
         # One reduction with many outputs reads the entries once.
-        reached = [weigh(bits >= cut[..., None] + (d << shift)) for d in digits]
-        counts = lax.reduce(
-            reached,
-            [np.zeros((), reached[0].dtype)] * len(digits),
+        sums = lax.reduce(
+            terms,
+            [np.zeros((), x.dtype) for x in terms],
             lambda a, b: [x + y for x, y in zip(a, b, strict=True)],
             (bits.ndim - 1,),
         )
-        return cut + ((jnp.stack(counts) > budget).sum(0, dtype=jnp.uint32) << shift)
+        is_over = jnp.stack(sums[: len(digits)]) > budget
+        if most is not None:
+            is_over |= jnp.stack(sums[len(digits) :]) > most
+        return cut + (is_over.sum(0, dtype=jnp.uint32) << shift)
 
     start = jnp.zeros(bits.shape[:-1], jnp.uint32)
     return lax.fori_loop(0, width // _DIGIT_BITS, next_digit, start)[..., None]

@@ -35,6 +35,13 @@ class _Step(NamedTuple):
     segment: Segment
 
 
+def _longest_step(machine: Machine, head_dim: int) -> int:
+    """The most queries at a time that leave registers for two gradients, by ptxas's account."""
+    if machine.uses_wgmma:
+        return ROWS
+    return 16 if machine.card.major == 10 and head_dim > 64 else 32
+
+
 def key_gradients(
     machine: Machine,
     operands: Operands,
@@ -48,7 +55,9 @@ def key_gradients(
     `find_visits` is given the number of keys in a block.
     """
     head_dim, dtype = operands.head_dim, operands.q.dtype
-    tiling = Tiling.choose(machine, head_dim, shares=not gathered, most=ROWS)
+    tiling = Tiling.choose(
+        machine, head_dim, shares=not gathered, most=_longest_step(machine, head_dim)
+    )
     visits = find_visits(tiling.rows)
     batch, (num_segments, num_blocks) = len(operands.k), visits.first.shape[2:]
     num_owners = operands.num_q_heads if gathered else operands.num_kv_heads

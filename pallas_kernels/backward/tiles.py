@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
         if machine.uses_wgmma and shares:
             return cls(2, most, 4 * ROWS // most)
         # `mma.sync` needs registers for its operands too.
-        return cls(1, ROWS if machine.uses_wgmma or head_dim <= 64 else ROWS // 2, 2)
+        return cls(1, min(most, ROWS if machine.uses_wgmma or head_dim <= 64 else ROWS // 2), 2)
 
     @property
     def rows(self) -> int:

@@ -86,6 +86,10 @@ class _Place(NamedTuple):
     start: jax.Array  # a step's first key or column
     slot: Any = None  # of the first key, or -1 if the keys must be fetched in pieces
 
+    def anew(self) -> "_Place":
+        """Keeps one fetch from sharing its addresses with another, since those would spill."""
+        return self._replace(start=lax.optimization_barrier(self.start))
+
 
 def launch(
     card: Card, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
@@ -158,8 +162,9 @@ def _heads_side_by_side(x: jax.Array) -> jax.Array:
 def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -> _Sums:
     """Walks for the rows of the query tile from `first_row` on."""
     num_rows, head_dim = buffers.q.tile.shape
-    pages = Pages(walk)
-    fetches_early = card.major < 10  # For Blackwell, ptxas spills a fetch beside float32 scores.
+    pages, has_codes = Pages(walk), buffers.widened is not None
+    # For Blackwell, or with codes to widen, ptxas spills a fetch beside float32 scores.
+    fetches_early = card.major < 10 and not has_codes
 
     def features(head: jax.Array) -> pl.Slice:
         return aligned(head * head_dim, head_dim, primitives.FEATURES)
@@ -214,14 +219,11 @@ def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, sca
             return find(run.start(jnp.maximum(jnp.minimum(n, run.last - 1), 0)))
 
         def fetch_keys(n: jax.Array, place: _Place) -> None:
-            def fetch_anew() -> None:  # Addresses shared with the values' fetch would spill.
-                fetch(k, buffers.k, place._replace(start=lax.optimization_barrier(place.start)))
-
-            lax.cond(n < run.last, fetch_anew, buffers.k.skip_fetch)
+            lax.cond(n < run.last, lambda: fetch(k, buffers.k, place.anew()), buffers.k.skip_fetch)
 
         def step(n: jax.Array, state: tuple[_Sums, _Place]) -> tuple[_Sums, _Place]:
             sums, place = state
-            fetch(v, buffers.v, place)
+            fetch(v, buffers.v, place.anew() if has_codes else place)
             buffers.k.wait(later_fetches=1)
             following = place_of(n + 1)  # The product hides the reads of the page table.
             scores = primitives.matmul_transposed(

@@ -76,21 +76,27 @@ def own_step(
 
 
 def share(pattern: Pattern, step: int, length: int = LENGTHS["1M"]) -> Iterator[Row]:
-    inputs, ends = paged_inputs(step, length), jnp.arange(step, length + 1, step)[:, None]
-    lists = [whole_step(inputs, end, pattern)[1] for end in ends]
+    inputs, ends = paged_inputs(step, length), list(jnp.arange(step, length + 1, step)[:, None])
+    is_sparse = whole_step(inputs, ends[0], pattern)[1] is not None
+    lists = [whole_step(inputs, end, pattern)[1] if is_sparse else None for end in ends]
+    jax.block_until_ready(lists)
 
-    def whole() -> None:
+    # Steps are queued, as the engine queues its layers, and only the last result is kept.
+    def whole() -> tuple:
         for end in ends:
-            jax.block_until_ready(whole_step(inputs, end, pattern))
+            result = whole_step(inputs, end, pattern)
+        return result
 
-    def own(number: int) -> None:
+    def own(number: int) -> tuple:
         stripes = Alone(DEVICES, GPU_STRIPE, number=number)
         for end, starts in zip(ends, lists, strict=True):
-            jax.block_until_ready(own_step(inputs, end, starts, pattern, stripes))
+            result = own_step(inputs, end, starts, pattern, stripes)
+        return result
 
-    all_keys = medians({"whole": whole}, 1, warm_up=False)["whole"]
+    rounds = 3 if is_sparse else 1  # Dense attention takes many seconds.
+    all_keys = medians({"whole": whole}, rounds, warm_up=False)["whole"]
     # The first device holds the most keys, and the last one estimates for the latest queries.
-    times = medians({f"device {n}": functools.partial(own, n) for n in (0, DEVICES - 1)}, 3)
+    times = medians({f"device {n}": functools.partial(own, n) for n in (0, DEVICES - 1)}, rounds)
     for name, seconds in times.items():
         row = {"ms": seconds * 1e3, "whole_ms": all_keys * 1e3}
         yield {"work": f"{pattern}, {name}", **row, "of_an_eighth": seconds * DEVICES / all_keys}

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.positions import Rotation
 from lcattn.pallas_kernels.plan import PROBE_ROWS, Probes
 from lcattn.shapes import UNBOUNDED, pad_axis
 
@@ -93,11 +94,11 @@ def make(inputs: AttentionInputs, rows: jax.Array, *, as_attended: bool) -> Prob
     lo, hi = key_ranges(inputs, index)
     seen, positions = real[:, None] & (lo < hi), inputs.positions
     if as_attended:
-        rotated = [positions.rotate_queries(q, index, index, n) for n in range(lo.shape[1])]
+        q = positions.rotate_queries(q, index, [Rotation(index, n) for n in range(lo.shape[1])])
     else:
-        rotated = [positions.rotate_probes(q, index, n) for n in range(lo.shape[1])]
+        q = jnp.stack([positions.rotate_probes(q, index, n) for n in range(lo.shape[1])])
     return Probes(
-        q=jnp.stack(rotated),
+        q=q,
         lo=jnp.where(seen, lo, UNBOUNDED),
         hi=jnp.where(seen, hi, 0),
         scale=inputs.scale,
