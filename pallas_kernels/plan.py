@@ -168,7 +168,6 @@ class TilePlan:
     segment_ids: SegmentIds | None = None  # only with no columns
     block_q: int = static()
     block_kv: int = static()
-    usual_tiles: int | None = static(default=None)  # of a list, if far fewer than it has room for
 
     def allows_step(self, step: int) -> bool:
         """Whether a walk that is not split may take that many keys at a time."""

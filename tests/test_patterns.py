@@ -14,7 +14,6 @@ import lcattn
 from lcattn.attn import ranking
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.patterns import probes
-from lcattn.pallas_kernels.hopper import attention as hopper
 from lcattn.pallas_kernels.search import count_below
 
 MIXED = lcattn.PatternSet(
@@ -68,19 +67,6 @@ def test_any_block_lists(backend, dtype, size):
         assert_state(got, oracle.attend(q, k, v, want[None]), dtype)
 
     check()
-
-
-@pytest.mark.slow
-@pytest.mark.exhaustive
-def test_heads_with_short_lists_of_their_own_share_a_block(any_kernels, monkeypatch):
-    monkeypatch.setattr(hopper, "_ENOUGH_BLOCKS", 1)
-    q, k, v = draw(7, 1, 128, 500, 3, 1, dtype="float16")
-    indices, chunks = np.array([[[0, 3]], [[-1, -1]], [[1, 2]]]), lcattn.DualChunk(192, 64)
-    options = {"rope": lcattn.Rope(100), "dual_chunk": chunks, "backend": any_kernels}
-    got = lcattn.attention(q, k, v, lcattn.Blocks(indices), return_lse=True, **options)
-    i, j = np.arange(372, 500)[:, None], np.arange(500)
-    seen = (indices[..., None] == j // 128).any(2) & causal(i, j)
-    assert_state(got, oracle.attend(q, k, v, seen[None], theta=100, chunks=chunks), "float16")
 
 
 @pytest.mark.parametrize(("q_len", "num_columns"), [(100, 3), (290, 400)])

@@ -28,8 +28,7 @@ def own_part(inputs: AttentionInputs, selection: Selection, tile: Tile) -> Selec
         most = stripes.most_held(-(-capacity // tiles.block_kv), tiles.block_kv)
         places = ranking.true_indices(stripes.holds(tiles.starts), min(most, tiles.starts.shape[3]))
         starts = jnp.take_along_axis(tiles.starts, places, 3, mode="fill", fill_value=UNBOUNDED)
-        own = tiles._replace(starts=starts, usual_length=-(-tiles.starts.shape[3] // stripes.count))
-        return dataclasses.replace(selection, tiles=own)
+        return dataclasses.replace(selection, tiles=tiles._replace(starts=starts))
 
     # Tiles that follow a diagonal cross the stripes' edges, where segments must then end.
     firsts = stripes.own(-(-capacity // stripes.size), stripes.size) * stripes.size

@@ -44,7 +44,6 @@ class TileList(NamedTuple):
     block_kv: int
     starts: jax.Array  # [B, H, query tiles or 1, tiles], ascending
     base: jax.Array | int = 0  # [B, 1, query tiles]
-    usual_length: int | None = None  # where most lists are far shorter than their room
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,7 +87,6 @@ def make_plan(
         segment_ids=ids,
         block_q=block_q,
         block_kv=block_kv,
-        usual_tiles=None if selection.tiles is None else selection.tiles.usual_length,
     )
     return inputs.positions.rotate_queries(inputs.q, inputs.q_index, rotations.values()), plan
 

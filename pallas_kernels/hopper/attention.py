@@ -41,13 +41,10 @@ def prefill_tile(q_len: int) -> tuple[int, int]:
 
 def _heads_per_block(kv: PagedKV, plan: TilePlan, num_heads: int) -> int:
     """A short walk is mostly start-up, which a block hides by serving several heads in turn."""
-    batch, _, num_tiles = plan.segments.shape[:3]
-    if plan.starts is None:
-        length = max(kv.capacity, num_tiles * plan.block_q)
-    else:
-        length = (plan.usual_tiles or plan.starts.shape[3]) * plan.block_kv
-    has_room = (plan.block_q, plan.block_kv) == _SHORT_TILE and plan.columns is None
-    if length > _MAX_SHORT_LEN or not has_room:
+    batch, plans_per_tile, num_tiles = plan.segments.shape[:3]
+    is_short = max(kv.capacity, num_tiles * plan.block_q) <= _MAX_SHORT_LEN
+    heads_alike = plans_per_tile == 1 and plan.starts is None and plan.columns is None
+    if not (is_short and heads_alike and (plan.block_q, plan.block_kv) == _SHORT_TILE):
         return 1
     group_size, most = num_heads // kv.k.shape[1], batch * num_heads * num_tiles // _ENOUGH_BLOCKS
     return max((n for n in range(1, min(most, group_size) + 1) if group_size % n == 0), default=1)

@@ -73,8 +73,8 @@ def attend(
     def stage_before(stage: jax.Array) -> jax.Array:
         return jnp.where(stage == 0, walk.stages - 1, stage - 1)
 
-    def attend_head(walk: RingWalk, stage: jax.Array) -> jax.Array:
-        q_stage = walk.q_stage
+    def attend_head(head: jax.Array, stage: jax.Array) -> jax.Array:
+        q_stage = walk.q_stage(head)
         q = smem.q.tiles.at[q_stage, group]
 
         def release_queries(rotation: jax.Array) -> None:
@@ -91,7 +91,7 @@ def attend(
             return fold_in(state, q, at, masks.of_columns(walk, segment, start))
 
         # A walk starts as if after a tile of zero weights. Its values are the last head's last
-        # tile, from the same KV head, or at first the zeros that the loader has written.
+        # tile, which this head also reads, or at first the zeros that the loader has written.
         state = _Softmax(
             totals=softmax.start(ROWS),
             acc=filled((ROWS, value_dim), 0),
@@ -105,7 +105,7 @@ def attend(
         values = smem.v.tiles.at[state.last_stage]
         acc = primitives.matmul_add(state.acc, state.last_weights, values)
         is_real = iota((ROWS,), 0) + first_row < num_rows
-        store(walk.head, *softmax.finish(state.totals, acc, is_real, scale))
+        store(head, *softmax.finish(state.totals, acc, is_real, scale))
         return stage
 
     for stage in range(walk.q_stages):

@@ -21,12 +21,12 @@ def load_tiles(walk: RingWalk) -> None:
     """Keeps the rings full for the whole walk."""
     kv, smem, pages = walk.kv, walk.smem, Pages(walk)
 
-    def load_queries(walk: RingWalk, _: jax.Array, rotation: jax.Array) -> None:
-        stage = walk.q_stage
+    def load_queries(head: jax.Array, _: jax.Array, rotation: jax.Array) -> None:
+        stage = walk.q_stage(head)
         plgpu.barrier_wait(smem.q.free.at[stage])
         for group in range(smem.q.tiles.shape[1]):
             rows = aligned(walk.q_start + group * ROWS, ROWS)
-            source = walk.q.at[rotation, walk.row, rows, walk.head]
+            source = walk.q.at[rotation, walk.row, rows, head]
             plgpu.copy_gmem_to_smem(source, smem.q.tiles.at[stage, group], smem.q.full.at[stage])
 
     def load_whole(k: Ref, v: Ref, stage: jax.Array) -> None:
@@ -63,8 +63,8 @@ def load_tiles(walk: RingWalk) -> None:
     plgpu.commit_smem()
     plgpu.barrier_arrive(smem.v.full.at[walk.stages - 1])
 
-    def load_head(walk: RingWalk, stage: jax.Array) -> jax.Array:
-        rotate = functools.partial(load_queries, walk)
+    def load_head(head: jax.Array, stage: jax.Array) -> jax.Array:
+        rotate = functools.partial(load_queries, head)
         if smem.codes is not None:
             keys, columns = (functools.partial(_load_codes, walk, x) for x in (pages, None))
             return walk.run(stage, rotate=rotate, keys=keys, columns=columns)[1]

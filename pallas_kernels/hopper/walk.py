@@ -55,7 +55,7 @@ type VisitTile[C] = Callable[[Segment, jax.Array, jax.Array, C], C]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RingWalk(Walk):
     smem: Scratch
-    num_heads: int  # from `head` on; they have one KV head
+    num_heads: int  # from `head` on; they have one KV head and one plan
 
     @property
     def stages(self) -> int:
@@ -68,20 +68,15 @@ class RingWalk(Walk):
     def stage_after(self, stage: jax.Array) -> jax.Array:
         return jnp.where(stage == self.stages - 1, 0, stage + 1)
 
-    @property
-    def q_stage(self) -> jax.Array | int:
+    def q_stage(self, head: jax.Array) -> jax.Array | int:
         """Heads take the queries' buffers in turn."""
-        return 0 if self.q_stages == 1 else lax.rem(self.head, jnp.int32(self.q_stages))
+        return 0 if self.q_stages == 1 else lax.rem(head, jnp.int32(self.q_stages))
 
-    def each_head(self, visit: Callable[["RingWalk", jax.Array], jax.Array]) -> jax.Array:
-        """Calls `visit(a head's walk, stage)`, which returns the stage that the rings reach."""
+    def each_head(self, walk_head: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+        """Calls `walk_head(head, stage)`, which returns the stage that the rings have reached."""
         if self.num_heads == 1:
-            return visit(self, jnp.int32(0))
-
-        def visit_head(head: jax.Array, stage: jax.Array) -> jax.Array:
-            return visit(dataclasses.replace(self, head=head), stage)
-
-        return lax.fori_loop(self.head, self.head + self.num_heads, visit_head, jnp.int32(0))
+            return walk_head(self.head, jnp.int32(0))
+        return lax.fori_loop(self.head, self.head + self.num_heads, walk_head, jnp.int32(0))
 
     def run_in_ring[C](
         self,
