@@ -5,7 +5,7 @@ import os
 from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
@@ -17,6 +17,14 @@ from lcattn.models import fast_products
 from lcattn.progress import progress_bar
 
 _threads = concurrent.futures.ThreadPoolExecutor(os.cpu_count(), "lcattn-compile")
+
+
+class _Kind(NamedTuple):
+    """Like a `jax.ShapeDtypeStruct`, which is too slow to make for every step."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    sharding: NamedSharding
 
 
 class Compiler:
@@ -36,10 +44,11 @@ class Compiler:
         Each `copy` is loaded by itself, and so keeps a CUDA graph of its own.
         """
         leaves, structure = jax.tree.flatten(arguments)
-        shapes = tuple(map(self._abstract, leaves))
-        key = (program, static, structure, shapes, copy)
+        kinds = tuple(map(self._kind, leaves))
+        key = (program, static, structure, kinds, copy)
         if (future := self._programs.get(key)) is not None:
             return future
+        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in kinds)
         name = program_cache.name_of(
             program, (static, self._backend), structure, shapes, self._mesh
         )
@@ -79,13 +88,13 @@ class Compiler:
         devices = list(self._mesh.devices.flat)
         return deserialize_and_load(*serialized, devices[0].client, devices)
 
-    def _abstract(self, x: Any) -> jax.ShapeDtypeStruct:
+    def _kind(self, x: Any) -> _Kind:
         """Arrays that are not yet on the mesh go to every device."""
         sharding = getattr(x, "sharding", None)
         if not isinstance(sharding, NamedSharding) or sharding.is_fully_replicated:
             sharding = self._replicated
         dtype = jax.dtypes.canonicalize_dtype(x.dtype)  # A user's pattern may hold NumPy's int64.
-        return jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding)
+        return _Kind(x.shape, dtype, sharding)
 
     def _count_one_more(self) -> None:
         if self._bar is None:

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ from lcattn.server.metrics import Metrics
 from lcattn.server.quota import Quota
 
 MAX_OPEN_SEQUENCES = 2**16
-_EVENTS_PER_SECOND = 2000
+_EVENTS_PER_SECOND = 1000
 """Writing events takes Python's lock from the engine, so many streams get several tokens each."""
 
 
@@ -59,6 +60,7 @@ class Worker:
         self._has_calls.set()
         if self.is_ready:
             self._thread.join()
+            gc.unfreeze()
 
     def check_alive(self) -> None:
         if self.error is not None:
@@ -103,6 +105,7 @@ class Worker:
             pass
         with contextlib.suppress(ValueError):  # A request for a constraint gets this error.
             engine.processor.grammars  # noqa: B018
+        gc.freeze()  # A full collection would walk all that compiling left, and stall every stream.
         self.is_ready = True
         num_caches = len(engine.replicas) * engine.config.stripes.count
         logger.info(

@@ -88,7 +88,10 @@ async def _events(url: str, body: Body, times: list[float]) -> None:
 
 async def _all_at_once(url: str, bodies: list[Body]) -> float:
     started = time.perf_counter()
-    await asyncio.gather(*(_events(url, body, []) for body in bodies))
+    async with asyncio.TaskGroup() as group:
+        for body in bodies:
+            group.create_task(_events(url, body, []))
+            await asyncio.sleep(0.001)  # Or httpx opens every connection before it sends on any.
     return time.perf_counter() - started
 
 
