@@ -16,8 +16,10 @@ import lcattn
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.mask import plan_mask
 from lcattn.attn.planner import make_plan
+from lcattn.pallas_kernels import private_jax
 from lcattn.pallas_kernels.backward import gradients as launcher
 from lcattn.pallas_kernels.backward import visits
+from lcattn.pallas_kernels.card import Card
 
 pytestmark = pytest.mark.timeout(240)
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -73,6 +75,15 @@ def test_every_pattern(any_kernels, monkeypatch, q_len, kv_len, pattern):
 def test_other_shapes(any_kernels, q_len, head_dim, causal):
     arrays = draw(2, 1, q_len, 200, 4, 2, head_dim, "float16")
     assert_gradients(any_kernels, arrays, causal=causal)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pattern", [None, lcattn.Lines([[3, 40]] * 2, [[350]] * 2)])
+def test_the_short_steps_that_a_b200_takes(pattern):
+    if not Card.of(jax.devices()[0]).has_tma:
+        pytest.skip("needs TMA")
+    with private_jax.standing_in_for(Card(10, 0)):
+        assert_gradients("pallas-portable", draw(5, 1, 140, 400, 2, 1, 128, "float16"), pattern)
 
 
 @slow

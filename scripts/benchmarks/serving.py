@@ -48,7 +48,7 @@ def mixed() -> Iterator[Row]:
         batch, started = prompts(run), time.perf_counter()
         llm.generate(batch, params)
         offline = time.perf_counter() - started
-    del llm
+    llm._engine.unload()
     fields = [{k: v for k, v in dataclasses.asdict(x).items() if v is not None} for x in params]
     with _serving(model, 8192) as clients:
         first, warm = (

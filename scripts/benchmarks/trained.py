@@ -13,7 +13,7 @@ import lcattn
 from lcattn.checkpoints.hub import DEFAULT_MODEL
 
 LENGTH = 2**18
-PATTERNS = ("dense", "adaptive:0.91", "adaptive:0.92", "adaptive", "vertical-slash")
+PATTERNS = ("dense", "adaptive:0.91", "adaptive", "vertical-slash")
 
 
 def prefill(model: str) -> Iterator[Row]:
