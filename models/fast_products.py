@@ -58,9 +58,8 @@ def choose(machine: Machine, weights: Weights | None, num_tokens: int) -> Produc
     if weights is None or weights.codes.dtype != FP8 or not machine.card.has_fp8:
         return None
     _, outputs, inputs = weights.codes.shape
-    return (
-        in_fp8 if weights.group_size == inputs and min(outputs, inputs) >= _MIN_FP8_SIDE else None
-    )
+    is_large = min(outputs, inputs) >= _MIN_FP8_SIDE
+    return in_fp8 if is_large and weights.group_size == inputs else None
 
 
 def in_fp8(weights: Weights, x: jax.Array) -> jax.Array:

@@ -13,5 +13,5 @@ def mix(x: jax.Array) -> jax.Array:
         hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
     signs = np.random.default_rng(0).choice([-1, 1], (x.shape[-1], 1))
     matrix = signs * np.kron(np.eye(x.shape[-1] // size), hadamard) * size**-0.5
-    # In 16 bits the entries' size is off by 1 in 10,000 at most, and all are off alike.
+    # In 16 bits the entries' size is off by about 1 in 10,000, and all are off alike.
     return jnp.matmul(x, jnp.asarray(matrix, x.dtype), precision="highest")

@@ -55,9 +55,8 @@ def key_gradients(
     `find_visits` is given the number of keys in a block.
     """
     head_dim, dtype = operands.head_dim, operands.q.dtype
-    tiling = Tiling.choose(
-        machine, head_dim, shares=not gathered, most=_longest_step(machine, head_dim)
-    )
+    most = _longest_step(machine, head_dim)
+    tiling = Tiling.choose(machine, head_dim, shares=not gathered, most=most)
     visits = find_visits(tiling.rows)
     batch, (num_segments, num_blocks) = len(operands.k), visits.first.shape[2:]
     num_owners = operands.num_q_heads if gathered else operands.num_kv_heads
