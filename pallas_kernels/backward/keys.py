@@ -22,6 +22,7 @@ from lcattn.pallas_kernels.common.primitives import ROWS, Ref, aligned, along_ro
 from lcattn.pallas_kernels.machine import Machine
 from lcattn.pallas_kernels.plan import WORD_BITS, Segment, shared_index
 from lcattn.pallas_kernels.streams import Stream, Tiles
+from lcattn.shapes import pad_axis, round_up
 
 type _Sums = tuple[jax.Array, jax.Array]  # the gradients of the keys and of the values
 
@@ -64,6 +65,7 @@ def key_gradients(
     # A step's three numbers for each query lie together, and come by one copy.
     shape = (batch, operands.num_q_heads, -1, tiling.step)
     by_query = jnp.concatenate([x.reshape(shape) for x in (*normalizers, operands.d_shift)], 3)
+    by_query = pad_axis(by_query, 3, round_up(by_query.shape[3], 32))  # TMA aligns to 128 bytes.
     streamed = tiling.streamed(head_dim, dtype)
     if machine.card.has_tma:  # They are too few for cp.async.
         streamed.append(plgpu.SMEM((tiling.stages, by_query.shape[3]), jnp.float32))
@@ -117,7 +119,7 @@ def key_gradients(
 class _KeyWalk(NamedTuple):
     machine: Machine
     inputs: Any  # the `Operands`; all arrays here are references
-    by_query: Ref  # [B, H, steps, 3 * width]: the `Normalizers` and `d_shift`
+    by_query: Ref  # [B, H, steps, 3 * width or more]: the `Normalizers` and `d_shift`
     visits: Any
     stream: Stream
     held: Tiles
@@ -128,7 +130,7 @@ class _KeyWalk(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.by_query.shape[3] // 3
+        return self.stream.buffers[0].tile.shape[1]
 
     def add_visits(self, head: jax.Array, segment_number: jax.Array, sums: _Sums) -> _Sums:
         """Adds what one segment of one query head gives to the block."""

@@ -4,7 +4,6 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from lcattn.attn import ranking
 from lcattn.attn.inputs import AttentionInputs, Workload
@@ -14,8 +13,8 @@ from lcattn.attn.patterns.block_shares import BLOCK, BlockShares
 from lcattn.attn.planner import Selection
 from lcattn.checks import real_number, set_fields
 
-# A share is ranked by its level: the 16 bits of its float32 that tell 2 ** -32 to 1 apart.
-_LEAST_SHARE, _DROPPED_BITS = np.float32(2**-32), 12
+# A share from 2 ** -32 to 1 is kept as a 16-bit logarithm, which is quick to rank.
+_OCTAVES, _LEVELS_PER_OCTAVE = 32, 2047
 
 
 @jax.tree_util.register_static
@@ -66,7 +65,8 @@ class Adaptive(Pattern):
     def _heaviest(self, log2: jax.Array, grid: block_lists.Grid) -> tuple[jax.Array, jax.Array]:
         """A mask of the blocks to keep, [B, H, Q, key blocks], and their share [B, H, Q]."""
         always = grid.diagonal | grid.first
-        levels = jnp.where(grid.visible & ~always, _level(jnp.exp2(log2)), 0)
+        levels = jnp.clip(jnp.round((log2 + _OCTAVES) * _LEVELS_PER_OCTAVE), 1, 2**16 - 1)
+        levels = jnp.where(grid.visible & ~always, levels, 0).astype(jnp.uint16)
         levels = jax.lax.optimization_barrier(levels)  # The search reads these, not the scores.
         optional = _share(levels).sum(-1)
         # What the optional blocks must add, and how many of them there may be.
@@ -77,19 +77,12 @@ class Adaptive(Pattern):
         cut = ranking.best_left_out(levels, wanted, _share, room if self.max_density < 1 else None)
         above, tied = levels > cut, (levels == cut) & (cut > 0)
         held, each = jnp.where(above, _share(levels), 0).sum(-1), _share(cut[..., 0])
-        needed = jnp.ceil((wanted - held) / jnp.maximum(each, _LEAST_SHARE))
+        needed = jnp.ceil((wanted - held) / jnp.maximum(each, 2.0**-_OCTAVES))
         num_tied = jnp.clip(needed, 0, jnp.minimum(room - above.sum(-1), tied.sum(-1)))
         kept = always | above | (tied & (ranking.count_before(tied) < num_tied[..., None]))
         return kept, jnp.clip(1 - optional + held + num_tied * each, 0, 1)
 
 
-def _level(shares: jax.Array) -> jax.Array:
-    """The nearest level from 1 on, since 0 stands for no block."""
-    above_least = shares.view(jnp.int32) - _LEAST_SHARE.view(np.int32)
-    rounded = (above_least + 2 ** (_DROPPED_BITS - 1)) >> _DROPPED_BITS
-    return jnp.clip(rounded, 1, 2**16 - 1).astype(jnp.uint16)
-
-
 def _share(levels: jax.Array) -> jax.Array:
-    bits = (levels.astype(jnp.int32) << _DROPPED_BITS) + _LEAST_SHARE.view(np.int32)
-    return jnp.where(levels > 0, bits.view(jnp.float32), 0)
+    log2 = levels.astype(jnp.float32) * (1 / _LEVELS_PER_OCTAVE) - _OCTAVES
+    return jnp.where(levels > 0, jnp.exp2(log2), 0)
