@@ -56,7 +56,7 @@ def speed() -> None:
     hopper, _ = page.split("## Training")
     rows = re.findall(row, hopper, re.MULTILINE)
     picture, (axes,) = canvas("Attention on one H200, in Qwen2.5-7B's shapes", 8.5, 4.2)
-    labels = [f"{work.removesuffix(' †')}, against {peer}" for work, _, peer, _ in rows]
+    labels = [f"{work}, against {peer}" for work, _, peer, _ in rows]
     bars = axes.barh(labels, [float(theirs) / float(ours) for _, ours, _, theirs in rows])
     axes.bar_label(bars, fmt="%.2f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)

@@ -175,24 +175,33 @@ def spills(rows):
 
 @pytest.mark.slow
 @compiles
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    "head_dim", [128, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (64, 192, 256))]
-)
 @pytest.mark.parametrize("capability", PORTABLE_CARDS)
-def test_every_portable_kernel_compiles_with_no_spills(cuda_compiler, capability, head_dim):
-    rows = compiled(cuda_compiler, capability, "--head-dims", str(head_dim))
-    assert len(rows) == (31 if head_dim <= 128 else 28) and not spills(rows)
+def test_each_portable_kernel_compiles_with_no_spills(cuda_compiler, capability):
+    of_a_cache = ["lines", "decode", "block lse", "line sums", "latent decode"]
+    cases = [*of_a_cache, *(f"fp8 cache {x}" for x in of_a_cache), "dense", "segments", "merge"]
+    cases += ["lines backward", "int4 decode", "int8 decode", "fp8 experts", "experts"]
+    rows = compiled(cuda_compiler, capability, "--head-dims=128", "--only", *cases)
+    assert len(rows) == len(cases) and not spills(rows)
 
 
 @pytest.mark.slow
 @compiles
 @pytest.mark.parametrize(("capability", "head_dim"), [("8.6", 256), ("8.9", 64), ("10.0", 192)])
-def test_other_head_sizes_compile_in_float16(cuda_compiler, capability, head_dim):
+def test_other_head_sizes_and_tiles_compile_in_float16(cuda_compiler, capability, head_dim):
     cases = ["dense", "blocks of 64", "blocks of 128", "lines", "decode", "cascade", "block lse"]
     options = ["--dtype", "float16", "--only", *cases, "line sums", "merge"]
     rows = compiled(cuda_compiler, capability, "--head-dims", str(head_dim), *options)
     assert len(rows) == 9 and not spills(rows)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@compiles
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("capability", PORTABLE_CARDS)
+def test_no_shape_of_any_portable_kernel_spills(cuda_compiler, capability):
+    rows = compiled(cuda_compiler, capability)
+    assert {row["head_dim"] for row in rows} == {64, 128, 192, 256} and not spills(rows)
 
 
 @pytest.mark.slow
