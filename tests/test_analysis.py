@@ -40,7 +40,9 @@ def full_matrix(llm, prompt, layer, pattern, chunks=None):
     ("pattern", "chunks"),
     [
         pytest.param(
-            lcattn.VerticalSlash(40, 50), lcattn.DualChunk(300, 44), marks=pytest.mark.slow
+            lcattn.VerticalSlash(40, 50),
+            lcattn.DualChunk(300, 44),
+            marks=[pytest.mark.slow, pytest.mark.exhaustive],
         ),
         (lcattn.Adaptive(0.6), None),
     ],
@@ -110,6 +112,7 @@ def text(tmp_path):
     return tmp_path / "text"
 
 
+@pytest.mark.slow
 def test_the_analyze_command(run, model, text, tmp_path):
     command = ["analyze", "--model", model, "--prompt-file", text, "--output", tmp_path / "new"]
     assert "name one to measure" in run(*command)[2]

@@ -127,6 +127,7 @@ def test_deterministic_answers_do_not_depend_on_the_batch():
         assert (alone.token_ids, alone.logprobs) == (result.token_ids, result.logprobs)
 
 
+@pytest.mark.slow
 def test_a_cache_that_grows_keeps_its_pages_and_is_shared_equally():
     model = awkward(4, 2, max_position=2**16)
     llm, engine = (llm := load(model, context_parallel=2, prefill_step=1024)), llm._engine
@@ -153,7 +154,11 @@ def collectives(step):
 
 
 @pytest.mark.parametrize(
-    "name", ["dense", *(pytest.param(x, marks=SLOW) for x in ("adaptive", "vertical-slash"))]
+    "name",
+    [
+        *(pytest.param(x, marks=SLOW) for x in ("dense", "adaptive")),
+        pytest.param("vertical-slash", marks=EXHAUSTIVE),
+    ],
 )
 def test_the_compiled_programs_exchange_states_and_never_the_cache(name):
     config = dataclasses.replace(awkward(4, 2).config, head_dim=64)

@@ -176,7 +176,10 @@ def test_fp8_while_loading_rounds_the_experts_and_not_the_router():
 
 @slow
 @needs_devices
-@pytest.mark.parametrize(("name", "count"), [("qwen2-moe", 3), ("deepseek-v3", 2)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("qwen2-moe", 3), pytest.param("deepseek-v3", 2, marks=pytest.mark.exhaustive)],
+)
 def test_sharded_training_gives_one_devices_model(name, count):
     prompt, after = random_prompt(24), []
     for devices in (1, count):

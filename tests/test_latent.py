@@ -123,10 +123,12 @@ def test_a_batch_on_a_cached_document_gives_each_rows_solo_answer(deterministic,
     ("pattern", "chunks"),
     [
         (lcattn.Dense(), lcattn.DualChunk(300, 44)),
-        (lcattn.AShape(30, 200), lcattn.DualChunk(300, 44)),
-        (lcattn.SlidingWindow(100, 4), None),
-        (lcattn.VerticalSlash(20, 20), None),
-        (lcattn.BlockSparse(top_k=3), None),
+        pytest.param(
+            lcattn.AShape(30, 200), lcattn.DualChunk(300, 44), marks=pytest.mark.exhaustive
+        ),
+        pytest.param(lcattn.SlidingWindow(100, 4), None, marks=pytest.mark.exhaustive),
+        pytest.param(lcattn.VerticalSlash(20, 20), None, marks=pytest.mark.exhaustive),
+        pytest.param(lcattn.BlockSparse(top_k=3), None, marks=pytest.mark.exhaustive),
         (lcattn.Adaptive(0.5), None),
     ],
     ids=str,

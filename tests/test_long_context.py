@@ -33,6 +33,7 @@ def write_patterns(folder, entry):
     (folder / "sparse_attention_config.json").write_text(json.dumps(layers))
 
 
+@pytest.mark.slow
 def test_the_configs_dual_chunk_is_honoured_at_any_step_size(tmp_path):
     folder = copy_model("qwen3", tmp_path / "model", dual_chunk_attention_config=CHUNKS)
     want = scores(load(folder).model, PROMPT)
@@ -103,6 +104,7 @@ def test_a_config_can_switch_its_pattern_file_off_or_demand_it(tmp_path):
         load(model("on", True))
 
 
+@pytest.mark.slow
 def test_sparse_prefill_in_steps_then_dense_decode():
     pattern, prompt = lcattn.Lines([[3, 500]] * 4, [[600]] * 4), random_prompt(1000)
     llm = load("qwen3", pattern=pattern, prefill_step=256)

@@ -63,7 +63,9 @@ def test_killed_ten_times_it_gives_the_unbroken_results_once(run, model, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axis", ["tensor", "context", "data"])
+@pytest.mark.parametrize(
+    "axis", [pytest.param("tensor", marks=pytest.mark.exhaustive), "context", "data"]
+)
 def test_two_processes_answer_as_one_and_survive_a_loss(run, model, tmp_path, axis):
     job, output = batch(model, tmp_path, 60), tmp_path / "out"
     assert run(*job, "--output", tmp_path / "one")[0] == 0

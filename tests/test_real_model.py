@@ -17,6 +17,7 @@ from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.detokenizer import Detokenizer
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.rounding
 def test_the_default_model_equals_transformers():

@@ -133,10 +133,16 @@ def test_stop_token_ids_and_ignore_eos(tmp_path):
 @pytest.mark.parametrize(
     ("own", "other"),
     [
-        pytest.param(None, lcattn.SlidingWindow(20, 2), marks=pytest.mark.slow),
-        (lcattn.SlidingWindow(20, 2), "dense"),
+        pytest.param(
+            None, lcattn.SlidingWindow(20, 2), marks=[pytest.mark.slow, pytest.mark.exhaustive]
+        ),
+        pytest.param(lcattn.SlidingWindow(20, 2), "dense", marks=pytest.mark.slow),
         pytest.param(None, lcattn.VerticalSlash(30, 50), marks=pytest.mark.slow),
-        pytest.param(lcattn.AShape(4, 30), lcattn.AShape(4, 60), marks=pytest.mark.slow),
+        pytest.param(
+            lcattn.AShape(4, 30),
+            lcattn.AShape(4, 60),
+            marks=[pytest.mark.slow, pytest.mark.exhaustive],
+        ),
     ],
     ids=str,
 )

@@ -28,7 +28,7 @@ def alone(llm, prompt, params):
 @pytest.mark.parametrize(
     "options",
     [
-        {"dual_chunk": CHUNKS},
+        pytest.param({"dual_chunk": CHUNKS}, marks=pytest.mark.exhaustive),
         {"dual_chunk": CHUNKS, "pattern": lcattn.VerticalSlash(30, 50)},
         {"pattern": lcattn.SlidingWindow(200, 4)},
     ],

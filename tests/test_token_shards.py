@@ -41,8 +41,8 @@ def blocks(length):
 @pytest.mark.parametrize(
     ("pattern", "length", "shape", "kind"),
     [
-        (lcattn.Dense(), 1024, (2, 2), AxisType.Explicit),
-        slow(lcattn.VerticalSlash(40, 102), 1152, (3,), AxisType.Auto),
+        slow(lcattn.Dense(), 1024, (2, 2), AxisType.Explicit),
+        exhaustive(lcattn.VerticalSlash(40, 102), 1152, (3,), AxisType.Auto),
         exhaustive(lcattn.Adaptive(0.5), 3072, (2,), AxisType.Auto),
         exhaustive(lcattn.Dense(), 1024, (8,), AxisType.Auto),
         exhaustive(lcattn.SlidingWindow(200, 4), 1024, (4,), AxisType.Explicit),
