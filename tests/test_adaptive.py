@@ -115,11 +115,8 @@ def test_true_indices_by_search_and_by_scatter(seed, share, size):
         assert found.tolist() == [*np.flatnonzero(row), *[UNBOUNDED] * size][:size]
 
 
-@pytest.mark.parametrize(
-    "pattern",
-    [pytest.param(lcattn.Adaptive(0.1), marks=pytest.mark.slow), lcattn.BlockSparse(2)],
-    ids=str,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("pattern", [lcattn.Adaptive(0.1), lcattn.BlockSparse(2)], ids=str)
 def test_the_end_of_a_prompt_is_dense_and_the_document_is_shared(pattern):
     """With one layer, a token that is attended densely gets the dense model's score."""
     config = dataclasses.replace(WIDE, num_layers=1, windows=())

@@ -44,7 +44,7 @@ def full_matrix(llm, prompt, layer, pattern, chunks=None):
             lcattn.DualChunk(300, 44),
             marks=[pytest.mark.slow, pytest.mark.exhaustive],
         ),
-        (lcattn.Adaptive(0.6), None),
+        pytest.param(lcattn.Adaptive(0.6), None, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -60,16 +60,20 @@ def on_one_device(name, dual_chunk):
 
 
 def cases():
-    quick = [("dense", True, 3, 2)]
-    in_ci = [("adaptive", None, 2, 1), ("vertical-slash", True, 8, 1), ("window", None, 4, 2)]
+    in_ci = [
+        ("dense", True, 3, 2),
+        ("adaptive", None, 2, 1),
+        ("vertical-slash", True, 8, 1),
+        ("window", None, 4, 2),
+    ]
     for name in PATTERNS:
         for n, layout in enumerate(
             [(2, 1), (3, 1), (4, 1), (8, 1), (2, 2), (3, 2), (4, 2), (2, 4)]
         ):
             for dual_chunk in (None, True):
                 case = (name, dual_chunk, *layout)
-                if case in quick + in_ci:
-                    yield pytest.param(*case, marks=[] if case in quick else SLOW)
+                if case in in_ci:
+                    yield pytest.param(*case, marks=SLOW)
                 elif bool(dual_chunk) == (n % 2 == 0) and (n < 6 or name == "dense"):
                     yield pytest.param(*case, marks=EXHAUSTIVE)
 

@@ -15,11 +15,11 @@ PATTERNS = [
     lcattn.Dense(),
     lcattn.SlidingWindow(100, 4),
     lcattn.AShape(20, 90),
-    lcattn.Lines([[3, 40, 200]] * 4, [[400]] * 4),
+    pytest.param(lcattn.Lines([[3, 40, 200]] * 4, [[400]] * 4), marks=pytest.mark.slow),
     lcattn.Blocks([[[0, 2], [-1, -1]]] * 4),
-    lcattn.VerticalSlash(40, 50),
-    lcattn.BlockSparse(3, 64),
-    lcattn.Adaptive(0.5),
+    pytest.param(lcattn.VerticalSlash(40, 50), marks=pytest.mark.slow),
+    pytest.param(lcattn.BlockSparse(3, 64), marks=pytest.mark.slow),
+    pytest.param(lcattn.Adaptive(0.5), marks=pytest.mark.slow),
 ]
 
 

@@ -72,7 +72,7 @@ def test_bands_that_overlap_count_once(backend, dtype, period):
     assert_state(got, oracle.attend(q, k, v, rule), dtype)
 
 
-@pytest.mark.parametrize("q_len", [1, 300])
+@pytest.mark.parametrize("q_len", [1, pytest.param(300, marks=pytest.mark.slow)])
 def test_bands_and_block_lists_together_under_dual_chunk(backend, dtype, q_len):
     q, k, v = draw(1, 1, q_len, 1000, dtype=dtype)
     pattern, chunks, mask = (

@@ -50,6 +50,7 @@ def test_only_whole_words_count():
     assert ruler.num_found(["123456", "ABCDE", "654321"], "ABCDE, ABCDE or 1234567; 654321.") == 2
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_table_json_and_a_plot(run, model, tmp_path):
     (tmp_path / "text").write_text("Some words. " * 200)
     flags = ["--attention=dense", "--attention=a-shape:4,16", "--text-file", tmp_path / "text"]

@@ -63,14 +63,9 @@ def test_a_small_pool_serves_every_request_as_if_alone(options):
     assert any(hits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "pattern",
-    [
-        None,
-        pytest.param(lcattn.VerticalSlash(30, 50), marks=pytest.mark.slow),
-        pytest.param(lcattn.Adaptive(0.5), marks=pytest.mark.slow),
-    ],
-    ids=str,
+    "pattern", [None, lcattn.VerticalSlash(30, 50), lcattn.Adaptive(0.5)], ids=str
 )
 def test_questions_share_their_document_in_any_order(pattern, shared_decodes, monkeypatch):
     tuning = dataclasses.replace(engine_config.GPU_TUNING, worth_cascade=1024)

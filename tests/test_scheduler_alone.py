@@ -201,7 +201,7 @@ def random_job(seed, devices):
     "seeds",
     [range(20), pytest.param(range(20, 200), marks=[pytest.mark.slow, pytest.mark.exhaustive])],
 )
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_each_answer_is_its_solo_run_and_no_page_leaks(seeds, devices):
     jobs = [random_job(seed, devices) for seed in seeds]
     assert [name for name in jobs[0] if not any(job[name] for job in jobs)] == []

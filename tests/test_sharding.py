@@ -71,7 +71,7 @@ def on_one_device(heads, setting):
 
 @pytest.mark.parametrize(
     ("heads", "count", "setting"),
-    [((14, 2), 4, x) for x in KINDS]
+    [((14, 2), 4, "dense"), *(slow((14, 2), 4, x) for x in KINDS[1:])]
     + [
         pytest.param((14, 2), n, x, marks=[pytest.mark.slow, pytest.mark.exhaustive])
         for x in KINDS
