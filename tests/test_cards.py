@@ -179,7 +179,8 @@ def spills(rows):
 def test_each_portable_kernel_compiles_with_no_spills(cuda_compiler, capability):
     of_a_cache = ["lines", "decode", "block lse", "line sums", "latent decode"]
     cases = [*of_a_cache, *(f"fp8 cache {x}" for x in of_a_cache), "dense", "segments", "merge"]
-    cases += ["lines backward", "int4 decode", "int8 decode", "fp8 experts", "experts"]
+    cases += ["blocks of 64", "blocks of 128", "cascade", "dense backward", "lines backward"]
+    cases += ["int4 decode", "int8 decode", "fp8 experts", "experts"]
     rows = compiled(cuda_compiler, capability, "--head-dims=128", "--only", *cases)
     assert len(rows) == len(cases) and not spills(rows)
 

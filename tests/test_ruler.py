@@ -74,7 +74,6 @@ def test_the_command_writes_a_table_json_and_a_plot(run, model, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 @pytest.mark.hub
 @pytest.mark.timeout(1200)
 def test_sparse_patterns_keep_the_needles_of_a_trained_model(run, tmp_path):
