@@ -23,7 +23,7 @@ _MIN_FP8_SIDE = 1024
 """For a smaller matrix, rounding the activations costs about the time that fp8 products save."""
 
 _MAX_FUSED_ROW, _PIECE = 8192, 512
-"""XLA finds a row's maximum in the kernel that makes the row, unless that is longer."""
+"""XLA fuses a row's maximum into the kernel that makes the row. A longer row needs pieces."""
 
 backend = jax.make_user_context(default_value="auto")
 """The name of the back end that was asked for, which chooses for these products too."""

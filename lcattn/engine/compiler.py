@@ -19,7 +19,7 @@ from lcattn.progress import progress_bar
 _threads = concurrent.futures.ThreadPoolExecutor(os.cpu_count(), "lcattn-compile")
 
 
-class _Kind(NamedTuple):
+class _ArraySpec(NamedTuple):
     """Like a `jax.ShapeDtypeStruct`, which is too slow to make for every step."""
 
     shape: tuple[int, ...]
@@ -44,11 +44,11 @@ class Compiler:
         Each `copy` is loaded by itself, and so keeps a CUDA graph of its own.
         """
         leaves, structure = jax.tree.flatten(arguments)
-        kinds = tuple(map(self._kind, leaves))
-        key = (program, static, structure, kinds, copy)
+        specs = tuple(map(self._spec_of, leaves))
+        key = (program, static, structure, specs, copy)
         if (future := self._programs.get(key)) is not None:
             return future
-        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in kinds)
+        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in specs)
         name = program_cache.name_of(
             program, (static, self._backend), structure, shapes, self._mesh
         )
@@ -88,13 +88,13 @@ class Compiler:
         devices = list(self._mesh.devices.flat)
         return deserialize_and_load(*serialized, devices[0].client, devices)
 
-    def _kind(self, x: Any) -> _Kind:
+    def _spec_of(self, x: Any) -> _ArraySpec:
         """Arrays that are not yet on the mesh go to every device."""
         sharding = getattr(x, "sharding", None)
         if not isinstance(sharding, NamedSharding) or sharding.is_fully_replicated:
             sharding = self._replicated
         dtype = jax.dtypes.canonicalize_dtype(x.dtype)  # A user's pattern may hold NumPy's int64.
-        return _Kind(x.shape, dtype, sharding)
+        return _ArraySpec(x.shape, dtype, sharding)
 
     def _count_one_more(self) -> None:
         if self._bar is None:
