@@ -20,11 +20,11 @@ from lcattn.attn.patterns import (
     VerticalSlash,
     load_patterns,
 )
-from lcattn.attn.positions import DualChunk
-from lcattn.attn.rope import Rope
+from lcattn.attn.positions.dual_chunk import DualChunk
+from lcattn.attn.positions.rope import Rope
 from lcattn.batch.api import run_batch
 from lcattn.batch.summary import BatchSummary
-from lcattn.engine.params import Result, SamplingParams
+from lcattn.engine.frontend.params import Result, SamplingParams
 from lcattn.llm import LLM
 from lcattn.version import __version__ as __version__
 

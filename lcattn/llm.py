@@ -16,20 +16,20 @@ from lcattn.analysis import layers, recall
 from lcattn.analysis.report import Analysis
 from lcattn.attn.backends import BackendChoice
 from lcattn.attn.patterns import Pattern, PatternSet
-from lcattn.attn.positions import DualChunk
+from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.checkpoints import saving, tensors
 from lcattn.checkpoints.chat_template import ChatOptions, Conversation, Tools
 from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.checkpoints.tokenizer import Tokenizer
-from lcattn.engine.calls import Stream, run_to_end
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
-from lcattn.engine.params import Result, SamplingParams, ScoredContinuation
-from lcattn.engine.prompts import Prompt, as_list
+from lcattn.engine.frontend.calls import Stream, run_to_end
+from lcattn.engine.frontend.params import Result, SamplingParams, ScoredContinuation
+from lcattn.engine.frontend.prompts import Prompt, as_list
 from lcattn.files import local_path
-from lcattn.models import adapters
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder
+from lcattn.models.layers import lora
 
 type _Params = SamplingParams | Sequence[SamplingParams] | None
 type _Pattern = Pattern | PatternSet | str | None
@@ -252,7 +252,7 @@ class LLM:
         """
         config, target = self._engine.config, local_path(folder)
         distributed.on_first(lambda: saving.check_target(target, format))
-        pattern, (model, found) = config.policy.pattern, adapters.split(self.model)
+        pattern, (model, found) = config.policy.pattern, lora.split(self.model)
         saving.save(
             target,
             format,

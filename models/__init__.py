@@ -3,8 +3,8 @@
 if __name__ != "lcattn.models":  # A second name would load every class twice.
     raise ImportError(f"import this package as lcattn.models, not as {__name__}")
 
-from lcattn.models.attention import Attention
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder
+from lcattn.models.layers.attention import Attention
 
 __all__ = ["Attention", "Decoder", "ModelConfig"]

@@ -7,14 +7,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from lcattn.attn.positions import DualChunk
-from lcattn.attn.rope import Rope
+from lcattn.attn.positions.dual_chunk import DualChunk
+from lcattn.attn.positions.rope import Rope
 from lcattn.checks import DTYPES, real_number, set_fields, whole_number
 from lcattn.fp8 import FP8
-from lcattn.models import hf_config, hf_quantization, own_config
+from lcattn.models import saved_config
+from lcattn.models.families import hf_config
 from lcattn.models.names import HEAD, has_experts, linear_modules
+from lcattn.models.quantization import hf_quantization
+from lcattn.models.quantization.formats import WeightFormat, WeightFormats
 from lcattn.models.variants import ExpertConfig, LatentConfig
-from lcattn.models.weight_format import WeightFormat, WeightFormats
 
 _SIZES = (
     "vocab_size",
@@ -99,18 +101,18 @@ class ModelConfig:
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Reads the content of a `config.json`. Raises ValueError for anything unsupported."""
-        is_own = config.get("model_type") == own_config.MODEL_TYPE
+        is_own = config.get("model_type") == saved_config.MODEL_TYPE
         result = None if is_own else cls(**hf_config.translate(config))
         if result and (schemes := hf_quantization.read(config)):
             formats = hf_quantization.formats(schemes.expected, result)
             result = dataclasses.replace(result, weight_formats=formats)
         try:
-            result = result or cls(**own_config.translate(config))
-            if own_config.WEIGHT_FORMATS in config:
-                result = dataclasses.replace(result, weight_formats=own_config.formats_in(config))
-            if own_config.DUAL_CHUNK not in config:
+            result = result or cls(**saved_config.translate(config))
+            if saved_config.WEIGHT_FORMATS in config:
+                result = dataclasses.replace(result, weight_formats=saved_config.formats_in(config))
+            if saved_config.DUAL_CHUNK not in config:
                 return result
-            chunks = config[own_config.DUAL_CHUNK]
+            chunks = config[saved_config.DUAL_CHUNK]
             return with_dual_chunk(result, chunks and DualChunk(**chunks))
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"the config is not as lcattn wrote it: {error!r}") from None

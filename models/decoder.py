@@ -16,13 +16,16 @@ from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.context import AttentionContext, WholeSequences
 from lcattn.attn.patterns import Pattern
-from lcattn.models import fast_products
-from lcattn.models.attention import Attention
 from lcattn.models.config import ModelConfig, formats_under
-from lcattn.models.experts import MixtureOfExperts
-from lcattn.models.latent_attention import LatentAttention
-from lcattn.models.layers import MLP, Linear, RMSNorm, Vocabulary
+from lcattn.models.layers.attention import Attention
+from lcattn.models.layers.linear import Linear
+from lcattn.models.layers.mla import MLA
+from lcattn.models.layers.mlp import MLP
+from lcattn.models.layers.moe import MoE
+from lcattn.models.layers.norm import RMSNorm
+from lcattn.models.layers.vocabulary import Vocabulary
 from lcattn.models.names import HEAD, has_experts
+from lcattn.models.quantization import quantized_matmul
 from lcattn.models.sharding import Shards
 from lcattn.shapes import pad_axis, round_up
 
@@ -40,10 +43,10 @@ class DecoderLayer(nnx.Module):
     def __init__(self, shards: Shards, layer: int, rngs: nnx.Rngs) -> None:
         config = shards.config
         self.input_layernorm = RMSNorm(config.hidden_size, config)
-        attention = Attention if config.latent is None else LatentAttention
+        attention = Attention if config.latent is None else MLA
         self.self_attn = attention(config, layer, rngs=rngs, _shards=shards)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config)
-        mlp = MixtureOfExperts if has_experts(config, layer) else MLP
+        mlp = MoE if has_experts(config, layer) else MLP
         self.mlp = mlp(shards, f"layers.{layer}.mlp", rngs)
 
     def __call__(
@@ -129,7 +132,7 @@ class Decoder(nnx.Module):
         tokens = jnp.asarray(tokens)
         context = WholeSequences.checked(tokens, pattern, lens, segment_ids, backend)
         hidden = self._hidden(tokens, context, pattern, remat=False)
-        with fast_products.backend(backend):
+        with quantized_matmul.backend(backend):
             return OutputHead.of(self)(hidden)
 
     def score(
@@ -168,7 +171,7 @@ class Decoder(nnx.Module):
             return pad_axis(x, 0, round_up(len(x), size)).reshape(-1, size, *x.shape[1:])
 
         with_head = functools.partial(score_slice, OutputHead.of(self))
-        with fast_products.backend(backend):
+        with quantized_matmul.backend(backend):
             scores = lax.map(with_head, (in_slices(hidden), in_slices(targets)))
         return jnp.where(is_real, scores.ravel()[: targets.size].reshape(targets.shape), 0)
 
@@ -180,7 +183,7 @@ class Decoder(nnx.Module):
         def run(layer: DecoderLayer, x: jax.Array) -> jax.Array:
             return layer(x, context, pattern).hidden
 
-        with fast_products.backend(context.backend):
+        with quantized_matmul.backend(context.backend):
             for layer in self.layers:
                 x = (jax.checkpoint(run) if remat else run)(layer, x)
         return x

@@ -3,9 +3,15 @@
 import math
 from typing import Any
 
-from lcattn.attn.rope import Rope
+from lcattn.attn.positions.rope import Rope
 from lcattn.checks import real_number, whole_number
-from lcattn.models.hf_fields import Fields, read_section, read_size, read_switch, refuse_other
+from lcattn.models.families.hf_fields import (
+    Fields,
+    read_section,
+    read_size,
+    read_switch,
+    refuse_other,
+)
 from lcattn.models.variants import ExpertConfig, LatentConfig
 
 _COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")

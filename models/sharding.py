@@ -16,8 +16,8 @@ from flax import nnx
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
-from lcattn.attn.spread import HEAD_AXIS, on_mesh
-from lcattn.attn.stripes import CONTEXT_AXIS
+from lcattn.attn.parallel.context_parallel import CONTEXT_AXIS
+from lcattn.attn.parallel.shard_map_rules import HEAD_AXIS, on_mesh
 from lcattn.models.config import ModelConfig, value_dim
 from lcattn.shapes import round_up
 

@@ -79,7 +79,7 @@ class PagedKV:
         return self.page_table[row, keys // self.page_size] * self.page_size + keys % self.page_size
 
 
-class Segment(NamedTuple):
+class KeyRun(NamedTuple):
     """A run of key tiles that one query tile visits with one rotation of its queries.
 
     Tile `n`, for `first <= n < last`, starts at key `base + starts[n]`, or at
@@ -100,11 +100,11 @@ class Segment(NamedTuple):
     column_hi: jax.Array
 
     @classmethod
-    def read(cls, field: Callable[[int], jax.Array]) -> "Segment":
+    def read(cls, field: Callable[[int], jax.Array]) -> "KeyRun":
         return cls(*map(field, range(len(cls._fields))))
 
     @classmethod
-    def unpack(cls, packed: jax.Array) -> "Segment":
+    def unpack(cls, packed: jax.Array) -> "KeyRun":
         return cls.read(lambda field: packed[..., field])
 
     def pack(self) -> jax.Array:
@@ -161,7 +161,7 @@ class SegmentIds(NamedTuple):
 class TilePlan:
     """The work of every query tile. An axis of size 1 is shared by all heads or query tiles."""
 
-    segments: jax.Array  # [B, H or 1, query tiles, segments, Segment's fields] int32
+    segments: jax.Array  # [B, H or 1, query tiles, segments, KeyRun's fields] int32
     q_lens: jax.Array  # [B]; later rows are padding
     starts: jax.Array | None = None  # [B, H, query tiles or 1, tiles] int32, ascending
     columns: Columns | None = None

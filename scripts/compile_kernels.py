@@ -26,23 +26,24 @@ from lcattn.attn import backends
 from lcattn.attn.backends.pallas import HOPPER
 from lcattn.attn.backends.protocol import Backend
 from lcattn.fp8 import FP8, FP8_BITS
-from lcattn.pallas_kernels import private_jax, products
+from lcattn.pallas_kernels.attention.decode.transposed import LATENT_DIM
 from lcattn.pallas_kernels.card import Card
-from lcattn.pallas_kernels.common.primitives import HEAD_DIMS, MAX_NARROW_HEAD
-from lcattn.pallas_kernels.machine import Machine
+from lcattn.pallas_kernels.matmul import grouped_gemm
+from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
 from lcattn.pallas_kernels.plan import (
     Columns,
     Differentiated,
+    KeyRun,
     Labels,
     PagedKV,
     Probes,
-    Segment,
     SegmentIds,
     State,
     TilePlan,
 )
-from lcattn.pallas_kernels.products import Weights
-from lcattn.pallas_kernels.transposed_decode import LATENT_DIM
+from lcattn.pallas_kernels.primitives import private_jax
+from lcattn.pallas_kernels.primitives.layouts import HEAD_DIMS, MAX_NARROW_HEAD
+from lcattn.pallas_kernels.primitives.mma import Mma
 
 type Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -88,7 +89,7 @@ def cases(
     )
 
     def walk(run: Any, q: Any, tile: tuple[int, int], **sparse: Any) -> Case:
-        segments = ints(1, heads if "starts" in sparse else 1, tiles, 3, len(Segment._fields))
+        segments = ints(1, heads if "starts" in sparse else 1, tiles, 3, len(KeyRun._fields))
         plan = TilePlan(
             segments=segments, q_lens=ints(1), block_q=tile[0], block_kv=tile[1], **sparse
         )
@@ -135,7 +136,7 @@ def cases(
     yield "merge", (backend.merge, states)
 
 
-def product_cases(machine: Machine, dtype: str) -> Iterator[tuple[str, Case]]:
+def matmul_cases(machine: Mma, dtype: str) -> Iterator[tuple[str, Case]]:
     """Quantized decode, and experts at prefill."""
     shape: Any = jax.ShapeDtypeStruct
 
@@ -145,12 +146,12 @@ def product_cases(machine: Machine, dtype: str) -> Iterator[tuple[str, Case]]:
             zeros = None if codes == FP8 else shape((count, 1024, 16), "int8")
             weights = weights._replace(scales=shape((count, 1024, 16), "float32"), zeros=zeros)
         x, owners = shape((count, num_tokens, 2048), dtype), shape((count,), "int32")
-        return functools.partial(products.multiply, machine), (x, weights, owners)
+        return functools.partial(grouped_gemm.multiply, machine), (x, weights, owners)
 
     for name, codes in {"int4": "int4", "int8": "int8", "fp8": FP8}.items():
         yield f"{name} decode", case(codes, 1, 1)
-        yield f"{name} experts", case(codes, 8, products.MAX_TOKENS)
-    yield "experts", case(dtype, 8, products.MAX_TOKENS)
+        yield f"{name} experts", case(codes, 8, grouped_gemm.MAX_TOKENS)
+    yield "experts", case(dtype, 8, grouped_gemm.MAX_TOKENS)
 
 
 def measure(card: Card, case: Case) -> dict[str, int]:
@@ -198,7 +199,7 @@ def main() -> None:
                 every.append((name, dict(of_latents)["decode"]))
             narrow = cases(chosen.backend, 192, arguments.dtype, fp8=False, value_dim=128)
             every.append(("narrow values", dict(narrow)["dense"]))
-            every += product_cases(Machine(card, chosen.backend is HOPPER), arguments.dtype)
+            every += matmul_cases(Mma(card, chosen.backend is HOPPER), arguments.dtype)
         for name, case in every:
             if arguments.only is None or name in arguments.only:
                 row = {"head_dim": head_dim, "case": name, **measure(card, case)}

@@ -27,10 +27,10 @@ from support import CARD, HAS_KERNELS, add_tokenizer, copy_model, interpreted
 
 import lcattn
 from lcattn.cli import main
-from lcattn.engine import step_inputs
-from lcattn.models import fast_products
-from lcattn.pallas_kernels import private_jax
+from lcattn.engine.runner import step_inputs
+from lcattn.models.quantization import quantized_matmul
 from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.primitives import private_jax
 
 hypothesis.settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None
@@ -114,7 +114,7 @@ def anywhere(request):
 @pytest.fixture(params=[*INTERPRETED, *KERNELS])
 def any_kernels(request):
     for name in interpreted_or_real(request.param):
-        with fast_products.backend(name):
+        with quantized_matmul.backend(name):
             yield name
 
 

@@ -12,8 +12,8 @@ from lcattn.attn.patterns import Pattern
 from lcattn.attn.patterns.hook import BlockGrid
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.cli.main import app
-from lcattn.engine.calls import Stream
-from lcattn.engine.params import ScoredContinuation
+from lcattn.engine.frontend.calls import Stream
+from lcattn.engine.frontend.params import ScoredContinuation
 
 RELEASED = Path(__file__).parent / "fixtures" / "interface.json"
 INTERNAL = {

@@ -19,18 +19,18 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
 import lcattn
 from lcattn.attn import backends
-from lcattn.attn.cache import AttentionMetadata, LayerCache, Rows
-from lcattn.attn.cascade import SharedPrefixes
-from lcattn.attn.context import LayerSpec
-from lcattn.attn.stripes import Stripes
-from lcattn.engine import programs
+from lcattn.attn.context import LayerAttention
+from lcattn.attn.paged.cascade import SharedPrefixes
+from lcattn.attn.paged.metadata import AttentionMetadata, LayerCache, Rows
+from lcattn.attn.parallel.context_parallel import ContextParallel
+from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.layout import choose_replicas
-from lcattn.engine.params import Sampling
-from lcattn.engine.sampling import Needs, SamplingMetadata
-from lcattn.engine.transfer import Bundle
+from lcattn.engine.runner import programs
+from lcattn.engine.runner.transfer import Bundle
+from lcattn.engine.sampling.sampler import Needs, SamplingMetadata
 from lcattn.models.decoder import OutputHead, abstract_decoder
 from lcattn.pallas_kernels.card import Card
-from lcattn.pallas_kernels.common import primitives
+from lcattn.pallas_kernels.primitives import layouts
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -65,7 +65,7 @@ def backend_named(name):
 @contextlib.contextmanager
 def interpreted():
     gpu_callbacks.reset_gpu_interpret_mode_state()
-    with primitives.interpreted():
+    with layouts.interpreted():
         yield
         jax.effects_barrier()
     assert not gpu_callbacks.get_races().races_found
@@ -199,8 +199,8 @@ def attend_cached(q, k, v, cache, rows, pattern, *, rope, backend, dual_chunk=No
     metadata = AttentionMetadata(
         prefills=rows, backend=backend_named(backend), dual_chunk=dual_chunk
     )
-    cache = metadata.write(cache, rows, k, v, LayerSpec(rope))
-    return metadata.read(cache, rows, q, pattern, LayerSpec(rope)), cache
+    cache = metadata.write(cache, rows, k, v, LayerAttention(rope))
+    return metadata.read(cache, rows, q, pattern, LayerAttention(rope)), cache
 
 
 def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=None, stripe=256):
@@ -216,9 +216,9 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
         return Rows(page_table=np.zeros((count, length // 256), np.int32), **lens, row_len=row_len)
 
     options = {"backend": backend_named(backend), "dual_chunk": config.dual_chunk}
-    options["stripes"] = stripes = Stripes(shards.context_count, stripe)
-    slots, x = length // stripes.count, shape(1, step, config.hidden_size)
-    if stripes.count > 1:
+    options["cp"] = cp = ContextParallel(shards.context_count, stripe)
+    slots, x = length // cp.count, shape(1, step, config.hidden_size)
+    if cp.count > 1:
         x = x.update(sharding=whole.update(spec=programs.SPLIT_TOKENS))
     caches = [layer.self_attn.cache_shape(slots, options["backend"]) for layer in model.layers]
     weights, structure = jax.tree.flatten([model.layers[-1]])

@@ -22,9 +22,9 @@ from support import (
 )
 
 import lcattn
-from lcattn.attn import ranking
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.patterns.block_shares import BlockShares
+from lcattn.attn.planning import ranking
 from lcattn.shapes import UNBOUNDED
 
 LENGTH, QUERIES = 8192 + 50, 300

@@ -8,8 +8,8 @@ import pytest
 import vocabularies
 
 from lcattn.checkpoints.tokenizer import Tokenizer
-from lcattn.engine.constraints import Grammars, answer_rule
-from lcattn.engine.detokenizer import Detokenizer
+from lcattn.engine.frontend.detokenizer import Detokenizer
+from lcattn.engine.sampling.constraints import Grammars, answer_rule
 from lcattn.protocol.answers import THINK, Reading, Splitter
 from lcattn.protocol.grammar import ToolRules, chat_grammar
 from lcattn.protocol.tool_calls import format_of

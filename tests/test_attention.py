@@ -12,8 +12,8 @@ from support import CARD, backend_named
 
 import lcattn
 from lcattn.attn.attend import attend
-from lcattn.attn.inputs import AttentionInputs
-from lcattn.attn.positions import Positions
+from lcattn.attn.planning.inputs import AttentionInputs
+from lcattn.attn.positions.dual_chunk import Positions
 from lcattn.attn.reference import reference_attention
 from lcattn.pallas_kernels.plan import PagedKV
 

@@ -14,12 +14,12 @@ from support import backend_named, lower, needs_devices
 
 import lcattn
 from lcattn.attn.api import whole_inputs
-from lcattn.attn.mask import plan_mask
-from lcattn.attn.planner import make_plan
-from lcattn.pallas_kernels import private_jax
-from lcattn.pallas_kernels.backward import gradients as launcher
-from lcattn.pallas_kernels.backward import visits
+from lcattn.attn.planning.mask import plan_mask
+from lcattn.attn.planning.planner import make_plan
+from lcattn.pallas_kernels.attention.backward import gradients as launcher
+from lcattn.pallas_kernels.attention.backward import visits
 from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.primitives import private_jax
 
 pytestmark = pytest.mark.timeout(240)
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive

@@ -22,8 +22,8 @@ from lcattn.analysis.feature_checks import FEATURE_CHECKS
 from lcattn.attn import backends
 from lcattn.attn.backends.xla import XlaBackend
 from lcattn.models import Decoder
-from lcattn.pallas_kernels import private_jax
 from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.primitives import private_jax
 
 KIB_PER_BLOCK = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "10.0": 227, "12.0": 99}
 """From the table of compute capabilities in NVIDIA's CUDA programming guide."""

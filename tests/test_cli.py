@@ -19,7 +19,7 @@ from support import (
     process,
 )
 
-from lcattn.engine import card_memory
+from lcattn.engine.memory import card_memory
 
 
 def answer(model, prompt, count, **options):

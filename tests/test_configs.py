@@ -7,10 +7,10 @@ import pytest
 from support import FIXTURES, PUBLISHED, needs_published
 
 import lcattn
-from lcattn.engine import memory
 from lcattn.engine.config import EngineConfig
-from lcattn.engine.params import Sampling
-from lcattn.engine.policy import Policy
+from lcattn.engine.frontend.params import Sampling
+from lcattn.engine.memory import prediction
+from lcattn.engine.scheduler.policy import Policy
 from lcattn.models import ModelConfig
 from lcattn.models.decoder import cache_bytes_per_token
 from lcattn.models.sharding import Shards
@@ -106,7 +106,7 @@ def test_every_published_config_is_understood():
     assert million.num_parameters == 7_615_616_512
     assert million.dual_chunk == lcattn.DualChunk(262144, 8192, 262144)
     policy = Policy.choose(million, "auto", "auto", None)
-    layout = memory.fit(
+    layout = prediction.fit(
         EngineConfig(policy=policy, shards=Shards(million), on_gpu=True), 9000, 20 * 2**30
     )
     assert 9000 * 57344 <= layout.cache_bytes < 9600 * 57344

@@ -17,8 +17,8 @@ from test_sharding import QWEN_72B, awkward
 
 import lcattn
 from lcattn.engine import config as engine_config
-from lcattn.engine import traffic
 from lcattn.engine.layout import choose_replicas
+from lcattn.engine.memory import traffic
 from lcattn.models import ModelConfig
 from lcattn.models.sharding import Shards
 
@@ -126,7 +126,7 @@ def test_deterministic_answers_do_not_depend_on_the_batch():
     params = lcattn.SamplingParams(max_tokens=9, temperature=1, seed=1, logprobs=1)
     together = llm.generate(prompts, params)
     for prompt, result in zip(prompts, together, strict=True):
-        llm._engine.forget_prefixes()
+        llm._engine.reset_prefix_cache()
         (alone,) = llm.generate(prompt, params)
         assert (alone.token_ids, alone.logprobs) == (result.token_ids, result.logprobs)
 

@@ -20,7 +20,7 @@ from support import (
 from test_processes import answers, batch
 from test_scheduler_alone import Device, make_requests, make_scheduler, run
 
-from lcattn.engine.routing import route
+from lcattn.engine.scheduler.routing import route
 
 DOCUMENTS = [random_prompt(2000, seed) for seed in range(4)]
 

@@ -25,10 +25,10 @@ from support import (
 )
 
 import lcattn
-from lcattn.engine import pending, program_cache, programs
-from lcattn.engine.compiler import Compiler
-from lcattn.engine.model_runner import ModelRunner
-from lcattn.engine.pending import PendingOutput
+from lcattn.engine.runner import pending, program_cache, programs
+from lcattn.engine.runner.compiler import Compiler
+from lcattn.engine.runner.model_runner import ModelRunner
+from lcattn.engine.runner.pending import PendingOutput
 from lcattn.models import Decoder
 
 DOCUMENT = random_prompt(700, 100)
@@ -42,7 +42,7 @@ def with_pages(llm, num_pages):
 
 
 def assert_no_page_leaks(engine):
-    engine.forget_prefixes()
+    engine.reset_prefix_cache()
     for pool in (replica.scheduler.pool for replica in engine.replicas):
         assert sorted(pool._free[0]) == list(range(1, pool.num_pages + 1))
 
@@ -104,7 +104,7 @@ def test_packing_preemption_samples_and_aborts_leave_each_answer_as_if_alone(
                 own = lcattn.SamplingParams(**dataclasses.asdict(request.sampling) | {"n": 1})
                 (want,) = tokens(llm.generate(prompt, own))
                 assert request.tokens == want[: len(request.tokens) if request in aborted else None]
-                engine.forget_prefixes()
+                engine.reset_prefix_cache()
         engine.replicas[0].scheduler.num_preemptions = 0
     assert preemptions and any(batch.forks for batch in batches)
     assert any(batch.chunks and batch.decodes for batch in batches) != bool(

@@ -31,8 +31,9 @@ from support import (
 
 import lcattn
 from lcattn.checkpoints.checkpoint import Checkpoint
-from lcattn.models import Decoder, ModelConfig, experts, own_config
-from lcattn.models.grouped import Tiling, apply_grouped
+from lcattn.models import Decoder, ModelConfig, saved_config
+from lcattn.models.layers import moe
+from lcattn.models.layers.grouped_matmul import ExpertTiling, apply_grouped
 
 NAMES = sorted(path.name for path in (FIXTURES / "experts").iterdir())
 slow = pytest.mark.slow
@@ -124,7 +125,7 @@ def test_rows_meet_their_own_groups_however_they_fall(groups, at_once):
         np.einsum("nkg,ni,o->gio", share_of, x, np.ones(4)),
         np.einsum("nkg,gio->ni", share_of, weights),
     )
-    tiling = Tiling.choose(40, 5, 8, at_once, 512)
+    tiling = ExpertTiling.choose(40, 5, 8, at_once, 512)
     found = grouped_and_gradients(weights, x, groups, shares, tiling)
     for got, want in zip(found, wanted, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4)
@@ -133,7 +134,7 @@ def test_rows_meet_their_own_groups_however_they_fall(groups, at_once):
 @slow
 @needs_devices
 def test_large_experts_run_a_few_at_a_time(monkeypatch):
-    monkeypatch.setattr(experts, "_WEIGHTS_AT_ONCE", 1)
+    monkeypatch.setattr(moe, "_WEIGHTS_AT_ONCE", 1)
     # Another config, so that no program is reused.
     model = load_tiny("deepseek-v3-fp8").model
     config = dataclasses.replace(model.config, max_position=1000)
@@ -275,7 +276,7 @@ def test_each_family_has_its_own_rule_for_windows():
 def test_a_config_that_lcattn_wrote_for_such_a_model_opens():
     config = ModelConfig.from_dict(expected("experts/deepseek-v3", "config.json"))
     assert ModelConfig.from_dict(expected("own-config-v1", "experts.json")) == config
-    assert ModelConfig.from_dict(json.loads(json.dumps(own_config.describe(config)))) == config
+    assert ModelConfig.from_dict(json.loads(json.dumps(saved_config.describe(config)))) == config
 
 
 @slow

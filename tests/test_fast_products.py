@@ -12,17 +12,17 @@ from flax import nnx
 from support import WIDE, backend_named, lower, needs_devices, traced
 
 import lcattn
-from lcattn.models import fast_products
 from lcattn.models.config import with_quantization
-from lcattn.models.experts import MixtureOfExperts
-from lcattn.models.layers import Linear
+from lcattn.models.layers.linear import Linear
+from lcattn.models.layers.moe import MoE
+from lcattn.models.quantization import quantized_matmul
+from lcattn.models.quantization.formats import WeightFormat
 from lcattn.models.sharding import Shards
 from lcattn.models.variants import ExpertConfig
-from lcattn.models.weight_format import WeightFormat
-from lcattn.pallas_kernels import products
 from lcattn.pallas_kernels.card import Card, stand_in
-from lcattn.pallas_kernels.common import primitives
-from lcattn.pallas_kernels.products import Weights
+from lcattn.pallas_kernels.matmul import grouped_gemm
+from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
+from lcattn.pallas_kernels.primitives import layouts
 
 pytestmark = pytest.mark.timeout(180)
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
@@ -31,7 +31,7 @@ HALF = dataclasses.replace(WIDE, dtype="float16", hidden_size=128)
 
 
 def random_weights(dtype, count, outputs, inputs, group_size, has_zeros):
-    """Codes over their whole range, and the float64 weights that they stand for."""
+    """Fp8Staging over their whole range, and the float64 weights that they stand for."""
     rng = np.random.default_rng(0)
     shape, tables = (count, outputs, inputs), (count, outputs, inputs // group_size)
     if dtype == "float16":
@@ -64,7 +64,7 @@ def assert_close(got, want, tolerance=2e-3):
 def test_each_tile_meets_its_own_matrix(any_kernels, dtype, group_size, has_zeros, num_tokens):
     weights, exact = random_weights(dtype, 3, 256, 512, group_size, has_zeros)
     x = np.float16(np.random.default_rng(1).normal(size=(3, num_tokens, 512)))
-    multiply = functools.partial(products.multiply, backend_named(any_kernels).machine)
+    multiply = functools.partial(grouped_gemm.multiply, backend_named(any_kernels).machine)
     got = jax.jit(multiply)(x, weights, np.int32([2, 0, 3]))
     assert_close(got[:2], np.einsum("nti,noi->nto", np.float64(x[:2]), exact[[2, 0]]))
     assert not got[2].any()
@@ -80,13 +80,13 @@ def test_every_code_gives_its_exact_value_at_each_place_of_a_word(any_kernels, c
     matrix = np.resize(every[: len(every) - 1 | 1], (256, 128))  # An odd period meets each place.
     matrix[0, :2] = every[-2:]
     weights = Weights(jnp.asarray(matrix)[None], jnp.ones((1, 256, 1)))
-    multiply = functools.partial(products.multiply, backend_named(any_kernels).machine)
+    multiply = functools.partial(grouped_gemm.multiply, backend_named(any_kernels).machine)
     got = jax.jit(multiply)(jnp.eye(128, dtype=dtype)[None], weights, np.int32([0]))
     np.testing.assert_array_equal(got[0].T, np.float32(matrix))
 
 
 def test_a_lone_expert_with_many_tiles_has_no_partial_sums():
-    multiply = functools.partial(products.multiply, backend_named("pallas").machine)
+    multiply = functools.partial(grouped_gemm.multiply, backend_named("pallas").machine)
     x, stack = (jax.ShapeDtypeStruct(s, "float16") for s in ((64, 128, 4096), (1, 1024, 4096)))
     text = lower(multiply, x, Weights(stack), np.zeros(64, np.int32))
     assert "-> tensor<1x64x128x1024xf32>" in text
@@ -124,7 +124,7 @@ def test_fp8_activations_have_a_scale_for_each_token(inputs):
     weights, exact = random_weights(FP8, 1, 64, inputs, inputs, False)
     sizes = np.array([0, 1e-3, 1, 1e3])[:, None]
     x = jnp.asarray(np.random.default_rng(1).normal(size=(4, inputs)) * sizes, "float16")
-    got, want = np.float64(jax.jit(fast_products.in_fp8)(weights, x)), np.float64(x) @ exact[0].T
+    got, want = np.float64(jax.jit(quantized_matmul.in_fp8)(weights, x)), np.float64(x) @ exact[0].T
     # Rounding to four significant bits leaves an error of about 3%.
     assert (np.linalg.norm(got - want, axis=1) <= 0.05 * np.linalg.norm(want, axis=1)).all()
 
@@ -141,7 +141,7 @@ def test_fp8_activations_have_a_scale_for_each_token(inputs):
 )
 def test_which_product_a_card_gets(card, num_tokens, outputs, backend, sign):
     linear, _ = quantized_linear(WeightFormat(FP8), outputs, 1024)
-    with fast_products.backend(backend), stand_in(card):
+    with quantized_matmul.backend(backend), stand_in(card):
         text = lower(lambda x: linear(x), jax.ShapeDtypeStruct((num_tokens, 1024), "float16"))
     dots = [line for line in text.splitlines() if "dot_general" in line]
     found = "kernel" if not dots else "fp8" if "f8E4M3FN" in dots[0] else "dequantized"
@@ -158,14 +158,14 @@ def test_which_product_a_card_gets(card, num_tokens, outputs, backend, sign):
 )
 def test_weights_that_the_kernel_cannot_take_are_named(format, inputs, reason):
     linear = Linear((64, inputs), Shards(HALF), nnx.Rngs(0), format)
-    with primitives.interpreted(), pytest.warns(match=reason):
+    with layouts.interpreted(), pytest.warns(match=reason):
         jax.eval_shape(linear, jax.ShapeDtypeStruct((1, inputs), "float16"))
 
 
 @slow
 def test_a_mixture_of_experts_equals_its_definition(any_kernels):
     config = dataclasses.replace(HALF, experts=ExpertConfig(num_experts=3, top_k=2, width=64))
-    mixture = MixtureOfExperts(Shards(config), "layers.0.mlp", nnx.Rngs(0))
+    mixture = MoE(Shards(config), "layers.0.mlp", nnx.Rngs(0))
     x = jnp.asarray(np.random.default_rng(1).normal(size=(5, 128)), "float16")
 
     def definition(mixture, x):
@@ -184,7 +184,7 @@ def test_a_mixture_of_experts_equals_its_definition(any_kernels):
         return jax.tree.leaves(jax.jit(jax.grad(loss, (0, 1), has_aux=True))(mixture, x))
 
     assert "name=product" in str(jax.make_jaxpr(mixture)(x))
-    ours, exact = with_gradients(MixtureOfExperts.__call__), with_gradients(definition)
+    ours, exact = with_gradients(MoE.__call__), with_gradients(definition)
     for got, want in zip(ours, exact, strict=True):
         assert_close(got, np.float64(want), 1e-2)
 

@@ -28,13 +28,13 @@ from support import (
 import lcattn
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.attend import attend
-from lcattn.attn.cache import AttentionMetadata, LayerCache, Rows
-from lcattn.attn.context import LayerSpec
-from lcattn.attn.fp8_cache import KeyOrigin
+from lcattn.attn.context import LayerAttention
+from lcattn.attn.paged.fp8_cache import KeyStatistics
+from lcattn.attn.paged.metadata import AttentionMetadata, LayerCache, Rows
 from lcattn.attn.patterns import probes
-from lcattn.pallas_kernels import transposed_decode
+from lcattn.pallas_kernels.attention.decode import transposed
 from lcattn.pallas_kernels.card import Card
-from lcattn.pallas_kernels.common import fp8
+from lcattn.pallas_kernels.primitives import dequantize
 
 FP8, BITS = ml_dtypes.float8_e4m3fn, "int8"
 COLUMNS, OFFSETS = [[5, 300]] * 2, [[400]] * 2
@@ -44,7 +44,7 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize("card", [Card(8, 0), Card(9, 0)], ids=str)
 def test_every_code_widens_to_its_value(card):
     codes = np.arange(256, dtype=np.uint8).view(np.int8)
-    got = fp8.to_float32(card, jnp.asarray(codes))
+    got = dequantize.to_float32(card, jnp.asarray(codes))
     np.testing.assert_array_equal(got, np.float32(codes.view(FP8)))
 
 
@@ -78,7 +78,7 @@ def test_a_ragged_batch_reads_codes(anywhere, q_len, head_dim):
 
 @slow
 def test_decode_merges_many_splits_as_it_does_few(any_kernels, monkeypatch):
-    monkeypatch.setattr(transposed_decode, "_FEW_STATES", 0)
+    monkeypatch.setattr(transposed, "_FEW_STATES", 0)
     q, k, v, centres, keys = draw_codes(1, 1, 256, 128)
     got = jax.jit(lambda x: attend(x, lcattn.Dense()))(coded(any_kernels, q, k, v, centres))
     assert_state(got[:2], oracle.attend(q, keys, v, oracle.causal), "float16")
@@ -139,7 +139,7 @@ def through_cache(q, k, v, cache_dtype, theta=1e6, num_positions=32768, **origin
     lens = dict.fromkeys(["q_lens", "kv_lens", "prompt_lens"], jnp.full(1, length))
     rows = Rows(page_table=jnp.arange(length // 256)[None], **lens, row_len=length)
     metadata = AttentionMetadata(backend=backend_named("xla"))
-    layer = LayerSpec(rope, key_origin=KeyOrigin(num_positions, **origin))
+    layer = LayerAttention(rope, key_statistics=KeyStatistics(num_positions, **origin))
     cache = metadata.write(cache, rows, k, v, layer)
     last = dataclasses.replace(rows, q_lens=jnp.full(1, q.shape[1]), row_len=q.shape[1])
     return metadata.read(cache, last, q, lcattn.Dense(), layer).out

@@ -19,7 +19,7 @@ from support import (
 
 import lcattn
 from lcattn import distributed
-from lcattn.engine.model_runner import ModelRunner
+from lcattn.engine.runner.model_runner import ModelRunner
 
 PROMPT, GREEDY = (expected("qwen3")[key] for key in ("prompt", "greedy"))
 

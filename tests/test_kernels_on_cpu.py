@@ -15,8 +15,8 @@ from test_token_shards import assert_shares_merge
 
 import lcattn
 from lcattn.attn.api import whole_inputs
-from lcattn.attn.cascade import SharedPrefixes, attend_cascade
-from lcattn.pallas_kernels.hopper import attention
+from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
+from lcattn.pallas_kernels.attention.hopper import attention
 from lcattn.pallas_kernels.plan import PagedKV, Probes
 
 pytestmark = [

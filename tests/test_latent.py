@@ -11,13 +11,13 @@ from flax import nnx
 from support import HAS_KERNELS, backend_named, expected, greedy, load, random_prompt, tokens
 
 import lcattn
-from lcattn.attn.cache import PAGE_SIZE, AttentionMetadata, LayerCache, Rows
-from lcattn.attn.context import LayerSpec
-from lcattn.attn.latent import Expansion
+from lcattn.attn.context import LayerAttention
+from lcattn.attn.mla import Expansion
+from lcattn.attn.paged.metadata import PAGE_SIZE, AttentionMetadata, LayerCache, Rows
 from lcattn.fp8 import FP8, FP8_BITS
 from lcattn.models import Attention, Decoder, ModelConfig
 from lcattn.models.config import with_quantization
-from lcattn.models.weight_format import WeightFormat
+from lcattn.models.quantization.formats import WeightFormat
 
 slow = pytest.mark.slow
 DEEPSEEK_SIZES = {
@@ -54,7 +54,7 @@ def assert_rows_equal_the_definition(backend, dtype, row_len, sizes, longest, in
 
     @jax.jit
     def read(q, pages, rows):
-        layer = LayerSpec(None, scale=scale, expansion=Expansion(u, v))
+        layer = LayerAttention(None, scale=scale, expansion=Expansion(u, v))
         metadata = AttentionMetadata(prefills=rows, backend=chosen)
         return metadata.read(LayerCache(pages, None), rows, q, lcattn.Dense(), layer)
 

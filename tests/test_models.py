@@ -22,7 +22,7 @@ from support import (
 )
 
 import lcattn
-from lcattn.engine import programs
+from lcattn.engine.runner import programs
 from lcattn.models import Attention, Decoder
 from lcattn.models.decoder import OutputHead
 

@@ -11,9 +11,9 @@ from oracle import assert_state, causal, draw, spoil_padding
 from support import backend_named
 
 import lcattn
-from lcattn.attn import ranking
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.patterns import probes
+from lcattn.attn.planning import ranking
 from lcattn.pallas_kernels.search import count_below
 
 MIXED = lcattn.PatternSet(

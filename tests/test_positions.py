@@ -10,8 +10,8 @@ from oracle import assert_state, causal, draw, spoil_padding
 from support import attend_cached
 
 import lcattn
-from lcattn.attn.cache import LayerCache
-from lcattn.attn.rope import rotate
+from lcattn.attn.paged.metadata import LayerCache
+from lcattn.attn.positions.rope import rotate
 
 ROPE = lcattn.Rope(1e3)
 

@@ -83,11 +83,11 @@ def test_no_module_uses_anothers_private_names():
 
 
 def test_the_scheduler_needs_nothing_that_runs_a_model():
-    reached, new = set(), {"lcattn.engine.scheduler"}
+    reached, new = set(), {"lcattn.engine.scheduler.scheduler"}
     while new:
         reached |= new
         new = set().union(*map(imports, new)) & SOURCES.keys() - reached
-    assert not reached & {"lcattn.engine.model_runner", "lcattn.engine.programs"}
+    assert not reached & {"lcattn.engine.runner.model_runner", "lcattn.engine.runner.programs"}
 
 
 def test_a_bare_import_of_models_is_refused():

@@ -14,7 +14,7 @@ from support import FIXTURES, ROOT, greedy, load
 import lcattn
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.checkpoints.hub import DEFAULT_MODEL
-from lcattn.engine.detokenizer import Detokenizer
+from lcattn.engine.frontend.detokenizer import Detokenizer
 
 
 @pytest.mark.slow

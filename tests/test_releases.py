@@ -8,7 +8,7 @@ import pytest
 from support import FIXTURES, expected, greedy, load, read_lines, write_lines
 
 import lcattn
-from lcattn.attn.rope import YarnScaling
+from lcattn.attn.positions.rope import YarnScaling
 
 BATCH = FIXTURES / "batch-v1"
 HEADS = {str(n): ["vertical_and_slash", 30 + n, 100, 1] for n in range(4)}

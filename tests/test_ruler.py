@@ -12,7 +12,7 @@ from vocabularies import byte_level
 from lcattn.analysis import figures, ruler
 from lcattn.analysis.haystack import Haystack
 from lcattn.checkpoints.tokenizer import Tokenizer
-from lcattn.engine.prompts import Prompts
+from lcattn.engine.frontend.prompts import Prompts
 
 
 def solve(task, text):

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from lcattn.engine.params import Sampling
-from lcattn.engine.sampling import Needs, SamplingMetadata, sample
+from lcattn.engine.frontend.params import Sampling
+from lcattn.engine.sampling.sampler import Needs, SamplingMetadata, sample
 
 PROBABILITIES = np.array([0.15, 0.5, 0.05, 0.3])
 

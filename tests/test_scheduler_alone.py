@@ -9,15 +9,15 @@ import pytest
 from support import WIDE, random_prompt
 
 import lcattn
-from lcattn.attn.cache import PAGE_SIZE
-from lcattn.engine.batch import StepOutput
+from lcattn.attn.paged.metadata import PAGE_SIZE
 from lcattn.engine.config import EngineConfig
-from lcattn.engine.memory import MemoryPlan
-from lcattn.engine.params import Sampling
-from lcattn.engine.policy import Policy
-from lcattn.engine.prefill_plan import PrefillPlan
+from lcattn.engine.frontend.params import Sampling
+from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.request import Request, Scores
-from lcattn.engine.scheduler import Scheduler
+from lcattn.engine.scheduler.batch import StepOutput
+from lcattn.engine.scheduler.policy import Policy
+from lcattn.engine.scheduler.prefill_plan import PrefillPlan
+from lcattn.engine.scheduler.scheduler import Scheduler
 from lcattn.models.sharding import Shards
 
 DOCUMENTS = [random_prompt(1500, seed) for seed in (100, 101)]
@@ -86,7 +86,7 @@ class Device:
 
     def __init__(self, scheduler):
         self.scheduler, self.batches = scheduler, []
-        self.cache = np.full(scheduler.memory.num_slots * scheduler.pool.stripes.count, -1)
+        self.cache = np.full(scheduler.memory.num_slots * scheduler.pool.cp.count, -1)
         self.in_flight, self.sampled = None, []
 
     def step(self):
@@ -106,7 +106,7 @@ class Device:
 
     def slots(self, running, places):
         pages = running.table.pages[places // PAGE_SIZE]
-        count = self.scheduler.pool.stripes.count
+        count = self.scheduler.pool.cp.count
         assert (pages >= count).all() and (pages % count == places // PAGE_SIZE % count).all()
         return pages * PAGE_SIZE + places % PAGE_SIZE
 

@@ -22,7 +22,7 @@ from support import greedy, load, needs_devices, random_prompt, shared_llm
 import lcattn
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
-from lcattn.engine.model_runner import ModelRunner
+from lcattn.engine.runner.model_runner import ModelRunner
 from lcattn.protocol.requests import ChatRequest, CompletionRequest
 from lcattn.server import app, replies
 

@@ -12,7 +12,7 @@ from vocabularies import byte_fallback, byte_level
 
 import lcattn
 from lcattn.checkpoints.tokenizer import Tokenizer
-from lcattn.engine.detokenizer import Detokenizer
+from lcattn.engine.frontend.detokenizer import Detokenizer
 
 START, END = 258, 259
 ALPHABET = "ab ok\né中文🦜👩\u200d\ufffd"

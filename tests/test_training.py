@@ -18,7 +18,8 @@ from support import FIXTURES, WIDE, expected, load, needs_devices, random_prompt
 
 import lcattn
 from lcattn.checkpoints import safetensors_files, tensors
-from lcattn.models import Decoder, adapters
+from lcattn.models import Decoder
+from lcattn.models.layers import lora
 
 slow = pytest.mark.slow
 X = np.random.default_rng(0).normal(size=(2, 3, 20, 16)).astype(np.float32)
@@ -125,8 +126,8 @@ def test_lora_adds_its_product_and_is_merged_into_the_export(tmp_path):
         safetensors.numpy.load_file(folder / "model.safetensors")
         for folder in (FIXTURES / "qwen2", tmp_path / "tuned")
     )
-    lora, name = llm.model.layers[1].self_attn.qkv_proj, "model.layers.1.self_attn.k_proj.weight"
-    product = lora.lora_a[...] @ lora.lora_b[...]
+    adapter, name = llm.model.layers[1].self_attn.qkv_proj, "model.layers.1.self_attn.k_proj.weight"
+    product = adapter.lora_a[...] @ adapter.lora_b[...]
     np.testing.assert_allclose(after[name] - before[name], product[:, 32:48].T, atol=1e-6)
     assert before.keys() == after.keys()
     prompt = random_prompt(40)
@@ -157,7 +158,7 @@ def test_a_lora_of_the_wrong_size_or_place_is_refused():
     mlp = model.layers[0].mlp
     mlp.up_proj = nnx.LoRA(64, 2, 7, base_module=mlp.up_proj, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="from 64 to 7 features wraps a matrix from 64 to 64"):
-        adapters.split(model)
+        lora.split(model)
     mlp.up_proj = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"up_proj\.bias is no part of a Decoder"):
         tensors.reader(model)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from lcattn.analysis.haystack import Haystack, fitted
-from lcattn.engine.calls import run_to_end
 from lcattn.engine.engine import Engine
-from lcattn.engine.params import SamplingParams
+from lcattn.engine.frontend.calls import run_to_end
+from lcattn.engine.frontend.params import SamplingParams
 
 type Settings = Mapping[str, Engine]
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from lcattn.analysis.kernel_checks import Setting, Trial, causal_mask, jitted_attend, reference
 from lcattn.attn.api import attention, attention_mask
-from lcattn.attn.cache import PAGE_SIZE
-from lcattn.attn.fp8_cache import to_codes
+from lcattn.attn.paged.fp8_cache import to_fp8_bits
+from lcattn.attn.paged.metadata import PAGE_SIZE
 from lcattn.attn.patterns import Dense, Lines, Pattern
 from lcattn.fp8 import FP8
-from lcattn.models import fast_products
-from lcattn.pallas_kernels import products
+from lcattn.models.quantization import quantized_matmul
+from lcattn.pallas_kernels.attention.decode.transposed import LATENT_DIM
+from lcattn.pallas_kernels.matmul import grouped_gemm
 from lcattn.pallas_kernels.plan import State
-from lcattn.pallas_kernels.transposed_decode import LATENT_DIM
 from lcattn.shapes import round_up
 
 
@@ -26,8 +26,8 @@ def fp8_cache(setting: Setting, q_len: int) -> Trial:
     inputs, centres = setting.inputs(q, k, v, np.array([setting.length])), k[0, 0]
     kv = dataclasses.replace(
         inputs.kv,
-        k=to_codes(inputs.kv.k),
-        v=to_codes(inputs.kv.v),
+        k=to_fp8_bits(inputs.kv.k),
+        v=to_fp8_bits(inputs.kv.v),
         centres=inputs.kv.k[0],
     )
     k, v = (x[:, : setting.length].astype(FP8).astype(x.dtype) for x in (k, v))
@@ -87,18 +87,18 @@ def backward(setting: Setting, is_sparse: bool) -> Trial:
 
 def product(setting: Setting, code_type: str | None, count: int, num_tokens: int) -> Trial:
     """Tiles of tokens into a stack of `count` matrices; with no `code_type`, unquantized ones."""
-    with fast_products.backend(setting.backend.name):
-        rng, machine = np.random.default_rng(0), fast_products.machine_for(jnp.dtype(setting.dtype))
+    with quantized_matmul.backend(setting.backend.name):
+        rng, machine = np.random.default_rng(0), quantized_matmul.mma_for(jnp.dtype(setting.dtype))
     assert machine is not None
     codes = rng.integers(-8, 8, (count, 128, 1024))
-    weights, exact = products.Weights(jnp.asarray(codes, code_type or setting.dtype)), codes
+    weights, exact = grouped_gemm.Weights(jnp.asarray(codes, code_type or setting.dtype)), codes
     if code_type is not None:
         scales, zeros = rng.uniform(0.5, 2, (count, 128, 8)), rng.integers(-2, 2, (count, 128, 8))
         weights = weights._replace(scales=jnp.float32(scales), zeros=jnp.int8(zeros))
         exact = (codes - zeros.repeat(128, axis=2)) * scales.repeat(128, axis=2)
     x = jnp.asarray(rng.normal(size=(count, num_tokens, 1024)), setting.dtype)
     owners = jnp.arange(count, dtype=jnp.int32)[::-1]
-    program = jax.jit(lambda *inputs: _as_rows(products.multiply(machine, *inputs)))
+    program = jax.jit(lambda *inputs: _as_rows(grouped_gemm.multiply(machine, *inputs)))
     want = np.einsum("nti,noi->nto", np.asarray(x, np.float64), exact[::-1])
     return Trial(functools.partial(program, x, weights, owners), _as_rows(jnp.float32(want)))
 

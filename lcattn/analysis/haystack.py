@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from lcattn.checkpoints.chat_template import ChatOptions
-from lcattn.engine.prompts import Prompts
+from lcattn.engine.frontend.prompts import Prompts
 
 type Hidden = Sequence[tuple[float, str]]
 """Sentences, each with its depth from 0 to 1."""

@@ -12,13 +12,13 @@ import numpy as np
 from lcattn.attn.api import attention_mask, whole_inputs
 from lcattn.attn.attend import attend
 from lcattn.attn.backends.protocol import Backend
-from lcattn.attn.cache import PAGE_SIZE
-from lcattn.attn.cascade import SharedPrefixes, attend_cascade
-from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
+from lcattn.attn.paged.metadata import PAGE_SIZE
 from lcattn.attn.patterns import AShape, Blocks, Dense, Lines, Pattern, probes
-from lcattn.attn.positions import DualChunk, Rotation
+from lcattn.attn.planning.inputs import AttentionInputs
+from lcattn.attn.positions.dual_chunk import DualChunk, Rotation
+from lcattn.attn.positions.rope import Rope
 from lcattn.attn.reference import reference_attention
-from lcattn.attn.rope import Rope
 from lcattn.pallas_kernels.plan import PROBE_ROWS, State
 from lcattn.shapes import round_up
 

@@ -14,18 +14,19 @@ import numpy as np
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.attend import Attended, attend
 from lcattn.attn.backends.protocol import Backend
-from lcattn.attn.context import QKV, AttentionOutput, LayerSpec
-from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
+from lcattn.attn.parallel.shard_map_rules import HEAD_AXIS, ArraySharding, per_shard
 from lcattn.attn.patterns import Dense, Pattern
-from lcattn.attn.positions import DualChunk
-from lcattn.attn.rope import Rope
-from lcattn.attn.spread import HEAD_AXIS, Spread, per_shard
+from lcattn.attn.planning.inputs import AttentionInputs
+from lcattn.attn.positions.dual_chunk import DualChunk
+from lcattn.attn.positions.rope import Rope
 from lcattn.checks import whole_number
-from lcattn.engine import memory, programs
 from lcattn.engine.engine import Engine
-from lcattn.models import fast_products
+from lcattn.engine.memory import prediction
+from lcattn.engine.runner import programs
 from lcattn.models.decoder import DecoderLayer
-from lcattn.models.layers import Vocabulary
+from lcattn.models.layers.vocabulary import Vocabulary
+from lcattn.models.quantization import quantized_matmul
 from lcattn.progress import progress_bar
 from lcattn.shapes import bucket, round_up, static
 
@@ -105,11 +106,11 @@ def check(engine: Engine, length: int) -> None:
     per_token = (heads * config.head_dim + 2 * config.hidden_size) * jnp.dtype(
         config.dtype
     ).itemsize
-    free = memory.usable(engine.planner.free_bytes())
+    free = prediction.usable(engine.planner.free_bytes())
     if length * per_token > free:
         raise ValueError(
-            f"analyzing {length:,} tokens needs {memory.gib(length * per_token)}, and "
-            f"{memory.gib(free)} is free; stay within {free // per_token:,} tokens"
+            f"analyzing {length:,} tokens needs {prediction.gib(length * per_token)}, and "
+            f"{prediction.gib(free)} is free; stay within {free // per_token:,} tokens"
         )
 
 
@@ -128,7 +129,7 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
     tokens = np.pad(prompt, (0, round_up(len(prompt), size) - len(prompt)))
     x, lens = _embed(model.embed_tokens, tokens[None]), np.full(1, len(prompt), np.int32)
     for module in progress_bar(engine.config.progress, list(model.layers), desc=title):
-        with fast_products.backend(engine.config.backend.name):
+        with quantized_matmul.backend(engine.config.backend.name):
             qkv = _project(module, x)
         inputs = Inputs(
             qkv=qkv,
@@ -141,7 +142,7 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
             mesh=mesh,
         )
         yield (layer := Layer(inputs))
-        with fast_products.backend(engine.config.backend.name):
+        with quantized_matmul.backend(engine.config.backend.name):
             x = _finish(module, x, layer.dense[0].out, size)
 
 
@@ -166,7 +167,7 @@ class _Projections:
     num_tokens = None
 
     def attend(
-        self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerSpec
+        self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerAttention
     ) -> AttentionOutput:
         q, k, v = layer.expanded(qkv)
         return AttentionOutput(out=jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype), report=(q, k, v))
@@ -181,7 +182,7 @@ class _Given:
     num_tokens = None
 
     def attend(
-        self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerSpec
+        self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerAttention
     ) -> AttentionOutput:
         return AttentionOutput(self.out[:, :, layer.heads])
 
@@ -219,8 +220,8 @@ def _attend(inputs: Inputs, pattern: Pattern) -> Attended:
         return attended._replace(counts=attended.counts[:, None])
 
     divides = inputs.qkv[0].shape[2] % inputs.mesh.size == 0
-    spread = Spread(inputs.mesh, (), (HEAD_AXIS,) if divides else ())
-    return per_shard(spread, local, (*inputs.qkv, inputs.lens, None), pattern)
+    sharded = ArraySharding(inputs.mesh, (), (HEAD_AXIS,) if divides else ())
+    return per_shard(sharded, local, (*inputs.qkv, inputs.lens, None), pattern)
 
 
 @jax.jit

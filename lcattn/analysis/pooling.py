@@ -13,8 +13,8 @@ import numpy as np
 
 from lcattn.analysis.layers import Inputs
 from lcattn.attn.attend import attend, walk
+from lcattn.attn.parallel.shard_map_rules import on_mesh
 from lcattn.attn.patterns import Dense, Pattern
-from lcattn.attn.spread import on_mesh
 from lcattn.shapes import bucket
 
 _CELLS = 128

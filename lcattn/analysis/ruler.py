@@ -15,7 +15,7 @@ import numpy as np
 from lcattn.analysis.evaluation import Settings, loaded
 from lcattn.analysis.haystack import Haystack, Hidden, fitted
 from lcattn.engine.engine import Engine
-from lcattn.engine.params import SamplingParams
+from lcattn.engine.frontend.params import SamplingParams
 from lcattn.progress import progress_bar
 
 _THINGS = ("vault", "tower", "garden", "castle", "museum", "cellar", "bakery", "lighthouse")
@@ -178,7 +178,7 @@ def run(
 def _answer(engine: Engine, trial: Trial) -> dict[str, Any]:
     params = SamplingParams(max_tokens=trial.case.max_tokens, temperature=0, repetition_penalty=1)
     requests = engine.processor.to_generate(trial.prompt, params)
-    engine.forget_prefixes()
+    engine.reset_prefix_cache()
     started, seconds = time.perf_counter(), None
     for _ in engine.run([requests]):
         if seconds is None and requests[0].tokens:

@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from lcattn.attn import rounds
 from lcattn.attn.arguments import Lengths, check_call, check_packable
 from lcattn.attn.attend import attend, tile_shape
 from lcattn.attn.backends.protocol import Backend
-from lcattn.attn.inputs import AttentionInputs, pad_heads
-from lcattn.attn.mask import plan_mask
+from lcattn.attn.parallel import ring_attention
+from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
+from lcattn.attn.parallel.shard_map_rules import ArraySharding, per_shard
 from lcattn.attn.patterns import Pattern
-from lcattn.attn.planner import make_plan
-from lcattn.attn.positions import DualChunk, Positions
-from lcattn.attn.rope import Rope
-from lcattn.attn.spread import Spread, per_shard
-from lcattn.attn.stripes import ONE_DEVICE, Stripes
+from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
+from lcattn.attn.planning.mask import plan_mask
+from lcattn.attn.planning.planner import make_plan
+from lcattn.attn.positions.dual_chunk import DualChunk, Positions
+from lcattn.attn.positions.rope import Rope
 from lcattn.pallas_kernels.plan import PagedKV, State
 
 _MAX_MASK_ENTRIES = 2**32
@@ -128,7 +128,7 @@ def attention_mask(
     return _attention_mask(*arrays, None, **options)
 
 
-_OPTIONS = ("rope", "dual_chunk", "causal", "scale", "backend", "window", "spread")
+_OPTIONS = ("rope", "dual_chunk", "causal", "scale", "backend", "window", "sharded")
 
 
 @functools.partial(jax.jit, static_argnames=(*_OPTIONS, "return_lse"))
@@ -139,22 +139,22 @@ def _attention(
     *arrays: Any,
     return_lse: bool,
     pattern: Pattern,
-    spread: Spread | None,
+    sharded: ArraySharding | None,
     **options: Any,
 ) -> Any:
     def local(q: jax.Array, k: jax.Array, v: jax.Array, *arguments: Any) -> State:
         *others, pattern = arguments
-        if spread is None or not spread.tokens:
+        if sharded is None or not sharded.tokens:
             return attend(_inputs_of((q, k, v, *others), options), pattern)[:2]
-        stripes, k, v = rounds.dealt(spread.tokens, k, v)
-        whole = _inputs_of((q, k, v, *others), options | {"stripes": stripes})
-        return rounds.attend_in_rounds(whole, pattern)
+        cp, k, v = ring_attention.stripe_kv(sharded.tokens, k, v)
+        whole = _inputs_of((q, k, v, *others), options | {"cp": cp})
+        return ring_attention.ring_attention(whole, pattern)
 
     if q.size == 0:
         lse = jnp.zeros(q.shape[:-1], jnp.float32)
         out = jnp.zeros((*lse.shape, v.shape[-1]), q.dtype)
     else:
-        out, lse = per_shard(spread, local, (q, k, v, *arrays), pattern)
+        out, lse = per_shard(sharded, local, (q, k, v, *arrays), pattern)
     return (out, lse) if return_lse else out
 
 
@@ -164,7 +164,7 @@ def _attention_mask(
     k: jax.Array,
     *arrays: Any,
     pattern: Pattern,
-    spread: Spread | None,
+    sharded: ArraySharding | None,
     **options: Any,
 ) -> jax.Array:
     def local(q: jax.Array, *arguments: Any) -> jax.Array:
@@ -177,8 +177,8 @@ def _attention_mask(
 
     if q.size == 0 or k.size == 0:
         return jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
-    spread = spread and spread._replace(tokens=())
-    return per_shard(spread, local, (q, k, *arrays), pattern).swapaxes(1, 2)
+    sharded = sharded and sharded._replace(tokens=())
+    return per_shard(sharded, local, (q, k, *arrays), pattern).swapaxes(1, 2)
 
 
 def _inputs_of(arrays: tuple[Any, ...], options: dict[str, Any]) -> AttentionInputs:
@@ -201,10 +201,10 @@ def whole_inputs(
     backend: Backend,
     window: int | None = None,
     segment_ids: jax.Array | None = None,
-    stripes: Stripes = ONE_DEVICE,
+    cp: ContextParallel = ONE_DEVICE,
 ) -> AttentionInputs:
-    """The inputs for whole arrays with no cache, or for one device's queries and `stripes`."""
-    batch, q_len, kv_len = len(q), q.shape[1] * stripes.count, k.shape[1] * stripes.count
+    """The inputs for whole arrays with no cache, or for one device's queries and stripes."""
+    batch, q_len, kv_len = len(q), q.shape[1] * cp.count, k.shape[1] * cp.count
     aligned = q_lens is None and kv_lens is None and (kv_len - q_len) % 128 == 0
     if q_lens is None:
         q_lens = kv_lens if causal and kv_lens is not None else jnp.full(batch, q_len)
@@ -215,11 +215,11 @@ def whole_inputs(
     kv_lens = jnp.clip(kv_lens.astype(jnp.int32), 0, kv_len)
     positions, value_dim = Positions.of(rope, dual_chunk, kv_lens, q.shape[-1]), v.shape[-1]
     q, k, v = pad_heads(backend, q, k, v)
-    k = positions.rotate_keys(k, stripes.own(kv_len, 1)[None])
-    if stripes.count == 1:
+    k = positions.rotate_keys(k, cp.own(kv_len, 1)[None])
+    if cp.count == 1:
         kv = PagedKV.from_dense(k, v, kv_lens)
     else:
-        kv = rounds.as_pages(stripes, k, v, kv_lens)
+        kv = ring_attention.as_pages(cp, k, v, kv_lens)
     return AttentionInputs(
         q=q,
         q_lens=q_lens,
@@ -232,5 +232,5 @@ def whole_inputs(
         causal=causal,
         window=window,
         aligned=aligned,
-        stripes=stripes,
+        cp=cp,
     )

@@ -10,10 +10,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from lcattn.attn import backends
+from lcattn.attn.parallel.shard_map_rules import array_sharding
 from lcattn.attn.patterns import Dense, Pattern
-from lcattn.attn.positions import DualChunk
-from lcattn.attn.rope import Rope
-from lcattn.attn.spread import spread_of
+from lcattn.attn.positions.dual_chunk import DualChunk
+from lcattn.attn.positions.rope import Rope
 from lcattn.checks import as_array, check_dtypes, host_or_traced, real_number
 
 type Lengths = ArrayLike | Sequence[int] | None
@@ -85,7 +85,7 @@ def check_call(
         "causal": bool(causal),
         "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
         "backend": backends.for_arrays(backend, [q, k, v]),
-        "spread": spread_of(q, k),
+        "sharded": array_sharding(q, k),
     }
 
 

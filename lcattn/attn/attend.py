@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from lcattn.attn.backends.protocol import Backend, Tile
 from lcattn.attn.gradients import differentiable
-from lcattn.attn.inputs import AttentionInputs
-from lcattn.attn.own_keys import own_part
+from lcattn.attn.parallel.shard_selection import shard_selection
 from lcattn.attn.patterns import Pattern
-from lcattn.attn.planner import Selection, count, make_plan, split_keys
+from lcattn.attn.planning.inputs import AttentionInputs
+from lcattn.attn.planning.planner import Selection, count, make_plan, split_keys
 from lcattn.distributed import default_device
 from lcattn.pallas_kernels.plan import PagedKV, State, TilePlan
 
@@ -49,7 +49,7 @@ def merged(backend: Backend, first: Attended, second: Attended) -> Attended:
 
 def walk(inputs: AttentionInputs, selection: Selection) -> Attended:
     """Plans one selection and attends this device's part of it. The counts are of all parts."""
-    q, plan = own_plan(inputs, selection)
+    q, plan = shard_plan(inputs, selection)
     backend, scale = inputs.backend, inputs.scale
     num_splits = _num_splits(inputs, plan.block_kv) if _is_decode(inputs, selection) else 0
 
@@ -59,15 +59,15 @@ def walk(inputs: AttentionInputs, selection: Selection) -> Attended:
         return backend.prefill(q, kv, plan, scale)
 
     out, lse = differentiable(forward, backend, q, inputs.kv, plan, scale)
-    if inputs.stripes.count > 1:
+    if inputs.cp.count > 1:
         _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
     return Attended(out, lse, count(inputs, selection, plan))
 
 
-def own_plan(inputs: AttentionInputs, selection: Selection) -> tuple[jax.Array, TilePlan]:
+def shard_plan(inputs: AttentionInputs, selection: Selection) -> tuple[jax.Array, TilePlan]:
     """`make_plan`, for the keys that this device holds."""
-    if inputs.stripes.count > 1:
-        selection = own_part(inputs, selection, tile_shape(inputs, selection))
+    if inputs.cp.count > 1:
+        selection = shard_selection(inputs, selection, tile_shape(inputs, selection))
     return make_plan(inputs, selection, *tile_shape(inputs, selection))
 
 

@@ -8,11 +8,11 @@ from jax.typing import ArrayLike
 
 from lcattn.attn.api import self_attention
 from lcattn.attn.arguments import Lengths, check_kind, check_lengths, check_segment_ids
-from lcattn.attn.fp8_cache import KeyOrigin
-from lcattn.attn.latent import Expansion
+from lcattn.attn.mla import Expansion
+from lcattn.attn.paged.fp8_cache import KeyStatistics
 from lcattn.attn.patterns import Pattern
-from lcattn.attn.positions import DualChunk
-from lcattn.attn.rope import Rope
+from lcattn.attn.positions.dual_chunk import DualChunk
+from lcattn.attn.positions.rope import Rope
 from lcattn.shapes import static
 
 type QKV = tuple[jax.Array, jax.Array, jax.Array]
@@ -22,7 +22,7 @@ In a layer with an `Expansion`, both k and v are its latents.
 """
 
 
-class LayerSpec(NamedTuple):
+class LayerAttention(NamedTuple):
     """What a layer declares about its attention on one device."""
 
     rope: Rope | None
@@ -33,7 +33,7 @@ class LayerSpec(NamedTuple):
     all_heads: int | None = None
     scale: float | None = None  # `D ** -0.5` by default
     expansion: Expansion | None = None
-    key_origin: KeyOrigin | None = None
+    key_statistics: KeyStatistics | None = None
 
     def expanded(self, qkv: QKV) -> QKV:
         """With keys and values in place of any latents."""
@@ -54,7 +54,7 @@ class AttentionContext(Protocol):
         """Later tokens of the pass are padding. None means that any may be real."""
 
     def attend(
-        self, qkv: QKV, cache: Any, pattern: Pattern | None, layer: LayerSpec
+        self, qkv: QKV, cache: Any, pattern: Pattern | None, layer: LayerAttention
     ) -> AttentionOutput: ...
 
 
@@ -83,7 +83,7 @@ class WholeSequences:
         return cls(lens, check_segment_ids(segment_ids, *x.shape[:2]), backend)
 
     def attend(
-        self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerSpec
+        self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerAttention
     ) -> AttentionOutput:
         out = self_attention(
             *layer.expanded(qkv),

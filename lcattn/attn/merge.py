@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
-from lcattn.attn import backends, spread
+from lcattn.attn import backends
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
+from lcattn.attn.parallel import shard_map_rules
 from lcattn.checks import as_array, check_dtypes
 from lcattn.pallas_kernels.plan import State
 
@@ -36,7 +37,7 @@ def merge_states(
                 f"state {n} has out {list(out.shape)} and lse {list(lse.shape)}; every out must be "
                 f"{list(shape)} like the first, and every lse that without its last axis"
             )
-    sharding = spread.sharding_of(arrays[0])
+    sharding = shard_map_rules.sharding_of(arrays[0])
     chosen = XLA if backend == "auto" and sharding else backends.for_arrays(backend, arrays)
     if chosen is XLA or not arrays[0].size:
         # XLA's merge is elementwise, so it follows any sharding without being told which.
@@ -50,4 +51,4 @@ def _merge(outs: _Arrays, lses: _Arrays, backend: Backend, sharding: NamedShardi
     if sharding is None:
         return backend.merge(outs, lses)
     spec = jax.P(*tuple(sharding.spec)[: lses[0].ndim])
-    return spread.on_mesh(sharding.mesh, backend.merge, (spec, spec), spec)(outs, lses)
+    return shard_map_rules.on_mesh(sharding.mesh, backend.merge, (spec, spec), spec)(outs, lses)

@@ -13,7 +13,7 @@ from lcattn.checkpoints.chat_template import ChatOptions, Tools
 from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
-from lcattn.engine.params import SamplingParams
+from lcattn.engine.frontend.params import SamplingParams
 from lcattn.files import local_path
 
 type _Path = str | os.PathLike[str]

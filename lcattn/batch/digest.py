@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lcattn.batch.items import COMPLETION
-from lcattn.engine.params import Sampling
+from lcattn.engine.frontend.params import Sampling
 
 _ALWAYS_HASHED = (
     "max_tokens",

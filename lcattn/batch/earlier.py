@@ -20,8 +20,8 @@ from lcattn.checkpoints import checkpoint as names
 from lcattn.checkpoints.chat_template import ChatOptions, Conversation, join_parts
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.checkpoints.tokenizer import Tokenizer
-from lcattn.engine.params import Sampling
-from lcattn.engine.prompts import Prompts
+from lcattn.engine.frontend.params import Sampling
+from lcattn.engine.frontend.prompts import Prompts
 from lcattn.protocol.requests import ChatRequest, Object, with_system_role
 
 _FILES = (

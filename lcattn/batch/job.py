@@ -24,7 +24,7 @@ from lcattn.batch.output import Output
 from lcattn.batch.summary import BatchSummary
 from lcattn.checkpoints.chat_template import ChatOptions
 from lcattn.engine.engine import Engine
-from lcattn.engine.params import SamplingParams
+from lcattn.engine.frontend.params import SamplingParams
 from lcattn.engine.request import Request
 from lcattn.progress import progress_bar
 from lcattn.protocol.answers import Reading

@@ -6,7 +6,7 @@ from typing import Any
 
 from lcattn.batch.index import Entry
 from lcattn.batch.items import CHAT, PLAIN
-from lcattn.engine.params import Result
+from lcattn.engine.frontend.params import Result
 from lcattn.protocol import responses
 from lcattn.protocol.answers import Reading
 from lcattn.protocol.logprobs import TokenBytes

@@ -17,8 +17,10 @@ from lcattn.checkpoints.safetensors_files import INDEX, WEIGHTS
 from lcattn.checkpoints.tensors import Read
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.files import read_json
-from lcattn.models import hf_config, hf_quantization, hf_variants, own_config
+from lcattn.models import hf_variants, saved_config
 from lcattn.models.config import ModelConfig
+from lcattn.models.families import hf_config
+from lcattn.models.quantization import hf_quantization
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 PATTERNS = "sparse_attention_config.json"
@@ -58,7 +60,7 @@ class Checkpoint:
     def of_config(cls, config: ModelConfig, tokenizer: str | os.PathLike[str]) -> "Checkpoint":
         """For a model that was built in Python: the tokenizer's folder stands in for its own."""
         source = _find_tokenizer(tokenizer)
-        return cls(source, own_config.describe(config), config, None, source.folder)
+        return cls(source, saved_config.describe(config), config, None, source.folder)
 
     def with_tokenizer(self, tokenizer: str | os.PathLike[str] | None) -> "Checkpoint":
         if tokenizer is None:

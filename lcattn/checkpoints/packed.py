@@ -9,11 +9,11 @@ import numpy as np
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.tensors import Read, Stored
 from lcattn.fp8 import FP8
-from lcattn.models import hf_quantization
 from lcattn.models.config import ModelConfig
-from lcattn.models.hf_quantization import Scheme, Schemes
 from lcattn.models.names import checkpoint_names
-from lcattn.models.weight_format import WeightFormats
+from lcattn.models.quantization import hf_quantization
+from lcattn.models.quantization.formats import WeightFormats
+from lcattn.models.quantization.hf_quantization import Scheme, Schemes
 
 _WORD_BITS = 32
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]

@@ -17,7 +17,7 @@ from lcattn.checkpoints import fused_experts, packed, tensors
 from lcattn.checkpoints.tensors import EMBEDDING, HEAD, Read, Stored
 from lcattn.fp8 import FP8
 from lcattn.models.config import ModelConfig
-from lcattn.models.hf_quantization import Schemes
+from lcattn.models.quantization.hf_quantization import Schemes
 from lcattn.progress import progress_bar
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"

@@ -15,9 +15,10 @@ from lcattn.checkpoints import orbax_folder, safetensors_files, tensors
 from lcattn.checkpoints.checkpoint import CONFIG, PATTERNS, Checkpoint
 from lcattn.checkpoints.tensors import Read
 from lcattn.files import writing
-from lcattn.models import hf_quantization, own_config
-from lcattn.models.adapters import Adapters
+from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig
+from lcattn.models.layers.lora import Adapters
+from lcattn.models.quantization import hf_quantization
 
 
 def check_target(target: Path, format: str) -> None:
@@ -44,7 +45,7 @@ def save(
     first one writes.
     """
     if format == "safetensors":
-        if checkpoint is None or checkpoint.fields["model_type"] == own_config.MODEL_TYPE:
+        if checkpoint is None or checkpoint.fields["model_type"] == saved_config.MODEL_TYPE:
             raise ValueError(
                 "this model was built from a ModelConfig, and Transformers knows no such "
                 "architecture; use format='orbax'"
@@ -86,18 +87,18 @@ def _companions(
     checkpoint: Checkpoint | None, config: ModelConfig, patterns: PatternSet | None
 ) -> dict[str, bytes]:
     """The files to save beside the weights of `config`, with `patterns` for the checkpoint's."""
-    files, fields = {}, own_config.describe(config)
+    files, fields = {}, saved_config.describe(config)
     if checkpoint is not None:
         files = checkpoint.companions()
         outdated = (
             "torch_dtype",
             "transformers_weights",
-            own_config.WEIGHT_FORMATS,
+            saved_config.WEIGHT_FORMATS,
             *hf_quantization.KEYS,
         )
         fields = {name: x for name, x in checkpoint.fields.items() if name not in outdated}
-        fields |= own_config.describe_formats(config.weight_formats)
+        fields |= saved_config.describe_formats(config.weight_formats)
         if config.dual_chunk != checkpoint.config.dual_chunk:
-            fields |= own_config.describe_dual_chunk(config.dual_chunk)
+            fields |= saved_config.describe_dual_chunk(config.dual_chunk)
     files[CONFIG] = json.dumps(fields | {"dtype": config.dtype}, indent=2).encode()
     return files | ({} if patterns is None else {PATTERNS: to_json(patterns).encode()})

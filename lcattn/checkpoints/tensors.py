@@ -12,10 +12,10 @@ from flax import nnx
 
 from lcattn.distributed import to_host
 from lcattn.fp8 import FP8, FP8_MAX
-from lcattn.models import adapters
-from lcattn.models.adapters import Adapters
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
+from lcattn.models.layers import lora
+from lcattn.models.layers.lora import Adapters
 from lcattn.models.names import checkpoint_names, is_stacked
 from lcattn.models.sharding import PADDING, Shards, axes_of
 from lcattn.progress import progress_bar
@@ -98,7 +98,7 @@ def place(read: Read, shards: Shards, progress: bool) -> Decoder:
 
 def moved(model: Decoder, shards: Shards, progress: bool) -> Decoder:
     """`model` on `shards.mesh`. Weights that are already in place are shared and not copied."""
-    plain, found = adapters.split(model)
+    plain, found = lora.split(model)
     if is_in_place(plain, shards):
         new = abstract_decoder(shards)
         for (target, _), (source, _) in zip(_parameters(new), _parameters(plain), strict=True):
@@ -108,7 +108,7 @@ def moved(model: Decoder, shards: Shards, progress: bool) -> Decoder:
     for adapter in found.values():
         for matrix in (adapter.lora_a, adapter.lora_b):
             matrix.set_value(jax.device_put(matrix.get_value(), shards.sharding()))
-    adapters.attach(new, found)
+    lora.attach(new, found)
     return new
 
 

@@ -21,7 +21,7 @@ from lcattn.attn.api import attention
 from lcattn.attn.backends import pallas
 from lcattn.attn.backends.xla import XLA
 from lcattn.checks import whole_number
-from lcattn.engine.memory import gib
+from lcattn.engine.memory.prediction import gib
 from lcattn.pallas_kernels.card import Card
 
 _TIMED = {"dense prefill, 16K": (16384, 16384), "decode, 256K": (1, 262144)}

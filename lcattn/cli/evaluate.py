@@ -15,7 +15,7 @@ from lcattn.attn.patterns import load_patterns
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
 from lcattn.engine.engine import Engine
-from lcattn.engine.policy import Policy
+from lcattn.engine.scheduler.policy import Policy
 from lcattn.files import check_writable, read_text
 
 _Output = Annotated[Path, Option(help="A folder for the JSON and the plot.")]

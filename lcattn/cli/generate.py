@@ -15,9 +15,9 @@ from lcattn import distributed
 from lcattn.checkpoints.chat_template import ChatOptions
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.cli import options
-from lcattn.engine.calls import Stream
 from lcattn.engine.engine import Engine
-from lcattn.engine.params import Result
+from lcattn.engine.frontend.calls import Stream
+from lcattn.engine.frontend.params import Result
 from lcattn.files import read_text
 
 

@@ -10,11 +10,11 @@ from lcattn import distributed
 from lcattn.attn import backends
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import layouts, options
-from lcattn.engine import card_memory, memory
 from lcattn.engine.config import EngineConfig, backend_for, cache_dtype
 from lcattn.engine.layout import MAX_DEVICES, Layout
-from lcattn.engine.memory import gib
-from lcattn.engine.policy import MAX_LENGTH, Policy
+from lcattn.engine.memory import card_memory, prediction
+from lcattn.engine.memory.prediction import gib
+from lcattn.engine.scheduler.policy import MAX_LENGTH, Policy
 from lcattn.models.config import cached_head_dim, head_sizes
 from lcattn.models.sharding import Shards, valid_counts
 
@@ -73,15 +73,15 @@ def inspect(
     if memory_gib is not None:
         name, engine = f"a GPU of {memory_gib:g} GiB", on_cards
         budget = _share_of(real_number("--memory-gib", memory_gib))
-    fitting = memory.fit(engine, length, budget)
-    plan = fitting or list(memory.plans(engine, length))[-1]
+    fitting = prediction.fit(engine, length, budget)
+    plan = fitting or list(prediction.plans(engine, length))[-1]
     targets = {name: (engine, budget)}
     targets |= {card: (on_cards, _share_of(size)) for card, size in _CARDS_GIB.items()}
     longest, longest_in_long_steps = {}, {}
     for target, (settings, room) in targets.items():
-        longest[target] = memory.longest_fit(settings, room)
+        longest[target] = prediction.longest_fit(settings, room)
         settings = dataclasses.replace(settings, prefill_step=prefill_step or _LONG_STEP)
-        longest_in_long_steps[target] = memory.longest_fit(settings, room)
+        longest_in_long_steps[target] = prediction.longest_fit(settings, room)
     even = [n for n in valid_counts(config) if (Shards(config, n).q_heads >= 0).all()]
     report = {
         "model": model.model,
@@ -112,9 +112,9 @@ def inspect(
         "cache_bytes": plan.cache_bytes,
         "peak_bytes": plan.peak_bytes,
         "device": name,
-        "available_bytes": memory.usable(budget),
+        "available_bytes": prediction.usable(budget),
         "fits": fitting is not None,
-        "ways_to_fit": [] if fitting else memory.ways_to_fit(engine, length, budget),
+        "ways_to_fit": [] if fitting else prediction.ways_to_fit(engine, length, budget),
         "longest_sequence": longest,
         "longest_sequence_in_long_steps": longest_in_long_steps,
     }

@@ -3,20 +3,20 @@
 import dataclasses
 from typing import Any
 
-from lcattn.engine import memory, traffic
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.layout import Layout, layouts_of
+from lcattn.engine.memory import prediction, traffic
 
 type Row = dict[str, Any]
 
 
 def compare(engine: EngineConfig, num_devices: int, length: int, budget: int) -> list[Row]:
     """Every layout of that many devices. Of those that fit, one is recommended."""
-    rows, fastest = [], next(memory.plans(engine, length))
+    rows, fastest = [], next(prediction.plans(engine, length))
     for layout in layouts_of(engine.policy.config, num_devices):
         config = dataclasses.replace(engine, shards=layout.shards(engine.policy.config))
-        fitting = memory.fit(config, length, budget)
-        plan = fitting or list(memory.plans(config, length))[-1]
+        fitting = prediction.fit(config, length, budget)
+        plan = fitting or list(prediction.plans(config, length))[-1]
         row = {
             "fits": fitting is not None,
             "peak_bytes": plan.peak_bytes,
@@ -45,9 +45,9 @@ def as_table(rows: list[Row]) -> str:
                 str(row["tensor_parallel"]),
                 str(row["context_parallel"]),
                 str(row["data_parallel"]),
-                memory.gib(row["peak_bytes"]),
+                prediction.gib(row["peak_bytes"]),
                 f"{row['prefill_step']:,}",
-                memory.gib(row["prefill_step_bytes"]),
+                prediction.gib(row["prefill_step_bytes"]),
                 f"{row['decode_token_bytes'] / 2**10:,.0f} KiB",
                 verdict,
             )

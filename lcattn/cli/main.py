@@ -13,8 +13,8 @@ import typer
 
 from lcattn.cli import analyze, batch, check, convert, evaluate, generate, inspect, serve
 from lcattn.cli.options import with_groups
-from lcattn.engine import program_cache
-from lcattn.engine.card_memory import FRACTION_VARIABLES, full_fraction, smallest_card_bytes
+from lcattn.engine.memory.card_memory import FRACTION_VARIABLES, full_fraction, smallest_card_bytes
+from lcattn.engine.runner import program_cache
 
 app = typer.Typer(
     help="Long-context attention for JAX on GPUs.",

@@ -19,8 +19,8 @@ from lcattn.attn.patterns import PatternSet, load_patterns
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.config import EngineArgs
-from lcattn.engine.params import SamplingParams
-from lcattn.engine.prompts import Prompts
+from lcattn.engine.frontend.params import SamplingParams
+from lcattn.engine.frontend.prompts import Prompts
 from lcattn.files import local_path, read_json, read_text
 from lcattn.models.config import ModelConfig, with_quantization
 

@@ -11,13 +11,13 @@ from lcattn.attn import backends
 from lcattn.attn.backends import Chosen
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
+from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.patterns import ModelPattern
-from lcattn.attn.positions import DualChunk
-from lcattn.attn.stripes import ONE_DEVICE, Stripes
+from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.checks import whole_number
 from lcattn.distributed import is_first
 from lcattn.engine.layout import choose_replicas
-from lcattn.engine.policy import Policy
+from lcattn.engine.scheduler.policy import Policy
 from lcattn.fp8 import FP8_BITS
 from lcattn.models.config import ModelConfig, head_sizes
 from lcattn.models.decoder import cache_bytes_per_token
@@ -93,7 +93,7 @@ CPU_TUNING = Tuning(
 )
 
 GPU_STRIPE, CPU_STRIPE = 6144, 256
-"""The keys that are dealt to a device at a time. Every kernel's tile divides the GPU's."""
+"""The keys in a stripe of context parallelism. Every kernel's tile divides the GPU's."""
 
 
 def cache_dtype(kv_cache_dtype: str) -> str | None:
@@ -170,10 +170,12 @@ class EngineConfig:
         return cache_bytes_per_token(self.shards, self.backend, self.cache_dtype)
 
     @property
-    def stripes(self) -> Stripes:
+    def cp(self) -> ContextParallel:
         count = self.shards.context_count
         return (
-            ONE_DEVICE if count == 1 else Stripes(count, GPU_STRIPE if self.on_gpu else CPU_STRIPE)
+            ONE_DEVICE
+            if count == 1
+            else ContextParallel(count, GPU_STRIPE if self.on_gpu else CPU_STRIPE)
         )
 
     @property

@@ -11,14 +11,14 @@ from lcattn.checkpoints import tensors
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.distributed import is_first
 from lcattn.engine.config import EngineArgs, EngineConfig
-from lcattn.engine.memory import MemoryPlan
-from lcattn.engine.model_runner import ModelRunner
-from lcattn.engine.policy import Policy
-from lcattn.engine.processor import Processor
+from lcattn.engine.frontend.processor import Processor
+from lcattn.engine.memory.prediction import MemoryPlan
+from lcattn.engine.memory.sizing import MemoryPlanner
 from lcattn.engine.replica import Replica, wait_for_all
 from lcattn.engine.request import Request
-from lcattn.engine.routing import route
-from lcattn.engine.sizing import MemoryPlanner
+from lcattn.engine.runner.model_runner import ModelRunner
+from lcattn.engine.scheduler.policy import Policy
+from lcattn.engine.scheduler.routing import route
 from lcattn.models.config import with_quantization
 from lcattn.models.decoder import Decoder, Origin
 from lcattn.models.sharding import Shards
@@ -198,7 +198,7 @@ class Engine:
                 replica.restart(memory, self._owned(replica))
             self._changing = False
 
-    def forget_prefixes(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Drops the cached pages that no request holds."""
         for replica in self.replicas:
             replica.scheduler.pool.forget_idle()

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from lcattn.attn.spread import HEAD_AXIS
-from lcattn.attn.stripes import CONTEXT_AXIS
+from lcattn.attn.parallel.context_parallel import CONTEXT_AXIS
+from lcattn.attn.parallel.shard_map_rules import HEAD_AXIS
 from lcattn.checks import whole_number
 from lcattn.distributed import default_device
 from lcattn.models.config import ModelConfig

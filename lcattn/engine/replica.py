@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 from lcattn import distributed
-from lcattn.engine.batch import ScheduledBatch, StepOutput
-from lcattn.engine.memory import MemoryPlan
-from lcattn.engine.model_runner import ModelRunner
-from lcattn.engine.pending import PendingOutput, from_json, to_json
+from lcattn.engine.memory.prediction import MemoryPlan
+from lcattn.engine.memory.sizing import MemoryPlanner
 from lcattn.engine.request import Request
-from lcattn.engine.scheduler import Scheduler
-from lcattn.engine.sizing import MemoryPlanner
+from lcattn.engine.runner.model_runner import ModelRunner
+from lcattn.engine.runner.pending import PendingOutput, from_json, to_json
+from lcattn.engine.scheduler.batch import ScheduledBatch, StepOutput
+from lcattn.engine.scheduler.scheduler import Scheduler
 from lcattn.models.decoder import Decoder
 
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lcattn.engine.constraints import Constraint
-from lcattn.engine.detokenizer import Detokenizer
-from lcattn.engine.kv_cache import CountChain
-from lcattn.engine.params import Sampling
-from lcattn.engine.prefill_plan import PrefillPlan
+from lcattn.engine.cache.page_pool import CountChain
+from lcattn.engine.frontend.detokenizer import Detokenizer
+from lcattn.engine.frontend.params import Sampling
+from lcattn.engine.sampling.constraints import Constraint
+from lcattn.engine.scheduler.prefill_plan import PrefillPlan
 
 BROKEN = -1
 """Stands in for the token of a row whose logits are not finite."""

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lcattn.checkpoints.chat_template import ChatOptions, Tools
-from lcattn.engine.constraints import answer_rule
-from lcattn.engine.params import SamplingParams
-from lcattn.engine.processor import Processor
-from lcattn.engine.prompts import Prompts
+from lcattn.engine.frontend.params import SamplingParams
+from lcattn.engine.frontend.processor import Processor
+from lcattn.engine.frontend.prompts import Prompts
+from lcattn.engine.sampling.constraints import answer_rule
 from lcattn.protocol import tool_calls
 from lcattn.protocol.answers import THINK, Reading
 from lcattn.protocol.grammar import ToolRules, chat_grammar

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 import pydantic
 from pydantic import BeforeValidator, ValidationError
 
-from lcattn.engine.params import SamplingParams
+from lcattn.engine.frontend.params import SamplingParams
 
 _SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)}
 _WORDS = {"dictionary": "object", "valid ": "", "a object": "an object", "a integer": "an integer"}

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
-from lcattn.engine.params import Result
+from lcattn.engine.frontend.params import Result
 
 type TokenBytes = Callable[[int], bytes]
 

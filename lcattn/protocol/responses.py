@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import pydantic
 from pydantic import BaseModel, Field
 
-from lcattn.engine.params import Result
+from lcattn.engine.frontend.params import Result
 from lcattn.protocol.answers import Parts, Reading
 from lcattn.protocol.logprobs import ChatLogprobs, CompletionLogprobs, Offsets, TokenBytes, steps_of
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from lcattn.engine.constraints import json_rule
+from lcattn.engine.sampling.constraints import json_rule
 
 type Marker = Callable[[str], str]
 """Gives the Lark for a marker, which may be a special token."""

@@ -6,7 +6,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from lcattn.engine.engine import Engine
-from lcattn.engine.scheduler import Scheduler
+from lcattn.engine.scheduler.scheduler import Scheduler
 
 _SECONDS = [0.01 * 2**n for n in range(17)]
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pydantic_core
 
-from lcattn.engine.params import SamplingParams
-from lcattn.engine.processor import Processor, estimated_recall
+from lcattn.engine.frontend.params import SamplingParams
+from lcattn.engine.frontend.processor import Processor, estimated_recall
 from lcattn.engine.request import Request
 from lcattn.protocol.encoder import ChatEncoder, Item
 from lcattn.protocol.fields import unsupported

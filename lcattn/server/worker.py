@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from lcattn.attn.cache import PAGE_SIZE
+from lcattn.attn.paged.metadata import PAGE_SIZE
 from lcattn.engine.engine import Engine
-from lcattn.engine.params import SamplingParams
+from lcattn.engine.frontend.params import SamplingParams
 from lcattn.engine.request import Request
 from lcattn.server.errors import Refusal, logger
 from lcattn.server.metrics import Metrics
@@ -107,7 +107,7 @@ class Worker:
             engine.processor.grammars  # noqa: B018
         gc.freeze()  # A full collection would walk all that compiling left, and stall every stream.
         self.is_ready = True
-        num_caches = len(engine.replicas) * engine.config.stripes.count
+        num_caches = len(engine.replicas) * engine.config.cp.count
         logger.info(
             "Ready after %.0f s: up to %s tokens a sequence, %s in all, and %d sequences",
             time.perf_counter() - started,

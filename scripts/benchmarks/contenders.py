@@ -10,9 +10,9 @@ import jax
 import timing
 
 import lcattn
-from lcattn.models import fast_products
-from lcattn.pallas_kernels import private_jax
+from lcattn.models.quantization import quantized_matmul
 from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.primitives import private_jax
 
 OPTIONS = {"backend": "pallas"}
 cudnn = jax.jit(
@@ -39,5 +39,5 @@ def main(description: str | None, functions: Sequence[Callable[[], Iterable[timi
         if arguments.as_card:
             OPTIONS["backend"] = "pallas-portable"
             stack.enter_context(private_jax.standing_in_for(Card.parse(arguments.as_card)))
-        stack.enter_context(fast_products.backend(OPTIONS["backend"]))
+        stack.enter_context(quantized_matmul.backend(OPTIONS["backend"]))
         timing.report(cases, arguments.cases or list(cases), arguments.json)

@@ -20,12 +20,12 @@ from workloads import CHUNKS, HEAD_DIM, LENGTHS, NUM_Q_HEADS, ROPE, draw_qkv
 import lcattn
 from lcattn.attn import backends
 from lcattn.attn.attend import attend, tile_shape
-from lcattn.attn.cache import PAGE_SIZE
-from lcattn.attn.fp8_cache import to_codes
-from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.paged.fp8_cache import to_fp8_bits
+from lcattn.attn.paged.metadata import PAGE_SIZE
 from lcattn.attn.patterns import Pattern
-from lcattn.attn.planner import make_plan
-from lcattn.attn.positions import Positions
+from lcattn.attn.planning.inputs import AttentionInputs
+from lcattn.attn.planning.planner import make_plan
+from lcattn.attn.positions.dual_chunk import Positions
 from lcattn.pallas_kernels.plan import PagedKV, TilePlan
 from lcattn.shapes import pad_axis
 
@@ -109,7 +109,7 @@ def decode() -> Iterator[Row]:
 def fp8_decode() -> Iterator[Row]:
     """cuDNN reads the same numbers in bfloat16."""
     q, k, v = draw_qkv(1, LENGTHS["1M"])
-    step = _paged_step(q, to_codes(k), to_codes(v), centres=jnp.zeros(k.shape[2:], q.dtype))
+    step = _paged_step(q, to_fp8_bits(k), to_fp8_bits(v), centres=jnp.zeros(k.shape[2:], q.dtype))
     k, v = (step.kv.as_values(x)[None] for x in (step.kv.k, step.kv.v))
     times = _chained_medians({"lcattn": (_decode, step), "cuDNN": (cudnn, k, v)}, q)
     row = {"work": "decode 1M, fp8 cache", **compared(times, "cuDNN")}

@@ -12,18 +12,19 @@ import workloads
 from spot_check import check_close
 from timing import Row, compared, medians
 
-from lcattn.models import fast_products, grouped
-from lcattn.pallas_kernels import products
-from lcattn.pallas_kernels.products import Weights
+from lcattn.models.layers import grouped_matmul
+from lcattn.models.quantization import quantized_matmul
+from lcattn.pallas_kernels.matmul import grouped_gemm
+from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
 
 OUTPUTS, INPUTS, GROUP_SIZE = 18944, 3584, 128
 MATRICES, CHAIN = 8, 32  # Together they are several times the size of L2.
 
 
 def multiply(x: jax.Array, weights: Weights, owners: jax.Array | None = None) -> jax.Array:
-    machine = fast_products.machine_for(x.dtype)
+    machine = quantized_matmul.mma_for(x.dtype)
     assert machine is not None
-    return products.multiply(machine, x, weights, owners).astype(x.dtype)
+    return grouped_gemm.multiply(machine, x, weights, owners).astype(x.dtype)
 
 
 def int4() -> Iterator[Row]:
@@ -58,9 +59,13 @@ def experts() -> Iterator[Row]:
     sizes, inputs, outputs = workloads.expert_sizes(), 2048, 1536
     x = workloads.normal(0, (sizes.sum(), inputs))
     stack = workloads.normal(1, (len(sizes), outputs, inputs))
-    tiling = grouped.Tiling.choose(len(x), len(sizes), len(x), 1, products.MAX_TOKENS)
+    tiling = grouped_matmul.ExpertTiling.choose(
+        len(x), len(sizes), len(x), 1, grouped_gemm.MAX_TOKENS
+    )
     groups = jnp.asarray(np.repeat(np.arange(len(sizes)), sizes))
-    places, owners = jax.jit(grouped.arrange, static_argnums=(1, 2))(groups, len(sizes), tiling)
+    places, owners = jax.jit(grouped_matmul.arrange, static_argnums=(1, 2))(
+        groups, len(sizes), tiling
+    )
     tiles = jnp.zeros((tiling.num_tiles * tiling.rows, inputs), x.dtype).at[places].set(x)
     tiles = tiles.reshape(-1, tiling.rows, inputs)
     run = functools.partial(jax.jit(multiply), tiles, Weights(stack), owners)

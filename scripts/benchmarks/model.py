@@ -22,7 +22,7 @@ from timing import Row, compared, medians
 from workloads import LENGTHS, prompt
 
 import lcattn
-from lcattn.engine import card_memory
+from lcattn.engine.memory import card_memory
 from lcattn.engine.request import Request
 from lcattn.models.config import with_quantization
 from lcattn.models.decoder import weight_bytes
@@ -154,7 +154,7 @@ def batch() -> Iterator[Row]:
         row = _decode(llm, "decode 32 x 4K" + ", deterministic" * deterministic, run)
         row |= {"prefill_s": run.prefill, "checksum": zlib.crc32(repr(tokens).encode())}
         if deterministic:
-            llm._engine.forget_prefixes()
+            llm._engine.reset_prefix_cache()
             alone = [_run(llm, [prompts[n]]).results[0].token_ids for n in (0, 13, 31)]
             row["same_alone"] = alone == [tokens[n] for n in (0, 13, 31)]
         yield row

@@ -27,9 +27,9 @@ from timing import Row
 from workloads import LENGTHS, prompt
 
 import lcattn
-from lcattn.engine import card_memory
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
+from lcattn.engine.memory import card_memory
 from lcattn.server.app import Server, Settings
 
 OPTIONS: dict[str, Any] = {"backend": "pallas", "progress": False}

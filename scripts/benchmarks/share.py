@@ -17,12 +17,12 @@ from workloads import HEAD_DIM, LENGTHS, draw_qkv
 import lcattn
 from lcattn.attn import backends
 from lcattn.attn.attend import walk
-from lcattn.attn.cache import PAGE_SIZE
-from lcattn.attn.inputs import AttentionInputs
+from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.parallel.context_parallel import ContextParallel
 from lcattn.attn.patterns import Pattern
-from lcattn.attn.planner import Selection
-from lcattn.attn.positions import Positions
-from lcattn.attn.stripes import Stripes
+from lcattn.attn.planning.inputs import AttentionInputs
+from lcattn.attn.planning.planner import Selection
+from lcattn.attn.positions.dual_chunk import Positions
 from lcattn.engine.config import GPU_STRIPE, GPU_TUNING
 from lcattn.pallas_kernels.plan import PagedKV
 
@@ -30,7 +30,7 @@ DEVICES = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Alone(Stripes):
+class Alone(ContextParallel):
     """One of the devices with no mesh. Its own arrays stand in for those that the others send."""
 
     number: int = 0
@@ -45,10 +45,10 @@ class Alone(Stripes):
         return x
 
 
-def on_device(inputs: AttentionInputs, stripes: Stripes) -> AttentionInputs:
-    table = stripes.own_pages(inputs.kv.page_table, inputs.kv.page_size)
+def on_device(inputs: AttentionInputs, cp: ContextParallel) -> AttentionInputs:
+    table = cp.own_pages(inputs.kv.page_table, inputs.kv.page_size)
     kv = dataclasses.replace(inputs.kv, page_table=table)
-    return dataclasses.replace(inputs, kv=kv, stripes=stripes)
+    return dataclasses.replace(inputs, kv=kv, cp=cp)
 
 
 @jax.jit(static_argnums=2)
@@ -64,10 +64,10 @@ def own_step(
     end: jax.Array,
     starts: jax.Array | None,
     pattern: Pattern,
-    stripes: Alone,
+    cp: Alone,
 ) -> tuple:
     """Does this device's part of the estimate, and attends its part of the true tiles, `starts`."""
-    inputs = on_device(_ending_at(inputs, end), stripes)
+    inputs = on_device(_ending_at(inputs, end), cp)
     (selection,) = pattern.select(inputs)
     if selection.tiles is None or starts is None:
         return walk(inputs, selection).out, None
@@ -88,9 +88,9 @@ def share(pattern: Pattern, step: int, length: int = LENGTHS["1M"]) -> Iterator[
         return result
 
     def own(number: int) -> tuple:
-        stripes = Alone(DEVICES, GPU_STRIPE, number=number)
+        cp = Alone(DEVICES, GPU_STRIPE, number=number)
         for end, starts in zip(ends, lists, strict=True):
-            result = own_step(inputs, end, starts, pattern, stripes)
+            result = own_step(inputs, end, starts, pattern, cp)
         return result
 
     rounds = 3 if is_sparse else 1  # Dense attention takes many seconds.

@@ -14,7 +14,7 @@ from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
 from lcattn.distributed import default_device
 from lcattn.pallas_kernels.card import Card
-from lcattn.pallas_kernels.common.primitives import interpreting
+from lcattn.pallas_kernels.primitives.layouts import interpreting
 
 NAMES = ("auto", HOPPER.name, PortableBackend.name, XLA.name)
 

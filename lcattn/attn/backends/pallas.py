@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +11,21 @@ from jax.typing import DTypeLike
 
 from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.backends.xla import XLA
-from lcattn.pallas_kernels import transposed_decode
-from lcattn.pallas_kernels.backward import gradients
+from lcattn.pallas_kernels.attention import merge
+from lcattn.pallas_kernels.attention.backward import gradients
+from lcattn.pallas_kernels.attention.common import launch, probes
+from lcattn.pallas_kernels.attention.common.launch import Launch
+from lcattn.pallas_kernels.attention.decode import transposed
+from lcattn.pallas_kernels.attention.hopper import attention as hopper
+from lcattn.pallas_kernels.attention.hopper.probes import HopperProbes
+from lcattn.pallas_kernels.attention.portable import attention as portable
+from lcattn.pallas_kernels.attention.portable.probes import PortableProbes
 from lcattn.pallas_kernels.card import Card, multiprocessors
-from lcattn.pallas_kernels.common import attention, probes
-from lcattn.pallas_kernels.common.primitives import DTYPES, HEAD_DIMS, MAX_NARROW_HEAD, ROWS
-from lcattn.pallas_kernels.hopper import attention as hopper
-from lcattn.pallas_kernels.hopper import merge as hopper_merge
-from lcattn.pallas_kernels.hopper.primitives import CARD
-from lcattn.pallas_kernels.hopper.probes import HopperScorer
-from lcattn.pallas_kernels.machine import Machine
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, Probes, State, TilePlan
-from lcattn.pallas_kernels.portable import attention as portable
-from lcattn.pallas_kernels.portable import merge as portable_merge
-from lcattn.pallas_kernels.portable.probes import PortableScorer
+from lcattn.pallas_kernels.primitives.layouts import DTYPES, HEAD_DIMS, MAX_NARROW_HEAD, ROWS
+from lcattn.pallas_kernels.primitives.mma import Mma
+from lcattn.pallas_kernels.primitives.wgmma import CARD
 from lcattn.shapes import UNBOUNDED, pad_axis, round_up
-
-type _Merge = Callable[[Sequence[jax.Array], Sequence[jax.Array]], State]
 
 
 def obstacle(
@@ -45,22 +43,21 @@ def unsupported(dtype: DTypeLike, head_dim: int, latent_dim: int = 0) -> str | N
         return f"the kernels take bfloat16 or float16, not {jnp.dtype(dtype)}"
     if head_dim > HEAD_DIMS[-1]:
         return f"the kernels take head sizes up to {HEAD_DIMS[-1]}, not {head_dim}"
-    if latent_dim > HEAD_DIMS[-1] and round_up(latent_dim, 64) != transposed_decode.LATENT_DIM:
-        sizes = f"up to {HEAD_DIMS[-1]}, or DeepSeek's {transposed_decode.LATENT_DIM}"
+    if latent_dim > HEAD_DIMS[-1] and round_up(latent_dim, 64) != transposed.LATENT_DIM:
+        sizes = f"up to {HEAD_DIMS[-1]}, or DeepSeek's {transposed.LATENT_DIM}"
         return f"the kernels take latents of {sizes}, not {latent_dim}"
     return None
 
 
 class _PallasBackend:
-    launch: attention.Launch
-    merge_rows: _Merge
+    launch: Launch
 
     @property
-    def scorer(self) -> probes.Scorer:
+    def probe_matmul(self) -> probes.ProbeMatmul:
         raise NotImplementedError
 
     @property
-    def machine(self) -> Machine:
+    def mma(self) -> Mma:
         raise NotImplementedError
 
     def padded_head_dim(self, head_dim: int) -> int:
@@ -75,12 +72,12 @@ class _PallasBackend:
     def prefill(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
         if _goes_to_xla(kv):
             return XLA.prefill(q, kv, plan, scale)
-        return attention.prefill(self.launch, q, kv, plan, scale)
+        return launch.prefill(self.launch, q, kv, plan, scale)
 
     def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
-        if transposed_decode.serves(q, kv):
-            return transposed_decode.decode(self.machine, q, kv, plan, scale)
-        return attention.decode(self.launch, q, kv, plan, scale)
+        if transposed.serves(q, kv):
+            return transposed.decode(self.mma, q, kv, plan, scale)
+        return launch.decode(self.launch, q, kv, plan, scale)
 
     def backward(
         self,
@@ -95,19 +92,19 @@ class _PallasBackend:
         if reason := gradients.obstacle(kv):
             warnings.warn(f"lcattn's backward pass is XLA's for {reason}", stacklevel=2)
             return XLA.backward(*arguments)
-        return gradients.gradients(self.machine, *arguments)
+        return gradients.gradients(self.mma, *arguments)
 
     def block_lse(self, queries: Probes, kv: PagedKV) -> jax.Array:
         if _goes_to_xla(kv):
             return XLA.block_lse(queries, kv)
-        return probes.block_lse(self.scorer, queries, kv)
+        return probes.block_lse(self.probe_matmul, queries, kv)
 
     def line_sums(
         self, queries: Probes, kv: PagedKV, lse: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         if _goes_to_xla(kv):
             return XLA.line_sums(queries, kv, lse)
-        return probes.line_sums(self.scorer, queries, kv, lse)
+        return probes.line_sums(self.probe_matmul, queries, kv, lse)
 
     def merge(self, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
         if outs[0].shape[-1] > HEAD_DIMS[-1]:  # sums of latents
@@ -117,7 +114,7 @@ class _PallasBackend:
 
 def _goes_to_xla(kv: PagedKV) -> bool:
     """A sparse prefill reads the latents themselves, and no kernel does that for many queries."""
-    if is_absorbed := transposed_decode.holds_latents(kv):
+    if is_absorbed := transposed.holds_latents(kv):
         warnings.warn("lcattn's sparse prefill is XLA's for latent attention", stacklevel=2)
     return is_absorbed
 
@@ -125,9 +122,8 @@ def _goes_to_xla(kv: PagedKV) -> bool:
 @dataclasses.dataclass(frozen=True)
 class HopperBackend(_PallasBackend):
     name = "pallas"
-    scorer = HopperScorer()
-    machine = Machine(CARD, uses_wgmma=True)
-    merge_rows = staticmethod(hopper_merge.merge)
+    probe_matmul = HopperProbes()
+    mma = Mma(CARD, uses_wgmma=True)
 
     def launch(
         self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
@@ -154,15 +150,14 @@ class PortableBackend(_PallasBackend):
     card: Card
 
     name = "pallas-portable"
-    merge_rows = staticmethod(portable_merge.merge)
 
     @property
-    def scorer(self) -> PortableScorer:
-        return PortableScorer(self.card)
+    def probe_matmul(self) -> PortableProbes:
+        return PortableProbes(self.card)
 
     @property
-    def machine(self) -> Machine:
-        return Machine(self.card, uses_wgmma=False)
+    def mma(self) -> Mma:
+        return Mma(self.card, uses_wgmma=False)
 
     def launch(
         self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
@@ -170,7 +165,9 @@ class PortableBackend(_PallasBackend):
         return portable.launch(self.card, q, kv, plan, scale, split_keys=split_keys)
 
     def max_cascade_heads(self, head_dim: int) -> int:
-        return portable.Tiling.choose(self.card, 2 * ROWS, self.padded_head_dim(head_dim)).rows
+        return portable.PortableTiling.choose(
+            self.card, 2 * ROWS, self.padded_head_dim(head_dim)
+        ).rows
 
     def prefill_tile(self, q_len: int, kv_capacity: int) -> Tile:
         return portable.PREFILL_TILE
@@ -187,7 +184,7 @@ def _merge(backend: _PallasBackend, outs: Sequence[jax.Array], lses: Sequence[ja
     *shape, head_dim = outs[0].shape
     width = backend.padded_head_dim(head_dim)
     rows = [pad_axis(out.reshape(-1, head_dim), 1, width) for out in outs]
-    out, lse = backend.merge_rows(rows, [lse.ravel() for lse in lses])
+    out, lse = merge.merge(rows, [lse.ravel() for lse in lses])
     return out[:, :head_dim].reshape(*shape, head_dim), lse.reshape(shape)
 
 

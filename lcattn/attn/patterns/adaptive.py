@@ -5,12 +5,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn import ranking
-from lcattn.attn.inputs import AttentionInputs, Workload
 from lcattn.attn.patterns import block_lists
 from lcattn.attn.patterns.base import Pattern
 from lcattn.attn.patterns.block_shares import BLOCK, BlockShares
-from lcattn.attn.planner import Selection
+from lcattn.attn.planning import ranking
+from lcattn.attn.planning.inputs import AttentionInputs, Workload
+from lcattn.attn.planning.planner import Selection
 from lcattn.checks import real_number, set_fields
 
 # A share from 2 ** -32 to 1 is kept as a 16-bit logarithm, which is quick to rank.

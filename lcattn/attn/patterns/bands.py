@@ -4,12 +4,12 @@ import dataclasses
 
 import jax
 
-from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.patterns.base import (
     Pattern,
     Window,
 )
-from lcattn.attn.planner import Band, Selection
+from lcattn.attn.planning.inputs import AttentionInputs
+from lcattn.attn.planning.planner import Band, Selection
 from lcattn.checks import set_fields, whole_number
 
 

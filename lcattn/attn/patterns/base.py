@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcattn.attn.inputs import AttentionInputs, Workload
-from lcattn.attn.patterns import block_lists, hook, own_class
+from lcattn.attn.patterns import block_lists, hook
 from lcattn.attn.patterns.block_shares import BLOCK
-from lcattn.attn.planner import Band, Selection
+from lcattn.attn.planning.inputs import AttentionInputs, Workload
+from lcattn.attn.planning.planner import Band, Selection
 from lcattn.checks import host_or_traced, set_fields
 from lcattn.shapes import UNBOUNDED
 
@@ -88,7 +88,7 @@ class Pattern(ModelPattern):
     def __new__(cls, *_: Any, **__: Any) -> Self:
         # This waits for the first instance, since decorators come after `__init_subclass__`.
         if cls.keys is not Pattern.keys and "definition" not in vars(cls):
-            own_class.register(cls)
+            hook.register(cls)
         elif cls.keys is Pattern.keys and cls.select is Pattern.select:
             raise ValueError(f"{cls.__name__} attends nothing; give it a method keys(self, grid)")
         return super().__new__(cls)
@@ -125,7 +125,7 @@ class Pattern(ModelPattern):
 
     def fingerprint(self) -> str:
         if self.definition:
-            return f"{type(self).__name__}({own_class.content(self)})"
+            return f"{type(self).__name__}({hook.content(self)})"
         arrays = [np.asarray(x).tobytes() for x in jax.tree.leaves(self)]
         return f"{self}({zlib.crc32(b'|'.join(arrays)):08x})" if arrays else str(self)
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.attn.inputs import AttentionInputs, Workload
 from lcattn.attn.patterns import probes
-from lcattn.attn.planner import Band, Selection, TileList
+from lcattn.attn.planning.inputs import AttentionInputs, Workload
+from lcattn.attn.planning.planner import Band, Selection, TileList
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT
 from lcattn.shapes import UNBOUNDED, round_up
 
@@ -37,7 +37,7 @@ def key_means(inputs: AttentionInputs, block_size: int) -> jax.Array:
     """
     kv, num_blocks = inputs.kv, -(-inputs.kv.capacity // block_size)
     page_size = math.gcd(kv.page_size, block_size)
-    starts = inputs.stripes.own(num_blocks * block_size // page_size, page_size) * page_size
+    starts = inputs.cp.own(num_blocks * block_size // page_size, page_size) * page_size
     pages = kv.slots(jnp.arange(len(kv.lens))[:, None], starts) // page_size
     k = kv.k.reshape(-1, page_size, kv.k[0].size).at[pages].get(mode="promise_in_bounds")
     # On an H100, XLA's reduction of a gather is five times slower than these additions.
@@ -46,10 +46,10 @@ def key_means(inputs: AttentionInputs, block_size: int) -> jax.Array:
     blocks = sums.reshape(len(pages), -1, block_size // KEY_ALIGNMENT, *kv.k.shape[1:])
     means = blocks.sum(2) / block_size
     means = means if kv.centres is None else means + kv.centres
-    return inputs.stripes.in_order(means, num_blocks, block_size)
+    return inputs.cp.in_order(means, num_blocks, block_size)
 
 
-def mean_products(
+def mean_scores(
     inputs: AttentionInputs, q: jax.Array, k: jax.Array, first_query: jax.Array, block_size: int
 ) -> jax.Array:
     """The products [B, H, Q, N] of means q [R, B, Q, H, D] and k [B, N, K, D].
@@ -87,20 +87,20 @@ def in_slabs[T](inputs: AttentionInputs, choose: Callable[[jax.Array], T], block
 
     Devices that share the keys share the slabs, so `choose` must exchange nothing between them.
     """
-    (batch, q_len, num_q_heads, _), stripes = inputs.q.shape, inputs.stripes
+    (batch, q_len, num_q_heads, _), cp = inputs.q.shape, inputs.cp
     num_blocks = -(-q_len // block_size)
     floats = batch * num_q_heads * -(-inputs.kv.capacity // block_size)
-    num_slabs = round_up(min(num_blocks, -(-num_blocks * floats // _SLAB_SCORES)), stripes.count)
+    num_slabs = round_up(min(num_blocks, -(-num_blocks * floats // _SLAB_SCORES)), cp.count)
     q_blocks = jnp.minimum(jnp.arange(round_up(num_blocks, num_slabs)), num_blocks - 1)
 
     def join(slabs: jax.Array) -> jax.Array:
         shape = (batch, num_q_heads, len(q_blocks), *slabs.shape[4:])
         return jnp.moveaxis(slabs, 0, 2).reshape(shape)[:, :, :num_blocks]
 
-    if stripes.count == 1:
+    if cp.count == 1:
         return jax.tree.map(join, lax.map(choose, q_blocks.reshape(num_slabs, -1)))
-    mine = q_blocks.reshape(stripes.count, num_slabs // stripes.count, -1)[stripes.device()]
-    return jax.tree.map(lambda slabs: join(stripes.join(slabs)), lax.map(choose, mine))
+    mine = q_blocks.reshape(cp.count, num_slabs // cp.count, -1)[cp.device()]
+    return jax.tree.map(lambda slabs: join(cp.join(slabs)), lax.map(choose, mine))
 
 
 def select(indices: jax.Array, block_size: int) -> Selection:

@@ -14,8 +14,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.inputs import AttentionInputs
 from lcattn.attn.patterns import block_lists, probes
+from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.pallas_kernels.plan import PROBE_BLOCK, PROBE_ROWS, PagedKV, Probes
 from lcattn.shapes import UNBOUNDED, round_up
 
@@ -29,17 +29,17 @@ _GROUP = PROBE_ROWS // PROBES  # the query blocks whose probes fill a tile
 class BlockShares:
     def __init__(self, inputs: AttentionInputs) -> None:
         self._inputs = inputs = jax.lax.stop_gradient(inputs)
-        kv, stripes = inputs.kv, inputs.stripes
-        self._near = kv if stripes.count == 1 else _near_keys(inputs)
+        kv, cp = inputs.kv, inputs.cp
+        self._near = kv if cp.count == 1 else _near_keys(inputs)
         self._num_blocks = -(-kv.capacity // BLOCK)
         self._has_far = self._num_blocks > NEAR_BLOCKS + 2
         if self._has_far:
             self._key_means = block_lists.key_means(inputs, BLOCK).astype(inputs.q.dtype)
             # The phase changes from one to the next, so that text with a period cannot hide.
             count = self._num_blocks * BLOCK // KEY_STRIDE
-            n, rows = stripes.own(count, KEY_STRIDE), jnp.arange(len(kv.lens))[:, None]
+            n, rows = cp.own(count, KEY_STRIDE), jnp.arange(len(kv.lens))[:, None]
             k = kv.as_keys(kv.k[kv.slots(rows, n * KEY_STRIDE + n * 27 % KEY_STRIDE)])
-            k = stripes.in_order(k, count, KEY_STRIDE)
+            k = cp.in_order(k, count, KEY_STRIDE)
             self._sample = PagedKV.from_dense(k, k, jnp.full_like(kv.lens, count))
 
     def log2(self, q_blocks: jax.Array) -> jax.Array:
@@ -127,9 +127,7 @@ class BlockShares:
     def _mean_scores(self, sampled: Probes, first_query: jax.Array) -> jax.Array:
         q = sampled.q.reshape(*sampled.q.shape[:2], -1, PROBES, *sampled.q.shape[3:])
         means = q.mean(3, dtype=jnp.float32).astype(q.dtype)
-        products = block_lists.mean_products(
-            self._inputs, means, self._key_means, first_query, BLOCK
-        )
+        products = block_lists.mean_scores(self._inputs, means, self._key_means, first_query, BLOCK)
         return products * sampled.scale
 
 
@@ -141,7 +139,7 @@ def _near_keys(inputs: AttentionInputs) -> PagedKV:
     before = jnp.maximum(inputs.offsets // BLOCK - NEAR_BLOCKS, 1)[:, None] - 1
     blocks = jnp.where(jnp.arange(count) == 0, 0, before + jnp.arange(count))
     keys = (blocks[..., None] * BLOCK + jnp.arange(BLOCK)).reshape(len(blocks), -1)
-    k = inputs.stripes.sum(kv.as_keys(kv.k[kv.slots(rows, keys).ravel()]))
+    k = inputs.cp.sum(kv.as_keys(kv.k[kv.slots(rows, keys).ravel()]))
     table = rows * count + jnp.clip(jnp.arange(width) - before, 0, count - 1)
     return PagedKV(k=k, v=k, page_table=table, lens=kv.lens, page_size=BLOCK)
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from lcattn.attn import ranking
-from lcattn.attn.inputs import AttentionInputs, Workload
 from lcattn.attn.patterns import block_lists, probes
 from lcattn.attn.patterns.base import ArrayPattern, Pattern, check_heads, index_array, own_indices
-from lcattn.attn.planner import Selection
+from lcattn.attn.planning import ranking
+from lcattn.attn.planning.inputs import AttentionInputs, Workload
+from lcattn.attn.planning.planner import Selection
 from lcattn.checks import set_fields, whole_number
 from lcattn.shapes import pad_axis, round_up
 
@@ -88,7 +88,7 @@ def estimate_top_k(inputs: AttentionInputs, top_k: int, block_size: int) -> Sele
 
     def choose(q_blocks: jax.Array) -> jax.Array:
         first_query = inputs.q_index[:, q_blocks * block_size]
-        scores = block_lists.mean_products(
+        scores = block_lists.mean_scores(
             inputs, q_means[:, :, q_blocks], k_means, first_query, block_size
         )
         grid = block_lists.Grid(inputs, q_blocks, block_size)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lcattn.attn.inputs import AttentionInputs, Workload
 from lcattn.attn.patterns import block_sparse, vertical_slash
 from lcattn.attn.patterns.bands import a_shape
 from lcattn.attn.patterns.base import ArrayPattern, ModelPattern, check_heads
-from lcattn.attn.planner import Selection
+from lcattn.attn.planning.inputs import AttentionInputs, Workload
+from lcattn.attn.planning.planner import Selection
 from lcattn.checks import whole_number
 from lcattn.files import local_path, read_json, writing
 

@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.inputs import AttentionInputs
-from lcattn.attn.positions import Rotation
+from lcattn.attn.planning.inputs import AttentionInputs
+from lcattn.attn.positions.dual_chunk import Rotation
 from lcattn.pallas_kernels.plan import PROBE_ROWS, Probes
 from lcattn.shapes import UNBOUNDED, pad_axis
 
@@ -19,7 +19,7 @@ def line_scores(inputs: AttentionInputs) -> tuple[jax.Array, jax.Array]:
         inputs = dataclasses.replace(inputs, q=part.last_q, q_lens=q_lens, part=None)
     rows = inputs.q_lens[:, None] - PROBE_ROWS + jnp.arange(PROBE_ROWS)
     probes = make(inputs, rows, as_attended=False)
-    if inputs.stripes.count > 1:
+    if inputs.cp.count > 1:
         columns, diagonals = _line_sums_by_stripe(inputs, probes)
     else:
         lse = finite(jax.nn.logsumexp(inputs.backend.block_lse(probes, inputs.kv), axis=2))
@@ -35,9 +35,9 @@ def _line_sums_by_stripe(inputs: AttentionInputs, probes: Probes) -> tuple[jax.A
 
     It has a page of zeros after it, since its diagonals are filed up to 63 keys past its end.
     """
-    kv, stripes, size = inputs.kv, inputs.stripes, inputs.stripes.size
+    kv, cp, size = inputs.kv, inputs.cp, inputs.cp.size
     batch, num_stripes, span = len(kv.lens), -(-kv.capacity // size), size + kv.page_size
-    firsts = stripes.own(num_stripes, size) * size
+    firsts = cp.own(num_stripes, size) * size
     places = (firsts[:, None] + jnp.arange(0, span, kv.page_size)) // kv.page_size
     table = jnp.take(kv.page_table, places, axis=1, mode="fill", fill_value=0)
     lens = jnp.clip(kv.lens[:, None] - firsts, 0, span)
@@ -54,7 +54,7 @@ def _line_sums_by_stripe(inputs: AttentionInputs, probes: Probes) -> tuple[jax.A
     )
 
     def from_all(x: jax.Array) -> jax.Array:
-        return stripes.in_order(x.reshape(batch, -1, *x.shape[1:]), num_stripes, size)
+        return cp.in_order(x.reshape(batch, -1, *x.shape[1:]), num_stripes, size)
 
     by_stripe = from_all(jax.nn.logsumexp(inputs.backend.block_lse(probes, own), axis=2))
     lse = jnp.repeat(finite(jax.nn.logsumexp(by_stripe, axis=1)), len(firsts), axis=0)

@@ -8,7 +8,7 @@ from jax import lax
 
 from lcattn.attn.backends.xla.forward import einsum
 from lcattn.attn.backends.xla.walk import QueryTile, Tile
-from lcattn.pallas_kernels.backward.rows import live_rows
+from lcattn.pallas_kernels.attention.backward.operands import live_rows
 from lcattn.pallas_kernels.plan import NO_SCORE, Differentiated, PagedKV, State, TilePlan
 from lcattn.shapes import pad_axis, round_up
 

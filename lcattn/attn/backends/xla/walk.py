@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.pallas_kernels.plan import WORD_BITS, PagedKV, Segment, TilePlan, shared_index
+from lcattn.pallas_kernels.plan import WORD_BITS, KeyRun, PagedKV, TilePlan, shared_index
 
 
 class Tile(NamedTuple):
@@ -63,7 +63,7 @@ class QueryTile:
         within = jnp.arange(plan.block_kv, dtype=jnp.int32)
 
         def visit_segment(n: jax.Array, carry: C) -> C:
-            segment = Segment.unpack(plan.segments[*here, n])
+            segment = KeyRun.unpack(plan.segments[*here, n])
             q = self.read(self.q, segment.rotation)
             lo, hi = segment.row_bounds(self.rows[:, None])
 

@@ -1,0 +1,97 @@
+"""Multi-head latent attention: all heads' keys and values come from one latent for each token.
+
+A latent is `[c, k_rope]`. A head's key is `[U c, k_rope]`, and its value is `V c`. There are two
+ways to attend them. Expanding computes those keys and values. Absorbing moves U into the query and
+V behind the output, so that every head reads the latents themselves, as both keys and values.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lcattn.attn.attend import Attended, merged, walk
+from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.backends.xla import XLA
+from lcattn.attn.parallel.context_parallel import ONE_DEVICE
+from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
+from lcattn.attn.planning.planner import NUM_COUNTS, Band, Selection
+
+_EXPANDING_PAYS = 256
+"""Expansion is paid for each key, and absorption for each pair. With DeepSeek's sizes they cost
+the same at 171 queries, and rows of at least this many expand."""
+
+
+class Expansion(NamedTuple):
+    """U and V, for the heads of one device."""
+
+    keys: jax.Array  # [H, the key's features with no RoPE, rank]
+    values: jax.Array  # [H, the value's features, rank]
+
+    def expand(self, latents: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Turns latents [..., 1, D] into keys and values [..., H, their sizes]."""
+        c, k_rope = jnp.split(latents[..., 0, :], [self.keys.shape[2]], axis=-1)
+        k, v = (_product("...r,hdr->...hd", c, matrix) for matrix in self)
+        k_rope = jnp.broadcast_to(k_rope[..., None, :], (*k.shape[:-1], k_rope.shape[-1]))
+        return jnp.concatenate([k, k_rope], axis=-1), v
+
+    def absorb(self, q: jax.Array) -> jax.Array:
+        """Queries [..., H, D] whose products with latents are those of q with their keys."""
+        q_plain, q_rope = jnp.split(q, [self.keys.shape[1]], axis=-1)
+        absorbed = _product("...hd,hdr->...hr", q_plain, self.keys)
+        return jnp.concatenate([absorbed, q_rope], axis=-1)
+
+    def values_of(self, out: jax.Array) -> jax.Array:
+        """Turns each head's weighted sum of latents [..., H, D] into its sum of values."""
+        c = out[..., : self.values.shape[2]]
+        return _product("...hr,hdr->...hd", c, self.values)
+
+
+def expands(backend: Backend, row_len: int) -> bool:
+    """Whether dense attention expands for such rows. The kernels absorb only at decode."""
+    return row_len >= (_EXPANDING_PAYS if backend.name == XLA.name else 2)
+
+
+def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
+    """Dense attention over cached latents, expanded a piece at a time and merged by LSE."""
+    latents, (batch, q_len, num_heads, _) = inputs.kv, inputs.q.shape
+    (_, key_dim, rank), value_dim = expansion.keys.shape, expansion.values.shape[1]
+    latent_dim = rank + inputs.positions.head_dim - key_dim
+    width, page_size = latents.page_table.shape[1], latents.page_size
+    cp, num_pages = inputs.cp, min(width, 2 * -(-q_len // page_size))
+    if cp.count > 1:  # Each device's pieces are its stripes.
+        inputs = dataclasses.replace(inputs, cp=ONE_DEVICE)
+        num_pages = cp.size // page_size
+    size, rows = num_pages * page_size, jnp.arange(batch, dtype=jnp.int32)[:, None]
+    # Every piece lies in the same few pages, so keys keep their indices and their masks.
+    page_table = rows * num_pages + jnp.arange(width, dtype=jnp.int32) % num_pages
+
+    def add_piece(n: jax.Array, so_far: Attended) -> Attended:
+        if cp.count > 1:
+            n = n * cp.count + cp.device()
+        slots = latents.slots(rows, n * size + jnp.arange(size, dtype=jnp.int32)).ravel()
+        stored = latents.as_values(latents.k[slots, :, :latent_dim])
+        k, v = pad_heads(inputs.backend, *expansion.expand(stored))
+        piece = dataclasses.replace(latents, k=k, v=v, page_table=page_table, centres=None)
+        band = Band(first_key=n * size, key_limit=(n + 1) * size)
+        new = walk(dataclasses.replace(inputs, kv=piece), Selection(bands=(band,)))
+        out = new.out[..., :value_dim].astype(jnp.float32)
+        return merged(XLA, new._replace(out=out), so_far)
+
+    # In float32, or the rounding of each merge would add up.
+    empty = Attended(
+        out=jnp.zeros((batch, q_len, num_heads, value_dim), jnp.float32),
+        lse=jnp.full((batch, q_len, num_heads), -jnp.inf, jnp.float32),
+        counts=jnp.zeros((batch, num_heads, NUM_COUNTS), jnp.float32),
+    )
+    result = lax.fori_loop(0, -(-latents.lens.max() // (size * cp.count)), add_piece, empty)
+    if cp.count > 1:  # Between them, the devices have computed every pair.
+        result = result._replace(counts=result.counts.at[..., 0].set(result.counts[..., 1]))
+    return result._replace(out=result.out.astype(inputs.q.dtype))
+
+
+def _product(spec: str, x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Float32 inputs are not rounded to TF32 on a GPU."""
+    return jnp.einsum(spec, x, matrix, precision="highest" if x.dtype == jnp.float32 else None)

@@ -1,0 +1,1 @@
+"""Paged attention: what a layer caches, and how a step writes and reads it."""

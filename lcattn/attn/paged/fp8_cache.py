@@ -1,0 +1,79 @@
+"""Rounds keys and values to the fp8 codes of a cache.
+
+fp8 has four significant bits and ends at 448. A trained model's queries and keys are large in the
+same few features, where rounding does the most harm, so both are first mixed by `hadamard.py`.
+
+Qwen2's key biases also run into the hundreds. On RoPE's slow pairs they hardly turn, so a key is
+stored as its difference from the mean of the rotated bias, its centre. Whatever reads a key adds
+the centre back.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lcattn.attn.positions.dual_chunk import DualChunk
+from lcattn.attn.positions.hadamard import mix
+from lcattn.attn.positions.rope import Rope, rotate
+from lcattn.fp8 import FP8_BITS, FP8_MAX, to_fp8
+from lcattn.shapes import pad_axis
+
+
+class KeyStatistics(NamedTuple):
+    """What a layer's weights say about its un-rotated keys."""
+
+    num_positions: int  # that the model is meant for
+    bias: jax.Array | None = None  # [K, D]
+    norm_weight: jax.Array | None = None  # [D], where each key is normed
+
+
+class Fp8Scaling(NamedTuple):
+    """`key = (code + centre) * scale`. The scale goes into the queries, and values have neither."""
+
+    centres: jax.Array  # [K, D]
+    scales: jax.Array  # [K]: powers of two
+
+    @classmethod
+    def of(
+        cls,
+        origin: KeyStatistics | None,
+        rope: Rope | None,
+        chunks: DualChunk | None,
+        cached: jax.ShapeDtypeStruct,
+    ) -> "Fp8Scaling":
+        """`cached` is one token's keys [K, D] before they are rounded."""
+        centres, reach = jnp.zeros(cached.shape), jnp.zeros(cached.shape[0])
+        if origin is not None and origin.norm_weight is not None:
+            weight = origin.norm_weight.astype(jnp.float32)
+            reach += len(weight) ** 0.5 * jnp.abs(weight).max()
+        elif origin is not None and origin.bias is not None:
+            bias = origin.bias.astype(jnp.float32)
+            reach = 2 * jnp.linalg.norm(bias, axis=1)  # It may turn away from its centre.
+            mean = _mean_rotated(bias, rope, chunks.chunk_len if chunks else origin.num_positions)
+            centres = pad_axis(mix(mean), 1, cached.shape[1])
+        _, exponent = jnp.frexp(reach * (rope.gain if rope else 1) / FP8_MAX)
+        scales = 1 << jnp.clip(exponent, 0, 15)
+        return cls((centres / scales[:, None]).astype(cached.dtype), scales.astype(cached.dtype))
+
+    def of_keys(self, k: jax.Array) -> jax.Array:
+        """The codes of rotated and mixed keys [..., K, D]."""
+        return to_fp8_bits(k.astype(jnp.float32) / self.scales[:, None] - self.centres)
+
+    def scaled_queries(self, q: jax.Array) -> jax.Array:
+        """For q [..., H, D]."""
+        return q * jnp.repeat(self.scales, q.shape[-2] // len(self.scales))[:, None]
+
+
+def to_fp8_bits(x: jax.Array) -> jax.Array:
+    return to_fp8(x).view(FP8_BITS)
+
+
+def _mean_rotated(x: jax.Array, rope: Rope | None, num_positions: int) -> jax.Array:
+    """The mean of x [K, D] over its rotations to that many positions. Fast pairs give about 0."""
+    if rope is None:
+        return x
+    shrink = np.sinc(rope.frequencies(x.shape[1]) * num_positions / (2 * np.pi))
+    halfway = rotate(x, jnp.int32(num_positions // 2), rope, 1.0)
+    return halfway * np.tile(shrink, 2).astype(np.float32)

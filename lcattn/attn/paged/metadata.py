@@ -1,0 +1,229 @@
+"""Attention over the paged KV cache. The host allocates pages; the device only reads tables."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from lcattn.attn.attend import Attended, attend
+from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
+from lcattn.attn.mla import attend_expanded, expands
+from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
+from lcattn.attn.paged.fp8_cache import Fp8Scaling, to_fp8_bits
+from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
+from lcattn.attn.patterns import Dense, Pattern
+from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
+from lcattn.attn.positions.dual_chunk import DualChunk, Positions
+from lcattn.fp8 import FP8_BITS
+from lcattn.pallas_kernels.plan import PagedKV
+from lcattn.shapes import pad_axis, static
+
+PAGE_SIZE = 256
+
+
+class LayerCache(NamedTuple):
+    """One layer's pages, end to end. Keys are stored rotated, and in fp8 by a `Fp8Scaling`."""
+
+    k: jax.Array  # [slots, K, D]
+    v: jax.Array | None  # None where k holds latents
+
+
+class Packing(NamedTuple):
+    """Maps the N prefill tokens of a step, which lie end to end, to their rows and back."""
+
+    query_starts: jax.Array  # [B]: each row's first token
+    places: jax.Array  # [N]: each token's place in the flattened rows
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rows:
+    """B runs of up to `row_len` tokens, each of which continues a sequence in the cache.
+
+    In a packed batch a row is one query tile, so a chunk of a prompt may take several.
+    """
+
+    page_table: jax.Array  # [B, pages per sequence]
+    q_lens: jax.Array  # [B]: the real tokens of each row; 0 for an idle one
+    kv_lens: jax.Array  # [B]: the sequence's length up to the row's end
+    prompt_lens: jax.Array  # [B]
+    packing: Packing | None = None  # None if the tokens already come as [B, row_len]
+    row_len: int = static(default=1)
+    aligned: bool = static(default=False)  # every row starts at a multiple of 128
+
+    @property
+    def num_tokens(self) -> int:
+        """Padding included."""
+        return len(self.q_lens) * self.row_len if self.packing is None else len(self.packing.places)
+
+    def gather(self, x: jax.Array) -> jax.Array:
+        """Tokens [N, ...] as rows [B, row_len, ...]."""
+        if self.packing is None:
+            return x.reshape(-1, self.row_len, *x.shape[1:])
+        tokens = self.packing.query_starts[:, None] + jnp.arange(self.row_len)
+        return jnp.take(x, tokens, axis=0, mode="clip")
+
+    def scatter(self, x: jax.Array) -> jax.Array:
+        """Rows [B, row_len, ...] as tokens [N, ...]."""
+        x = x.reshape(-1, *x.shape[2:])
+        return x if self.packing is None else jnp.take(x, self.packing.places, axis=0, mode="clip")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionMetadata:
+    """The tokens of an engine step: one for each decode row, and then those of the prefill rows.
+
+    Devices that share the keys also share the tokens of a step with prefill rows, in equal runs.
+    """
+
+    decodes: Rows | None = None
+    prefills: Rows | None = None
+    shared: SharedPrefixes | None = None  # the decode rows that start with the same pages
+    decode_pattern: Pattern = dataclasses.field(default_factory=Dense)
+    backend: Backend = static()
+    dual_chunk: DualChunk | None = static(default=None)
+    cp: ContextParallel = static(default=ONE_DEVICE)
+
+    @property
+    def splits_tokens(self) -> bool:
+        return self.cp.count > 1 and self.prefills is not None
+
+    @property
+    def num_decode_rows(self) -> int:
+        return 0 if self.decodes is None else len(self.decodes.q_lens)
+
+    @property
+    def num_tokens(self) -> jax.Array | None:
+        rows = self.prefills
+        if rows is None or (rows.packing is None and len(rows.q_lens) > 1):
+            return None
+        count = self.num_decode_rows + rows.q_lens.sum()
+        if not self.splits_tokens:
+            return count
+        each = self.cp.padded(self.num_decode_rows + rows.num_tokens) // self.cp.count
+        return jnp.clip(count - self.cp.device() * each, 0, each)
+
+    def attend(
+        self, qkv: QKV, cache: LayerCache, pattern: Pattern | None, layer: LayerAttention
+    ) -> AttentionOutput:
+        """Appends k and v to the cache, and attends q over it; `pattern` is the prefill rows'.
+
+        Reports the `Counts` of each prefill row: [B, NUM_COUNTS].
+        """
+        q, k, v = (x.reshape(-1, *x.shape[2:]) for x in qkv)
+        if self.splits_tokens:
+            q, k, v = map(self.cp.join, (q, k, v))
+        start, length = self.num_decode_rows, self.prefills.num_tokens if self.prefills else 0
+        first, rest = slice(start), slice(start, start + length)
+        # Every write comes before any read, since a row may attend what another one brings.
+        for rows, tokens in ((self.decodes, first), (self.prefills, rest)):
+            if rows is not None:
+                cache = self.write(
+                    cache, rows, rows.gather(k[tokens]), rows.gather(v[tokens]), layer
+                )
+
+        states, counts = [], None
+        if (rows := self.decodes) is not None:
+            decoded = self.read(cache, rows, rows.gather(q[first]), self.decode_pattern, layer)
+            states.append((rows.scatter(decoded.out), rows.scatter(decoded.lse)))
+        if (rows := self.prefills) is not None:
+            assert pattern is not None
+            prefilled = self.read(cache, rows, rows.gather(q[rest]), pattern, layer)
+            states.append((rows.scatter(prefilled.out), rows.scatter(prefilled.lse)))
+            real = None if layer.is_real_head is None else layer.is_real_head[:, None]
+            counts = prefilled.counts.sum(1, where=real)
+        out, lse = map(jnp.concatenate, zip(*states, strict=True))
+        if self.splits_tokens:
+            out, _ = self.cp.merge_and_split(out, lse)
+        elif self.cp.count > 1:
+            out, _ = self.cp.merge(out, lse)
+        return AttentionOutput(out.reshape(*qkv[0].shape[:3], -1), cache, counts)
+
+    def write(
+        self, cache: LayerCache, rows: Rows, k: jax.Array, v: jax.Array, layer: LayerAttention
+    ) -> LayerCache:
+        """Stores un-rotated k and v [B, row_len, K, D]."""
+        index = (rows.kv_lens - rows.q_lens)[:, None] + jnp.arange(rows.row_len, dtype=jnp.int32)
+        fp8 = self._fp8_scaling(cache, layer, k.dtype)
+        slots = self._paged(cache, rows, fp8).slots(jnp.arange(len(index))[:, None], index)
+        # Padding goes past the end to be dropped; -1 would wrap around to the last slot. With no
+        # two slots alike, a GPU needs no atomic writes.
+        beyond = len(cache.k) + jnp.arange(index.size).reshape(index.shape)
+        is_stored = index < rows.kv_lens[:, None]
+        if self.cp.count > 1:
+            is_stored &= self.cp.holds(index)
+        slots = jnp.where(is_stored, slots, beyond)
+        k = k if fp8 is None else k.astype(jnp.float32)  # It is rounded once, to its code.
+        k = self._positions(cache, rows, layer, k).rotate_keys(k, index)
+        k, v = pad_heads(self.backend, k, v)
+        if fp8 is not None:
+            k, v = fp8.of_keys(k), to_fp8_bits(v)
+
+        def store(pages: jax.Array, x: jax.Array) -> jax.Array:
+            return pages.at[slots].set(x, mode="drop", unique_indices=True)
+
+        return LayerCache(store(cache.k, k), None if cache.v is None else store(cache.v, v))
+
+    def read(
+        self, cache: LayerCache, rows: Rows, q: jax.Array, pattern: Pattern, layer: LayerAttention
+    ) -> Attended:
+        """Attends un-rotated q [B, row_len, H, D] over this device's part of the cache."""
+        scale, expansion = layer.scale or q.shape[-1] ** -0.5, layer.expansion
+        fp8 = self._fp8_scaling(cache, layer, q.dtype)
+        q = q if fp8 is None else fp8.scaled_queries(q)
+
+        def inputs_for(q: jax.Array, value_dim: int) -> AttentionInputs:
+            return AttentionInputs(
+                q=pad_axis(q, -1, self.backend.padded_head_dim(max(q.shape[-1], value_dim))),
+                q_lens=rows.q_lens,
+                kv=dataclasses.replace(self._paged(cache, rows, fp8), value_dim=value_dim),
+                positions=self._positions(cache, rows, layer, q),
+                heads=layer.heads,
+                scale=scale,
+                backend=self.backend,
+                window=pattern.limiting_window(layer.window),
+                aligned=rows.aligned,
+                cp=self.cp,
+            )
+
+        def over_pages(q: jax.Array, value_dim: int) -> Attended:
+            inputs = inputs_for(q, value_dim)
+            if rows is self.decodes and self.shared is not None and inputs.window is None:
+                return attend_cascade(inputs, self.shared)
+            return attend(inputs, pattern)
+
+        if expansion is None:
+            return over_pages(q, q.shape[-1])
+        if type(pattern) is Dense and expands(self.backend, rows.row_len):
+            return attend_expanded(inputs_for(q, expansion.values.shape[1]), expansion)
+        absorbed = over_pages(expansion.absorb(q), expansion.values.shape[2])
+        return absorbed._replace(out=expansion.values_of(absorbed.out))
+
+    def _positions(
+        self, cache: LayerCache, rows: Rows, layer: LayerAttention, x: jax.Array
+    ) -> Positions:
+        positions = Positions.of(layer.rope, self.dual_chunk, rows.prompt_lens, x.shape[-1])
+        # Latents are values too, and so stay as they are.
+        mixes = cache.k.dtype == FP8_BITS and cache.v is not None
+        return dataclasses.replace(positions, mixes=mixes)
+
+    def _fp8_scaling(
+        self, cache: LayerCache, layer: LayerAttention, dtype: jnp.dtype
+    ) -> Fp8Scaling | None:
+        if cache.k.dtype != FP8_BITS:
+            return None
+        key = jax.ShapeDtypeStruct(cache.k.shape[1:], dtype)
+        return Fp8Scaling.of(layer.key_statistics, layer.rope, self.dual_chunk, key)
+
+    def _paged(self, cache: LayerCache, rows: Rows, fp8: Fp8Scaling | None) -> PagedKV:
+        return PagedKV(
+            k=cache.k,
+            v=cache.k if cache.v is None else cache.v,
+            page_table=self.cp.own_pages(rows.page_table, PAGE_SIZE),
+            lens=rows.kv_lens,
+            centres=None if fp8 is None else fp8.centres,
+            page_size=PAGE_SIZE,
+        )

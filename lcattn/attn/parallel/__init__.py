@@ -1,0 +1,1 @@
+"""Attention on several devices: context parallelism, ring attention and `shard_map` rules."""

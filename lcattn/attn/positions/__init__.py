@@ -1,0 +1,1 @@
+"""Where queries and keys stand: RoPE and dual chunk attention."""

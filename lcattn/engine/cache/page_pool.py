@@ -1,0 +1,225 @@
+"""The host's side of the paged KV cache: pages, their hashes, and prefix reuse."""
+
+import collections
+import dataclasses
+import heapq
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
+from lcattn.attn.patterns.base import Window
+from lcattn.attn.planning.planner import NUM_COUNTS, Counts
+from lcattn.pallas_kernels.plan import MAX_OVERHANG
+
+RESERVED = 1
+"""A device's page 0 is never written. Table entries with no page of their own point to it."""
+
+type Wanted = Sequence[tuple[int, bytes | None]]
+"""The device and the hash of some pages. None asks for a private page."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def most_pages(length: int, window: Window | None, step: int, cp: ContextParallel) -> int:
+    """The most pages that a sequence of `length` tokens holds at once on one device."""
+    whole = cp.most_held(pages_for(length), PAGE_SIZE)
+    if window is None:
+        return whole
+    # The slots that a tile overhangs must stay the sequence's own, or another sequence's NaN could
+    # reach it through a weight of zero.
+    recent = pages_for(MAX_OVERHANG + window.size + step) + 1
+    return min(whole, sum(cp.most_held(n, PAGE_SIZE) for n in (_sink_pages(window), recent)))
+
+
+def _sink_pages(window: Window) -> int:
+    return pages_for(window.sinks + MAX_OVERHANG) if window.sinks else 0
+
+
+class CountChain(NamedTuple):
+    """The `Counts` of a prompt so far, as a chain with a link for each chunk.
+
+    A chunk's pages are offered to other requests before the device has sent its counts.
+    """
+
+    before: "CountChain | None"
+    of_chunk: np.ndarray  # filled in when the step's results arrive
+    share: float = 1.0  # how much of the chunk is meant
+
+    def total(self) -> Counts:
+        total = np.zeros(NUM_COUNTS)
+        link: CountChain | None = self
+        while link is not None:
+            total += link.of_chunk * link.share
+            link = link.before
+        return Counts(*total.tolist())
+
+
+class Origin(NamedTuple):
+    """How a page was filled."""
+
+    start: int  # the first token of that chunk
+    last_place: int  # its last whole page
+    last_hash: bytes
+    counts: CountChain  # up to this page's end
+
+
+@dataclasses.dataclass
+class _Page:
+    hash: bytes | None
+    users: int = 1
+    origin: Origin | None = None
+
+
+class PagePool:
+    """Counts each page's users. A filled page with none is kept until its room is needed.
+
+    Each of N devices has `num_pages`, and a page's place in its sequence says which one holds it.
+    The pool's page `n` is page `n // N` of device `n % N`.
+    """
+
+    def __init__(self, num_pages: int, cp: ContextParallel = ONE_DEVICE) -> None:
+        self.num_pages, self.cp = 0, cp
+        self._pages: dict[int, _Page] = {}
+        self._by_hash: dict[bytes | None, int] = {}
+        self._free: list[list[int]] = [[] for _ in range(cp.count)]
+        self._idle = [collections.OrderedDict[int, None]() for _ in range(cp.count)]
+        self.grow(num_pages)
+
+    @property
+    def available(self) -> int:
+        """On the fullest device."""
+        return min(self._room())
+
+    def grow(self, num_pages: int) -> None:
+        numbers = range(RESERVED + self.num_pages, RESERVED + num_pages)
+        for device, free in enumerate(self._free):
+            free += [n * self.cp.count + device for n in numbers]
+        self.num_pages = num_pages
+
+    def costs(self, wanted: Wanted) -> list[int]:
+        """What `acquire` would take from each device. Idle hits cost as much as misses."""
+        costs = [0] * self.cp.count
+        for device, page_hash in wanted:
+            page = self._by_hash.get(page_hash)
+            costs[device] += page is None or page in self._idle[device]
+        return costs
+
+    def has_room(self, wanted: Wanted) -> bool:
+        return all(map(operator.le, self.costs(wanted), self._room()))
+
+    def origin(self, page_hash: bytes) -> Origin | None:
+        """None unless a step that fills the page with this hash has been scheduled."""
+        page = self._by_hash.get(page_hash)
+        return None if page is None else self._pages[page].origin
+
+    def mark_filled(self, page_hash: bytes, origin: Origin) -> None:
+        self._pages[self._by_hash[page_hash]].origin = origin
+
+    def acquire(self, wanted: Wanted) -> list[int]:
+        """The page with each hash, or a new one."""
+        found = [self._by_hash.get(page_hash) for _, page_hash in wanted]
+        missing = [0] * self.cp.count
+        for page, (device, _) in zip(found, wanted, strict=True):
+            if page is None:
+                missing[device] += 1
+            else:
+                self._idle[device].pop(page, None)
+                self._pages[page].users += 1
+        for free, idle, count in zip(self._free, self._idle, missing, strict=True):
+            while len(free) < count:
+                self._forget(idle.popitem(last=False)[0])
+        # The lowest first, which keeps a prompt's pages adjacent and its tiles in one piece.
+        return [page or self._new(*x) for page, x in zip(found, wanted, strict=True)]
+
+    def release(self, page: int) -> None:
+        self._pages[page].users -= 1
+        if self._pages[page].users == 0:
+            if self._pages[page].origin is None:
+                self._forget(page)
+            else:
+                self._idle[page % self.cp.count][page] = None
+
+    def forget_idle(self) -> None:
+        for idle in self._idle:
+            while idle:
+                self._forget(idle.popitem()[0])
+
+    def _room(self) -> list[int]:
+        return [len(free) + len(idle) for free, idle in zip(self._free, self._idle, strict=True)]
+
+    def _new(self, device: int, page_hash: bytes | None) -> int:
+        page = heapq.heappop(self._free[device])
+        self._pages[page] = _Page(page_hash)
+        if page_hash is not None:
+            self._by_hash[page_hash] = page
+        return page
+
+    def _forget(self, page: int) -> None:
+        self._by_hash.pop(self._pages.pop(page).hash, None)
+        heapq.heappush(self._free[page % self.cp.count], page)
+
+
+class PageTable:
+    """The pages of one sequence, by their place in it. The first of them have `hashes`."""
+
+    def __init__(
+        self, pool: PagePool, window: Window | None, hashes: Sequence[bytes], length: int
+    ) -> None:
+        self._pool, self._window, self._hashes = pool, window, hashes
+        self.pages = np.zeros(pages_for(length), np.int32)
+        self.num_held = 0
+
+    def on_devices(self, width: int) -> np.ndarray:
+        """The first `width` pages, each by its number on the device that holds it."""
+        count = self._pool.cp.count
+        return self.pages[:width] if count == 1 else self.pages[:width] // count
+
+    def forgotten(self, start: int) -> range:
+        """The places that no token from `start` on reads."""
+        if self._window is None:
+            return range(0)
+        first = _sink_pages(self._window)
+        return range(first, max(first, (start - self._window.size - MAX_OVERHANG) // PAGE_SIZE))
+
+    def cost(self, end: int) -> int:
+        """What it would take from a device, at most, to hold every page up to token `end`."""
+        return max(self._pool.costs(self._wanted(self._missing(0, end))))
+
+    def hold(self, start: int, end: int) -> bool:
+        """Takes what tokens `[start, end)` read and write, unless the pool has too little.
+
+        Pages that have left the window are freed first.
+        """
+        gap = self.forgotten(start)
+        self._drop(gap.start + np.flatnonzero(self.pages[gap.start : gap.stop]))
+        places = self._missing(start, end)
+        wanted = self._wanted(places)
+        if not self._pool.has_room(wanted):
+            return False
+        self.pages[places] = self._pool.acquire(wanted)
+        self.num_held += len(places)
+        return True
+
+    def release(self) -> None:
+        # Pages are evicted in this order, so a document loses its end before its start.
+        self._drop(np.flatnonzero(self.pages)[::-1])
+
+    def _missing(self, start: int, end: int) -> np.ndarray:
+        places, gap = np.flatnonzero(self.pages[: pages_for(end)] == 0), self.forgotten(start)
+        return places[(places < gap.start) | (places >= gap.stop)]
+
+    def _wanted(self, places: np.ndarray) -> Wanted:
+        hashes = [self._hashes[n] if n < len(self._hashes) else None for n in places.tolist()]
+        return list(zip(self._pool.cp.owner(places * PAGE_SIZE).tolist(), hashes, strict=True))
+
+    def _drop(self, places: np.ndarray) -> None:
+        for page in self.pages[places].tolist():
+            self._pool.release(page)
+        self.pages[places] = 0
+        self.num_held -= len(places)

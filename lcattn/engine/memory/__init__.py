@@ -1,0 +1,1 @@
+"""Predicts a device's memory, and sizes the cache to fit it."""

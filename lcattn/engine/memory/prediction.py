@@ -1,0 +1,243 @@
+"""Predicts a device's memory from the config alone, and finds sizes that fit it."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from lcattn.attn import backends
+from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.planning.inputs import Workload
+from lcattn.engine.cache import page_pool
+from lcattn.engine.config import EngineConfig
+from lcattn.engine.memory import card_memory
+from lcattn.engine.request import Request
+from lcattn.engine.scheduler.prefill_plan import PrefillPlan
+from lcattn.fp8 import FP8_BITS
+from lcattn.models.config import head_sizes, with_quantization
+from lcattn.models.decoder import SCORE_SLICE, dequantized_bytes, weight_bytes
+from lcattn.models.layers import moe
+from lcattn.models.sharding import Shards, valid_counts
+from lcattn.shapes import bucket
+
+_MIN_STEP = 128
+_FIRST_RUNNING = 32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MemoryPlan:
+    """The sizes that an engine is built and compiled for. Bytes and pages are one device's."""
+
+    config: EngineConfig
+    max_length: int
+    num_pages: int
+    max_running: int
+    prefill_step: int
+    mlp_slice: int
+    min_working_bytes: int = 0  # for running requests that have another pattern
+    serving: bool = False
+    """Whether requests come from people who wait. Such a plan never changes, has few shapes, and
+    lets no long prompt hold up the others."""
+
+    def step_for(self, plan: PrefillPlan) -> int:
+        """The most tokens in a chunk of that prompt. Results may depend on the plan's own."""
+        return (
+            plan.step if plan.depends_on_step(plan.pattern) else min(plan.step, self.prefill_step)
+        )
+
+    @property
+    def shared_step(self) -> int:
+        """The most prompt tokens in a step that several requests share."""
+        return min(self.prefill_step, self.mlp_slice)
+
+    def most_pages(self, request: Request) -> int:
+        """The most pages that `request` holds at once."""
+        window, step = request.plan.policy.window, self.step_for(request.plan)
+        return page_pool.most_pages(request.max_length, window, step, self.config.cp)
+
+    def pages_needed(self, requests: Sequence[Request]) -> int:
+        """The most pages that `requests` hold when they run side by side."""
+        plans = [request.plan for request in requests if request.plan.policy.window is None]
+        # The first device holds the most of every sequence.
+        longest = max((len(plan.page_hashes) for plan in plans), default=0)
+        on_first = (self.config.cp.owner(np.arange(longest) * PAGE_SIZE) == 0).tolist()
+        hashes = {x: list(itertools.compress(x.page_hashes, on_first)) for x in set(plans)}
+        shared, distinct = sum(len(hashes[x]) for x in plans), set().union(*hashes.values())
+        return sum(map(self.most_pages, requests)) - shared + len(distinct)
+
+    @property
+    def num_slots(self) -> int:
+        return (self.num_pages + page_pool.RESERVED) * PAGE_SIZE
+
+    @property
+    def weight_bytes(self) -> int:
+        return weight_bytes(self.config.shards)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.num_slots * self.config.cache_bytes_per_token
+
+    @property
+    def working_bytes(self) -> int:
+        """The temporaries of a step at their largest, and the penalties' tables."""
+        policy, shards = self.config.policy, self.config.shards
+        model, vocab_size = shards.local, policy.config.vocab_size
+        itemsize = jnp.dtype(model.dtype).itemsize
+        step = min(self.prefill_step, bucket(self.max_length))
+        head_bytes = self.config.head_dim * itemsize
+
+        rotations = 1
+        if policy.dual_chunk is not None and self.max_length > policy.dual_chunk.chunk_len:
+            rotations *= 4
+        if policy.window is not None and policy.window.sinks:
+            rotations *= 2
+
+        def attention(tokens: int, row_tokens: int) -> int:
+            projected = tokens * (model.num_q_heads + 2 * model.num_kv_heads)
+            outputs = 1 if shards.context_count == 1 else 3  # as sent and as received too
+            return (projected + row_tokens * (rotations + outputs) * model.num_q_heads) * head_bytes
+
+        work = Workload(step, self.max_length, model.num_q_heads, head_bytes)
+        estimation = policy.for_prompt(self.max_length).workspace_bytes(work)
+        estimation *= min(shards.context_count, 2)  # The devices' results are joined.
+        packed = self.shared_step  # Its rows hold up to twice its tokens.
+        mlp_token = (3 * model.mlp_size + 2 * model.hidden_size) * itemsize
+        largest = max(
+            attention(step, step) + estimation,
+            attention(packed, 2 * packed),
+            (packed + self.max_running) * mlp_token,
+            moe.workspace_bytes(shards, packed + self.max_running),
+            min(step, SCORE_SLICE) * vocab_size * 8,
+            self.max_running * vocab_size * 12,  # sampling
+        )
+        copies = 2 + (shards.count if shards.ordered_sums else 0)
+        hidden = copies * max(step, packed) * model.hidden_size * itemsize
+        penalties = self.max_running * vocab_size * 8
+        total = hidden + largest + penalties + dequantized_bytes(shards)
+        return max(total, self.min_working_bytes)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.working_bytes
+
+
+def plans(config: EngineConfig, max_length: int) -> Iterator[MemoryPlan]:
+    """Plans for one sequence of `max_length` tokens, from the fastest to the smallest."""
+    tuning = config.tuning
+    for step in _steps(config):
+        if config.deterministic:  # The free memory must not choose a shape.
+            mlp_slices = [min(bucket(step), tuning.mlp_slice // 4)]
+        else:
+            widest = min(bucket(step), tuning.mlp_slice)
+            mlp_slices = [widest, widest // 2, widest // 4]
+        for mlp_slice in mlp_slices:
+            yield MemoryPlan(
+                config=config,
+                max_length=max_length,
+                num_pages=page_pool.most_pages(max_length, config.policy.window, step, config.cp),
+                max_running=min(_FIRST_RUNNING, config.max_running),
+                prefill_step=step,
+                mlp_slice=mlp_slice,
+            )
+
+
+def fit(config: EngineConfig, max_length: int, budget: int) -> MemoryPlan | None:
+    """The fastest plan whose peak, with a little to spare, is within `budget` bytes."""
+    fitting = (plan for plan in plans(config, max_length) if plan.peak_bytes <= usable(budget))
+    return next(fitting, None)
+
+
+def longest_fit(config: EngineConfig, budget: int) -> int:
+    """The longest sequence that both the model and the budget allow; 0 if there is none."""
+    lo, hi = 0, config.policy.max_length
+    while lo < hi:
+        middle = (lo + hi + 1) // 2
+        lo, hi = (middle, hi) if fit(config, middle, budget) else (lo, middle - 1)
+    return lo
+
+
+def refusal(config: EngineConfig, length: int, budget: int, device: str) -> ValueError:
+    """Says why `length` tokens do not fit, and what to change."""
+    *_, least = plans(config, length)
+    return ValueError(
+        f"{length:,} tokens need {gib(least.peak_bytes)} of memory (weights "
+        f"{gib(least.weight_bytes)}, cache {gib(least.cache_bytes)}, working "
+        f"{gib(least.working_bytes)}), but {gib(usable(budget))} is available on {device}; "
+        + ", or ".join(ways_to_fit(config, length, budget) + _more_of_the_card(config))
+    )
+
+
+def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
+    """Settings under which `length` tokens, which do not fit in `budget` bytes, would."""
+    model, longest = config.policy.config, longest_fit(config, budget)
+
+    def fits(**changes: Any) -> bool:
+        return fit(dataclasses.replace(config, **changes), length, budget) is not None
+
+    ways = [f"stay within {longest:,} tokens (max_model_len)"] if longest else []
+    if fits(prefill_step=_MIN_STEP):
+        ways.append(f"set prefill_step to {_MIN_STEP}")
+    if model.dtype == "float32":
+        halved = model.with_dtype("bfloat16")
+        policy = dataclasses.replace(config.policy, config=halved)
+        chosen = backends.for_planning(
+            "auto" if config.on_gpu else "xla", "bfloat16", *head_sizes(model)
+        )
+        if fits(policy=policy, shards=_planned(config.shards, config=halved), chosen=chosen):
+            ways.append("use dtype bfloat16")
+    if not model.weight_formats:
+        smaller = with_quantization(model, "fp8")
+        policy = dataclasses.replace(config.policy, config=smaller)
+        if fits(policy=policy, shards=_planned(config.shards, config=smaller)):
+            ways.append("set quantization to fp8")
+    if fits(cache_dtype=FP8_BITS):
+        ways.append("set kv_cache_dtype to fp8")
+    counts = (n for n in valid_counts(model) if n > config.shards.count and config.on_gpu)
+    if count := next((n for n in counts if fits(shards=_planned(config.shards, count=n))), None):
+        ways.append(f"use {count} GPUs (tensor_parallel)")
+    counts = (2**n for n in range(7) if 2**n > config.shards.context_count and config.on_gpu)
+    if count := next(
+        (n for n in counts if fits(shards=_planned(config.shards, context_count=n))), None
+    ):
+        ways.append(f"set context_parallel to {count}")
+    return ways or ["use a smaller model"]
+
+
+def _planned(shards: Shards, **changes: Any) -> Shards:
+    return dataclasses.replace(shards, mesh=None, **changes)
+
+
+def _more_of_the_card(config: EngineConfig) -> list[str]:
+    if not config.on_gpu:
+        return []
+    fraction = card_memory.current_fraction()
+    full = card_memory.full_fraction(card_memory.smallest_card_bytes())
+    if fraction >= full - 0.02:
+        return []
+    return [
+        f"set {card_memory.FRACTION_VARIABLES[0]}={full} before JAX starts, "
+        f"since it now takes only {fraction:.0%} of the card"
+    ]
+
+
+def usable(budget: int) -> int:
+    """Leaves room for library workspaces and the allocator's gaps."""
+    return budget - min(budget // 50, 2**30)
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:,.2f} GiB"
+
+
+def _steps(config: EngineConfig) -> list[int]:
+    """The prefill steps to try, longest first."""
+    tuning, pattern = config.tuning, config.policy.pattern
+    if config.prefill_step is not None:
+        return [config.prefill_step]
+    if config.deterministic:
+        return [tuning.sparse_step if pattern.looks_ahead else tuning.exact_step]
+    longest = tuning.sparse_step if pattern.is_sparse else tuning.dense_step
+    return [longest >> n for n in range((longest // _MIN_STEP).bit_length())]

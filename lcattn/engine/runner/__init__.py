@@ -1,0 +1,1 @@
+"""The model runner: turns a scheduled batch into arrays, and runs compiled programs on them."""

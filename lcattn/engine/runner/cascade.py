@@ -1,0 +1,93 @@
+"""Finds the decode rows that start with the same pages, for cascade attention."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lcattn.attn.paged.cascade import SharedPrefixes
+from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.engine.config import EngineConfig
+from lcattn.engine.scheduler.batch import Decode
+from lcattn.models.config import cached_heads
+from lcattn.shapes import bucket
+
+
+class _Group(NamedTuple):
+    num_pages: int
+    rows: list[int]
+
+    @property
+    def saving(self) -> int:
+        """The key reads that the group saves."""
+        return self.num_pages * PAGE_SIZE * (len(self.rows) - 1)
+
+
+def shared_prefixes(
+    decodes: Sequence[Decode], page_table: np.ndarray, config: EngineConfig
+) -> SharedPrefixes | None:
+    """The groups for one step, or None if reading row by row is as good."""
+    local, num_rows = config.shards.local, len(page_table)
+    heads_per_row = local.num_q_heads // cached_heads(local)
+    size = min(config.backend.max_cascade_heads(config.head_dim) // heads_per_row, num_rows)
+    if size < 2 or not decodes or decodes[0].running.plan.policy.window is not None:
+        return None
+    if config.deterministic:
+        if not config.backend.is_batch_invariant(config.shards.local_devices[0]):
+            return None
+        groups = _in_tiles(_by_own_length(decodes, config.tuning.exact_cascade_grain), size)
+        count, busy = bucket(len(groups), smallest=1), 1
+    else:
+        # One count for each batch size, since every count is a program to compile.
+        busy = -(-num_rows // size)
+        count = min(max(2 * busy, 4), num_rows // 2)
+        groups = _in_tiles(_by_common_pages(page_table[: len(decodes)]), size)
+        groups = sorted((x for x in groups if x.saving), key=lambda x: -x.saving)[:count]
+        if sum(group.saving for group in groups) < config.tuning.worth_cascade:
+            return None
+    if not groups:
+        return None
+    members: Any = np.zeros((count, size), np.int32)
+    lens: Any = np.zeros(count, np.int32)
+    places: Any = np.full(num_rows, -1, np.int32)
+    for n, (num_pages, rows) in enumerate(groups):
+        members[n], lens[n] = np.resize(rows, size), num_pages * PAGE_SIZE
+        places[rows] = n * size + np.arange(len(rows))
+    return SharedPrefixes(members=members, lens=lens, places=places, busy_groups=busy)
+
+
+def _in_tiles(groups: list[_Group], size: int) -> list[_Group]:
+    return [_Group(n, list(part)) for n, rows in groups for part in itertools.batched(rows, size)]
+
+
+def _by_common_pages(table: np.ndarray) -> list[_Group]:
+    """Sorts the rows, and cuts between neighbours that have much less in common than the next."""
+    if len(np.unique(table[:, 0])) == len(table):
+        return []
+    order = sorted(range(len(table)), key=lambda row: table[row].tobytes())
+    # Every row has a private page, so a difference is always found.
+    common = np.argmax(table[order[1:]] != table[order[:-1]], axis=1).tolist()
+
+    def joins_next(link: int) -> bool:
+        most_nearby = max(common[max(link - 1, 0) : link + 2])
+        return common[link] > 0 and 2 * common[link] >= most_nearby
+
+    groups = []
+    for joined, run in itertools.groupby(range(len(common)), joins_next):
+        if joined:
+            links = list(run)
+            groups.append(_Group(min(common[n] for n in links), order[links[0] : links[-1] + 2]))
+    return groups
+
+
+def _by_own_length(decodes: Sequence[Decode], grain: int) -> list[_Group]:
+    """Cuts each row at a point that its own length sets, so that company changes no rounding."""
+    rows: dict[tuple[int, int], list[int]] = {}
+    for row, decode in enumerate(decodes):
+        shared_tokens = (len(decode.running.plan.prompt) - grain // 2) // grain * grain
+        if shared_tokens >= 4 * grain:
+            num_pages = shared_tokens // PAGE_SIZE
+            last_page = decode.running.table.pages[num_pages - 1]
+            rows.setdefault((num_pages, last_page), []).append(row)
+    return [_Group(num_pages, members) for (num_pages, _), members in rows.items()]

@@ -1,0 +1,326 @@
+"""The model runner: holds the cache, and runs scheduled batches. It never changes a request."""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.stages import Compiled
+from jax.tree_util import PyTreeDef
+
+from lcattn.attn.paged.metadata import LayerCache
+from lcattn.attn.patterns import Dense, ModelPattern, Pattern
+from lcattn.attn.planning.planner import NUM_COUNTS
+from lcattn.engine.frontend.params import Sampling
+from lcattn.engine.memory.prediction import MemoryPlan
+from lcattn.engine.request import Request
+from lcattn.engine.runner import programs, step_inputs
+from lcattn.engine.runner.compiler import Compiler
+from lcattn.engine.runner.pending import PendingOutput
+from lcattn.engine.runner.step_inputs import ForwardInputs, SampleInputs
+from lcattn.engine.runner.transfer import Bundle
+from lcattn.engine.sampling import constraints
+from lcattn.engine.sampling.penalties import PenaltyTables
+from lcattn.engine.sampling.sampler import top_bucket
+from lcattn.engine.scheduler.batch import ScheduledBatch
+from lcattn.engine.scheduler.running import RunningRequest
+from lcattn.engine.scheduler.token_budget import TokenBudget, row_bucket
+from lcattn.models.decoder import Decoder, OutputHead
+
+_MAX_REMEMBERED_STEPS = 256
+
+
+class _Flat(NamedTuple):
+    arrays: programs.Weights
+    structure: PyTreeDef
+
+    @classmethod
+    def of(cls, module: Any) -> "_Flat":
+        return cls(*jax.tree.flatten(module))
+
+
+@dataclasses.dataclass
+class _Forward:
+    """The programs of one shape of step, and the pattern that each group of layers gets."""
+
+    embed: Future[Compiled]
+    groups: list[Future[Compiled]]
+    patterns: list[Pattern | None]
+    buffers: Any  # for decode, the arrays that `embed` writes again at each step
+
+
+class ModelRunner:
+    """A step with chunks runs one compiled layer again and again, so depth costs no compilation.
+
+    Decode alone is too quick for that many dispatches, and runs groups of layers. On a GPU each
+    group has a copy of the program, so that its CUDA graph always sees the same addresses.
+    """
+
+    def __init__(self, model: Decoder, memory: MemoryPlan) -> None:
+        self.model, self.memory = model, memory
+        self.cache: list[LayerCache] = []
+        self._replicated = memory.config.shards.sharding()
+        assert memory.config.shards.mesh is not None
+        config = memory.config
+        self._compiler = Compiler(memory.config.shards.mesh, config.backend.name, config.progress)
+        self._forwards: dict[Hashable, _Forward] = {}
+        self._copies_decode = memory.config.on_gpu and jax.process_count() == 1
+        # Simulated devices share a few threads, and deadlock with many collectives queued.
+        self._is_simulated = not memory.config.on_gpu and memory.config.shards.num_devices > 1
+        self._expected: Sequence[Request] = ()
+        self.read_weights()
+        self.allocate(memory, keep=False)
+
+    def weights_changed(self) -> bool:
+        arrays, structure = jax.tree.flatten(self.model)
+        if structure != self._weights.structure:
+            return True
+        return any(new is not old for new, old in zip(arrays, self._weights.arrays, strict=True))
+
+    def read_weights(self) -> None:
+        """Takes the model as it stands now."""
+        model, layers = self.model, list(self.model.layers)
+        most = self.memory.config.tuning.decode_layers
+        size = max(n for n in range(1, most + 1) if len(layers) % n == 0)
+        self._embedding, self._head = _Flat.of(model.embed_tokens), _Flat.of(OutputHead.of(model))
+        self._prefill_groups = [_Flat.of([layer]) for layer in layers]
+        self._decode_groups = [_Flat.of(list(group)) for group in itertools.batched(layers, size)]
+        self._forwards = {}
+        self._weights = _Flat.of(model)
+
+    def allocate(self, memory: MemoryPlan, *, keep: bool) -> None:
+        """Gives the cache the size of `memory`, with all that it holds if `keep`."""
+        old, self.cache, self.memory = (self.cache if keep else []), [], memory
+        backend, dtype = memory.config.backend, memory.config.cache_dtype
+        for layer in self.model.layers:
+            shapes = layer.self_attn.cache_shape(memory.num_slots, backend, dtype)
+            self.cache.append(self._enlarged(old.pop(0) if old else None, shapes))
+        self._spacers = self._leave_gaps() if memory.config.on_gpu else ()
+        if not keep:
+            self._forwards = {}
+            self._last_sampled: Any = np.zeros(memory.config.max_running, np.int32)
+            self._penalties: PenaltyTables | None = None
+            self._slot_owners: dict[int, RunningRequest] = {}
+        elif self._penalties is not None:
+            self._penalties = self._enlarged(self._penalties, self._penalty_shapes())
+
+    def expect(self, requests: Sequence[Request]) -> None:
+        """The next step that has to compile also starts the programs to decode `requests`."""
+        if self.memory.config.on_gpu:  # A CPU has no cores to spare for programs it may not need.
+            self._expected = requests
+
+    def compile_ahead(self, samplings: Sequence[Sampling]) -> None:
+        """Compiles a server's dense steps of every shape, and each of those ways to sample."""
+        memory, pattern = self.memory, self.memory.config.policy.for_prompt(1)
+        futures = []
+        for shape in TokenBudget.dense_shapes(memory):
+            batch = ScheduledBatch(
+                num_running=0, prefill_shape=shape, decode_pattern=pattern.decode_pattern
+            )
+            for num_rows in {0, 0 if memory.config.deterministic else memory.max_running}:
+                inputs = step_inputs.for_chunks(batch, num_rows, memory)
+                dense = Dense() if pattern.is_sparse else pattern
+                futures += self._start_forward(inputs, Bundle.of(inputs), dense).groups
+        for sampling in samplings:
+            futures += self._start_decodes([sampling] * memory.max_running, pattern.decode_pattern)
+        self._compiler.wait(futures)
+
+    def execute(self, batch: ScheduledBatch) -> PendingOutput:
+        """Dispatches a step, and returns before the device has run it."""
+        inputs = step_inputs.for_forward(batch, self.memory)
+        num_decode_rows = inputs.metadata.num_decode_rows
+        bundle = Bundle.of(inputs)
+        forward = self._start_forward(inputs, bundle, batch.pattern)
+        sample_inputs = None
+        if batch.samplers:
+            sample_inputs = step_inputs.for_sampling(batch, num_decode_rows, self.memory)
+            self._load_penalties(batch.samplers)
+            sampler = self._start_sampler(sample_inputs)
+        if not all(future.done() for future in forward.groups):
+            self._start_expected()
+
+        hidden, counts = self._run_forward(forward, inputs, bundle)
+        for sources, targets in step_inputs.for_forks(batch):
+            for n, cache in enumerate(self.cache):
+                self.cache[n] = self._compiler.run(
+                    programs.copy_pages, self.memory.config.shards, cache, sources, targets
+                )
+        sampled = scores = None
+        if sample_inputs is not None:
+            rows = self._gather(hidden, sample_inputs.hidden_rows) if batch.chunks else hidden
+            sampled = self._sample(sampler, batch, rows, sample_inputs)
+        if score_inputs := step_inputs.for_scoring(batch, num_decode_rows, self.memory):
+            hidden_rows, targets = score_inputs
+            arguments = (self._head.arrays, self._gather(hidden, hidden_rows), targets)
+            most = max(chunk.running.request.num_top for chunk in batch.all_chunks)
+            static = programs.Scorer(self._head.structure, most and top_bucket(most))
+            scores = self._compiler.run(programs.score, static, *arguments)
+        return PendingOutput(batch, sampled, scores, counts)
+
+    def _enlarged[T](self, old: T | None, shapes: T) -> T:
+        """Arrays of `shapes` that start with the rows of `old`, and are zero beyond."""
+        if old is not None and jax.tree.leaves(old)[0].shape == jax.tree.leaves(shapes)[0].shape:
+            return old
+        new = self._compiler.run(programs.zeros, shapes)
+        if old is None:
+            return new
+        return self._compiler.run(programs.overwrite, None, new, old, np.int32(0))
+
+    def _leave_gaps(self) -> Sequence[jax.Array]:
+        """Allocates buffers with small gaps between them, for the short-lived arrays of a step.
+
+        Those would otherwise shift a decode program's temporaries from one step to the next, and
+        its CUDA graph would be recorded again each time.
+        """
+        buffer = jax.ShapeDtypeStruct((2**20,), np.int8, sharding=self._replicated)
+        return jax.block_until_ready(self._compiler.run(programs.zeros, (buffer,) * 8))[1::2]
+
+    def _run_forward(
+        self, forward: _Forward, inputs: ForwardInputs, bundle: Bundle
+    ) -> tuple[jax.Array, Any]:
+        """Returns the hidden states, and the counts of the prefill rows."""
+        embed, *compiled = self._compiler.wait([forward.embed, *forward.groups])
+        x, metadata = embed(self._embedding.arrays, bundle, self._last_sampled, forward.buffers)
+        counts, size = None, len(self.cache) // len(compiled)
+        if (shape := self._counts_shape(inputs)) is not None:
+            counts = np.zeros(shape.shape, shape.dtype)
+        for n, group in enumerate(self._groups_for(inputs)):
+            layers = slice(n * size, (n + 1) * size)
+            x, self.cache[layers], counts = compiled[n](
+                group.arrays, x, self.cache[layers], metadata, forward.patterns[n], counts
+            )
+            if self._is_simulated:
+                x.block_until_ready()
+        if forward.buffers is not None:
+            forward.buffers = (x, metadata)
+        return x, counts
+
+    def _gather(self, hidden: jax.Array, rows: np.ndarray) -> jax.Array:
+        return self._compiler.run(programs.gather_hidden, None, hidden, rows)
+
+    def _sample(
+        self,
+        sampler: Future[Compiled],
+        batch: ScheduledBatch,
+        hidden: jax.Array,
+        inputs: SampleInputs,
+    ) -> programs.Sampled:
+        (next_tokens,) = self._compiler.wait([sampler])
+        tables = self._penalties if inputs.penalizes else None
+        allowed = None
+        if (masks := self._masks_shape(inputs)) is not None:
+            # This waits for the step before, while the device has this one's layers to run.
+            allowed = step_inputs.allowed_tokens(batch, np.asarray(self._last_sampled), masks.shape)
+        sampled, tables = next_tokens(self._head.arrays, hidden, inputs.settings, tables, allowed)
+        self._last_sampled, self._penalties = sampled.tokens, tables or self._penalties
+        return sampled
+
+    def _load_penalties(self, samplers: Sequence[RunningRequest | None]) -> None:
+        """Fills the row of each request that is about to be penalized for the first time."""
+        for running in filter(None, samplers):
+            sampling = running.request.sampling
+            if sampling is None or not sampling.penalizes:
+                continue
+            if self._slot_owners.get(running.slot) is running:
+                continue
+            shapes = self._penalty_shapes()
+            tables = self._enlarged(self._penalties, shapes)
+            row = PenaltyTables.row_for(running.request, shapes.bias.shape[1])
+            slot = np.int32(running.slot)
+            self._penalties = self._compiler.run(programs.overwrite, None, tables, row, slot)
+            self._slot_owners[running.slot] = running
+
+    def _start_forward(
+        self, inputs: ForwardInputs, bundle: Bundle, pattern: ModelPattern
+    ) -> _Forward:
+        memory, has_chunks = self.memory, inputs.metadata.prefills is not None
+        key = (bundle.structure, bundle.shapes, pattern, memory.num_slots, memory.mlp_slice)
+        if key in self._forwards and not any(map(_has_failed, self._forwards[key].groups)):
+            return self._forwards[key]
+
+        groups, x = self._groups_for(inputs), self._hidden_shape(*inputs.tokens.ids.shape)
+        if inputs.metadata.splits_tokens:
+            x = x.update(sharding=self._replicated.update(spec=programs.SPLIT_TOKENS))
+        size, counts = len(self.cache) // len(groups), self._counts_shape(inputs)
+        program = programs.prefill_layers if has_chunks else programs.decode_layers
+        patterns = [pattern.for_layer(n) if has_chunks else None for n in range(len(groups))]
+        compiled = []
+        for n, group in enumerate(groups):
+            static = programs.Layers(group.structure, memory.mlp_slice if has_chunks else None)
+            caches = self.cache[n * size : (n + 1) * size]
+            arguments = (group.arrays, x, caches, inputs.metadata, patterns[n], counts)
+            copy = n if self._copies_decode and not has_chunks else 0
+            compiled.append(self._compiler.start(program, static, *arguments, copy=copy))
+        buffers = None if has_chunks else (np.zeros(x.shape, x.dtype), inputs.metadata)
+        embed = self._compiler.start(
+            programs.embed,
+            self._embedding.structure,
+            self._embedding.arrays,
+            bundle,
+            self._last_sampled,
+            buffers,
+        )
+        if len(self._forwards) == _MAX_REMEMBERED_STEPS:
+            self._forwards = {}
+        self._forwards[key] = _Forward(embed, compiled, patterns, buffers)
+        return self._forwards[key]
+
+    def _start_sampler(self, inputs: SampleInputs) -> Future[Compiled]:
+        return self._compiler.start(
+            programs.next_tokens,
+            programs.Sampler(self._head.structure, inputs.needs, self.memory.config.max_running),
+            self._head.arrays,
+            self._hidden_shape(len(inputs.hidden_rows), 1),
+            inputs.settings,
+            self._penalty_shapes() if inputs.penalizes else None,
+            self._masks_shape(inputs),
+        )
+
+    def _start_expected(self) -> None:
+        requests, self._expected = self._expected, ()
+        if rows := [x.sampling for x in requests if x.sampling and x.sampling.max_tokens > 1]:
+            self._start_decodes(rows, requests[0].plan.decode_pattern)
+
+    def _start_decodes(self, rows: Sequence[Sampling], pattern: Pattern) -> list[Future[Compiled]]:
+        """A batch shrinks as its requests end, so it meets each smaller size in turn."""
+        counts, futures = range(1, min(len(rows), self.memory.max_running) + 1), []
+        for size in sorted({row_bucket(count, self.memory) for count in counts}, reverse=True):
+            inputs = step_inputs.for_decode([], size, pattern, self.memory)
+            futures += self._start_forward(inputs, Bundle.of(inputs), Dense()).groups
+            futures.append(self._start_sampler(step_inputs.expected_sampling(rows, size)))
+        return futures
+
+    def _groups_for(self, inputs: ForwardInputs) -> list[_Flat]:
+        return self._decode_groups if inputs.metadata.prefills is None else self._prefill_groups
+
+    def _hidden_shape(self, *shape: int) -> jax.ShapeDtypeStruct:
+        config = self.model.config
+        return jax.ShapeDtypeStruct((*shape, config.hidden_size), config.dtype)
+
+    def _counts_shape(self, inputs: ForwardInputs) -> jax.ShapeDtypeStruct | None:
+        if (rows := inputs.metadata.prefills) is None:
+            return None
+        shards = self.memory.config.shards
+        shape = (shards.count, len(rows.q_lens), NUM_COUNTS)
+        return jax.ShapeDtypeStruct(shape, np.float32, sharding=shards.sharding("devices"))
+
+    def _masks_shape(self, inputs: SampleInputs) -> jax.ShapeDtypeStruct | None:
+        shape = constraints.mask_shape(len(inputs.hidden_rows), self.model.config.vocab_size)
+        return jax.ShapeDtypeStruct(shape, np.uint32) if inputs.constrains else None
+
+    def _penalty_shapes(self) -> PenaltyTables:
+        held = 0 if self._penalties is None else len(self._penalties.bias)
+        shape = (max(self.memory.max_running, held), self.model.config.vocab_size)
+        return PenaltyTables(
+            *(
+                jax.ShapeDtypeStruct(shape, x, sharding=self._replicated)
+                for x in (np.int32, np.float32)
+            )
+        )
+
+
+def _has_failed(future: Future[Compiled]) -> bool:
+    return future.done() and future.exception() is not None

@@ -1,0 +1,225 @@
+"""The programs of a step: embed, run the layers, and sample or score.
+
+Each takes its static settings first. Weights come as flat lists, because flattening Flax modules
+for every dispatch would take longer than a decode step.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import PyTreeDef
+
+from lcattn.attn.paged.metadata import PAGE_SIZE, AttentionMetadata, LayerCache
+from lcattn.attn.parallel.context_parallel import CONTEXT_AXIS
+from lcattn.attn.parallel.shard_map_rules import on_mesh
+from lcattn.attn.patterns import Pattern
+from lcattn.engine.request import BROKEN, Scores
+from lcattn.engine.runner.transfer import Bundle
+from lcattn.engine.sampling import constraints, penalties, sampler
+from lcattn.engine.sampling.penalties import PenaltyTables
+from lcattn.engine.sampling.sampler import Needs
+from lcattn.models.decoder import SCORE_SLICE, DecoderLayer, LayerOutput
+from lcattn.models.sharding import Shards, spec
+from lcattn.shapes import UNBOUNDED, pad_axis
+
+type Weights = list[jax.Array]
+
+# XLA would time several algorithms for each product and keep the fastest, so two processes could
+# round differently. cuBLAS's own choice depends on the shapes alone.
+_FIXED_ALGORITHMS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# Decode's kernels are too short to fill the card, so those that are independent run side by side.
+_SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+
+SPLIT_TOKENS = jax.P(None, CONTEXT_AXIS)
+"""How hidden states [1, tokens, hidden] lie, in a step whose tokens the devices share."""
+
+program = functools.partial(jax.jit, compiler_options=_FIXED_ALGORITHMS)
+
+
+class StepTokens(NamedTuple):
+    ids: Any  # [1, tokens], or [rows, 1] for decode alone
+    sample_rows: Any  # likewise: where the step before sampled each; -1 for one in `ids`
+
+
+type Embedded = tuple[jax.Array, AttentionMetadata]
+
+
+@program(static_argnums=0, donate_argnums=4, keep_unused=True)
+def embed(
+    structure: PyTreeDef,
+    weights: Weights,
+    inputs: Bundle,
+    last_sampled: jax.Array,
+    reused: Embedded | None,
+) -> Embedded:
+    """Opens a step's tokens and metadata for the layers.
+
+    The results take the buffers of `reused`. A CUDA graph must be recorded again whenever an
+    address changes, and that takes the host as long as a decode step takes the device.
+    """
+    tokens, metadata = inputs.open()
+    ids = jnp.where(tokens.sample_rows < 0, tokens.ids, last_sampled[tokens.sample_rows])
+    x = jax.tree.unflatten(structure, weights).embed(ids)
+    return lax.with_sharding_constraint(x, SPLIT_TOKENS) if metadata.splits_tokens else x, metadata
+
+
+class Layers(NamedTuple):
+    structure: PyTreeDef  # of a list of layers
+    mlp_slice: int | None
+
+
+def run_layers(
+    static: Layers,
+    weights: Weights,
+    x: jax.Array,
+    caches: Sequence[LayerCache],
+    metadata: AttentionMetadata,
+    pattern: Pattern | None,
+    counts: jax.Array | None,
+) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
+    """Runs some consecutive layers, and adds their prefill rows' counts to [devices, B, n]."""
+    new_caches, run = [], _layer_on_own_tokens if metadata.splits_tokens else _layer
+    for layer, cache in zip(jax.tree.unflatten(static.structure, weights), caches, strict=True):
+        x, cache, counted = run(layer, x, metadata, pattern, cache, static.mlp_slice)
+        new_caches.append(cache)
+        counts = None if counts is None else counts + counted
+    return x, new_caches, counts
+
+
+def _layer_on_own_tokens(
+    layer: DecoderLayer,
+    x: jax.Array,
+    metadata: AttentionMetadata,
+    pattern: Pattern | None,
+    cache: LayerCache,
+    mlp_slice: int | None,
+) -> LayerOutput:
+    """Runs the whole layer on each device, whose tokens meet the others' only in attention."""
+
+    def local(layer: DecoderLayer, x: jax.Array, cache: LayerCache, *step: Any) -> LayerOutput:
+        metadata, pattern = step
+        return layer(x, metadata, pattern, cache, mlp_slice)
+
+    shards = layer.self_attn.shards
+    specs: Any = (SPLIT_TOKENS, shards.cache_spec, spec("devices"))
+    arguments = (x, cache, metadata, pattern)
+    return shards.run(local, layer, *arguments, in_specs=specs[:2], out_specs=LayerOutput(*specs))
+
+
+_layer = jax.jit(DecoderLayer.__call__, static_argnums=5)  # Layers alike are traced once.
+prefill_layers = program(run_layers, static_argnums=0, donate_argnums=(2, 3))
+decode_layers = jax.jit(
+    run_layers,
+    static_argnums=0,
+    donate_argnums=(2, 3),
+    compiler_options=_FIXED_ALGORITHMS | _SIDE_BY_SIDE,
+)
+
+
+@program(static_argnums=0)
+def gather_hidden(_: None, x: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The hidden states [n, 1, hidden] of some of a step's tokens."""
+    return lax.with_sharding_constraint(x.reshape(-1, 1, x.shape[-1])[tokens], jax.P())
+
+
+class Sampler(NamedTuple):
+    structure: PyTreeDef  # of the output head
+    needs: Needs
+    max_running: int
+
+
+class Sampled(NamedTuple):
+    tokens: jax.Array  # [max_running], so that the next step takes them in one shape
+    logprobs: tuple[jax.Array, ...]  # if asked: the tokens' own, the top ones, and the top ids
+
+
+@program(static_argnums=0, donate_argnums=4)
+def next_tokens(
+    static: Sampler,
+    weights: Weights,
+    hidden: jax.Array,
+    settings: Bundle,
+    tables: PenaltyTables | None,
+    allowed: jax.Array | None = None,
+) -> tuple[Sampled, PenaltyTables | None]:
+    """Samples from hidden states [B, 1, hidden], with the rows' sampling and penalty metadata."""
+    metadata, penalty_metadata = settings.open()
+    adjusted = logits = jax.tree.unflatten(static.structure, weights)(hidden[:, 0])
+    if tables is not None:
+        adjusted = penalties.penalize(adjusted, tables, penalty_metadata)
+    if allowed is not None:
+        adjusted = constraints.constrain(adjusted, allowed)
+    tokens = sampler.sample(adjusted, metadata, static.needs)
+    if tables is not None:
+        tables = penalties.count(tables, penalty_metadata, tokens)
+    logprobs: tuple[jax.Array, ...] = ()
+    if static.needs.top_logprobs:
+        lse = jax.nn.logsumexp(logits, axis=1)
+        top, top_ids = sampler.largest(logits, static.needs.top_logprobs)
+        logprobs = (logits[jnp.arange(len(logits)), tokens] - lse, top - lse[:, None], top_ids)
+    tokens = jnp.where(jnp.isfinite(logits).all(-1), tokens, BROKEN)
+    return Sampled(pad_axis(tokens, 0, static.max_running), logprobs), tables
+
+
+class Scorer(NamedTuple):
+    structure: PyTreeDef  # of the output head
+    num_top: int
+
+
+@program(static_argnums=0)
+def score(static: Scorer, weights: Weights, hidden: jax.Array, targets: jax.Array) -> Scores:
+    """The scores of `targets` [n] after hidden [n, 1, hidden]."""
+    head = jax.tree.unflatten(static.structure, weights)
+
+    def of_slice(pair: tuple[jax.Array, jax.Array]) -> Scores:
+        logits = head(pair[0])
+        chosen, lse = logits[jnp.arange(len(logits)), pair[1]], jax.nn.logsumexp(logits, axis=1)
+        top, top_ids = logits[:, :0], jnp.zeros((len(logits), 0), jnp.int32)
+        if static.num_top:
+            top, top_ids = sampler.largest(logits, static.num_top)
+        return Scores(chosen - lse, chosen == logits.max(1), top - lse[:, None], top_ids)
+
+    sliced = targets.reshape(-1, min(len(targets), SCORE_SLICE))
+    scores = lax.map(of_slice, (hidden.reshape(*sliced.shape, -1), sliced))
+    return Scores(*(x.reshape(len(targets), *x.shape[2:]) for x in scores))
+
+
+@program(static_argnums=0, donate_argnums=1)
+def copy_pages(
+    shards: Shards, cache: LayerCache, sources: jax.Array, targets: jax.Array
+) -> LayerCache:
+    """Pages go by the pool's numbers, and stay on their device. Padding has no valid target."""
+
+    def local(slots: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
+        if (count := shards.context_count) > 1:
+            is_here = targets % count == lax.axis_index(CONTEXT_AXIS)
+            sources, targets = sources // count, jnp.where(is_here, targets // count, UNBOUNDED)
+        pages = slots.reshape(-1, PAGE_SIZE, *slots.shape[1:])
+        copied = lax.optimization_barrier(pages[sources])  # Fused, XLA would copy the whole cache.
+        return pages.at[targets].set(copied, mode="drop").reshape(slots.shape)
+
+    assert shards.mesh is not None
+    copy = on_mesh(shards.mesh, local, (shards.cache_spec, jax.P(), jax.P()), shards.cache_spec)
+    return jax.tree.map(lambda slots: copy(slots, sources, targets), cache)
+
+
+@program(static_argnums=0)
+def zeros(shapes: Any) -> Any:
+    """Arrays with the shapes, types and shardings of a tree's leaves."""
+
+    def like(shape: jax.ShapeDtypeStruct) -> jax.Array:
+        return lax.with_sharding_constraint(jnp.zeros(shape.shape, shape.dtype), shape.sharding)
+
+    return jax.tree.map(like, shapes)
+
+
+@program(static_argnums=0, donate_argnums=1)
+def overwrite(_: None, arrays: Any, rows: Any, first: jax.Array) -> Any:
+    """A tree of arrays, each with `rows` in place of its own from row `first` on."""
+    return jax.tree.map(
+        lambda x, new: lax.dynamic_update_slice_in_dim(x, new, first, 0), arrays, rows
+    )

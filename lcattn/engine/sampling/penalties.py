@@ -1,0 +1,74 @@
+"""Penalties and logit biases. Their tables stay on the device, with a row for each slot."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lcattn.engine.frontend.params import Sampling
+from lcattn.engine.request import Request
+from lcattn.engine.scheduler.running import RunningRequest
+from lcattn.shapes import UNBOUNDED
+
+_UNSEEN = -1
+
+
+class PenaltyTables(NamedTuple):
+    counts: Any  # [slots, vocab]: times in the answer; 0 for a token in the prompt alone
+    bias: Any  # [slots, vocab]
+
+    @classmethod
+    def row_for(cls, request: Request, vocab_size: int) -> "PenaltyTables":
+        assert request.sampling is not None
+        counts, bias = np.full(vocab_size, _UNSEEN, np.int32), np.zeros(vocab_size, np.float32)
+        counts[request.prompt] = 0
+        tokens, times = np.unique(np.array(request.tokens, np.int32), return_counts=True)
+        counts[tokens] = times
+        for token, amount in request.sampling.logit_bias.items():
+            bias[token] = amount
+        return cls(counts[None], bias[None])
+
+
+class PenaltyMetadata(NamedTuple):
+    """An entry for each row of a batch."""
+
+    slot: Any  # past the tables for a row with no penalty
+    repetition: Any
+    presence: Any
+    frequency: Any
+
+    @classmethod
+    def stack(
+        cls, rows: Sequence[Sampling], samplers: Sequence[RunningRequest | None]
+    ) -> "PenaltyMetadata":
+        slots = np.full(len(rows), UNBOUNDED, np.int32)
+        for row, running in enumerate(samplers):
+            if running is not None and rows[row].penalizes:
+                slots[row] = running.slot
+        return cls(
+            slot=slots,
+            repetition=np.array([row.repetition_penalty for row in rows], np.float32),
+            presence=np.array([row.presence_penalty for row in rows], np.float32),
+            frequency=np.array([row.frequency_penalty for row in rows], np.float32),
+        )
+
+
+def penalize(logits: jax.Array, tables: PenaltyTables, metadata: PenaltyMetadata) -> jax.Array:
+    """The bias comes first. Repetition covers the prompt too, and the others the answer alone."""
+    counts = tables.counts.at[metadata.slot].get(mode="fill", fill_value=_UNSEEN)
+    logits += tables.bias.at[metadata.slot].get(mode="fill", fill_value=0)
+    repetition = metadata.repetition[:, None]
+    repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    logits = jnp.where(counts == _UNSEEN, logits, repeated)
+    penalty = metadata.presence[:, None] + metadata.frequency[:, None] * counts
+    limit = jnp.finfo(jnp.float32).max / 2  # Extreme settings must not overflow to NaN.
+    return jnp.clip(jnp.where(counts > 0, logits - penalty, logits), -limit, limit)
+
+
+def count(tables: PenaltyTables, metadata: PenaltyMetadata, tokens: jax.Array) -> PenaltyTables:
+    """Adds a sampled token to each row."""
+    entries = tables.counts.at[metadata.slot, tokens]
+    times = jnp.maximum(entries.get(mode="fill", fill_value=0), 0) + 1
+    return tables._replace(counts=entries.set(times, mode="drop"))

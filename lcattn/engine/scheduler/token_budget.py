@@ -1,0 +1,158 @@
+"""How many tokens fit a step, and the few shapes that steps are padded to."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.patterns.base import QUERY_TILE
+from lcattn.engine.cache.page_pool import pages_for
+from lcattn.engine.memory.prediction import MemoryPlan
+from lcattn.engine.scheduler.batch import PrefillShape
+from lcattn.engine.scheduler.running import RunningRequest
+from lcattn.shapes import bucket
+
+_ROW_BUCKETS = (1, 4, 16)  # and then every power of two
+_SHORT_ROW = 32
+_SHORT_ROW_KEYS = 1024
+_SPARSE_PAGE_ROWS = 4  # A sparse plan takes memory for each row.
+
+
+def row_bucket(count: int, memory: MemoryPlan) -> int:
+    """The rows that `count` decodes, or samples, are padded to."""
+    if memory.config.deterministic:
+        return memory.max_running
+    return next((size for size in _ROW_BUCKETS if count <= size), bucket(count, smallest=1))
+
+
+def table_width(memory: MemoryPlan) -> int:
+    """The width of the page tables of decode, and of chunks with no estimate."""
+    # A narrow table has fewer splits and rotations, so it would round differently.
+    return max(pages_for(memory.max_length), 32 if memory.config.deterministic else 1)
+
+
+def wanted_tokens(running: RunningRequest, memory: MemoryPlan) -> int:
+    """The length of a request's next chunk, if it had the step to itself."""
+    end = running.plan.chunk_end(running.position, memory.step_for(running.plan))
+    return min(end, running.prefill_end) - running.position
+
+
+@dataclasses.dataclass(kw_only=True)
+class TokenBudget:
+    """The room for chunks in one step. Each takes its tokens, and as many rows as hold them."""
+
+    max_tokens: int
+    row_len: int
+    max_rows: int
+    table_width: int
+    packed: bool = False
+    fixed: bool = False  # whether the step is padded to its largest shape
+    tokens: int = 0
+    rows: int = 0
+
+    @classmethod
+    def for_step(cls, candidates: Sequence[RunningRequest], memory: MemoryPlan) -> "TokenBudget":
+        """The budget that suits the first of `candidates`, which can all share a step."""
+        first, config = candidates[0], memory.config
+        wanted = wanted_tokens(first, memory)
+        if first.plan.pattern_at(first.position).is_sparse:
+            return cls._for_sparse(first, wanted, memory)
+
+        step, width = memory.step_for(first.plan), table_width(memory)
+        if config.deterministic:
+            tuning = config.tuning
+            limit = tuning.exact_step if first.before_last_page else tuning.exact_last_pages
+            return cls._packed(min(step, limit), QUERY_TILE, width, fixed=True)
+        limit = min(step, memory.mlp_slice)
+        if len(candidates) == 1 or wanted > limit:
+            return cls._one_row(wanted, width)
+        lengths = [wanted_tokens(running, memory) for running in candidates]
+        # Short rows let more prompts into a step, but each row reads all of its keys.
+        few_keys = max(running.prefill_end for running in candidates) <= _SHORT_ROW_KEYS
+        are_short = few_keys and sum(lengths) <= _SHORT_ROW * len(lengths)
+        row_len = _SHORT_ROW if are_short and not memory.serving else QUERY_TILE
+        return cls._packed(limit, row_len, width, fixed=False)
+
+    @classmethod
+    def dense_shapes(cls, memory: MemoryPlan) -> Iterator[PrefillShape]:
+        """Every shape of a server's steps, under a pattern that is not sparse."""
+        tuning, width = memory.config.tuning, table_width(memory)
+        if memory.config.deterministic:
+            for limit in (tuning.exact_step, tuning.exact_last_pages):
+                size = min(memory.prefill_step, limit)
+                yield cls._packed(size, QUERY_TILE, width, fixed=True).shape()
+            return
+        for size in _buckets_up_to(min(memory.prefill_step, memory.max_length)):
+            yield cls._one_row(size, width).shape()
+        for size in _buckets_up_to(memory.shared_step):
+            yield cls._packed(size, QUERY_TILE, width, fixed=True).shape()
+
+    def fitting(self, wanted: int, *, divisible: bool) -> int:
+        """How much of a chunk joins the step. Only a `divisible` one is cut, at a page's edge."""
+        free_rows = self.max_rows - self.rows
+        if not self.packed:
+            return wanted if free_rows and wanted <= self.row_len else 0
+        room = min(self.max_tokens - self.tokens, free_rows * self.row_len)
+        if wanted <= room:
+            return wanted
+        if self.tokens == 0:
+            return room
+        return room - room % PAGE_SIZE if divisible else 0
+
+    def take(self, length: int) -> int:
+        """Returns the chunk's offset among the step's prefill tokens."""
+        offset = self.tokens if self.packed else self.rows * self.row_len
+        self.tokens += length
+        self.rows += -(-length // self.row_len)
+        return offset
+
+    def shape(self) -> PrefillShape:
+        if not self.packed:
+            num_rows = self.max_rows if self.fixed or self.rows > 1 else 1
+            return PrefillShape(num_rows * self.row_len, num_rows, self.row_len, self.table_width)
+        needed = self.max_tokens if self.fixed else max(self.tokens, self.rows * self.row_len // 2)
+        size = bucket(needed, smallest=PAGE_SIZE)
+        return PrefillShape(size, 2 * size // self.row_len, self.row_len, self.table_width)
+
+    @classmethod
+    def _packed(cls, max_tokens: int, row_len: int, width: int, *, fixed: bool) -> "TokenBudget":
+        """The linear layers see no padding between chunks. Attention's rows may be half empty."""
+        return cls(
+            max_tokens=max_tokens,
+            row_len=row_len,
+            max_rows=2 * bucket(max_tokens, smallest=PAGE_SIZE) // row_len,
+            table_width=width,
+            packed=True,
+            fixed=fixed,
+        )
+
+    @classmethod
+    def _one_row(cls, length: int, width: int) -> "TokenBudget":
+        size = bucket(length, smallest=PAGE_SIZE)
+        return cls(max_tokens=size, row_len=size, max_rows=1, table_width=width)
+
+    @classmethod
+    def _for_sparse(cls, first: RunningRequest, wanted: int, memory: MemoryPlan) -> "TokenBudget":
+        """A pattern estimates from a whole chunk, so each chunk is one row."""
+        config, plan = memory.config, first.plan
+        if not config.deterministic:
+            width = min(plan.sparse_width, table_width(memory))
+            if wanted > PAGE_SIZE:
+                return cls._one_row(wanted, width)
+            num_rows = min(_SPARSE_PAGE_ROWS, max(memory.mlp_slice // PAGE_SIZE, 1))
+        elif first.before_last_page:
+            # Another request may cut these pages differently, unless the pattern looks ahead.
+            length = wanted if plan.pattern.looks_ahead else memory.step_for(plan)
+            return cls._one_row(length, plan.sparse_width)
+        else:
+            width, num_rows = plan.sparse_width, config.tuning.exact_last_pages // PAGE_SIZE
+        return cls(
+            max_tokens=num_rows * PAGE_SIZE,
+            row_len=PAGE_SIZE,
+            max_rows=num_rows,
+            table_width=width,
+            fixed=config.deterministic,
+        )
+
+
+def _buckets_up_to(tokens: int) -> list[int]:
+    return [PAGE_SIZE << n for n in range((bucket(tokens, PAGE_SIZE) // PAGE_SIZE).bit_length())]

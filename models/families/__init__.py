@@ -1,0 +1,1 @@
+"""The model families that lcattn registers, a file for each."""

@@ -1,0 +1,1 @@
+"""The modules of a decoder layer. Weights keep Hugging Face's [out, in] layout."""

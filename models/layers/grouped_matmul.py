@@ -1,0 +1,109 @@
+"""Runs each row through the weights of its own group.
+
+The rows are sorted by group, and each group is padded to whole tiles, so that a tile is one plain
+product. In XLA, tiles run in batches, and a batch with no rows is skipped.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lcattn.models.quantization.quantized_matmul import with_gradient_of
+from lcattn.shapes import bucket, round_up
+
+_MIN_TILE = 8
+
+
+class ExpertTiling(NamedTuple):
+    rows: int  # in a tile
+    num_tiles: int  # enough however the rows fall, and a multiple of `at_once`
+    at_once: int  # the tiles whose weights are gathered together
+
+    @classmethod
+    def choose(
+        cls, num_rows: int, num_groups: int, usual_rows: int, at_once: int, max_rows: int
+    ) -> "ExpertTiling":
+        """`usual_rows` are those that a group gets on average."""
+        rows = min(bucket(usual_rows, _MIN_TILE), max_rows)
+        most = max(1, (num_rows + min(num_groups, num_rows) * (rows - 1)) // rows)
+        at_once = -(-most // -(-most // at_once))  # Batches of equal size need the least padding.
+        return cls(rows, round_up(most, at_once), at_once)
+
+
+def apply_grouped[W](
+    function: Callable[[W, jax.Array], jax.Array],
+    weights: W,
+    x: jax.Array,
+    groups: jax.Array,
+    shares: jax.Array,
+    tiling: ExpertTiling,
+    kernel: Callable[[W, jax.Array, jax.Array], jax.Array] | None = None,
+) -> jax.Array:
+    """Passes each row of x [N, D] to each of its `groups` [N, k], and sums those `shares` of them.
+
+    The arrays of `weights` have a first axis of groups, and `function` takes one group's, with some
+    rows. A group outside that axis gives zeros. A `kernel` does the same for all tiles [n, rows, D]
+    at once, given the group of each.
+    """
+    num_groups = len(jax.tree.leaves(weights)[0])
+    places, owners = arrange(groups.ravel(), num_groups, tiling)
+    rows = jnp.arange(groups.size, dtype=jnp.int32) // groups.shape[1]
+    sources = jnp.full(tiling.num_tiles * tiling.rows, len(x)).at[places].set(rows, mode="drop")
+    tiles = _take_or_zero(x, sources).reshape(-1, tiling.rows, x.shape[1])
+    in_xla = functools.partial(_in_batches, function, tiling.at_once)
+    if kernel is None:
+        out = in_xla(weights, tiles, owners)
+    else:
+        out = with_gradient_of(in_xla, kernel, weights, tiles, owners)
+    # XLA would fuse this sum with the work on both sides of it, into a very slow loop.
+    out, places, shares = lax.optimization_barrier((out.reshape(-1, x.shape[1]), places, shares))
+    choices = zip(places.reshape(groups.shape).T, shares.T, strict=True)
+    total = sum(_take_or_zero(out, place) * share[:, None] for place, share in choices)
+    return lax.optimization_barrier(jnp.asarray(total, x.dtype))
+
+
+def _in_batches[W](
+    function: Callable[[W, jax.Array], jax.Array],
+    at_once: int,
+    weights: W,
+    tiles: jax.Array,
+    owners: jax.Array,
+) -> jax.Array:
+    num_groups = len(jax.tree.leaves(weights)[0])
+
+    def run(owners: jax.Array, tiles: jax.Array) -> jax.Array:
+        gathered = jax.tree.map(lambda w: jnp.take(w, owners, axis=0, mode="clip"), weights)
+        return jax.vmap(function)(gathered, tiles)
+
+    @jax.checkpoint  # The backward pass gathers the weights again.
+    def run_if_used(batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return lax.cond(batch[0][0] < num_groups, run, lambda _, unused: unused, *batch)
+
+    if len(tiles) == at_once:
+        return run(owners, tiles)
+    batches = owners.reshape(-1, at_once), tiles.reshape(-1, at_once, *tiles.shape[1:])
+    return lax.map(run_if_used, batches).reshape(tiles.shape)
+
+
+def arrange(
+    groups: jax.Array, num_groups: int, tiling: ExpertTiling
+) -> tuple[jax.Array, jax.Array]:
+    """Each row's place among the tiles' rows, and each tile's group. Either may be past the end."""
+    is_here = (groups >= 0) & (groups < num_groups)
+    groups = jnp.where(is_here, groups, num_groups)
+    order = jnp.argsort(groups, stable=True)
+    starts = jnp.searchsorted(groups[order], jnp.arange(num_groups + 1), method="scan_unrolled")
+    tiles = -(-jnp.diff(starts) // tiling.rows)
+    first_tiles = jnp.cumulative_sum(tiles, include_initial=True)
+    sorted_places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+    places = first_tiles[groups] * tiling.rows + sorted_places - starts[groups]
+    owners = (jnp.arange(tiling.num_tiles)[:, None] >= first_tiles[1:]).sum(1)
+    return jnp.where(is_here, places, tiling.num_tiles * tiling.rows), owners
+
+
+def _take_or_zero(x: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.take(x, rows, axis=0, mode="fill", fill_value=0)

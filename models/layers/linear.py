@@ -1,0 +1,208 @@
+"""The decoder's parts other than attention. Weights keep Hugging Face's [out, in] layout."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from lcattn.models.quantization import quantized_matmul
+from lcattn.models.quantization.formats import WeightFormat
+from lcattn.models.sharding import PADDING, Groups, Shards
+from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
+
+type Size = str | int
+"""The logical axis of a size that is split over the devices, or a size that is not."""
+
+_QUANTIZED_STD = 2
+"""The standard deviation of a random matrix's codes."""
+
+
+class Scaling(nnx.Module):
+    """Turns one device's codes [rows, columns] into float32 weights."""
+
+    def __init__(
+        self,
+        format: WeightFormat,
+        shape: tuple[int, ...],
+        axes: tuple[str | None, ...],
+        shards: Shards,
+    ) -> None:
+        (*stack, num_rows, num_columns), (*stack_axes, row_axis, column_axis) = shape, axes
+        num_columns_in_all = num_columns if column_axis is None else shards.whole_size(column_axis)
+        num_groups, group_axis = format.num_groups(num_columns_in_all), None
+        # With an order any column may be in any group, so every device has all of the groups.
+        if column_axis is not None and not format.has_order:
+            group_axis = Groups(column_axis, format.group_size or num_columns_in_all)
+            num_groups = shards.sources(group_axis).size
+        self.group_size = None if column_axis else format.group_size
+
+        def for_each_group(value: float, dtype: DTypeLike) -> nnx.Param:
+            table = jnp.full((*stack, num_rows, num_groups), value, dtype)
+            return nnx.Param(table, axes=(*stack_axes, row_axis, group_axis))
+
+        self.scales = for_each_group(num_columns**-0.5 / _QUANTIZED_STD, jnp.float32)
+        self.zeros = for_each_group(0, jnp.int8) if format.has_zeros else None
+        groups = jnp.tile(jnp.arange(num_columns, dtype=jnp.int32) % num_groups, (*stack, 1))
+        self.groups = (
+            nnx.Param(groups, axes=(*stack_axes, column_axis)) if format.has_order else None
+        )
+
+    def __call__(self, codes: jax.Array) -> jax.Array:
+        def by_column(table: jax.Array) -> jax.Array:
+            if self.groups is not None:
+                return jnp.take(table, self.groups[...], axis=1, mode="clip")
+            repeats = self.group_size or codes.shape[1] // table.shape[1]
+            return jnp.repeat(table, repeats, axis=1)[:, : codes.shape[1]]
+
+        weights = codes.astype(jnp.float32)
+        if self.zeros is not None:
+            weights -= by_column(self.zeros[...])
+        return weights * by_column(self.scales[...])
+
+
+class Linear(nnx.Module):
+    """One device's part of `x @ weight.T + bias`.
+
+    `sizes` are the rows and the columns, after any number of matrices in a stack. At most one is
+    split. With this layout a decode step reads each weight row in order. A quantized `weight` holds
+    the codes.
+    """
+
+    def __init__(
+        self,
+        sizes: tuple[Size, ...],
+        shards: Shards,
+        rngs: nnx.Rngs,
+        format: WeightFormat | None = None,
+        *,
+        bias: bool = False,
+    ) -> None:
+        dtype = shards.config.dtype
+        shape = tuple(shards.sources(x).size if isinstance(x, str) else x for x in sizes)
+        axes = tuple(x if isinstance(x, str) else None for x in sizes)
+        self.shards, self.sizes = shards, sizes
+        self.row_axis, self.column_axis = axes[-2:]
+        matrix = _random_matrix(rngs.params(), shape, dtype)
+        self.scaling = None if format is None else Scaling(format, shape, axes, shards)
+        self.weight = nnx.Param(matrix if format is None else _quantized(matrix, format), axes=axes)
+        self.bias = nnx.Param(jnp.zeros(shape[0], dtype), axes=axes[:1]) if bias else None
+
+    @property
+    def in_features(self) -> int:
+        """In the whole model, however it is split."""
+        return self._whole_size(self.sizes[-1])
+
+    @property
+    def out_features(self) -> int:
+        return self._whole_size(self.sizes[-2])
+
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        y = self.product(x, dtype)
+        y = y if self.column_axis is None else self.shards.sum(y)
+        return y if self.bias is None else y + self.bias[...]
+
+    def product(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        """This device's product alone, with no sum over devices and no bias."""
+        x, plain = self.without_padding(x), functools.partial(Linear._dequantized, dtype=dtype)
+        # A stack that was cut down to one expert comes here only where the kernel does not serve.
+        is_single = self.scaling is not None and len(self.sizes) == 2
+        mma = quantized_matmul.mma_for(x.dtype) if is_single else None
+        fast = mma and quantized_matmul.choose(mma, self.stack(), math.prod(x.shape[:-1]))
+        if fast is None:
+            return plain(self, x)
+
+        def quickly(self: Linear, x: jax.Array) -> jax.Array:
+            weights = self.stack()
+            assert weights is not None
+            y = fast(weights, x.reshape(-1, x.shape[-1]))
+            return y.reshape(*x.shape[:-1], -1).astype(dtype or x.dtype)
+
+        return quantized_matmul.with_gradient_of(plain, quickly, self, x)
+
+    def without_padding(self, x: jax.Array) -> jax.Array:
+        """Zeroes the inputs that pad this device's share, since a code of 0 need not weigh 0."""
+        if self.scaling is None or self.column_axis is None:
+            return x
+        is_real = self.shards.sources(self.column_axis) != PADDING
+        return x if is_real.all() else jnp.where(self.shards.mine(is_real), x, 0)
+
+    def stack(self) -> Weights | None:
+        """The weights for the kernel, unless their groups are out of order or of several sizes."""
+        weights, scaling = Weights(self.weight[...]), self.scaling
+        if scaling is not None:
+            if scaling.groups is not None or self.weight.shape[-1] % (scaling.group_size or 1):
+                return None
+            zeros = None if scaling.zeros is None else scaling.zeros[...]
+            weights = weights._replace(scales=scaling.scales[...], zeros=zeros)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), weights)
+
+    def matrix(self, dtype: DTypeLike) -> jax.Array:
+        """The weights, dequantized to `dtype` if they are codes."""
+        weight = self.weight[...]
+        return weight if self.scaling is None else self.scaling(weight).astype(dtype)
+
+    def _dequantized(self, x: jax.Array, dtype: DTypeLike | None) -> jax.Array:
+        # Without HIGHEST, a GPU rounds float32 operands to TF32.
+        precision = "highest" if x.dtype == jnp.float32 else None
+        weight = self.matrix(x.dtype)
+        return jnp.einsum(
+            "...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype
+        )
+
+    def _whole_size(self, size: Size) -> int:
+        return self.shards.whole_size(size) if isinstance(size, str) else size
+
+
+def unwrapped[M](module: Any, name: str, kind: type[M]) -> M:
+    """For a matrix that takes no LoRA, since more is done with it than one product."""
+    if type(module) is not kind:
+        raise ValueError(
+            f"{name} is wrapped in {type(module).__name__}, and cannot be; leave it as it is, and "
+            "wrap the layer's other projections"
+        )
+    return module
+
+
+def project(module: Any, x: jax.Array) -> jax.Array:
+    """Calls a `Linear`, or an `nnx.LoRA` around one, whose matrices are whole on every device."""
+    if type(module) is not nnx.LoRA:
+        return module(x)
+    linear, a, b = wrapped_linear(module), module.lora_a[...], module.lora_b[...]
+    shards = linear.shards
+    if shards.count > 1 and linear.column_axis is not None:
+        a = shards.share_of(a, linear.column_axis, 0)
+    if shards.count > 1 and linear.row_axis is not None:
+        b = shards.share_of(b, linear.row_axis, 1)
+    inputs, a, b = module.promote_dtype((x, a, b), dtype=module.dtype)
+    update = inputs @ a @ b
+    return linear(x) + (shards.sum(update) if linear.column_axis else update).astype(x.dtype)
+
+
+def wrapped_linear(adapter: nnx.LoRA) -> Linear:
+    linear = adapter.base_module
+    if type(linear) is not Linear:
+        raise ValueError(
+            f"a LoRA's base_module is {type(linear).__name__}; wrap one of a layer's "
+            "projections, such as qkv_proj or down_proj, once"
+        )
+    sizes = adapter.lora_a.shape[0], adapter.lora_b.shape[1]
+    if sizes != (linear.in_features, linear.out_features):
+        raise ValueError(
+            f"a LoRA from {sizes[0]} to {sizes[1]} features wraps a matrix from "
+            f"{linear.in_features} to {linear.out_features}; use its in_features and out_features"
+        )
+    return linear
+
+
+@jax.jit(static_argnums=(1, 2))
+def _random_matrix(key: jax.Array, shape: tuple[int, ...], dtype: str) -> jax.Array:
+    return (jax.random.normal(key, shape) * shape[-1] ** -0.5).astype(dtype)
+
+
+def _quantized(matrix: jax.Array, format: WeightFormat) -> jax.Array:
+    codes = jnp.round(matrix * matrix.shape[-1] ** 0.5 * _QUANTIZED_STD)
+    return jnp.clip(codes, -7, 7).astype(format.dtype)

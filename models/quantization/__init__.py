@@ -1,0 +1,1 @@
+"""Quantized weights: their formats, their configs and their matmuls."""

@@ -1,0 +1,55 @@
+"""A `config.json` for a model that was built in Python, and so has none from Hugging Face."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from lcattn.attn.positions.dual_chunk import DualChunk
+from lcattn.attn.positions.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from lcattn.models.quantization.formats import WeightFormat, WeightFormats
+from lcattn.models.variants import ExpertConfig, LatentConfig
+
+MODEL_TYPE = "lcattn"
+DUAL_CHUNK = "lcattn_dual_chunk"
+"""The key, in any saved config, for a dual chunk setting that replaces the model's own."""
+WEIGHT_FORMATS = "lcattn_weight_formats"
+"""Likewise for the formats of quantized weights, which replace those of `quantization_config`."""
+_SCALINGS = {"linear": LinearScaling, "llama3": Llama3Scaling, "yarn": YarnScaling}
+_VARIANTS = {"experts": ExpertConfig, "latent": LatentConfig}
+
+
+def describe(config: Any) -> dict[str, Any]:
+    """A `ModelConfig` as JSON content."""
+    fields = dataclasses.asdict(config)
+    for name, kind in _SCALINGS.items():
+        if isinstance(config.rope.scaling, kind):
+            fields["rope"]["scaling"] = {name: fields["rope"]["scaling"]}
+    # A batch output holds a hash of this, so a model without them must be described as ever.
+    for name in ("weight_formats", *(name for name in _VARIANTS if fields[name] is None)):
+        del fields[name]
+    return {"model_type": MODEL_TYPE, **fields, **describe_formats(config.weight_formats)}
+
+
+def describe_formats(formats: WeightFormats) -> dict[str, Any]:
+    return {WEIGHT_FORMATS: {name: dataclasses.asdict(x) for name, x in formats}} if formats else {}
+
+
+def formats_in(content: Mapping[str, Any]) -> WeightFormats:
+    return tuple((name, WeightFormat(**x)) for name, x in content[WEIGHT_FORMATS].items())
+
+
+def describe_dual_chunk(chunks: DualChunk | None) -> dict[str, Any]:
+    return {DUAL_CHUNK: chunks and dataclasses.asdict(chunks)}
+
+
+def translate(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `ModelConfig`."""
+    apart = ("model_type", DUAL_CHUNK, WEIGHT_FORMATS)
+    fields = {name: value for name, value in content.items() if name not in apart}
+    rope, chunks = fields["rope"], fields["dual_chunk"]
+    scalings = (_SCALINGS[name](**x) for name, x in (rope["scaling"] or {}).items())
+    return fields | {
+        "rope": Rope(rope["theta"], scaling=next(scalings, None)),
+        "dual_chunk": chunks and DualChunk(**chunks),
+        **{name: kind(**fields[name]) for name, kind in _VARIANTS.items() if name in fields},
+    }

@@ -1,0 +1,75 @@
+"""Launches the two kernels, and puts their results where the inputs were."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from lcattn.pallas_kernels.attention.backward import visits
+from lcattn.pallas_kernels.attention.backward.keys import key_gradients
+from lcattn.pallas_kernels.attention.backward.operands import Operands
+from lcattn.pallas_kernels.attention.backward.queries import query_gradients
+from lcattn.pallas_kernels.plan import Differentiated, PagedKV, State, TilePlan
+from lcattn.pallas_kernels.primitives.layouts import MAX_NARROW_HEAD
+from lcattn.pallas_kernels.primitives.mma import Mma
+
+_ENTRIES_AT_ONCE = 2**25
+"""A list that all query tiles share would grow quadratically when it is spelled out for sorting."""
+
+
+def obstacle(kv: PagedKV) -> str | None:
+    """Why the kernels cannot serve, if they cannot. They take what `PagedKV.from_dense` gives."""
+    if kv.k.shape[-1] > MAX_NARROW_HEAD:
+        return f"heads of over {MAX_NARROW_HEAD}"
+    if kv.page_table.shape[1] > 1 or len(kv.k) != len(kv.lens) * kv.page_size:
+        return "arrays that are sharded by token"
+    return None
+
+
+def gradients(
+    mma: Mma,
+    inputs: Differentiated,
+    kv: PagedKV,
+    plan: TilePlan,
+    scale: float,
+    state: State,
+    cotangents: State,
+) -> Differentiated:
+    operands = Operands.of(inputs.q, kv, plan, scale, state, cotangents)
+    d_q, normalizers = query_gradients(mma, operands)
+    sum_over = functools.partial(key_gradients, mma, operands, normalizers)
+
+    def sum_for_keys(find: Callable[..., visits.Visits], *q_tiles: jax.Array) -> list[jax.Array]:
+        sums = sum_over(functools.partial(find, plan, kv.page_size, *q_tiles), gathered=False)
+        return [d[:, : kv.page_size].reshape(kv.k.shape) for d in sums]
+
+    if plan.starts is None:
+        by_key = sum_for_keys(visits.of_keys)
+    else:
+        num_tiles = plan.segments.shape[2]
+        entries = plan.segments[..., 0].size * plan.starts.shape[3]
+        num_slabs = min(-(-entries // _ENTRIES_AT_ONCE), num_tiles)
+        size = -(-num_tiles // num_slabs)
+
+        def of_slab(n: jax.Array | int) -> list[jax.Array]:
+            return sum_for_keys(visits.of_listed, n * size + jnp.arange(size, dtype=jnp.int32))
+
+        def add_slab(n: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+            return jax.tree.map(jnp.add, sums, of_slab(n))
+
+        if num_slabs == 1:
+            by_key = of_slab(0)
+        else:
+            zeros = jnp.zeros(kv.k.shape, jnp.float32)
+            by_key = lax.fori_loop(0, num_slabs, add_slab, [zeros, zeros])
+
+    paged = tuple(d.astype(kv.k.dtype) for d in by_key)
+    gathered: tuple[jax.Array, ...] = ()
+    if plan.columns is not None:
+        by_column = functools.partial(visits.of_columns, plan, plan.columns.k.shape[2])
+        gathered = tuple(
+            d.swapaxes(1, 2).astype(inputs.q.dtype) for d in sum_over(by_column, gathered=True)
+        )
+    return Differentiated(d_q[:, :, : inputs.q.shape[2]], paged, gathered)

@@ -1,0 +1,131 @@
+"""The backward pass's inputs, laid out so that every tile is one copy from inside an array."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from lcattn.pallas_kernels.plan import MAX_OVERHANG, PagedKV, State, TilePlan
+from lcattn.pallas_kernels.primitives.layouts import ROWS, aligned, tile_buffer
+from lcattn.pallas_kernels.primitives.mma import Mma
+from lcattn.pallas_kernels.primitives.mma_sync import FEATURES, Buffer
+from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles, fetch_all, wait_for_all
+from lcattn.shapes import pad_axis, round_up, static
+
+MARGIN = MAX_OVERHANG
+"""The zeros before and after a sequence's keys."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Operands:
+    """Heads lie side by side, T is padded to whole tiles, and all padding is zero."""
+
+    q: jax.Array  # [R, B, T, H * D]
+    k: jax.Array  # [B, MARGIN + S + MARGIN, K * D]
+    v: jax.Array
+    d_out: jax.Array  # [B, T, H * D]
+    d_shift: jax.Array  # [B, H, T]: added to the gradient of each of a row's weights
+    plan: TilePlan
+    head_dim: int = static()
+    scale: float = static()
+
+    @classmethod
+    def of(
+        cls,
+        q: jax.Array,
+        kv: PagedKV,
+        plan: TilePlan,
+        scale: float,
+        state: State,
+        cotangents: State,
+    ) -> "Operands":
+        # A plan for decode has a single tile, of one row.
+        plan = dataclasses.replace(plan, block_q=round_up(plan.block_q, ROWS))
+        q_len = plan.segments.shape[2] * plan.block_q
+        _, q, d_out, d_shift = live_rows(q, state, cotangents)
+        is_real = jnp.arange(kv.page_size) < kv.lens[:, None]
+
+        def with_margins(x: jax.Array) -> jax.Array:
+            x = jnp.where(is_real[..., None], x.reshape(*is_real.shape, -1), 0)
+            return jnp.pad(x, ((0, 0), (MARGIN, MARGIN), (0, 0)))
+
+        return cls(
+            q=pad_axis(q.reshape(*q.shape[:3], -1), 2, q_len),
+            k=with_margins(kv.k),
+            v=with_margins(kv.v),
+            d_out=pad_axis(d_out.reshape(*d_out.shape[:2], -1), 1, q_len),
+            d_shift=pad_axis(d_shift.swapaxes(1, 2), 2, q_len),
+            plan=plan,
+            head_dim=q.shape[-1],
+            scale=scale,
+        )
+
+    @property
+    def num_q_heads(self) -> int:
+        return self.q.shape[3] // self.head_dim
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.k.shape[2] // self.head_dim
+
+    @property
+    def log2_scale(self) -> float:
+        return self.scale * math.log2(math.e)
+
+
+def live_rows(q: jax.Array, state: State, cotangents: State) -> tuple[jax.Array, ...]:
+    """Which rows saw a key, their q and d_out, and what is added to their weights' gradients.
+
+    An empty row passes nothing back, whatever its query and its cotangents hold.
+    """
+    out, lse = state
+    live = lse != -jnp.inf
+    q, d_out = (jnp.where(live[..., None], x, 0) for x in (q, cotangents[0]))
+    precision = "highest" if out.dtype == jnp.float32 else None
+    through_out = jnp.einsum(
+        "bthd,bthd->bth", d_out, out, precision=precision, preferred_element_type=jnp.float32
+    )
+    return live, q, d_out, jnp.where(live, cotangents[1], 0) - through_out
+
+
+class BackwardTiling(NamedTuple):
+    groups: int  # the warpgroups that compute, each for 64 rows
+    step: int  # the rows of a streamed tile
+    stages: int
+
+    @classmethod
+    def choose(cls, mma: Mma, head_dim: int, *, shares: bool, most: int) -> "BackwardTiling":
+        """`shares` is whether 128 rows walk alike, and a step has `most` rows or fewer."""
+        if mma.uses_wgmma and shares:
+            return cls(2, most, 4 * ROWS // most)
+        # `mma.sync` needs registers for its operands too.
+        return cls(1, min(most, ROWS if mma.uses_wgmma or head_dim <= 64 else ROWS // 2), 2)
+
+    @property
+    def rows(self) -> int:
+        return self.groups * ROWS
+
+    def streamed(self, head_dim: int, dtype: jnp.dtype) -> list[Any]:
+        return [tile_buffer((self.stages, self.step, head_dim), dtype)] * 2
+
+    def held(self, mma: Mma, head_dim: int, dtype: jnp.dtype) -> tuple[Buffer, Buffer]:
+        landed = plgpu.Barrier(num_barriers=self.groups) if mma.card.has_tma else None
+        buffer = Buffer(tile_buffer((self.groups, ROWS, head_dim), dtype), landed)
+        return buffer, buffer
+
+
+def hold(pipe: Pipeline, buffers: tuple[Buffer, Buffer], sources: Tiles) -> Tiles:
+    """Loads this warpgroup's own tiles."""
+    own = jax.tree.map(lambda ref: ref.at[pipe.group], buffers)
+    fetch_all(own, sources)
+    return wait_for_all(own)
+
+
+def features(head: jax.Array, head_dim: int) -> pl.Slice:
+    """One head, in an array that has its heads side by side."""
+    return aligned(head * head_dim, head_dim, FEATURES)

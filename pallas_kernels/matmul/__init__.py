@@ -1,0 +1,1 @@
+"""Matmul (GEMM) kernels, for quantized weights and for MoE."""

@@ -1,0 +1,1 @@
+"""What all kernels are built from: layouts, MMA instructions, pipelines and dequantization."""

@@ -1,0 +1,151 @@
+"""A ring of buffers that tiles pass through, and the blocks that are built around one.
+
+A block is either one warpgroup that loads for itself, or on Hopper, two that compute and a third
+that loads. The two share every streamed tile, which halves the reads from L2, and the tensor cores
+serve one while the other does its arithmetic. All three run the same walk.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.primitives.layouts import Ref
+from lcattn.pallas_kernels.primitives.mma_sync import Buffer
+
+type Tiles = Sequence[Ref]
+
+_COMPUTE_REGISTERS, _LOADER_REGISTERS = 240, 24
+
+
+class Pipeline(NamedTuple):
+    """One warpgroup's view of the ring. Each buffer has an axis of stages."""
+
+    buffers: tuple[Buffer, ...]
+    free: Ref | None  # [stages]: both warpgroups have finished reading; None where there is one
+    group: Any = 0  # among those that compute
+    only_loads: bool = False
+
+    def run[C](
+        self,
+        first: jax.Array,
+        last: jax.Array,
+        carry: C,
+        sources: Callable[[jax.Array], Tiles],
+        visit: Callable[[jax.Array, Tiles, C], C],
+    ) -> C:
+        """Visits the steps `[first, last)`, while the next ones load into the other stages."""
+        stages, free = self.buffers[0].tile.shape[0], self.free
+        ahead = stages - 1
+
+        def stage_of(n: jax.Array) -> tuple[tuple[Buffer, ...], Ref]:
+            stage = lax.rem(n, jnp.int32(stages))
+            return jax.tree.map(lambda ref: ref.at[stage], (self.buffers, free))
+
+        def load_for_others(n: jax.Array) -> None:
+            (buffers, is_free), tiles = stage_of(n), sources(n)
+            plgpu.barrier_wait(is_free)
+            for buffer, source in zip(buffers, tiles, strict=True):
+                plgpu.copy_gmem_to_smem(source, buffer.tile, buffer.landed)
+
+        def shared_step(n: jax.Array, carry: C) -> C:
+            buffers, is_free = stage_of(n)
+            carry = visit(n, wait_for_all(buffers), carry)
+            plgpu.barrier_arrive(is_free)
+            return carry
+
+        def fetch(n: jax.Array) -> None:
+            buffers, _ = stage_of(n)
+            lax.cond(n < last, lambda: fetch_all(buffers, sources(n)), buffers[0].skip_fetch)
+
+        def own_step(n: jax.Array, carry: C) -> C:
+            fetch(n + ahead)
+            return visit(n, wait_for_all(stage_of(n)[0], len(self.buffers) * ahead), carry)
+
+        if self.only_loads:
+            pl.loop(first, last)(load_for_others)
+            return carry
+        if free is not None:
+            return lax.fori_loop(first, last, shared_step, carry)
+        pl.loop(first, first + ahead)(fetch)
+        return lax.fori_loop(first, last, own_step, carry)
+
+
+def kernel(
+    body: Callable[..., None],
+    card: Card,
+    *,
+    streamed: Sequence[Any],
+    groups: int,
+    grid: dict[str, int],
+    out_type: Any,
+    scratch: Any = (),
+    reduction_bytes: int = 0,
+) -> Callable[..., Any]:
+    """Like `plgpu.kernel`. `body` gets a `Pipeline`, then trees of references for all the rest.
+
+    `streamed` is shared memory with a first axis of stages, and `groups` are those that compute.
+    """
+    stages, is_shared = streamed[0].shape[0], groups > 1
+    landed = plgpu.Barrier(num_barriers=stages) if card.has_tma else None
+    free = plgpu.Barrier(num_arrivals=groups, num_barriers=stages) if is_shared else None
+
+    def in_roles(pipe: Pipeline, *refs: Any) -> None:
+        group = lax.axis_index("group")
+
+        @pl.when(group == groups)
+        def _() -> None:
+            plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
+            body(pipe._replace(only_loads=True), *refs)
+            for stage in range(stages):  # Every barrier phase must be awaited before the end.
+                plgpu.barrier_wait(pipe.free.at[stage])  # type: ignore[union-attr]
+
+        @pl.when(group < groups)
+        def _() -> None:
+            plgpu.set_max_registers(_COMPUTE_REGISTERS, action="increase")
+            for stage in range(stages):
+                plgpu.barrier_arrive(pipe.free.at[stage])  # type: ignore[union-attr]
+            body(pipe._replace(group=group), *refs)
+
+    def launch(*inputs: Any) -> Any:
+        leaves, structure = jax.tree.flatten(inputs)
+
+        def block(*refs: Any) -> None:
+            *others, ring = refs[len(leaves) :]
+            inputs = jax.tree.unflatten(structure, refs[: len(leaves)])
+            (in_roles if is_shared else body)(Pipeline(*ring), *inputs, *others)
+
+        block.__name__ = body.__name__
+        threads: Any = {"num_threads": groups + 1, "thread_name": "group"} if is_shared else {}
+        return plgpu.kernel(
+            block,
+            out_type=out_type,
+            scratch_types=(*scratch, (tuple(Buffer(x, landed) for x in streamed), free)),
+            grid=tuple(grid.values()),
+            grid_names=tuple(grid),
+            # The ring's own barriers order every access to shared memory between warpgroups.
+            compiler_params=plgpu.CompilerParams(
+                approx_math=True,
+                unsafe_no_auto_barriers=is_shared,
+                reduction_scratch_bytes=reduction_bytes,
+            ),
+            **threads,
+        )(*leaves)
+
+    return launch
+
+
+def fetch_all(buffers: Sequence[Buffer], sources: Tiles) -> None:
+    for buffer, source in zip(buffers, sources, strict=True):
+        buffer.fetch(source, fence=False)
+
+
+def wait_for_all(buffers: Sequence[Buffer], later_fetches: int = 0) -> Tiles:
+    for buffer in buffers:
+        buffer.wait(later_fetches)
+    return [buffer.tile for buffer in buffers]
