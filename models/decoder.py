@@ -12,9 +12,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from lcattn.attn.arguments import Lengths
-from lcattn.attn.backends.protocol import Backend
-from lcattn.attn.backends.xla import XLA
 from lcattn.attn.context import AttentionContext, WholeSequences
+from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.patterns import Pattern
 from lcattn.models.config import ModelConfig, formats_under
 from lcattn.models.layers.attention import Attention
@@ -234,12 +233,11 @@ def dequantized_bytes(shards: Shards) -> int:
     return most * jnp.dtype(shards.config.dtype).itemsize // shards.count
 
 
-@functools.lru_cache(maxsize=64)
-def cache_bytes_per_token(shards: Shards, backend: Backend = XLA, dtype: str | None = None) -> int:
-    """What a device keeps for each token that it holds, over all layers."""
-    layers = _abstract_decoder(shards).layers
-    caches = [layer.self_attn.cache_shape(1, backend, dtype) for layer in layers]
-    return sum(map(_bytes, jax.tree.leaves(caches))) // shards.num_devices
+def cache_specs(model: Decoder | ModelConfig) -> tuple[CacheSpec, ...]:
+    """What each layer declares."""
+    if isinstance(model, ModelConfig):
+        model = _abstract_decoder(Shards(model))
+    return tuple(layer.self_attn.cache_spec for layer in model.layers)
 
 
 @functools.lru_cache(maxsize=8)

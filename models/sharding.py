@@ -178,7 +178,7 @@ class Shards:
         return self.count * self.context_count
 
     @property
-    def cache_spec(self) -> jax.P:
+    def cache_partition(self) -> jax.P:
         """Every device has slots of its own, so its KV heads stand beside all the others'."""
         return jax.P(None, (CONTEXT_AXIS, HEAD_AXIS) if self.context_count > 1 else HEAD_AXIS, None)
 

@@ -145,8 +145,8 @@ def shared_decodes(monkeypatch):
 
     def watched(batch, memory):
         inputs = build(batch, memory)
-        if inputs.metadata.shared is not None and not batch.chunks:
-            seen.append(inputs.metadata.shared)
+        if inputs.metadata[0].shared is not None and not batch.chunks:
+            seen.append(inputs.metadata[0].shared)
         return inputs
 
     monkeypatch.setattr(step_inputs, "for_forward", watched)

@@ -1,6 +1,7 @@
 """Paths and small models that several test files use."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -21,7 +22,8 @@ import lcattn
 from lcattn.attn import backends
 from lcattn.attn.context import LayerAttention
 from lcattn.attn.paged.cascade import SharedPrefixes
-from lcattn.attn.paged.metadata import AttentionMetadata, LayerCache, Rows
+from lcattn.attn.paged.metadata import AttentionMetadata, Rows
+from lcattn.attn.paged.spec import LayerCache
 from lcattn.attn.parallel.context_parallel import ContextParallel
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.layout import choose_replicas
@@ -203,6 +205,28 @@ def attend_cached(q, k, v, cache, rows, pattern, *, rope, backend, dual_chunk=No
     return metadata.read(cache, rows, q, pattern, LayerAttention(rope)), cache
 
 
+def cache_shape(layer, num_slots, backend):
+    shards = layer.self_attn.shards
+    sharding = shards.mesh and shards.sharding().update(spec=shards.cache_partition)
+    return layer.self_attn.cache_spec.shapes(
+        num_slots, backend_named(backend), shards.config.dtype, shards.count, sharding
+    )
+
+
+def with_pages(llm, *num_pages):
+    """Gives each group of layers that many pages, for good."""
+    engine = llm._engine
+    engine.resize(dataclasses.replace(engine.memory, num_pages=num_pages), keep=False)
+    engine.planner.make_room = lambda *_: None
+    return engine
+
+
+def assert_no_page_leaks(engine):
+    engine.reset_prefix_cache()
+    for pool in (pool for replica in engine.replicas for pool in replica.scheduler.cache.pools):
+        assert sorted(pool._free[0]) == list(range(1, pool.num_pages + 1))
+
+
 def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=None, stripe=256):
     """A step's programs, from abstract arrays: a prefill layer, and decode from end to end."""
     config, shards = model.config, model.shards
@@ -220,14 +244,14 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
     slots, x = length // cp.count, shape(1, step, config.hidden_size)
     if cp.count > 1:
         x = x.update(sharding=whole.update(spec=programs.SPLIT_TOKENS))
-    caches = [layer.self_attn.cache_shape(slots, options["backend"]) for layer in model.layers]
+    caches = [cache_shape(layer, slots, backend) for layer in model.layers]
     weights, structure = jax.tree.flatten([model.layers[-1]])
     prefill = programs.prefill_layers.trace(
-        programs.Layers(structure, mlp_slice),
+        programs.Layers(structure, (0,), mlp_slice),
         weights,
         x,
         caches[:1],
-        AttentionMetadata(prefills=rows(1, step), **options),
+        (AttentionMetadata(prefills=rows(1, step), **options),),
         pattern,
         None,
     )
@@ -237,7 +261,7 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
         weights, structure = jax.tree.flatten(model.embed_tokens)
         x, metadata = programs.embed.__wrapped__(structure, weights, inputs, last_sampled, None)
         weights, structure = jax.tree.flatten(list(model.layers))
-        static = programs.Layers(structure, None)
+        static = programs.Layers(structure, (0,) * len(caches), None)
         x, caches, _ = programs.run_layers(static, weights, x, caches, metadata, None, None)
         weights, structure = jax.tree.flatten(OutputHead.of(model))
         static = programs.Sampler(structure, Needs(), 2)
@@ -245,7 +269,7 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
 
     ids = np.ones((2, 1), np.int32)
     metadata = AttentionMetadata(decodes=rows(2, 1), shared=shared, **options)
-    inputs = Bundle.of((programs.StepTokens(ids, ids), metadata))
+    inputs = Bundle.of((programs.StepTokens(ids, ids), (metadata,)))
     sampling = Bundle.of((SamplingMetadata.stack([Sampling()] * 2, [1, 1]), None))
     return prefill, decode.trace(model, caches, inputs, shape(2, dtype="int32"), sampling)
 
@@ -267,7 +291,7 @@ def traced_on(shards, backend, length, step, pattern, **options):
     options = {"mlp_slice": step // 2, "shared": shared} | options
     steps = traced_steps(model, length, step, pattern, backend, **options)
     slots = length // shards.context_count
-    return *steps, model, model.layers[0].self_attn.cache_shape(slots, backend_named(backend))
+    return *steps, model, cache_shape(model.layers[0], slots, backend)
 
 
 def train(model, trained, steps):

@@ -88,7 +88,7 @@ def test_a_model_gives_the_same_answers_with_padded_heads(monkeypatch, shared_de
     monkeypatch.setattr(backends, "XLA", Padding())
     llm = load(model, **options)
     got = llm.generate(prompts, greedy(4, logprobs=0))
-    assert llm._engine.config.cache_bytes_per_token == 2 * 2 * 2 * 32 * 4
+    assert llm._engine.config.cache_bytes_per_token[0] == 2 * 2 * 2 * 32 * 4
     assert tokens(got) == tokens(want) and shared_decodes
     np.testing.assert_allclose([x.logprobs for x in got], [x.logprobs for x in want], atol=1e-4)
 

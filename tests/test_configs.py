@@ -7,12 +7,13 @@ import pytest
 from support import FIXTURES, PUBLISHED, needs_published
 
 import lcattn
+from lcattn.attn.paged.spec import CacheSpec
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.memory import prediction
 from lcattn.engine.scheduler.policy import Policy
 from lcattn.models import ModelConfig
-from lcattn.models.decoder import cache_bytes_per_token
+from lcattn.models.decoder import cache_specs
 from lcattn.models.sharding import Shards
 
 BASE = {
@@ -100,14 +101,21 @@ def test_every_published_config_is_understood():
     assert configs["Qwen3-4B-2507"].head_dim == configs["Mistral-Nemo-Base-2407"].head_dim == 128
     assert configs["Qwen2.5-7B-Instruct-YaRN.COMPOSITE"].max_position == 131072
     assert configs["Llama-3.1-8B"].num_parameters == 8_030_261_248
-    assert cache_bytes_per_token(Shards(configs["Mistral-7B-v0.1"])) == 131072
+    assert (
+        cache_specs(configs["Mistral-7B-v0.1"])
+        == (CacheSpec(num_heads=8, head_dim=128, window=4096),) * 32
+    )
 
     million = configs["Qwen2.5-7B-Instruct-1M.COMPOSITE"]
     assert million.num_parameters == 7_615_616_512
     assert million.dual_chunk == lcattn.DualChunk(262144, 8192, 262144)
     policy = Policy.choose(million, "auto", "auto", None)
     layout = prediction.fit(
-        EngineConfig(policy=policy, shards=Shards(million), on_gpu=True), 9000, 20 * 2**30
+        EngineConfig(
+            policy=policy, shards=Shards(million), cache_specs=cache_specs(million), on_gpu=True
+        ),
+        9000,
+        20 * 2**30,
     )
     assert 9000 * 57344 <= layout.cache_bytes < 9600 * 57344
     assert Policy.choose(million, "auto", "off", None).max_length == 262144

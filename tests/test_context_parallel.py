@@ -136,9 +136,9 @@ def test_a_cache_that_grows_keeps_its_pages_and_is_shared_equally():
     model = awkward(4, 2, max_position=2**16)
     llm, engine = (llm := load(model, context_parallel=2, prefill_step=1024)), llm._engine
     want = tokens(llm.generate(PROMPT[:1500], greedy(4)))
-    assert engine.memory.num_pages == 32768 // 256 // 2
+    assert engine.memory.num_pages[0] == 32768 // 256 // 2
     engine.make_room(engine.processor.to_generate(np.zeros(60_000, np.int32), greedy(1)))
-    assert engine.memory.num_pages == 2**16 // 256 // 2
+    assert engine.memory.num_pages[0] == 2**16 // 256 // 2
     (result,) = llm.generate(PROMPT[:1500], greedy(4))
     assert ([result.token_ids], result.cached_tokens) == (want, 1280)
     keys = engine.replicas[0].runner.cache[0].k

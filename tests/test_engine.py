@@ -15,6 +15,7 @@ from support import (
     ROOT,
     WIDE,
     add_tokenizer,
+    assert_no_page_leaks,
     copy_model,
     expected,
     greedy,
@@ -22,6 +23,7 @@ from support import (
     random_prompt,
     shared_llm,
     tokens,
+    with_pages,
 )
 
 import lcattn
@@ -32,19 +34,6 @@ from lcattn.engine.runner.pending import PendingOutput
 from lcattn.models import Decoder
 
 DOCUMENT = random_prompt(700, 100)
-
-
-def with_pages(llm, num_pages):
-    engine = llm._engine
-    engine.resize(dataclasses.replace(engine.memory, num_pages=num_pages), keep=False)
-    engine.planner.make_room = lambda *_: None
-    return engine
-
-
-def assert_no_page_leaks(engine):
-    engine.reset_prefix_cache()
-    for pool in (replica.scheduler.pool for replica in engine.replicas):
-        assert sorted(pool._free[0]) == list(range(1, pool.num_pages + 1))
 
 
 @pytest.fixture
@@ -152,7 +141,7 @@ def test_an_interrupt_at_any_line_leaves_the_model_whole(tmp_path, method, strid
     folder = add_tokenizer(copy_model("qwen3", tmp_path / "model"))
     llm = load(folder, prefill_step=256, data_parallel=1 + (method == "replicas"))
     engine = llm._engine
-    small = [dataclasses.replace(replica.memory, num_pages=2) for replica in engine.replicas]
+    small = [dataclasses.replace(replica.memory, num_pages=(2,)) for replica in engine.replicas]
     params = greedy(3, n=2, logprobs=1, presence_penalty=1)
     other = greedy(12, logprobs=1, stop="never")
 
@@ -247,7 +236,7 @@ def test_the_cache_and_the_rows_follow_the_work():
         return engine.memory
 
     assert make_room(1) == first
-    assert (make_room(500).max_running, engine.memory.num_pages) == (64, 64 * 3)
+    assert (make_room(500).max_running, engine.memory.num_pages) == (64, (64 * 3,))
 
 
 def test_a_batch_larger_than_the_memory_gets_what_there_is(monkeypatch):
@@ -255,7 +244,7 @@ def test_a_batch_larger_than_the_memory_gets_what_there_is(monkeypatch):
     engine = load("qwen3")._engine
     prompts = (np.int32(random_prompt(700, n)) for n in range(64))
     engine.make_room([engine.processor.to_generate(x, greedy(300))[0] for x in prompts])
-    assert 32 < engine.memory.num_pages < 64 * 4
+    assert 32 < engine.memory.num_pages[0] < 64 * 4
 
 
 @pytest.fixture

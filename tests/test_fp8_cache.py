@@ -30,7 +30,8 @@ from lcattn.attn.api import whole_inputs
 from lcattn.attn.attend import attend
 from lcattn.attn.context import LayerAttention
 from lcattn.attn.paged.fp8_cache import KeyStatistics
-from lcattn.attn.paged.metadata import AttentionMetadata, LayerCache, Rows
+from lcattn.attn.paged.metadata import AttentionMetadata, Rows
+from lcattn.attn.paged.spec import LayerCache
 from lcattn.attn.patterns import probes
 from lcattn.pallas_kernels.attention.decode import transposed
 from lcattn.pallas_kernels.card import Card
@@ -200,7 +201,7 @@ def test_a_model_stays_near_transformers_with_a_quarter_of_the_float32_cache(nam
     want = np.array(expected(name)["log_probabilities"])
     gap = np.abs(llm.score(expected(name)["prompt"]) - want).mean()
     assert 1e-4 < gap < want.std() / 5  # Random weights and heads of 8 amplify the rounding.
-    sizes = [x._engine.config.cache_bytes_per_token for x in (llm, plain)]
+    sizes = [x._engine.config.cache_bytes_per_token[0] for x in (llm, plain)]
     assert 4 * sizes[0] == sizes[1]
 
 

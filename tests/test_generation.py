@@ -114,12 +114,12 @@ def test_a_template_cannot_leave_its_sandbox(folder):
 
 def test_an_abandoned_stream_and_an_interrupt_leave_the_model_usable(folder, monkeypatch):
     llm = load(add_tokenizer(folder))
-    free = llm._engine.replicas[0].scheduler.pool.available
+    free = llm._engine.replicas[0].scheduler.cache.pools[0].available
     stream = llm.stream(PROMPT, greedy(200))
     next(stream)
     assert tokens(llm.generate(PROMPT, greedy(24))) == [GREEDY]
     del stream
-    assert llm._engine.replicas[0].scheduler.pool.available == free
+    assert llm._engine.replicas[0].scheduler.cache.pools[0].available == free
 
     def interrupted(runner, batch, execute=ModelRunner.execute):
         pending = execute(runner, batch)
@@ -149,7 +149,7 @@ def test_nan_fails_loudly_and_does_not_reach_the_next_request():
 def test_the_cache_grows_for_a_batch():
     llm = load("qwen3")
     assert tokens(llm.generate([PROMPT] * 40, greedy(3))) == [GREEDY[:3]] * 40
-    assert llm._engine.memory.num_pages >= 40
+    assert llm._engine.memory.num_pages[0] >= 40
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from support import attend_cached, empty_cache
 
 import lcattn
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
 
 
 def test_rows_past_two_to_the_31_query_elements(kernels):

@@ -13,7 +13,8 @@ from support import HAS_KERNELS, backend_named, expected, greedy, load, random_p
 import lcattn
 from lcattn.attn.context import LayerAttention
 from lcattn.attn.mla import Expansion
-from lcattn.attn.paged.metadata import PAGE_SIZE, AttentionMetadata, LayerCache, Rows
+from lcattn.attn.paged.metadata import AttentionMetadata, Rows
+from lcattn.attn.paged.spec import PAGE_SIZE, LayerCache
 from lcattn.fp8 import FP8, FP8_BITS
 from lcattn.models import Attention, Decoder, ModelConfig
 from lcattn.models.config import with_quantization

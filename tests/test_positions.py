@@ -10,7 +10,7 @@ from oracle import assert_state, causal, draw, spoil_padding
 from support import attend_cached
 
 import lcattn
-from lcattn.attn.paged.metadata import LayerCache
+from lcattn.attn.paged.spec import LayerCache
 from lcattn.attn.positions.rope import rotate
 
 ROPE = lcattn.Rope(1e3)

@@ -37,7 +37,7 @@ def alone(llm, prompt, params):
 def test_a_small_pool_serves_every_request_as_if_alone(options):
     llm = load("qwen3", max_model_len=2048, prefill_step=512, **options)
     engine, hits = llm._engine, []
-    engine.resize(dataclasses.replace(engine.memory, num_pages=10), keep=False)
+    engine.resize(dataclasses.replace(engine.memory, num_pages=(10,)), keep=False)
     engine.planner.make_room = lambda *_: None
     # The document, how much of it, the question's length, and the answer's.
     shared = st.sampled_from([0, 256, 700, 1400, 1500])
@@ -57,7 +57,7 @@ def test_a_small_pool_serves_every_request_as_if_alone(options):
         again = tokens(llm.generate(prompts[::-1], params[::-1]))[::-1]
         assert tokens(results) == again == list(map(alone, [llm] * len(jobs), prompts, params))
         engine.reset_prefix_cache()
-        assert sorted(engine.replicas[0].scheduler.pool._free[0]) == list(range(1, 11))
+        assert sorted(engine.replicas[0].scheduler.cache.pools[0]._free[0]) == list(range(1, 11))
 
     check()
     assert any(hits)

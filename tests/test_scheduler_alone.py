@@ -9,7 +9,8 @@ import pytest
 from support import WIDE, random_prompt
 
 import lcattn
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE, CacheSpec
+from lcattn.attn.patterns.base import Window
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.memory.prediction import MemoryPlan
@@ -34,16 +35,21 @@ def policy(pattern):
     return Policy.choose(WIDE, pattern, None, None)
 
 
-def make_scheduler(num_pages, *, max_running=8, step=512, deterministic=False, devices=1):
+def make_scheduler(
+    num_pages, *, max_running=8, step=512, deterministic=False, devices=1, windows=(None,)
+):
     config = EngineConfig(
         policy=policy(None),
         shards=Shards(WIDE, context_count=devices),
+        cache_specs=tuple(CacheSpec(num_heads=1, head_dim=8, window=x) for x in windows),
         on_gpu=False,
         deterministic=deterministic,
     )
     sizes = {"max_length": 4096, "prefill_step": step, "mlp_slice": 512}
     return Scheduler(
-        MemoryPlan(config=config, num_pages=num_pages, max_running=max_running, **sizes)
+        MemoryPlan(
+            config=config, num_pages=(num_pages,) * len(windows), max_running=max_running, **sizes
+        )
     )
 
 
@@ -60,8 +66,9 @@ def make_requests(prompt, max_tokens, *, n=1, pattern=None, step=512, stops=Fals
     ]
 
 
-def visible(request, length):
-    window, places = request.plan.policy.window, np.arange(length)
+def visible(request, length, layer_window):
+    window = request.plan.pattern.cache_window or (layer_window and Window(layer_window))
+    places = np.arange(length)
     if window is None:
         return places
     return places[(places < window.sinks) | (places >= length - window.size)]
@@ -69,13 +76,13 @@ def visible(request, length):
 
 def next_token(keys, request):
     """Depends on every key that a model would attend."""
-    return zlib.crc32(np.int32(keys).tobytes(), request.sampling.seed) % 199
+    return zlib.crc32(np.int32(np.concatenate(keys)).tobytes(), request.sampling.seed) % 199
 
 
-def solo(request):
+def solo(request, windows=(None,)):
     tokens = np.resize(request.prompt, request.max_length)
     for length in range(len(request.prompt), request.max_length):
-        tokens[length] = next_token(tokens[visible(request, length)], request)
+        tokens[length] = next_token([tokens[visible(request, length, x)] for x in windows], request)
         if tokens[length] in request.stop_ids:
             break
     return tokens[len(request.prompt) : length + 1].tolist()
@@ -86,7 +93,11 @@ class Device:
 
     def __init__(self, scheduler):
         self.scheduler, self.batches = scheduler, []
-        self.cache = np.full(scheduler.memory.num_slots * scheduler.pool.cp.count, -1)
+        self.count, self.groups = (
+            scheduler.memory.config.cp.count,
+            scheduler.memory.config.cache_groups,
+        )
+        self.caches = [np.full(slots * self.count, -1) for slots in scheduler.memory.num_slots]
         self.in_flight, self.sampled = None, []
 
     def step(self):
@@ -104,38 +115,36 @@ class Device:
             self.step()
         raise AssertionError("the scheduler makes no progress")
 
-    def slots(self, running, places):
-        pages = running.table.pages[places // PAGE_SIZE]
-        count = self.scheduler.pool.cp.count
+    def slots(self, group, running, places):
+        pages, count = running.cache.tables[group].pages[places // PAGE_SIZE], self.count
         assert (pages >= count).all() and (pages % count == places // PAGE_SIZE % count).all()
         return pages * PAGE_SIZE + places % PAGE_SIZE
 
+    def keys(self, running, end):
+        return [
+            self.caches[n][self.slots(n, running, visible(running.request, end, spec.window))]
+            for n, spec in enumerate(self.groups)
+        ]
+
     def run(self, batch):
-        for running, position, token, row in batch.decodes:
-            token = self.sampled[row] if token is None else token
-            self.cache[self.slots(running, np.array(position))] = token
-        for running, start, end, *_ in batch.chunks:
-            self.cache[self.slots(running, np.arange(start, end))] = running.request.token_ids(
-                start, end
-            )
-        for chunk, source in batch.forks:
-            places = np.arange(chunk.start // PAGE_SIZE * PAGE_SIZE, chunk.end)
-            self.cache[self.slots(chunk.running, places)] = self.cache[
-                self.slots(source.running, places)
-            ]
+        for group, cache in enumerate(self.caches):
+            for x in batch.decodes + batch.chunks:
+                ids = x.running.request.token_ids(x.start, x.end)
+                slots = self.slots(group, x.running, np.arange(x.start, x.end))
+                cache[slots] = ids if x.pending_row < 0 else self.sampled[x.pending_row]
+            for chunk, source in batch.forks:
+                places = np.arange(chunk.start // PAGE_SIZE * PAGE_SIZE, chunk.end)
+                copied = cache[self.slots(group, source.running, places)]
+                cache[self.slots(group, chunk.running, places)] = copied
         if batch.chunks:
             shape, last = batch.prefill_shape, batch.chunks[-1]
             assert last.offset + last.end - last.start <= shape.num_tokens
             rows = sum(-(-(x.end - x.start) // shape.row_len) for x in batch.chunks)
             assert rows <= shape.num_rows
 
-        ends = [decode.position + 1 for decode in batch.decodes] + [x.end for x in batch.endings]
         tokens = [
-            running
-            and next_token(
-                self.cache[self.slots(running, visible(running.request, end))], running.request
-            )
-            for running, end in zip(batch.samplers, ends, strict=True)
+            x.samples and next_token(self.keys(x.running, x.end), x.running.request)
+            for x in batch.sample_rows
         ]
         self.sampled = tokens or self.sampled
         return StepOutput(tokens, {}, [np.ones(4)] * len(batch.chunks), Scores.zeros(0))
@@ -150,18 +159,22 @@ def run(scheduler, requests):
 def random_job(seed, devices):
     """Requests arrive and are aborted at random steps. Returns what the scheduler went through."""
     rng = random.Random(seed)
-    step, deterministic = rng.choice([100, 256, 512]), rng.random() < 0.3
+    step, deterministic = rng.choice([100, 256, 512]), seed % 5 < 2
     scheduler = make_scheduler(
         -(-rng.randint(10, 16) // devices),
         max_running=rng.choice([4, 8]),
         step=step,
         deterministic=deterministic,
         devices=devices,
+        windows=(windows := [(None,), (None, 300), (40,), (600, 40, None)][seed % 4]),
     )
     if seed % 3 == 0:
         scheduler.memory = dataclasses.replace(scheduler.memory, serving=True, mlp_slice=256)
     device, requests, aborted, call = Device(scheduler), [], [], object()
     patterns = rng.sample(PATTERNS, rng.choice([1, 1, 4]))
+    if seed % 10 in (0, 4):  # These outgrow the pool, and one is preempted.
+        requests += make_requests([1], 1100, n=4, step=step)
+        scheduler.add(requests)
     for number in range(rng.randint(4, 10)):
         prompt = rng.choice(DOCUMENTS)[: rng.choice([0, 0, 256, 700, 1500])]
         prompt += random_prompt(rng.choice([1, 20, 255, 300]), number)
@@ -179,11 +192,12 @@ def random_job(seed, devices):
     device.finish()
 
     for request in requests:
-        want = solo(request)
+        want = solo(request, windows)
         assert request.tokens == (want[: len(request.tokens)] if request in aborted else want), seed
-    scheduler.pool.forget_idle()
-    free = sorted(page for of_one in scheduler.pool._free for page in of_one)
-    assert free == list(range(devices, (scheduler.pool.num_pages + 1) * devices)), seed
+    scheduler.cache.evict_idle()
+    for pool in scheduler.cache.pools:
+        free = sorted(page for of_one in pool._free for page in of_one)
+        assert free == list(range(devices, (pool.num_pages + 1) * devices)), seed
     if deterministic:
         assert not any(batch.chunks and batch.decodes for batch in device.batches)
     return {
@@ -287,5 +301,5 @@ def test_when_serving_a_long_prompt_holds_up_no_stream_and_no_shorter_prompt():
     assert all(x.tokens == solo(x) for x in (stream, long, short))
     assert all(batch.decodes for batch in batches[1:100])
     assert max(chunk.end - chunk.start for batch in batches for chunk in batch.chunks) == 256
-    ends = [chunk.running.request for batch in batches for chunk in batch.endings]
+    ends = [chunk.running.request for batch in batches for chunk in batch.chunks if chunk.samples]
     assert ends == [stream, short, long]

@@ -381,5 +381,5 @@ def test_replicas_share_the_requests_and_a_document_finds_its_pages(byte_model):
 
         assert [choice.text for choice in ask(prompts).choices] == want
         assert [ask(x).usage.prompt_tokens_details.cached_tokens for x in prompts] == [512] * 4
-        assert all(replica.scheduler.pool._by_hash for replica in served.engine.replicas)
+        assert all(replica.scheduler.cache.pools[0]._by_hash for replica in served.engine.replicas)
         wait_until(lambda: served.metric("kv_cache_usage_perc") == 0)

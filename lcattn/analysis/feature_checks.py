@@ -11,7 +11,7 @@ import numpy as np
 from lcattn.analysis.kernel_checks import Setting, Trial, causal_mask, jitted_attend, reference
 from lcattn.attn.api import attention, attention_mask
 from lcattn.attn.paged.fp8_cache import to_fp8_bits
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.patterns import Dense, Lines, Pattern
 from lcattn.fp8 import FP8
 from lcattn.models.quantization import quantized_matmul

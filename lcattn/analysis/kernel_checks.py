@@ -13,7 +13,7 @@ from lcattn.attn.api import attention_mask, whole_inputs
 from lcattn.attn.attend import attend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.patterns import AShape, Blocks, Dense, Lines, Pattern, probes
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.positions.dual_chunk import DualChunk, Rotation

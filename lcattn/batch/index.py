@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -16,6 +16,7 @@ from lcattn.engine.memory import card_memory, prediction
 from lcattn.engine.memory.prediction import gib
 from lcattn.engine.scheduler.policy import MAX_LENGTH, Policy
 from lcattn.models.config import cached_head_dim, head_sizes
+from lcattn.models.decoder import cache_specs
 from lcattn.models.sharding import Shards, valid_counts
 
 _CARDS_GIB = {"12 GiB": 11.6, "24 GiB": 23.5, "48 GiB": 44.4, "H100": 79.1, "H200": 139.8}
@@ -63,6 +64,7 @@ def inspect(
     engine = EngineConfig(
         policy=policy,
         shards=shards,
+        cache_specs=cache_specs(config),
         on_gpu=on_gpu,
         chosen=here,
         cache_dtype=cache,
@@ -106,7 +108,7 @@ def inspect(
         "valid_tensor_parallel": list(valid_counts(config)),
         "unpadded_tensor_parallel": even,
         "weight_bytes": plan.weight_bytes,
-        "cache_bytes_per_token": engine.cache_bytes_per_token // shards.context_count,
+        "cache_bytes_per_token": sum(engine.cache_bytes_per_token) // shards.context_count,
         "max_model_len": length,
         "prefill_step": plan.prefill_step,
         "cache_bytes": plan.cache_bytes,

@@ -1,26 +1,30 @@
 """The engine's settings: as the user gives them, and resolved for a model and its devices."""
 
 import dataclasses
+import functools
+import math
 import os
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from lcattn.attn import backends
 from lcattn.attn.backends import Chosen
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
+from lcattn.attn.paged.spec import CacheSpec, LayerCache
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.patterns import ModelPattern
 from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.checks import whole_number
 from lcattn.distributed import is_first
+from lcattn.engine.batching import CPU_TUNING, GPU_TUNING, Batching, InvariantBatching, Tuning
 from lcattn.engine.layout import choose_replicas
 from lcattn.engine.scheduler.policy import Policy
 from lcattn.fp8 import FP8_BITS
 from lcattn.models.config import ModelConfig, head_sizes
-from lcattn.models.decoder import cache_bytes_per_token
+from lcattn.models.decoder import Decoder, cache_specs
 from lcattn.models.sharding import Shards
 
 
@@ -45,53 +49,6 @@ class EngineArgs:
     progress: bool = True
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Tuning:
-    """Sizes that suit one kind of device. They count tokens, unless their names say otherwise."""
-
-    dense_step: int  # It fills the device. A window's cache grows with it.
-    sparse_step: int  # Estimation is paid once a step, so this one is longer.
-    mlp_slice: int  # This is also the budget of a packed step.
-    max_running: int  # requests
-    decode_layers: int  # to a compiled program; more cost compilation, and fewer cost dispatches
-    worth_cascade: int  # the key reads that cascade attention must save
-    # In deterministic mode each kind of step has one shape, whatever the work:
-    exact_step: int
-    exact_last_pages: int  # the tokens of a step of prompts' last pages
-    exact_running: int
-    exact_cascade_grain: int
-
-    def __post_init__(self) -> None:
-        for name, size in vars(self).items():
-            if size.bit_count() != 1:
-                raise ValueError(f"{name}={size} must be a power of two, as compiled shapes are")
-
-
-GPU_TUNING = Tuning(  # Measured on an H100.
-    dense_step=16384,
-    sparse_step=65536,
-    mlp_slice=8192,
-    max_running=512,
-    decode_layers=8,
-    worth_cascade=32768,
-    exact_step=4096,
-    exact_last_pages=1024,
-    exact_running=32,
-    exact_cascade_grain=2048,
-)
-CPU_TUNING = Tuning(
-    dense_step=1024,
-    sparse_step=8192,
-    mlp_slice=1024,
-    max_running=64,
-    decode_layers=1,
-    worth_cascade=1024,
-    exact_step=512,
-    exact_last_pages=256,
-    exact_running=8,
-    exact_cascade_grain=256,
-)
-
 GPU_STRIPE, CPU_STRIPE = 6144, 256
 """The keys in a stripe of context parallelism. Every kernel's tile divides the GPU's."""
 
@@ -115,6 +72,7 @@ class EngineConfig:
 
     policy: Policy
     shards: Shards  # of one replica; at first, of this process's first
+    cache_specs: tuple[CacheSpec, ...]  # of each layer
     replicas: tuple[Shards, ...] = ()
     on_gpu: bool
     chosen: Chosen = Chosen(XLA, "the default")  # noqa: RUF009
@@ -125,7 +83,7 @@ class EngineConfig:
     progress: bool = False
 
     @classmethod
-    def resolve(cls, args: EngineArgs, policy: Policy) -> "EngineConfig":
+    def resolve(cls, args: EngineArgs, policy: Policy, decoder: Decoder | None) -> "EngineConfig":
         """Checks `args`, and chooses the devices and the back end."""
         if not isinstance(args.deterministic, bool):
             raise ValueError(f"deterministic={args.deterministic!r} must be True or False")
@@ -146,6 +104,7 @@ class EngineConfig:
         return cls(
             policy=policy,
             shards=shards,
+            cache_specs=cache_specs(model if decoder is None else decoder),
             replicas=replicas,
             on_gpu=device.platform == "gpu",
             chosen=chosen,
@@ -165,9 +124,26 @@ class EngineConfig:
         """The features that attention holds for a head, padding included."""
         return self.backend.padded_head_dim(max(head_sizes(self.policy.config)))
 
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return cache_bytes_per_token(self.shards, self.backend, self.cache_dtype)
+    @functools.cached_property
+    def cache_groups(self) -> tuple[CacheSpec, ...]:
+        """The distinct specs. Whatever is kept for each group of layers is in this order."""
+        return tuple(dict.fromkeys(self.cache_specs))
+
+    @functools.cached_property
+    def cache_bytes_per_token(self) -> tuple[int, ...]:
+        """For each group, what a device keeps of a token that it holds."""
+
+        def of_layer(spec: CacheSpec) -> int:
+            arrays = jax.tree.leaves(self.cache_shapes(spec, 1))
+            return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+
+        return tuple(of_layer(spec) * self.cache_specs.count(spec) for spec in self.cache_groups)
+
+    def cache_shapes(
+        self, spec: CacheSpec, num_slots: int, sharding: NamedSharding | None = None
+    ) -> LayerCache:
+        dtype = self.cache_dtype or self.policy.config.dtype
+        return spec.shapes(num_slots, self.backend, dtype, self.shards.count, sharding)
 
     @property
     def cp(self) -> ContextParallel:
@@ -182,7 +158,6 @@ class EngineConfig:
     def tuning(self) -> Tuning:
         return GPU_TUNING if self.on_gpu else CPU_TUNING
 
-    @property
-    def max_running(self) -> int:
-        """The most requests that run together on a replica, memory allowing."""
-        return self.tuning.exact_running if self.deterministic else self.tuning.max_running
+    @functools.cached_property
+    def batching(self) -> Batching:
+        return (InvariantBatching if self.deterministic else Batching)(self.tuning)

@@ -50,7 +50,9 @@ class Engine:
         policy = policy or Policy.choose(
             model_config, args.pattern, args.dual_chunk, self.checkpoint
         )
-        self.config = EngineConfig.resolve(args, policy)
+        self.config = EngineConfig.resolve(
+            args, policy, source if isinstance(source, Decoder) else None
+        )
         loaded = isinstance(source, Decoder) and tensors.is_in_place(source, self.config.shards)
         self.planner = MemoryPlanner(self.config, loaded=loaded)
         self.processor = Processor(self.config, self.planner, self.checkpoint)
@@ -148,7 +150,7 @@ class Engine:
         loop is left early, its requests end.
         """
         groups, live = iter(groups), list[Request]()
-        enough = 2 * self.config.max_running * len(self.replicas)
+        enough = 2 * self.config.batching.max_running * len(self.replicas)
         try:
             while True:
                 if len(live) <= enough * 3 // 4:
@@ -168,7 +170,7 @@ class Engine:
             self.abort(live)
 
     def make_room(self, requests: Sequence[Request]) -> list[list[Request]]:
-        """Deals `requests` among the replicas, and grows the caches for them.
+        """Routes `requests` among the replicas, and grows the caches for them.
 
         Raises ValueError if one of them cannot fit.
         """
@@ -201,7 +203,7 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Drops the cached pages that no request holds."""
         for replica in self.replicas:
-            replica.scheduler.pool.forget_idle()
+            replica.scheduler.cache.evict_idle()
 
     @property
     def _runners(self) -> list[ModelRunner]:

@@ -42,7 +42,7 @@ class Metrics:
             return sum(read(replica.scheduler) for replica in engine.replicas)
 
         def usage(scheduler: Scheduler) -> float:
-            return (1 - scheduler.pool.available / scheduler.pool.num_pages) / len(engine.replicas)
+            return scheduler.cache.usage / len(engine.replicas)
 
         gauge(
             "num_requests_running",

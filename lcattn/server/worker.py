@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.engine.engine import Engine
 from lcattn.engine.frontend.params import SamplingParams
 from lcattn.engine.request import Request
@@ -112,7 +112,7 @@ class Worker:
             "Ready after %.0f s: up to %s tokens a sequence, %s in all, and %d sequences",
             time.perf_counter() - started,
             f"{engine.memory.max_length:,}",
-            f"{engine.memory.num_pages * PAGE_SIZE * num_caches:,}",
+            f"{max(engine.memory.num_pages) * PAGE_SIZE * num_caches:,}",
             engine.memory.max_running * len(engine.replicas),
         )
 

@@ -6,11 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from lcattn.attn.arguments import Lengths
-from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.context import (
     QKV,
     AttentionContext,
@@ -20,7 +18,7 @@ from lcattn.attn.context import (
 )
 from lcattn.attn.mla import Expansion
 from lcattn.attn.paged.fp8_cache import KeyStatistics
-from lcattn.attn.paged.metadata import LayerCache
+from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.patterns import Pattern
 from lcattn.models.config import ModelConfig, cached_head_dim, cached_heads, formats_under
 from lcattn.models.layers.linear import Linear, Size, project
@@ -91,20 +89,22 @@ class Attention(nnx.Module):
             out = project(self.o_proj, out.reshape(*out.shape[:2], -1))
             return AttentionOutput(out, cache, jax.tree.map(lambda part: part[None], report))
 
-        cached = shards.cache_spec
+        cached = shards.cache_partition
         out_specs = AttentionOutput(spec(), cached, spec("devices"))  # type: ignore[arg-type]
         x = x.astype(config.dtype)
         return shards.run(
             local, self, cache, x, context, pattern, in_specs=(cached,), out_specs=out_specs
         )
 
-    def cache_shape(self, num_slots: int, backend: Backend, dtype: str | None = None) -> LayerCache:
-        """Internal. The shapes, types and shardings of a cache with that many slots a device."""
-        shards, head_dim = self.shards, backend.padded_head_dim(cached_head_dim(self.config))
-        shape = (num_slots, shards.num_devices * cached_heads(shards.local), head_dim)
-        sharding = None if shards.mesh is None else NamedSharding(shards.mesh, shards.cache_spec)
-        array: Any = jax.ShapeDtypeStruct(shape, dtype or self.config.dtype, sharding=sharding)
-        return LayerCache(k=array, v=None if self.config.latent else array)
+    @property
+    def cache_spec(self) -> CacheSpec:
+        """What the engine keeps for this layer."""
+        return CacheSpec(
+            num_heads=cached_heads(self.config),
+            head_dim=cached_head_dim(self.config),
+            has_values=self.config.latent is None,
+            window=self.window,
+        )
 
     def _add_inputs(self, linear: Callable[..., Linear]) -> None:
         """Adds the modules that lead to q, k and v."""

@@ -21,7 +21,7 @@ import lcattn
 from lcattn.attn import backends
 from lcattn.attn.attend import attend, tile_shape
 from lcattn.attn.paged.fp8_cache import to_fp8_bits
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.planning.planner import make_plan

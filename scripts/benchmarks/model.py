@@ -237,7 +237,9 @@ def _decode(llm: lcattn.LLM, work: str, run: _Run) -> Row:
         return row
     # A decode step reads one row of the embedding table, and all of the other weights.
     weights = weight_bytes(shards) - 2 * shards.local.vocab_size * shards.local.hidden_size
-    cache = sum(x.prompt_tokens for x in run.results) * llm._engine.config.cache_bytes_per_token
+    cache = sum(x.prompt_tokens for x in run.results) * sum(
+        llm._engine.config.cache_bytes_per_token
+    )
     return row | timing.bandwidth(weights + cache, run.step)
 
 

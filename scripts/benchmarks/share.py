@@ -17,13 +17,14 @@ from workloads import HEAD_DIM, LENGTHS, draw_qkv
 import lcattn
 from lcattn.attn import backends
 from lcattn.attn.attend import walk
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.parallel.context_parallel import ContextParallel
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.planning.planner import Selection
 from lcattn.attn.positions.dual_chunk import Positions
-from lcattn.engine.config import GPU_STRIPE, GPU_TUNING
+from lcattn.engine.batching import GPU_TUNING
+from lcattn.engine.config import GPU_STRIPE
 from lcattn.pallas_kernels.plan import PagedKV
 
 DEVICES = 8

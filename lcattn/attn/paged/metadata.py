@@ -12,6 +12,7 @@ from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
 from lcattn.attn.mla import attend_expanded, expands
 from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.paged.fp8_cache import Fp8Scaling, to_fp8_bits
+from lcattn.attn.paged.spec import PAGE_SIZE, LayerCache
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
@@ -19,15 +20,6 @@ from lcattn.attn.positions.dual_chunk import DualChunk, Positions
 from lcattn.fp8 import FP8_BITS
 from lcattn.pallas_kernels.plan import PagedKV
 from lcattn.shapes import pad_axis, static
-
-PAGE_SIZE = 256
-
-
-class LayerCache(NamedTuple):
-    """One layer's pages, end to end. Keys are stored rotated, and in fp8 by a `Fp8Scaling`."""
-
-    k: jax.Array  # [slots, K, D]
-    v: jax.Array | None  # None where k holds latents
 
 
 class Packing(NamedTuple):
@@ -76,6 +68,7 @@ class Rows:
 class AttentionMetadata:
     """The tokens of an engine step: one for each decode row, and then those of the prefill rows.
 
+    Each group of layers with one `CacheSpec` gets its own, with that group's page tables.
     Devices that share the keys also share the tokens of a step with prefill rows, in equal runs.
     """
 

@@ -1,4 +1,4 @@
-"""The host's side of the paged KV cache: pages, their hashes, and prefix reuse."""
+"""The pages of one group of layers, on the host: who uses each, and its hash for prefix reuse."""
 
 import collections
 import dataclasses
@@ -9,36 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lcattn.attn.paged.metadata import PAGE_SIZE
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
-from lcattn.attn.patterns.base import Window
 from lcattn.attn.planning.planner import NUM_COUNTS, Counts
-from lcattn.pallas_kernels.plan import MAX_OVERHANG
 
 RESERVED = 1
 """A device's page 0 is never written. Table entries with no page of their own point to it."""
 
 type Wanted = Sequence[tuple[int, bytes | None]]
 """The device and the hash of some pages. None asks for a private page."""
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
-def most_pages(length: int, window: Window | None, step: int, cp: ContextParallel) -> int:
-    """The most pages that a sequence of `length` tokens holds at once on one device."""
-    whole = cp.most_held(pages_for(length), PAGE_SIZE)
-    if window is None:
-        return whole
-    # The slots that a tile overhangs must stay the sequence's own, or another sequence's NaN could
-    # reach it through a weight of zero.
-    recent = pages_for(MAX_OVERHANG + window.size + step) + 1
-    return min(whole, sum(cp.most_held(n, PAGE_SIZE) for n in (_sink_pages(window), recent)))
-
-
-def _sink_pages(window: Window) -> int:
-    return pages_for(window.sinks + MAX_OVERHANG) if window.sinks else 0
 
 
 class CountChain(NamedTuple):
@@ -133,22 +111,25 @@ class PagePool:
                 self._pages[page].users += 1
         for free, idle, count in zip(self._free, self._idle, missing, strict=True):
             while len(free) < count:
-                self._forget(idle.popitem(last=False)[0])
+                self._evict(idle.popitem(last=False)[0])
         # The lowest first, which keeps a prompt's pages adjacent and its tiles in one piece.
         return [page or self._new(*x) for page, x in zip(found, wanted, strict=True)]
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, *, evict_first: bool = False) -> None:
         self._pages[page].users -= 1
-        if self._pages[page].users == 0:
-            if self._pages[page].origin is None:
-                self._forget(page)
-            else:
-                self._idle[page % self.cp.count][page] = None
+        if self._pages[page].users > 0:
+            return
+        if self._pages[page].origin is None:
+            self._evict(page)
+            return
+        idle = self._idle[page % self.cp.count]
+        idle[page] = None
+        idle.move_to_end(page, last=not evict_first)
 
-    def forget_idle(self) -> None:
+    def evict_idle(self) -> None:
         for idle in self._idle:
             while idle:
-                self._forget(idle.popitem()[0])
+                self._evict(idle.popitem()[0])
 
     def _room(self) -> list[int]:
         return [len(free) + len(idle) for free, idle in zip(self._free, self._idle, strict=True)]
@@ -160,66 +141,6 @@ class PagePool:
             self._by_hash[page_hash] = page
         return page
 
-    def _forget(self, page: int) -> None:
+    def _evict(self, page: int) -> None:
         self._by_hash.pop(self._pages.pop(page).hash, None)
         heapq.heappush(self._free[page % self.cp.count], page)
-
-
-class PageTable:
-    """The pages of one sequence, by their place in it. The first of them have `hashes`."""
-
-    def __init__(
-        self, pool: PagePool, window: Window | None, hashes: Sequence[bytes], length: int
-    ) -> None:
-        self._pool, self._window, self._hashes = pool, window, hashes
-        self.pages = np.zeros(pages_for(length), np.int32)
-        self.num_held = 0
-
-    def on_devices(self, width: int) -> np.ndarray:
-        """The first `width` pages, each by its number on the device that holds it."""
-        count = self._pool.cp.count
-        return self.pages[:width] if count == 1 else self.pages[:width] // count
-
-    def forgotten(self, start: int) -> range:
-        """The places that no token from `start` on reads."""
-        if self._window is None:
-            return range(0)
-        first = _sink_pages(self._window)
-        return range(first, max(first, (start - self._window.size - MAX_OVERHANG) // PAGE_SIZE))
-
-    def cost(self, end: int) -> int:
-        """What it would take from a device, at most, to hold every page up to token `end`."""
-        return max(self._pool.costs(self._wanted(self._missing(0, end))))
-
-    def hold(self, start: int, end: int) -> bool:
-        """Takes what tokens `[start, end)` read and write, unless the pool has too little.
-
-        Pages that have left the window are freed first.
-        """
-        gap = self.forgotten(start)
-        self._drop(gap.start + np.flatnonzero(self.pages[gap.start : gap.stop]))
-        places = self._missing(start, end)
-        wanted = self._wanted(places)
-        if not self._pool.has_room(wanted):
-            return False
-        self.pages[places] = self._pool.acquire(wanted)
-        self.num_held += len(places)
-        return True
-
-    def release(self) -> None:
-        # Pages are evicted in this order, so a document loses its end before its start.
-        self._drop(np.flatnonzero(self.pages)[::-1])
-
-    def _missing(self, start: int, end: int) -> np.ndarray:
-        places, gap = np.flatnonzero(self.pages[: pages_for(end)] == 0), self.forgotten(start)
-        return places[(places < gap.start) | (places >= gap.stop)]
-
-    def _wanted(self, places: np.ndarray) -> Wanted:
-        hashes = [self._hashes[n] if n < len(self._hashes) else None for n in places.tolist()]
-        return list(zip(self._pool.cp.owner(places * PAGE_SIZE).tolist(), hashes, strict=True))
-
-    def _drop(self, places: np.ndarray) -> None:
-        for page in self.pages[places].tolist():
-            self._pool.release(page)
-        self.pages[places] = 0
-        self.num_held -= len(places)

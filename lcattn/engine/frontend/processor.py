@@ -6,7 +6,6 @@ import hashlib
 import random
 import secrets
 import warnings
-import zlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -63,7 +62,7 @@ class Processor:
         if not isinstance(params, SamplingParams | None):
             raise ValueError(f"params={params!r} must be a lcattn.SamplingParams")
         config = self._config
-        seed = zlib.crc32(prompt.data) if config.deterministic else self._seeds.getrandbits(64)
+        seed = config.batching.default_seed(prompt, self._seeds)
         room = self.room(prompt, policy)
         sampling = self.defaults.for_request(params or SamplingParams(), room, seed)
         sampling.check_vocabulary(self._vocab_size)
@@ -162,7 +161,9 @@ class Processor:
 
     def _plan(self, prompt: np.ndarray, policy: Policy, *, shares: bool) -> PrefillPlan:
         step = self._planner.prefill_step(policy)
-        return PrefillPlan(prompt, policy, step, shares=shares, exact=self._config.deterministic)
+        return PrefillPlan(
+            prompt, policy, step, shares=shares, exact=self._config.batching.is_invariant
+        )
 
     def _result(self, request: Request) -> Result:
         request.raise_if_failed()

@@ -7,11 +7,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lcattn.attn import backends
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
+from lcattn.attn.patterns.base import Window
 from lcattn.attn.planning.inputs import Workload
+from lcattn.engine.batching import MIN_STEP
 from lcattn.engine.cache import page_pool
+from lcattn.engine.cache.page_table import most_pages, pages_for
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.memory import card_memory
 from lcattn.engine.request import Request
@@ -23,7 +27,6 @@ from lcattn.models.layers import moe
 from lcattn.models.sharding import Shards, valid_counts
 from lcattn.shapes import bucket
 
-_MIN_STEP = 128
 _FIRST_RUNNING = 32
 
 
@@ -33,7 +36,7 @@ class MemoryPlan:
 
     config: EngineConfig
     max_length: int
-    num_pages: int
+    num_pages: tuple[int, ...]  # for each group of layers
     max_running: int
     prefill_step: int
     mlp_slice: int
@@ -53,24 +56,51 @@ class MemoryPlan:
         """The most prompt tokens in a step that several requests share."""
         return min(self.prefill_step, self.mlp_slice)
 
-    def most_pages(self, request: Request) -> int:
-        """The most pages that `request` holds at once."""
-        window, step = request.plan.policy.window, self.step_for(request.plan)
-        return page_pool.most_pages(request.max_length, window, step, self.config.cp)
+    def windows(self, request: Request) -> list[Window | None]:
+        """For each group. A request that ends within a window has no pages to free."""
+        length, cp = request.max_length, self.config.cp
+        whole = most_pages(length, None, 1, cp)
+        windows = map(request.plan.policy.window, self.config.cache_groups)
+        return [x if most_pages(length, x, 1, cp) < whole else None for x in windows]
 
-    def pages_needed(self, requests: Sequence[Request]) -> int:
-        """The most pages that `requests` hold when they run side by side."""
-        plans = [request.plan for request in requests if request.plan.policy.window is None]
-        # The first device holds the most of every sequence.
+    def most_pages(self, request: Request, step: int | None = None) -> np.ndarray:
+        """The most pages that `request` holds at once in each group, in its longest step."""
+        step, cp = step or self.step_for(request.plan), self.config.cp
+        windows = map(request.plan.policy.window, self.config.cache_groups)
+        return np.array([most_pages(request.max_length, x, step, cp) for x in windows])
+
+    def pages_of_step(self, request: Request) -> int:
+        """The most that all the chunks of a step add to their windows."""
+        return self.config.cp.most_held(pages_for(self.step_for(request.plan)), PAGE_SIZE)
+
+    def pages_needed(self, requests: Sequence[Request]) -> np.ndarray:
+        """The most pages that `requests` hold in each group when they run side by side."""
+        between_steps = sum(self.most_pages(request, step=1) for request in requests)
+        in_step = sum(map(self.most_pages, requests)) - between_steps
+        in_step = np.minimum(in_step, max(map(self.pages_of_step, requests)))
+        shared = [
+            self._shared_pages(
+                [x.plan for x, window in zip(requests, windows, strict=True) if window is None]
+            )
+            for windows in zip(*map(self.windows, requests), strict=True)
+        ]
+        return between_steps + in_step - shared
+
+    def _shared_pages(self, plans: Sequence[PrefillPlan]) -> int:
+        """Those that prompts save by their common prefixes, on the device that holds the most."""
         longest = max((len(plan.page_hashes) for plan in plans), default=0)
         on_first = (self.config.cp.owner(np.arange(longest) * PAGE_SIZE) == 0).tolist()
         hashes = {x: list(itertools.compress(x.page_hashes, on_first)) for x in set(plans)}
-        shared, distinct = sum(len(hashes[x]) for x in plans), set().union(*hashes.values())
-        return sum(map(self.most_pages, requests)) - shared + len(distinct)
+        return sum(len(hashes[x]) for x in plans) - len(set().union(*hashes.values()))
+
+    def with_pages(self, num_pages: ArrayLike) -> "MemoryPlan":
+        """With at least that many pages in each group."""
+        num_pages = np.maximum(self.num_pages, num_pages)
+        return dataclasses.replace(self, num_pages=tuple(num_pages.tolist()))
 
     @property
-    def num_slots(self) -> int:
-        return (self.num_pages + page_pool.RESERVED) * PAGE_SIZE
+    def num_slots(self) -> tuple[int, ...]:
+        return tuple((count + page_pool.RESERVED) * PAGE_SIZE for count in self.num_pages)
 
     @property
     def weight_bytes(self) -> int:
@@ -78,7 +108,7 @@ class MemoryPlan:
 
     @property
     def cache_bytes(self) -> int:
-        return self.num_slots * self.config.cache_bytes_per_token
+        return int(np.dot(self.num_slots, self.config.cache_bytes_per_token))
 
     @property
     def working_bytes(self) -> int:
@@ -92,7 +122,7 @@ class MemoryPlan:
         rotations = 1
         if policy.dual_chunk is not None and self.max_length > policy.dual_chunk.chunk_len:
             rotations *= 4
-        if policy.window is not None and policy.window.sinks:
+        if (window := policy.pattern.cache_window) is not None and window.sinks:
             rotations *= 2
 
         def attention(tokens: int, row_tokens: int) -> int:
@@ -126,19 +156,15 @@ class MemoryPlan:
 
 def plans(config: EngineConfig, max_length: int) -> Iterator[MemoryPlan]:
     """Plans for one sequence of `max_length` tokens, from the fastest to the smallest."""
-    tuning = config.tuning
-    for step in _steps(config):
-        if config.deterministic:  # The free memory must not choose a shape.
-            mlp_slices = [min(bucket(step), tuning.mlp_slice // 4)]
-        else:
-            widest = min(bucket(step), tuning.mlp_slice)
-            mlp_slices = [widest, widest // 2, widest // 4]
-        for mlp_slice in mlp_slices:
+    batching, windows = config.batching, list(map(config.policy.window, config.cache_groups))
+    steps = batching.prefill_steps(config.policy.pattern)
+    for step in steps if config.prefill_step is None else [config.prefill_step]:
+        for mlp_slice in batching.mlp_slices(step):
             yield MemoryPlan(
                 config=config,
                 max_length=max_length,
-                num_pages=page_pool.most_pages(max_length, config.policy.window, step, config.cp),
-                max_running=min(_FIRST_RUNNING, config.max_running),
+                num_pages=tuple(most_pages(max_length, x, step, config.cp) for x in windows),
+                max_running=min(_FIRST_RUNNING, batching.max_running),
                 prefill_step=step,
                 mlp_slice=mlp_slice,
             )
@@ -178,8 +204,8 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
         return fit(dataclasses.replace(config, **changes), length, budget) is not None
 
     ways = [f"stay within {longest:,} tokens (max_model_len)"] if longest else []
-    if fits(prefill_step=_MIN_STEP):
-        ways.append(f"set prefill_step to {_MIN_STEP}")
+    if fits(prefill_step=MIN_STEP):
+        ways.append(f"set prefill_step to {MIN_STEP}")
     if model.dtype == "float32":
         halved = model.with_dtype("bfloat16")
         policy = dataclasses.replace(config.policy, config=halved)
@@ -230,14 +256,3 @@ def usable(budget: int) -> int:
 
 def gib(size: int) -> str:
     return f"{size / 2**30:,.2f} GiB"
-
-
-def _steps(config: EngineConfig) -> list[int]:
-    """The prefill steps to try, longest first."""
-    tuning, pattern = config.tuning, config.policy.pattern
-    if config.prefill_step is not None:
-        return [config.prefill_step]
-    if config.deterministic:
-        return [tuning.sparse_step if pattern.looks_ahead else tuning.exact_step]
-    longest = tuning.sparse_step if pattern.is_sparse else tuning.dense_step
-    return [longest >> n for n in range((longest // _MIN_STEP).bit_length())]

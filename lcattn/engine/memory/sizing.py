@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from lcattn import distributed
-from lcattn.attn.paged.metadata import PAGE_SIZE
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.memory import prediction
 from lcattn.engine.memory.prediction import MemoryPlan
@@ -20,6 +22,9 @@ from lcattn.shapes import bucket, round_up
 _INITIAL_LENGTH = 32768
 _MIN_PAGES = 32
 """Enough for a batch of short prompts to run together without growing the cache."""
+_SMALLEST_POOL = 8
+"""A window's pool gets at least one page for this many in the largest. A cached document can only
+be reused while its last window is there too."""
 
 
 class Resize(NamedTuple):
@@ -85,9 +90,10 @@ class MemoryPlanner:
     def for_serving(self) -> MemoryPlan:
         """A plan for all the work to come, since growing would stall every stream."""
         config, plan = self._config, self.initial
-        rows = config.max_running
+        rows = config.batching.max_running
         # A GPU is the server's alone, and the host's memory is not.
-        pages = rows * plan.num_pages if config.on_gpu else 2 * max(rows, plan.num_pages)
+        for_one = np.array(plan.num_pages)
+        pages = rows * for_one if config.on_gpu else 2 * np.maximum(rows, for_one)
         return dataclasses.replace(_widened(plan, pages, rows, self._first_budget), serving=True)
 
     def make_room(
@@ -99,26 +105,27 @@ class MemoryPlanner:
         policy, longest = new[0].plan.policy, max(request.max_length for request in new)
         must_change = longest > current.max_length or policy != current.config.policy
         requests = [*live, *new]
-        rows = min(len(requests), self._config.max_running)
-        wanted = max(map(current.pages_needed, itertools.batched(requests, rows)))
-        if not must_change and wanted <= current.num_pages and rows <= current.max_running:
+        rows = min(len(requests), self._config.batching.max_running)
+        wanted = np.max([current.pages_needed(x) for x in itertools.batched(requests, rows)], 0)
+        must_grow = (wanted > current.num_pages).any() or rows > current.max_running
+        if not must_change and not must_grow:
             return None
 
         # Growing recompiles, so it goes in strides.
-        if wanted > current.num_pages:
-            wanted = round_up(wanted, max(_MIN_PAGES, bucket(wanted) // 8))
-        wanted, rows = max(wanted, current.num_pages), max(rows, current.max_running)
+        strides = [round_up(n, max(_MIN_PAGES, bucket(n) // 8)) for n in wanted.tolist()]
+        wanted = np.where(wanted > current.num_pages, strides, current.num_pages)
+        rows = max(rows, current.max_running)
         beside_cache = self.free_bytes() + current.weight_bytes
         budget = beside_cache + current.cache_bytes
         plan = self._refit(current, policy, longest, bool(live), budget) if must_change else current
         # Dropping the pages of live requests would pay only for a request that needs the room.
         plan = _widened(plan, wanted, rows, beside_cache if live else budget)
-        if current.num_pages < plan.num_pages < min(wanted, 1.1 * current.num_pages):
-            needed = max(map(plan.most_pages, new))
-            plan = dataclasses.replace(plan, num_pages=max(current.num_pages, needed))
-        grows_beside = plan.num_pages > current.num_pages and (
-            plan.peak_bytes <= prediction.usable(beside_cache)
-        )
+        gains_little = current.cache_bytes < plan.cache_bytes < 1.1 * current.cache_bytes
+        if gains_little and (wanted > plan.num_pages).any():
+            needed = current.with_pages(np.max(list(map(plan.most_pages, new)), 0))
+            plan = dataclasses.replace(plan, num_pages=needed.num_pages)
+        only_grows = np.greater_equal(plan.num_pages, current.num_pages).all()
+        grows_beside = bool(only_grows) and plan.peak_bytes <= prediction.usable(beside_cache)
         return Resize(plan, keep=plan.num_pages == current.num_pages or grows_beside)
 
     def _refit(
@@ -131,9 +138,8 @@ class MemoryPlanner:
         if not busy:
             return plan
         plan = dataclasses.replace(
-            plan,
+            plan.with_pages(current.num_pages),
             max_length=max(plan.max_length, current.max_length),
-            num_pages=max(plan.num_pages, current.num_pages),
             max_running=current.max_running,
             min_working_bytes=current.working_bytes,
         )
@@ -171,18 +177,25 @@ def _halvings(length: int) -> list[int]:
     return [max(length >> n, 1) for n in range(9)]
 
 
-def _widened(plan: MemoryPlan, num_pages: int, num_running: int, budget: int) -> MemoryPlan:
+def _widened(plan: MemoryPlan, num_pages: ArrayLike, num_running: int, budget: int) -> MemoryPlan:
     """Adds rows and then pages up to those numbers, as far as memory allows."""
     config, room = plan.config, prediction.usable(budget)
-    page_bytes = PAGE_SIZE * config.cache_bytes_per_token
+
+    def bytes_to_reach(num_pages: ArrayLike) -> int:
+        return plan.with_pages(num_pages).cache_bytes - plan.cache_bytes
+
     while plan.max_running < num_running:
         wider = dataclasses.replace(plan, max_running=2 * plan.max_running)
         # More rows help only if they get a page each.
-        if wider.peak_bytes + max(plan.max_running - plan.num_pages, 0) * page_bytes > room:
+        if wider.peak_bytes + bytes_to_reach(plan.max_running) > room:
             break
         plan = wider
-    spare = room - plan.peak_bytes
+    spare = max(room - plan.peak_bytes, 0)
     if not config.on_gpu:
         spare //= 2  # The host's memory is shared with everything else.
-    affordable = plan.num_pages + spare // page_bytes
-    return dataclasses.replace(plan, num_pages=max(plan.num_pages, min(num_pages, affordable)))
+    wanted = plan.with_pages(num_pages)
+    wanted = wanted.with_pages(max(wanted.num_pages) // _SMALLEST_POOL)
+    if (cost := wanted.cache_bytes - plan.cache_bytes) <= spare:
+        return wanted
+    pairs = zip(plan.num_pages, wanted.num_pages, strict=True)
+    return plan.with_pages([has + (wants - has) * spare // cost for has, wants in pairs])

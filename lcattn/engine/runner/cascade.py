@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lcattn.attn.paged.cascade import SharedPrefixes
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.engine.config import EngineConfig
-from lcattn.engine.scheduler.batch import Decode
+from lcattn.engine.scheduler.batch import Scheduled
 from lcattn.models.config import cached_heads
 from lcattn.shapes import bucket
 
@@ -25,18 +25,18 @@ class _Group(NamedTuple):
 
 
 def shared_prefixes(
-    decodes: Sequence[Decode], page_table: np.ndarray, config: EngineConfig
+    decodes: Sequence[Scheduled], page_table: np.ndarray, config: EngineConfig
 ) -> SharedPrefixes | None:
     """The groups for one step, or None if reading row by row is as good."""
     local, num_rows = config.shards.local, len(page_table)
     heads_per_row = local.num_q_heads // cached_heads(local)
     size = min(config.backend.max_cascade_heads(config.head_dim) // heads_per_row, num_rows)
-    if size < 2 or not decodes or decodes[0].running.plan.policy.window is not None:
+    if size < 2 or not decodes:
         return None
-    if config.deterministic:
+    if grain := config.batching.cascade_grain:
         if not config.backend.is_batch_invariant(config.shards.local_devices[0]):
             return None
-        groups = _in_tiles(_by_own_length(decodes, config.tuning.exact_cascade_grain), size)
+        groups = _in_tiles(_by_own_length(decodes, page_table, grain), size)
         count, busy = bucket(len(groups), smallest=1), 1
     else:
         # One count for each batch size, since every count is a program to compile.
@@ -81,13 +81,13 @@ def _by_common_pages(table: np.ndarray) -> list[_Group]:
     return groups
 
 
-def _by_own_length(decodes: Sequence[Decode], grain: int) -> list[_Group]:
-    """Cuts each row at a point that its own length sets, so that company changes no rounding."""
+def _by_own_length(decodes: Sequence[Scheduled], table: np.ndarray, grain: int) -> list[_Group]:
+    """Cuts each row at a point that its own length sets, so no other row changes its rounding."""
     rows: dict[tuple[int, int], list[int]] = {}
     for row, decode in enumerate(decodes):
         shared_tokens = (len(decode.running.plan.prompt) - grain // 2) // grain * grain
         if shared_tokens >= 4 * grain:
             num_pages = shared_tokens // PAGE_SIZE
-            last_page = decode.running.table.pages[num_pages - 1]
+            last_page = table[row, num_pages - 1]
             rows.setdefault((num_pages, last_page), []).append(row)
     return [_Group(num_pages, members) for (num_pages, _), members in rows.items()]

@@ -11,7 +11,7 @@ import numpy as np
 from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 
-from lcattn.attn.paged.metadata import LayerCache
+from lcattn.attn.paged.spec import LayerCache
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern
 from lcattn.attn.planning.planner import NUM_COUNTS
 from lcattn.engine.frontend.params import Sampling
@@ -25,8 +25,7 @@ from lcattn.engine.runner.transfer import Bundle
 from lcattn.engine.sampling import constraints
 from lcattn.engine.sampling.penalties import PenaltyTables
 from lcattn.engine.sampling.sampler import top_bucket
-from lcattn.engine.scheduler.batch import ScheduledBatch
-from lcattn.engine.scheduler.running import RunningRequest
+from lcattn.engine.scheduler.batch import RunningRequest, ScheduledBatch
 from lcattn.engine.scheduler.token_budget import TokenBudget, row_bucket
 from lcattn.models.decoder import Decoder, OutputHead
 
@@ -44,10 +43,10 @@ class _Flat(NamedTuple):
 
 @dataclasses.dataclass
 class _Forward:
-    """The programs of one shape of step, and the pattern that each group of layers gets."""
+    """The programs of one shape of step, and the pattern that each block of layers gets."""
 
     embed: Future[Compiled]
-    groups: list[Future[Compiled]]
+    blocks: list[Future[Compiled]]
     patterns: list[Pattern | None]
     buffers: Any  # for decode, the arrays that `embed` writes again at each step
 
@@ -55,8 +54,8 @@ class _Forward:
 class ModelRunner:
     """A step with chunks runs one compiled layer again and again, so depth costs no compilation.
 
-    Decode alone is too quick for that many dispatches, and runs groups of layers. On a GPU each
-    group has a copy of the program, so that its CUDA graph always sees the same addresses.
+    Decode alone is too quick for that many dispatches, and runs blocks of layers. On a GPU each
+    block has a copy of the program, so that its CUDA graph always sees the same addresses.
     """
 
     def __init__(self, model: Decoder, memory: MemoryPlan) -> None:
@@ -66,6 +65,7 @@ class ModelRunner:
         assert memory.config.shards.mesh is not None
         config = memory.config
         self._compiler = Compiler(memory.config.shards.mesh, config.backend.name, config.progress)
+        self._groups = tuple(map(config.cache_groups.index, config.cache_specs))  # of each layer
         self._forwards: dict[Hashable, _Forward] = {}
         self._copies_decode = memory.config.on_gpu and jax.process_count() == 1
         # Simulated devices share a few threads, and deadlock with many collectives queued.
@@ -86,22 +86,25 @@ class ModelRunner:
         most = self.memory.config.tuning.decode_layers
         size = max(n for n in range(1, most + 1) if len(layers) % n == 0)
         self._embedding, self._head = _Flat.of(model.embed_tokens), _Flat.of(OutputHead.of(model))
-        self._prefill_groups = [_Flat.of([layer]) for layer in layers]
-        self._decode_groups = [_Flat.of(list(group)) for group in itertools.batched(layers, size)]
+        self._prefill_blocks = [_Flat.of([layer]) for layer in layers]
+        self._decode_blocks = [_Flat.of(list(block)) for block in itertools.batched(layers, size)]
         self._forwards = {}
         self._weights = _Flat.of(model)
 
     def allocate(self, memory: MemoryPlan, *, keep: bool) -> None:
         """Gives the cache the size of `memory`, with all that it holds if `keep`."""
         old, self.cache, self.memory = (self.cache if keep else []), [], memory
-        backend, dtype = memory.config.backend, memory.config.cache_dtype
-        for layer in self.model.layers:
-            shapes = layer.self_attn.cache_shape(memory.num_slots, backend, dtype)
+        config, sharding = (
+            memory.config,
+            self._replicated.update(spec=memory.config.shards.cache_partition),
+        )
+        for spec, group in zip(config.cache_specs, self._groups, strict=True):
+            shapes = config.cache_shapes(spec, memory.num_slots[group], sharding)
             self.cache.append(self._enlarged(old.pop(0) if old else None, shapes))
         self._spacers = self._leave_gaps() if memory.config.on_gpu else ()
         if not keep:
             self._forwards = {}
-            self._last_sampled: Any = np.zeros(memory.config.max_running, np.int32)
+            self._last_sampled: Any = np.zeros(memory.config.batching.max_running, np.int32)
             self._penalties: PenaltyTables | None = None
             self._slot_owners: dict[int, RunningRequest] = {}
         elif self._penalties is not None:
@@ -120,10 +123,10 @@ class ModelRunner:
             batch = ScheduledBatch(
                 num_running=0, prefill_shape=shape, decode_pattern=pattern.decode_pattern
             )
-            for num_rows in {0, 0 if memory.config.deterministic else memory.max_running}:
+            for num_rows in {0, memory.max_running if memory.config.batching.mixes_decodes else 0}:
                 inputs = step_inputs.for_chunks(batch, num_rows, memory)
                 dense = Dense() if pattern.is_sparse else pattern
-                futures += self._start_forward(inputs, Bundle.of(inputs), dense).groups
+                futures += self._start_forward(inputs, Bundle.of(inputs), dense).blocks
         for sampling in samplings:
             futures += self._start_decodes([sampling] * memory.max_running, pattern.decode_pattern)
         self._compiler.wait(futures)
@@ -131,7 +134,7 @@ class ModelRunner:
     def execute(self, batch: ScheduledBatch) -> PendingOutput:
         """Dispatches a step, and returns before the device has run it."""
         inputs = step_inputs.for_forward(batch, self.memory)
-        num_decode_rows = inputs.metadata.num_decode_rows
+        num_decode_rows = inputs.metadata[0].num_decode_rows
         bundle = Bundle.of(inputs)
         forward = self._start_forward(inputs, bundle, batch.pattern)
         sample_inputs = None
@@ -139,15 +142,12 @@ class ModelRunner:
             sample_inputs = step_inputs.for_sampling(batch, num_decode_rows, self.memory)
             self._load_penalties(batch.samplers)
             sampler = self._start_sampler(sample_inputs)
-        if not all(future.done() for future in forward.groups):
+        if not all(future.done() for future in forward.blocks):
             self._start_expected()
 
         hidden, counts = self._run_forward(forward, inputs, bundle)
-        for sources, targets in step_inputs.for_forks(batch):
-            for n, cache in enumerate(self.cache):
-                self.cache[n] = self._compiler.run(
-                    programs.copy_pages, self.memory.config.shards, cache, sources, targets
-                )
+        if batch.forks:
+            self._copy_forked_pages(batch)
         sampled = scores = None
         if sample_inputs is not None:
             rows = self._gather(hidden, sample_inputs.hidden_rows) if batch.chunks else hidden
@@ -182,21 +182,29 @@ class ModelRunner:
         self, forward: _Forward, inputs: ForwardInputs, bundle: Bundle
     ) -> tuple[jax.Array, Any]:
         """Returns the hidden states, and the counts of the prefill rows."""
-        embed, *compiled = self._compiler.wait([forward.embed, *forward.groups])
+        embed, *compiled = self._compiler.wait([forward.embed, *forward.blocks])
         x, metadata = embed(self._embedding.arrays, bundle, self._last_sampled, forward.buffers)
         counts, size = None, len(self.cache) // len(compiled)
         if (shape := self._counts_shape(inputs)) is not None:
             counts = np.zeros(shape.shape, shape.dtype)
-        for n, group in enumerate(self._groups_for(inputs)):
+        for n, block in enumerate(self._blocks_for(inputs)):
             layers = slice(n * size, (n + 1) * size)
             x, self.cache[layers], counts = compiled[n](
-                group.arrays, x, self.cache[layers], metadata, forward.patterns[n], counts
+                block.arrays, x, self.cache[layers], metadata, forward.patterns[n], counts
             )
             if self._is_simulated:
                 x.block_until_ready()
         if forward.buffers is not None:
             forward.buffers = (x, metadata)
         return x, counts
+
+    def _copy_forked_pages(self, batch: ScheduledBatch) -> None:
+        copies = {group: step_inputs.for_forks(batch, group) for group in set(self._groups)}
+        for n, group in enumerate(self._groups):
+            for sources, targets in copies[group]:
+                self.cache[n] = self._compiler.run(
+                    programs.copy_pages, self.memory.config.shards, self.cache[n], sources, targets
+                )
 
     def _gather(self, hidden: jax.Array, rows: np.ndarray) -> jax.Array:
         return self._compiler.run(programs.gather_hidden, None, hidden, rows)
@@ -236,22 +244,23 @@ class ModelRunner:
     def _start_forward(
         self, inputs: ForwardInputs, bundle: Bundle, pattern: ModelPattern
     ) -> _Forward:
-        memory, has_chunks = self.memory, inputs.metadata.prefills is not None
+        memory, has_chunks = self.memory, inputs.metadata[0].prefills is not None
         key = (bundle.structure, bundle.shapes, pattern, memory.num_slots, memory.mlp_slice)
-        if key in self._forwards and not any(map(_has_failed, self._forwards[key].groups)):
+        if key in self._forwards and not any(map(_has_failed, self._forwards[key].blocks)):
             return self._forwards[key]
 
-        groups, x = self._groups_for(inputs), self._hidden_shape(*inputs.tokens.ids.shape)
-        if inputs.metadata.splits_tokens:
+        blocks, x = self._blocks_for(inputs), self._hidden_shape(*inputs.tokens.ids.shape)
+        if inputs.metadata[0].splits_tokens:
             x = x.update(sharding=self._replicated.update(spec=programs.SPLIT_TOKENS))
-        size, counts = len(self.cache) // len(groups), self._counts_shape(inputs)
+        size, counts = len(self.cache) // len(blocks), self._counts_shape(inputs)
         program = programs.prefill_layers if has_chunks else programs.decode_layers
-        patterns = [pattern.for_layer(n) if has_chunks else None for n in range(len(groups))]
+        patterns = [pattern.for_layer(n) if has_chunks else None for n in range(len(blocks))]
         compiled = []
-        for n, group in enumerate(groups):
-            static = programs.Layers(group.structure, memory.mlp_slice if has_chunks else None)
-            caches = self.cache[n * size : (n + 1) * size]
-            arguments = (group.arrays, x, caches, inputs.metadata, patterns[n], counts)
+        mlp_slice = memory.mlp_slice if has_chunks else None
+        for n, block in enumerate(blocks):
+            layers = slice(n * size, (n + 1) * size)
+            static = programs.Layers(block.structure, self._groups[layers], mlp_slice)
+            arguments = (block.arrays, x, self.cache[layers], inputs.metadata, patterns[n], counts)
             copy = n if self._copies_decode and not has_chunks else 0
             compiled.append(self._compiler.start(program, static, *arguments, copy=copy))
         buffers = None if has_chunks else (np.zeros(x.shape, x.dtype), inputs.metadata)
@@ -271,7 +280,9 @@ class ModelRunner:
     def _start_sampler(self, inputs: SampleInputs) -> Future[Compiled]:
         return self._compiler.start(
             programs.next_tokens,
-            programs.Sampler(self._head.structure, inputs.needs, self.memory.config.max_running),
+            programs.Sampler(
+                self._head.structure, inputs.needs, self.memory.config.batching.max_running
+            ),
             self._head.arrays,
             self._hidden_shape(len(inputs.hidden_rows), 1),
             inputs.settings,
@@ -289,19 +300,19 @@ class ModelRunner:
         counts, futures = range(1, min(len(rows), self.memory.max_running) + 1), []
         for size in sorted({row_bucket(count, self.memory) for count in counts}, reverse=True):
             inputs = step_inputs.for_decode([], size, pattern, self.memory)
-            futures += self._start_forward(inputs, Bundle.of(inputs), Dense()).groups
+            futures += self._start_forward(inputs, Bundle.of(inputs), Dense()).blocks
             futures.append(self._start_sampler(step_inputs.expected_sampling(rows, size)))
         return futures
 
-    def _groups_for(self, inputs: ForwardInputs) -> list[_Flat]:
-        return self._decode_groups if inputs.metadata.prefills is None else self._prefill_groups
+    def _blocks_for(self, inputs: ForwardInputs) -> list[_Flat]:
+        return self._decode_blocks if inputs.metadata[0].prefills is None else self._prefill_blocks
 
     def _hidden_shape(self, *shape: int) -> jax.ShapeDtypeStruct:
         config = self.model.config
         return jax.ShapeDtypeStruct((*shape, config.hidden_size), config.dtype)
 
     def _counts_shape(self, inputs: ForwardInputs) -> jax.ShapeDtypeStruct | None:
-        if (rows := inputs.metadata.prefills) is None:
+        if (rows := inputs.metadata[0].prefills) is None:
             return None
         shards = self.memory.config.shards
         shape = (shards.count, len(rows.q_lens), NUM_COUNTS)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import PyTreeDef
 
-from lcattn.attn.paged.metadata import PAGE_SIZE, AttentionMetadata, LayerCache
+from lcattn.attn.paged.metadata import AttentionMetadata
+from lcattn.attn.paged.spec import PAGE_SIZE, LayerCache
 from lcattn.attn.parallel.context_parallel import CONTEXT_AXIS
 from lcattn.attn.parallel.shard_map_rules import on_mesh
 from lcattn.attn.patterns import Pattern
@@ -45,7 +46,7 @@ class StepTokens(NamedTuple):
     sample_rows: Any  # likewise: where the step before sampled each; -1 for one in `ids`
 
 
-type Embedded = tuple[jax.Array, AttentionMetadata]
+type Embedded = tuple[jax.Array, tuple[AttentionMetadata, ...]]
 
 
 @program(static_argnums=0, donate_argnums=4, keep_unused=True)
@@ -64,11 +65,14 @@ def embed(
     tokens, metadata = inputs.open()
     ids = jnp.where(tokens.sample_rows < 0, tokens.ids, last_sampled[tokens.sample_rows])
     x = jax.tree.unflatten(structure, weights).embed(ids)
-    return lax.with_sharding_constraint(x, SPLIT_TOKENS) if metadata.splits_tokens else x, metadata
+    if metadata[0].splits_tokens:
+        x = lax.with_sharding_constraint(x, SPLIT_TOKENS)
+    return x, metadata
 
 
 class Layers(NamedTuple):
     structure: PyTreeDef  # of a list of layers
+    groups: tuple[int, ...]  # the cache group of each
     mlp_slice: int | None
 
 
@@ -77,14 +81,15 @@ def run_layers(
     weights: Weights,
     x: jax.Array,
     caches: Sequence[LayerCache],
-    metadata: AttentionMetadata,
+    metadata: Sequence[AttentionMetadata],
     pattern: Pattern | None,
     counts: jax.Array | None,
 ) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
     """Runs some consecutive layers, and adds their prefill rows' counts to [devices, B, n]."""
-    new_caches, run = [], _layer_on_own_tokens if metadata.splits_tokens else _layer
-    for layer, cache in zip(jax.tree.unflatten(static.structure, weights), caches, strict=True):
-        x, cache, counted = run(layer, x, metadata, pattern, cache, static.mlp_slice)
+    new_caches, run = [], _layer_on_own_tokens if metadata[0].splits_tokens else _layer
+    layers = jax.tree.unflatten(static.structure, weights)
+    for layer, group, cache in zip(layers, static.groups, caches, strict=True):
+        x, cache, counted = run(layer, x, metadata[group], pattern, cache, static.mlp_slice)
         new_caches.append(cache)
         counts = None if counts is None else counts + counted
     return x, new_caches, counts
@@ -105,7 +110,7 @@ def _layer_on_own_tokens(
         return layer(x, metadata, pattern, cache, mlp_slice)
 
     shards = layer.self_attn.shards
-    specs: Any = (SPLIT_TOKENS, shards.cache_spec, spec("devices"))
+    specs: Any = (SPLIT_TOKENS, shards.cache_partition, spec("devices"))
     arguments = (x, cache, metadata, pattern)
     return shards.run(local, layer, *arguments, in_specs=specs[:2], out_specs=LayerOutput(*specs))
 
@@ -203,7 +208,9 @@ def copy_pages(
         return pages.at[targets].set(copied, mode="drop").reshape(slots.shape)
 
     assert shards.mesh is not None
-    copy = on_mesh(shards.mesh, local, (shards.cache_spec, jax.P(), jax.P()), shards.cache_spec)
+    copy = on_mesh(
+        shards.mesh, local, (shards.cache_partition, jax.P(), jax.P()), shards.cache_partition
+    )
     return jax.tree.map(lambda slots: copy(slots, sources, targets), cache)
 
 

@@ -1,12 +1,14 @@
 """Turns a scheduled batch into the host arrays that the programs take."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lcattn.attn.paged.metadata import PAGE_SIZE, AttentionMetadata, Packing, Rows
+from lcattn.attn.paged.metadata import AttentionMetadata, Packing, Rows
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.patterns.base import QUERY_TILE
 from lcattn.engine.frontend.params import Sampling
@@ -16,19 +18,20 @@ from lcattn.engine.runner.programs import StepTokens
 from lcattn.engine.runner.transfer import Bundle
 from lcattn.engine.sampling.penalties import PenaltyMetadata
 from lcattn.engine.sampling.sampler import Needs, SamplingMetadata
-from lcattn.engine.scheduler.batch import Chunk, Decode, PrefillShape, ScheduledBatch
-from lcattn.engine.scheduler.running import RunningRequest
+from lcattn.engine.scheduler.batch import PrefillShape, RunningRequest, Scheduled, ScheduledBatch
 from lcattn.engine.scheduler.token_budget import row_bucket, table_width
-from lcattn.models.decoder import SCORE_SLICE
 from lcattn.shapes import UNBOUNDED, bucket
 
 _IDLE = Sampling()
 _MIN_MIXED_ROWS = 16
 
+type _Span = tuple[RunningRequest, int, int]
+"""The tokens `[start, end)` of a request."""
+
 
 class ForwardInputs(NamedTuple):
     tokens: StepTokens
-    metadata: AttentionMetadata
+    metadata: tuple[AttentionMetadata, ...]  # for each group of layers
 
 
 class SampleInputs(NamedTuple):
@@ -58,38 +61,38 @@ def for_chunks(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) 
         own = chunk.running.request.token_ids(chunk.start, chunk.end)
         ids[chunk.offset : chunk.offset + len(own)] = own
     sample_rows = np.full_like(ids, -1)
-    parts: dict[str, Any] = {"prefills": _prefill_rows(batch.chunks, shape, memory)}
+    metadata = _metadata(memory)
     if num_decode_rows:
         first, metadata = for_decode(batch.decodes, num_decode_rows, batch.decode_pattern, memory)
         ids = np.concatenate([first.ids[:, 0], ids])
         sample_rows = np.concatenate([first.sample_rows[:, 0], sample_rows])
-        parts |= {"decodes": metadata.decodes, "shared": metadata.shared}
-        parts |= {"decode_pattern": batch.decode_pattern}
+    rows = zip(metadata, _prefill_rows(batch.chunks, shape, memory), strict=True)
+    metadata = tuple(dataclasses.replace(x, prefills=prefills) for x, prefills in rows)
     size = memory.config.cp.padded(len(ids))
     tokens = StepTokens(_padded(ids, size)[None], _padded(sample_rows, size, -1)[None])
-    return ForwardInputs(tokens, _metadata(memory, **parts))
+    return ForwardInputs(tokens, metadata)
 
 
 def for_decode(
-    decodes: Sequence[Decode], num_rows: int, pattern: Pattern, memory: MemoryPlan
+    decodes: Sequence[Scheduled], num_rows: int, pattern: Pattern, memory: MemoryPlan
 ) -> ForwardInputs:
     """A step of `decodes` alone, padded with idle rows."""
-    owners = [decode.running for decode in decodes]
-    rows = Rows(
-        page_table=_page_table(owners, num_rows, table_width(memory)),
-        q_lens=_padded([1] * len(decodes), num_rows),
-        kv_lens=_padded([decode.position + 1 for decode in decodes], num_rows),
-        prompt_lens=_padded([running.plan.scale_length for running in owners], num_rows),
-    )
-    ids = _padded([decode.token or 0 for decode in decodes], num_rows)
-    sample_rows = [decode.sample_row if decode.token is None else -1 for decode in decodes]
-    tokens = StepTokens(ids[:, None], _padded(sample_rows, num_rows, -1)[:, None])
-    shared = None
-    if pattern == Dense():
-        shared = cascade.shared_prefixes(decodes, np.asarray(rows.page_table), memory.config)
-    return ForwardInputs(
-        tokens, _metadata(memory, decodes=rows, shared=shared, decode_pattern=pattern)
-    )
+    ids = [
+        0 if x.pending_row >= 0 else x.running.request.token_ids(x.start, x.end)[0] for x in decodes
+    ]
+    pending_rows = _padded([x.pending_row for x in decodes], num_rows, -1)
+    tokens = StepTokens(_padded(ids, num_rows)[:, None], pending_rows[:, None])
+    spans = [(x.running, x.start, x.end) for x in decodes]
+    by_group = _rows(spans, num_rows, table_width(memory), memory)
+    metadata = []
+    for group, (empty, rows) in enumerate(zip(_metadata(memory), by_group, strict=True)):
+        shared = None
+        if pattern == Dense() and memory.config.cache_groups[group].window is None:
+            shared = cascade.shared_prefixes(decodes, np.asarray(rows.page_table), memory.config)
+        metadata.append(
+            dataclasses.replace(empty, decodes=rows, shared=shared, decode_pattern=pattern)
+        )
+    return ForwardInputs(tokens, tuple(metadata))
 
 
 def for_sampling(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) -> SampleInputs:
@@ -98,10 +101,10 @@ def for_sampling(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan
     for row, running in enumerate(batch.samplers):
         if running is not None and running.request.sampling is not None:
             rows[row] = running.request.sampling
-    positions = [decode.position + 1 for decode in batch.decodes]
-    positions += [chunk.end for chunk in batch.endings]
-    hidden_rows = list(range(len(batch.decodes)))
-    hidden_rows += [num_decode_rows + x.offset + x.end - x.start - 1 for x in batch.endings]
+    positions = [x.end for x in batch.sample_rows]
+    hidden_rows = [x.offset + x.end - x.start - 1 for x in batch.sample_rows]
+    for row in range(len(batch.decodes), len(hidden_rows)):
+        hidden_rows[row] += num_decode_rows
     constrains = any(x is not None and x.request.constraint for x in batch.samplers)
     penalizes = any(row.penalizes for row in rows)
     metadata = SamplingMetadata.stack(rows, _padded(positions, size))
@@ -129,8 +132,8 @@ def allowed_tokens(
         if running is None or (constraint := running.request.constraint) is None:
             continue
         tokens = running.request.tokens
-        if row < len(batch.decodes) and (decode := batch.decodes[row]).token is None:
-            tokens = [*tokens, max(int(last_sampled[decode.sample_row]), 0)]  # It may be BROKEN.
+        if (pending_row := batch.sample_rows[row].pending_row) >= 0:
+            tokens = [*tokens, max(int(last_sampled[pending_row]), 0)]  # It may be BROKEN.
         allowed[row] = constraint.allowed_after(tokens)[: shape[1]]
     return allowed
 
@@ -147,16 +150,15 @@ def for_scoring(
             targets.append(chunk.running.request.token_ids(scored.start, scored.stop))
     if not targets:
         return None
-    smallest = SCORE_SLICE if memory.config.deterministic else PAGE_SIZE
-    size = bucket(sum(map(len, targets)), smallest)
+    size = bucket(sum(map(len, targets)), memory.config.batching.min_scored_tokens)
     return _padded(np.concatenate(hidden_rows), size), _padded(np.concatenate(targets), size)
 
 
-def for_forks(batch: ScheduledBatch) -> list[tuple[np.ndarray, np.ndarray]]:
+def for_forks(batch: ScheduledBatch, group: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """The pages to copy from and to, in lists of one length."""
 
-    def page(chunk: Chunk) -> int:
-        return chunk.running.table.pages[chunk.start // PAGE_SIZE]
+    def page(chunk: Scheduled) -> int:
+        return chunk.running.cache.tables[group].pages[chunk.start // PAGE_SIZE]
 
     size, copies = 16, []
     for forks in itertools.batched(batch.forks, size):
@@ -165,24 +167,23 @@ def for_forks(batch: ScheduledBatch) -> list[tuple[np.ndarray, np.ndarray]]:
     return copies
 
 
-def rows_of(chunk: Chunk, shape: PrefillShape) -> range:
+def rows_of(chunk: Scheduled, shape: PrefillShape) -> range:
     """The first token of each of the chunk's rows, in its sequence."""
     return range(chunk.start, chunk.end, shape.row_len)
 
 
-def _prefill_rows(chunks: Sequence[Chunk], shape: PrefillShape, memory: MemoryPlan) -> Rows:
-    owners: list[RunningRequest] = []
-    q_lens, kv_lens, query_starts = [], [], []
+def _prefill_rows(
+    chunks: Sequence[Scheduled], shape: PrefillShape, memory: MemoryPlan
+) -> list[Rows]:
+    spans: list[_Span] = []
+    query_starts = []
     places: Any = np.zeros(shape.num_tokens, np.int32)
     for chunk in chunks:
         length = chunk.end - chunk.start
-        first_place = len(owners) * shape.row_len
+        first_place = len(spans) * shape.row_len
         places[chunk.offset : chunk.offset + length] = first_place + np.arange(length)
         for start in rows_of(chunk, shape):
-            end = min(start + shape.row_len, chunk.end)
-            owners.append(chunk.running)
-            q_lens.append(end - start)
-            kv_lens.append(end)
+            spans.append((chunk.running, start, min(start + shape.row_len, chunk.end)))
             query_starts.append(chunk.offset + start - chunk.start)
     # Only dual chunk gains from knowing this, so without it one program serves either way.
     aligned = (
@@ -190,30 +191,35 @@ def _prefill_rows(chunks: Sequence[Chunk], shape: PrefillShape, memory: MemoryPl
         and shape.row_len % QUERY_TILE == 0
         and all(chunk.start % QUERY_TILE == 0 for chunk in chunks)
     )
-    return Rows(
-        page_table=_page_table(owners, shape.num_rows, shape.table_width),
-        q_lens=_padded(q_lens, shape.num_rows),
-        kv_lens=_padded(kv_lens, shape.num_rows),
-        prompt_lens=_padded([running.plan.scale_length for running in owners], shape.num_rows),
-        packing=Packing(_padded(query_starts, shape.num_rows), places) if shape.packed else None,
-        row_len=shape.row_len,
-        aligned=aligned,
-    )
+    packing = Packing(_padded(query_starts, shape.num_rows), places) if shape.packed else None
+    return [
+        dataclasses.replace(rows, packing=packing, row_len=shape.row_len, aligned=aligned)
+        for rows in _rows(spans, shape.num_rows, shape.table_width, memory)
+    ]
 
 
-def _metadata(memory: MemoryPlan, **parts: Any) -> AttentionMetadata:
+def _metadata(memory: MemoryPlan) -> tuple[AttentionMetadata, ...]:
+    """For a step with no rows yet."""
     config = memory.config
-    return AttentionMetadata(
-        backend=config.backend, dual_chunk=config.policy.dual_chunk, cp=config.cp, **parts
+    empty = AttentionMetadata(
+        backend=config.backend, dual_chunk=config.policy.dual_chunk, cp=config.cp
     )
+    return (empty,) * len(config.cache_groups)
 
 
-def _page_table(owners: Sequence[RunningRequest], num_rows: int, width: int) -> Any:
-    table = np.zeros((num_rows, width), np.int32)
-    for row, running in enumerate(owners):
-        pages = running.table.on_devices(width)
-        table[row, : len(pages)] = pages
-    return table
+def _rows(spans: Sequence[_Span], num_rows: int, width: int, memory: MemoryPlan) -> list[Rows]:
+    """A row for each span, with the page table of each group of layers in turn."""
+    lens = {
+        "q_lens": _padded([end - start for _, start, end in spans], num_rows),
+        "kv_lens": _padded([end for *_, end in spans], num_rows),
+        "prompt_lens": _padded([running.plan.scale_length for running, *_ in spans], num_rows),
+    }
+    tables: Any = np.zeros((len(memory.num_pages), num_rows, width), np.int32)
+    for row, (running, *_) in enumerate(spans):
+        for group, table in enumerate(running.cache.tables):
+            pages = table.on_devices(width)
+            tables[group, row, : len(pages)] = pages
+    return [Rows(page_table=table, **lens) for table in tables]
 
 
 def _padded(values: Sequence[int] | np.ndarray, size: int, padding: int = 0) -> Any:

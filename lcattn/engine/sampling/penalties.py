@@ -9,7 +9,7 @@ import numpy as np
 
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.request import Request
-from lcattn.engine.scheduler.running import RunningRequest
+from lcattn.engine.scheduler.batch import RunningRequest
 from lcattn.shapes import UNBOUNDED
 
 _UNSEEN = -1

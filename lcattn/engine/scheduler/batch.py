@@ -1,36 +1,67 @@
-"""What the scheduler gives the model runner for one step, and what it gets back."""
+"""What the scheduler keeps of a running request, gives the model runner, and gets back."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern
-from lcattn.engine.request import Logprobs, Scores
-from lcattn.engine.scheduler.running import RunningRequest
+from lcattn.engine.cache.manager import SequenceCache
+from lcattn.engine.cache.page_pool import CountChain
+from lcattn.engine.request import Logprobs, Request, Scores
 
 
-class Decode(NamedTuple):
-    """One token of a request."""
+class RunningRequest:
+    """A request from its admission until it ends or is preempted."""
 
-    running: RunningRequest
-    position: int
-    token: int | None  # None while the step before is still sampling it
-    sample_row: int  # where that step puts it
+    def __init__(self, request: Request, cache: SequenceCache, prefill_end: int, slot: int) -> None:
+        self.request, self.plan, self.cache = request, request.plan, cache
+        self.prefill_end = prefill_end
+        """Tokens up to here go in chunks."""
+        self.slot = slot
+        """Its number among the running requests, for state that the device keeps."""
+        self.position = 0
+        """The tokens in the cache once the steps scheduled so far have run."""
+        self.sample_row = 0
+        """Where the step in flight puts its next token."""
+        self.counts: CountChain | None = None
+        self.cached_tokens = 0
+
+    @property
+    def before_last_page(self) -> bool:
+        return self.position < self.plan.last_page
+
+    @property
+    def prefilling(self) -> bool:
+        return self.position < self.prefill_end
+
+    @property
+    def decoding(self) -> bool:
+        """Whether it has a token to feed. It has none while its last one is in flight."""
+        generates = self.request.sampling is not None
+        return generates and self.prefill_end <= self.position < self.request.max_length - 1
+
+    def skip_cached(self) -> None:
+        if (skipped := self.cache.skip_cached(self.position)) is not None:
+            self.cached_tokens += skipped[0] - self.position
+            self.position, self.counts = skipped
 
 
-class Chunk(NamedTuple):
-    """The tokens `[start, end)` of a request."""
+class Scheduled(NamedTuple):
+    """The tokens `[start, end)` of a request in a step, whether it prefills or decodes."""
 
     running: RunningRequest
     start: int
     end: int
-    offset: int  # its first token's place among the step's prefill tokens
-    counts: np.ndarray  # for the step's results
+    offset: int  # its first token's place among the step's decode tokens, or its prefill tokens
+    pending_row: int  # where the step before is sampling that token; -1 if it is known
+    samples: bool  # whether the token after `end` is new
+    counts: np.ndarray | None  # of a prompt's tokens, for the step's results
 
     @property
     def scored(self) -> range:
-        """The places of the tokens whose log-probabilities this chunk gives."""
+        """The places of the tokens whose log-probabilities these give."""
         request = self.running.request
         if request.sampling is not None:
             return range(0)
@@ -40,8 +71,8 @@ class Chunk(NamedTuple):
 class Fork(NamedTuple):
     """A request with the same prompt as `source`, which takes that chunk's page and logits."""
 
-    chunk: Chunk
-    source: Chunk
+    chunk: Scheduled
+    source: Scheduled
 
 
 class PrefillShape(NamedTuple):
@@ -60,28 +91,30 @@ class PrefillShape(NamedTuple):
 
 @dataclasses.dataclass(kw_only=True)
 class ScheduledBatch:
+    """`decodes` and `chunks` differ only in the attention kernel that takes them."""
+
     num_running: int
-    decodes: list[Decode] = dataclasses.field(default_factory=list)
+    decodes: list[Scheduled] = dataclasses.field(default_factory=list)
     decode_pattern: Pattern = dataclasses.field(default_factory=Dense)
-    chunks: list[Chunk] = dataclasses.field(default_factory=list)
+    chunks: list[Scheduled] = dataclasses.field(default_factory=list)
     forks: list[Fork] = dataclasses.field(default_factory=list)
     pattern: ModelPattern = dataclasses.field(default_factory=Dense)  # of the chunks
     prefill_shape: PrefillShape | None = None
-
-    samplers: list[RunningRequest | None] = dataclasses.field(default_factory=list)
-    """Whom each sampled token is for: a row for each decode, then one for each of `endings`.
-
-    A decode that only replays a known token has None.
-    """
-    endings: list[Chunk] = dataclasses.field(default_factory=list)
+    sample_rows: list[Scheduled] = dataclasses.field(default_factory=list)
+    """What each row of logits follows: every decode, and then each chunk that samples."""
 
     @property
     def is_empty(self) -> bool:
         return not self.decodes and not self.chunks
 
     @property
-    def all_chunks(self) -> list[Chunk]:
+    def all_chunks(self) -> list[Scheduled]:
         return self.chunks + [fork.chunk for fork in self.forks]
+
+    @functools.cached_property
+    def samplers(self) -> list[RunningRequest | None]:
+        """Whom each row's token is for. A decode that only replays a known token has None."""
+        return [row.running if row.samples else None for row in self.sample_rows]
 
 
 class StepOutput(NamedTuple):

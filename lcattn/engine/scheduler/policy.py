@@ -1,12 +1,12 @@
 """How a model attends: its pattern and positions, and the lengths that they allow."""
 
 import dataclasses
-import functools
 import inspect
 import re
 from collections.abc import Callable
 
 from lcattn.attn import patterns
+from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern, SlidingWindow
 from lcattn.attn.patterns.base import Window
 from lcattn.attn.positions.dual_chunk import DualChunk
@@ -70,13 +70,9 @@ class Policy:
     def for_prompt(self, prompt_len: int) -> ModelPattern:
         return self.pattern if prompt_len > self.dense_up_to else Dense()
 
-    @functools.cached_property
-    def window(self) -> Window | None:
-        """The only keys that any layer ever reads, if older ones can be forgotten."""
-        if self.pattern.cache_window is not None:
-            return self.pattern.cache_window
-        sizes = [size for size in self.config.windows if size is not None]
-        return Window(max(sizes)) if len(sizes) == self.config.num_layers else None
+    def window(self, spec: CacheSpec) -> Window | None:
+        """The only keys that such a layer ever reads, if there are any that it does not."""
+        return self.pattern.cache_window or (None if spec.window is None else Window(spec.window))
 
     @property
     def trained_length(self) -> int:

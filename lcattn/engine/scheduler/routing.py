@@ -1,9 +1,9 @@
-"""Deals requests among replicas: to their document's pages, unless that leaves a replica idle."""
+"""Routes requests among replicas: to their document's pages, unless that leaves a replica idle."""
 
 import bisect
 from collections.abc import Iterable, Sequence
 
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.engine.request import Request
 from lcattn.engine.scheduler.prefill_plan import PrefillPlan
 from lcattn.engine.scheduler.scheduler import Scheduler
@@ -31,7 +31,7 @@ class _Load:
             return len(request.prompt)
 
         def is_missing(page_hash: bytes) -> bool:
-            return page_hash not in self._hashes and self.scheduler.pool.origin(page_hash) is None
+            return page_hash not in self._hashes and not self.scheduler.cache.has_page(page_hash)
 
         return bisect.bisect_left(request.plan.page_hashes, True, key=is_missing) * PAGE_SIZE
 

@@ -8,17 +8,23 @@ whose result is dropped.
 import collections
 import dataclasses
 import heapq
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from lcattn.attn.paged.metadata import PAGE_SIZE
 from lcattn.attn.planning.planner import NUM_COUNTS
-from lcattn.engine.cache.page_pool import CountChain, PagePool, pages_for
+from lcattn.engine.cache.manager import CacheManager
+from lcattn.engine.cache.page_pool import CountChain
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.request import Request
-from lcattn.engine.scheduler.batch import Chunk, Decode, Fork, ScheduledBatch, StepOutput
-from lcattn.engine.scheduler.running import RunningRequest
+from lcattn.engine.scheduler.batch import (
+    Fork,
+    RunningRequest,
+    Scheduled,
+    ScheduledBatch,
+    StepOutput,
+)
 from lcattn.engine.scheduler.token_budget import TokenBudget, wanted_tokens
 
 _ADMISSION_WAVE = 16
@@ -29,17 +35,19 @@ prompts then fill a step between them."""
 class Scheduler:
     def __init__(self, memory: MemoryPlan) -> None:
         self.memory = memory
-        self.pool = PagePool(memory.num_pages, memory.config.cp)
+        self.cache = CacheManager(memory)
+        self._batching = memory.config.batching
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: dict[Request, RunningRequest] = {}  # oldest first
         self.num_preemptions = 0
-        self._free_slots = list(range(memory.config.max_running))
+        self._free_slots = list(range(memory.config.batching.max_running))
         self._ends_before_admitting = 0
         self._num_steps = 0
+        self._last_chunks: list[Scheduled] = []
 
     def grow(self, memory: MemoryPlan) -> None:
         self.memory = memory
-        self.pool.grow(memory.num_pages)
+        self.cache.grow(memory)
         self._ends_before_admitting = 0
 
     def add(self, requests: Iterable[Request]) -> None:
@@ -57,6 +65,8 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch:
         """The next step: a token for each request that decodes, and chunks up to a budget."""
+        for chunk in self._last_chunks:  # A window has a chunk's pages for just that step.
+            chunk.running.cache.release_outside_windows(chunk.end)
         self._admit()
         self._num_steps += 1
         batch = ScheduledBatch(num_running=len(self.running))
@@ -70,19 +80,20 @@ class Scheduler:
         prefilling = [running for running in ready if running.prefilling] + early
         decoding = [running for running in ready if running.decoding]
 
-        # Shared products would round a decode by the company that it keeps.
-        take_turns = self.memory.config.deterministic and prefilling and decoding
+        take_turns = not self._batching.mixes_decodes and prefilling and decoding
         if not take_turns or self._num_steps % 2:
             self._schedule_decodes(batch, decoding)
         if not take_turns or not batch.decodes:
             self._schedule_chunks(batch, prefilling)
+        self._last_chunks = batch.chunks
         return batch
 
     def update(self, batch: ScheduledBatch, output: StepOutput) -> list[Request]:
         """Gives a step's results to its requests. Returns those that got a token or ended."""
         changed = []
         for chunk, counts in zip(batch.chunks, output.counts, strict=True):
-            chunk.counts[:] = counts
+            if chunk.counts is not None:
+                chunk.counts[:] = counts
         first = 0
         for chunk in batch.all_chunks:
             request, scored = chunk.running.request, chunk.scored
@@ -109,32 +120,22 @@ class Scheduler:
         """Starts waiting requests in order, each with the pages of its prompt."""
         if not self.waiting or (self.running and self._ends_before_admitting > 0):
             return
-        claimed = sum(map(self._claim, self.running.values()))
-        while self.waiting and len(self.running) < self.memory.max_running:
-            request = self.waiting[0]
-            running = RunningRequest(
-                request, self.pool, deterministic=self.memory.config.deterministic
-            )
-            # A window takes its pages as it moves.
-            end = 0 if request.plan.policy.window else running.prefill_end
-            cost = running.table.cost(end)
-            if cost + self._claim(running, end) + claimed > self.pool.available:
-                break
-            running.table.hold(0, end)
-            running.slot = heapq.heappop(self._free_slots)
-            self.running[self.waiting.popleft()] = running
-            claimed += self._claim(running)
+        room = self.memory.max_running - len(self.running)
+        candidates = [(x, self._prefill_end(x)) for x in itertools.islice(self.waiting, room)]
+        caches = self.cache.admit([x.cache for x in self.running.values()], candidates)
+        for cache, (request, prefill_end) in zip(caches, candidates, strict=False):
+            slot = heapq.heappop(self._free_slots)
+            self.running[self.waiting.popleft()] = RunningRequest(request, cache, prefill_end, slot)
         if not self.running:
             raise self._stuck(self.waiting[0])
         if self.waiting:
             self._pause_admission()
 
-    def _claim(self, running: RunningRequest, held_tokens: int = 0) -> int:
-        """The pages that admission leaves free for a request: its next one, or all of a window."""
-        held = max(running.table.num_held, pages_for(held_tokens))
-        held = self.pool.cp.most_held(held, PAGE_SIZE)
-        more = max(self.memory.most_pages(running.request) - held, 0)
-        return more if running.plan.policy.window else min(more, 1)
+    def _prefill_end(self, request: Request) -> int:
+        if request.sampling is None and request.tokens:
+            return request.length - 1  # The last token of a continuation predicts nothing.
+        # Tokens generated before a preemption are prefilled too, unless they must round as before.
+        return request.length if self._batching.mixes_decodes else len(request.prompt)
 
     def _pause_admission(self) -> None:
         self._ends_before_admitting = max(1, len(self.running) // _ADMISSION_WAVE)
@@ -148,28 +149,20 @@ class Scheduler:
         if len(patterns) > 1:
             decoding = [x for x in decoding if x.plan.decode_pattern == batch.decode_pattern]
         for running in decoding:
-            request, position = running.request, running.position
-            if not self._hold(running, position + 1, batch):
-                continue
-            token = None
-            if position < request.length:
-                token = request.tokens[position - len(request.prompt)]
-            batch.decodes.append(Decode(running, position, token, running.sample_row))
-            running.position += 1
-            running.sample_row = len(batch.samplers)
-            batch.samplers.append(running if running.position >= request.length else None)
+            if self._hold(running, 1, batch):
+                batch.decodes.append(self._advance(running, 1, len(batch.decodes), batch))
 
     def _schedule_chunks(self, batch: ScheduledBatch, prefilling: Sequence[RunningRequest]) -> None:
         """Packs chunks in order until the budget is spent."""
         budget, kind, memory = None, None, self.memory
         if memory.serving and self._other_calls_are_running():
             memory = dataclasses.replace(memory, prefill_step=memory.shared_step)
-        last_pages: dict[Hashable, Chunk] = {}
+        last_pages: dict[Hashable, Scheduled] = {}
         for index, running in enumerate(prefilling):
             if running.request not in self.running:  # It has just been preempted.
                 continue
             if running.before_last_page:
-                running.catch_up()
+                running.skip_cached()
                 if not running.before_last_page:
                     continue
             elif source := last_pages.get((running.plan, running.position)):
@@ -187,60 +180,74 @@ class Scheduler:
             length = budget.fitting(wanted_tokens(running, memory), divisible=not in_last_page)
             if length == 0:
                 break
-            start, end = running.position, running.position + length
-            if self._hold(running, end, batch):
-                chunk = Chunk(running, start, end, budget.take(length), np.zeros(NUM_COUNTS))
+            if self._hold(running, length, batch):
+                chunk = self._advance(running, length, budget.take(length), batch)
                 batch.chunks.append(chunk)
-                self._advance(chunk, batch)
                 if in_last_page:
-                    last_pages[running.plan, start] = chunk
+                    last_pages[running.plan, chunk.start] = chunk
         if budget is not None and batch.chunks:
             batch.prefill_shape = budget.shape()
 
     def _other_calls_are_running(self) -> bool:
         """Whether a long chunk would keep another call waiting, and may be cut shorter."""
         calls = {request.call for request in self.running}
-        return len(calls) > 1 and not self.memory.config.deterministic
+        return len(calls) > 1 and not self._batching.is_invariant
 
     def _kind(self, running: RunningRequest) -> Hashable:
         """Chunks share a step if they are of one kind."""
         plan, position = running.plan, running.position
         pattern = plan.pattern_at(position)
         width = plan.sparse_width if pattern.is_sparse else None
-        if self.memory.config.deterministic:  # Each of these has a shape of its own.
+        if self._batching.is_invariant:  # Each of these has a shape of its own.
             return pattern, width, running.before_last_page, position < len(plan.prompt)
         return pattern, width
 
-    def _fork(self, running: RunningRequest, source: Chunk, batch: ScheduledBatch) -> None:
+    def _fork(self, running: RunningRequest, source: Scheduled, batch: ScheduledBatch) -> None:
         """Gives a request the chunk that another one, with the same prompt, is about to compute."""
-        if self._hold(running, source.end, batch):
-            chunk = source._replace(running=running)
+        length = source.end - source.start
+        if self._hold(running, length, batch):
+            chunk = self._advance(running, length, source.offset, batch, source.counts)
             batch.forks.append(Fork(chunk, source))
-            running.cached_tokens += chunk.end - chunk.start
-            self._advance(chunk, batch)
+            running.cached_tokens += length
 
-    def _advance(self, chunk: Chunk, batch: ScheduledBatch) -> None:
-        running, request = chunk.running, chunk.running.request
-        running.advance(chunk.end, CountChain(running.counts, chunk.counts))
-        if request.sampling is not None and chunk.end == request.length:
-            running.sample_row = len(batch.samplers)
-            batch.samplers.append(running)
-            batch.endings.append(chunk)
+    def _advance(
+        self,
+        running: RunningRequest,
+        num_tokens: int,
+        offset: int,
+        batch: ScheduledBatch,
+        counts: np.ndarray | None = None,
+    ) -> Scheduled:
+        """Moves a request on as if its next `num_tokens` had run."""
+        request, start = running.request, running.position
+        running.position = end = start + num_tokens
+        if start < len(request.prompt):
+            counts = np.zeros(NUM_COUNTS) if counts is None else counts
+            running.counts = CountChain(running.counts, counts)
+            running.cache.mark_filled(start, end, running.counts)
+        length = request.length
+        pending_row = running.sample_row if start >= length else -1
+        samples = request.sampling is not None and end >= length
+        scheduled = Scheduled(running, start, end, offset, pending_row, samples, counts)
+        if samples or start >= running.prefill_end:
+            running.sample_row = len(batch.sample_rows)
+            batch.sample_rows.append(scheduled)
+        return scheduled
 
-    def _hold(self, running: RunningRequest, end: int, batch: ScheduledBatch) -> bool:
-        """Takes the pages for the tokens up to `end`, preempting the youngest request if need be.
+    def _hold(self, running: RunningRequest, num_tokens: int, batch: ScheduledBatch) -> bool:
+        """Takes the pages for its next tokens, preempting the youngest request if need be.
 
         Returns False if `running` is itself preempted.
         """
-        if running.table.pages[(end - 1) // PAGE_SIZE]:
+        end = running.position + num_tokens
+        if running.cache.holds(end - 1):
             return True
         while running.request in self.running:
-            if running.table.hold(running.position, end):
+            if running.cache.hold(running.position, end):
                 return True
             if len(self.running) == 1:
                 raise self._stuck(running.request)
-            scheduled = {decode.running for decode in batch.decodes}
-            scheduled |= {chunk.running for chunk in batch.all_chunks}
+            scheduled = {x.running for x in batch.decodes + batch.all_chunks}
             self._preempt(next(x for x in reversed(self.running.values()) if x not in scheduled))
         return False
 
@@ -253,11 +260,11 @@ class Scheduler:
 
     def _release(self, running: RunningRequest) -> None:
         del self.running[running.request]
-        running.table.release()
+        running.cache.release()
         heapq.heappush(self._free_slots, running.slot)
 
     def _stuck(self, request: Request) -> RuntimeError:
         return RuntimeError(
             f"the engine cannot go on: a request of {request.max_length:,} tokens does not fit "
-            f"in its {self.memory.num_pages:,} pages even alone"
+            f"in its {sum(self.memory.num_pages):,} pages even alone"
         )

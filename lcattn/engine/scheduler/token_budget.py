@@ -3,31 +3,25 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from lcattn.attn.paged.metadata import PAGE_SIZE
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.patterns.base import QUERY_TILE
-from lcattn.engine.cache.page_pool import pages_for
+from lcattn.engine.cache.page_table import pages_for
 from lcattn.engine.memory.prediction import MemoryPlan
-from lcattn.engine.scheduler.batch import PrefillShape
-from lcattn.engine.scheduler.running import RunningRequest
+from lcattn.engine.scheduler.batch import PrefillShape, RunningRequest
 from lcattn.shapes import bucket
 
-_ROW_BUCKETS = (1, 4, 16)  # and then every power of two
 _SHORT_ROW = 32
 _SHORT_ROW_KEYS = 1024
 _SPARSE_PAGE_ROWS = 4  # A sparse plan takes memory for each row.
 
 
 def row_bucket(count: int, memory: MemoryPlan) -> int:
-    """The rows that `count` decodes, or samples, are padded to."""
-    if memory.config.deterministic:
-        return memory.max_running
-    return next((size for size in _ROW_BUCKETS if count <= size), bucket(count, smallest=1))
+    return memory.config.batching.row_bucket(count, memory.max_running)
 
 
 def table_width(memory: MemoryPlan) -> int:
     """The width of the page tables of decode, and of chunks with no estimate."""
-    # A narrow table has fewer splits and rotations, so it would round differently.
-    return max(pages_for(memory.max_length), 32 if memory.config.deterministic else 1)
+    return max(pages_for(memory.max_length), memory.config.batching.min_table_width)
 
 
 def wanted_tokens(running: RunningRequest, memory: MemoryPlan) -> int:
@@ -52,16 +46,14 @@ class TokenBudget:
     @classmethod
     def for_step(cls, candidates: Sequence[RunningRequest], memory: MemoryPlan) -> "TokenBudget":
         """The budget that suits the first of `candidates`, which can all share a step."""
-        first, config = candidates[0], memory.config
+        first = candidates[0]
         wanted = wanted_tokens(first, memory)
         if first.plan.pattern_at(first.position).is_sparse:
             return cls._for_sparse(first, wanted, memory)
 
         step, width = memory.step_for(first.plan), table_width(memory)
-        if config.deterministic:
-            tuning = config.tuning
-            limit = tuning.exact_step if first.before_last_page else tuning.exact_last_pages
-            return cls._packed(min(step, limit), QUERY_TILE, width, fixed=True)
+        if fixed := memory.config.batching.fixed_step(first.before_last_page):
+            return cls._packed(min(step, fixed), QUERY_TILE, width, fixed=True)
         limit = min(step, memory.mlp_slice)
         if len(candidates) == 1 or wanted > limit:
             return cls._one_row(wanted, width)
@@ -75,9 +67,9 @@ class TokenBudget:
     @classmethod
     def dense_shapes(cls, memory: MemoryPlan) -> Iterator[PrefillShape]:
         """Every shape of a server's steps, under a pattern that is not sparse."""
-        tuning, width = memory.config.tuning, table_width(memory)
-        if memory.config.deterministic:
-            for limit in (tuning.exact_step, tuning.exact_last_pages):
+        width = table_width(memory)
+        if limits := list(filter(None, map(memory.config.batching.fixed_step, (True, False)))):
+            for limit in limits:
                 size = min(memory.prefill_step, limit)
                 yield cls._packed(size, QUERY_TILE, width, fixed=True).shape()
             return
@@ -133,8 +125,8 @@ class TokenBudget:
     @classmethod
     def _for_sparse(cls, first: RunningRequest, wanted: int, memory: MemoryPlan) -> "TokenBudget":
         """A pattern estimates from a whole chunk, so each chunk is one row."""
-        config, plan = memory.config, first.plan
-        if not config.deterministic:
+        plan, fixed = first.plan, memory.config.batching.fixed_step(first.before_last_page)
+        if fixed is None:
             width = min(plan.sparse_width, table_width(memory))
             if wanted > PAGE_SIZE:
                 return cls._one_row(wanted, width)
@@ -144,13 +136,13 @@ class TokenBudget:
             length = wanted if plan.pattern.looks_ahead else memory.step_for(plan)
             return cls._one_row(length, plan.sparse_width)
         else:
-            width, num_rows = plan.sparse_width, config.tuning.exact_last_pages // PAGE_SIZE
+            width, num_rows = plan.sparse_width, fixed // PAGE_SIZE
         return cls(
             max_tokens=num_rows * PAGE_SIZE,
             row_len=PAGE_SIZE,
             max_rows=num_rows,
             table_width=width,
-            fixed=config.deterministic,
+            fixed=fixed is not None,
         )
 
 

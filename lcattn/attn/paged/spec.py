@@ -1,0 +1,48 @@
+"""What a layer declares about its cache. The engine sizes, allocates and reuses it from this."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+
+from lcattn.attn.backends.protocol import Backend
+
+PAGE_SIZE = 256
+
+
+class LayerCache(NamedTuple):
+    """One layer's pages, end to end. Keys are stored rotated, and in fp8 by a `Fp8Scaling`."""
+
+    k: jax.Array  # [slots, K, D]
+    v: jax.Array | None  # None under MLA, where k holds latents
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CacheSpec:
+    """What a layer keeps of each token, and for how long. It holds for any devices and dtype.
+
+    Layers with equal specs form a group, which has one pool of pages and one page table for each
+    sequence. Outside attention, a layer's cache is just the tree of arrays that `shapes` gives.
+    """
+
+    num_heads: int
+    head_dim: int
+    has_values: bool = True
+    window: int | None = None  # Only this many of the latest tokens are read.
+
+    def shapes(
+        self,
+        num_slots: int,
+        backend: Backend,
+        dtype: DTypeLike,
+        tensor_parallel: int = 1,
+        sharding: NamedSharding | None = None,
+    ) -> LayerCache:
+        """One device's arrays or, with a `sharding`, all devices' side by side along the heads."""
+        num_heads = -(-self.num_heads // tensor_parallel)
+        num_heads *= 1 if sharding is None else sharding.mesh.size
+        shape = (num_slots, num_heads, backend.padded_head_dim(self.head_dim))
+        array: Any = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        return LayerCache(k=array, v=array if self.has_values else None)

@@ -1,0 +1,164 @@
+"""The KV cache manager: a pool for each group of layers, and each request's pages in all of them.
+
+The scheduler speaks of tokens. Which pages those take is decided here, from the layers' specs.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from lcattn.attn.paged.spec import PAGE_SIZE
+from lcattn.engine.cache.page_pool import CountChain, Origin, PagePool
+from lcattn.engine.cache.page_table import PageTable, pages_for
+from lcattn.engine.memory.prediction import MemoryPlan
+from lcattn.engine.request import Request
+
+_STEPS_TO_LOOK_AHEAD = 8
+"""How far a request that has begun searches past pages that a window has freed."""
+
+
+class CacheManager:
+    def __init__(self, memory: MemoryPlan) -> None:
+        self.memory = memory
+        self.pools = [PagePool(count, memory.config.cp) for count in memory.num_pages]
+
+    @property
+    def usage(self) -> float:
+        """The share of the fullest pool that requests hold."""
+        return max(1 - pool.available / pool.num_pages for pool in self.pools)
+
+    def grow(self, memory: MemoryPlan) -> None:
+        self.memory = memory
+        for pool, count in zip(self.pools, memory.num_pages, strict=True):
+            pool.grow(count)
+
+    def evict_idle(self) -> None:
+        for pool in self.pools:
+            pool.evict_idle()
+
+    def has_page(self, page_hash: bytes) -> bool:
+        return any(pool.origin(page_hash) is not None for pool in self.pools)
+
+    def admit(
+        self, running: Iterable["SequenceCache"], waiting: Iterable[tuple[Request, int]]
+    ) -> Iterator["SequenceCache"]:
+        """Gives requests their pages, in order, until one does not fit.
+
+        `waiting` has each with the tokens to prefill. A window takes its pages as it moves, so
+        those are only kept free.
+        """
+        claims = sum((x.claims() for x in running), np.zeros((2, len(self.pools)), int))
+        for request, prefill_end in waiting:
+            new = SequenceCache(request, self)
+            ends = [0 if table.window else prefill_end for table in new.tables]
+            costs = [table.cost(end) for table, end in zip(new.tables, ends, strict=True)]
+            own, in_step = claims + new.claims(prefill_end)
+            needed = costs + own + np.minimum(in_step, self.memory.pages_of_step(request))
+            if (needed > [pool.available for pool in self.pools]).any():
+                return
+            for table, end in zip(new.tables, ends, strict=True):
+                table.hold(0, end)
+            claims += new.claims()
+            yield new
+
+
+class SequenceCache:
+    """A request's page table in each group, and the pages that it can take over from others."""
+
+    def __init__(self, request: Request, manager: CacheManager) -> None:
+        self._plan, memory = request.plan, manager.memory
+        self._cp, self._manager, self._request = memory.config.cp, manager, request
+        self.tables = [
+            PageTable(pool, window, self._plan.page_hashes, request.max_length)
+            for pool, window in zip(manager.pools, memory.windows(request), strict=True)
+        ]
+
+    def claims(self, prefill_end: int = 0) -> np.ndarray:
+        """The pages to keep free in each group: for it alone, and for a chunk while it runs.
+
+        For it alone that is its next page, or all of a window.
+        """
+        memory, own = self._manager.memory, []
+        between_steps = memory.most_pages(self._request, step=1)
+        for table, most in zip(self.tables, between_steps, strict=True):
+            held = max(table.num_held, 0 if table.window else pages_for(prefill_end))
+            more = max(most - self._cp.most_held(held, PAGE_SIZE), 0)
+            own.append(more if table.window else min(more, 1))
+        return np.array([own, memory.most_pages(self._request) - between_steps])
+
+    def holds(self, token: int) -> bool:
+        return all(table.pages[token // PAGE_SIZE] for table in self.tables)
+
+    def hold(self, start: int, end: int) -> bool:
+        """Takes what tokens `[start, end)` read and write, unless some pool has too little."""
+        self.release_outside_windows(start)
+        if not all(table.has_room(start, end) for table in self.tables):
+            return False
+        for table in self.tables:
+            table.hold(start, end)
+        return True
+
+    def release_outside_windows(self, start: int) -> None:
+        for table in self.tables:
+            table.release_outside_window(start)
+
+    def release(self) -> None:
+        for table in self.tables:
+            table.release()
+
+    def mark_filled(self, start: int, end: int, counts: CountChain) -> None:
+        """Offers the pages of a scheduled chunk to other requests.
+
+        They may be read from this step on, because the device runs its steps in order.
+        """
+        hashes = self._plan.page_hashes
+        places = range(start // PAGE_SIZE, min(end // PAGE_SIZE, len(hashes)))
+        for place in places:
+            share = ((place + 1) * PAGE_SIZE - start) / (end - start)
+            origin = Origin(start, places[-1], hashes[places[-1]], counts._replace(share=share))
+            for table in self.tables:
+                table.pool.mark_filled(hashes[place], origin)
+
+    def skip_cached(self, position: int) -> tuple[int, CountChain] | None:
+        """Takes over at the furthest token for which every group has all that is still read."""
+        points = [position, *self._resume_points(position)]
+        end = points[-1]
+        if end > position and (start := self._start_of_evicted_chunk(end)) in points:
+            end = start
+        # `hold` frees what lies behind, which only a request that is sure to move can spare.
+        if end == position or not all(table.has_room(end, end) for table in self.tables):
+            return None
+        self.hold(end, end)
+        return end, self._origin_before(end).counts
+
+    def _resume_points(self, position: int) -> Iterator[int]:
+        plan = self._plan
+        horizon = plan.last_page
+        if position > 0:
+            horizon = min(horizon, position + _STEPS_TO_LOOK_AHEAD * plan.step)
+        may_miss = [table.pages_outside_window(horizon) for table in self.tables]
+        last_missing: dict[PageTable, int] = {}
+        for place in range(position // PAGE_SIZE, len(plan.page_hashes)):
+            for table, gap in zip(self.tables, may_miss, strict=True):
+                if table.pool.origin(plan.page_hashes[place]) is None:
+                    if place not in gap:
+                        return
+                    last_missing[table] = place
+            end = (place + 1) * PAGE_SIZE
+            if end in plan.resume_points and all(
+                missing in table.pages_outside_window(end)
+                for table, missing in last_missing.items()
+            ):
+                yield end
+
+    def _start_of_evicted_chunk(self, position: int) -> int:
+        """A chunk that has lost some of its pages is run again whole, to round as it did before."""
+        hashes, origin = self._plan.page_hashes, self._origin_before(position)
+        went_further = position // PAGE_SIZE <= origin.last_place < len(hashes)
+        lost = went_further and hashes[origin.last_place] == origin.last_hash
+        return origin.start if lost else position
+
+    def _origin_before(self, position: int) -> Origin:
+        origin = self.tables[0].pool.origin(self._plan.page_hashes[position // PAGE_SIZE - 1])
+        assert origin is not None
+        return origin
