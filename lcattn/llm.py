@@ -252,7 +252,9 @@ class LLM:
         """
         config, target = self._engine.config, local_path(folder)
         distributed.on_first(lambda: saving.check_target(target, format))
-        pattern, (model, found) = config.policy.pattern, lora.split(self.model)
+        pattern = config.policy.pattern
+        model, found = lora.split(tensors.reshard(self.model, config.shards, False))
+        saving.check_modules(model)
         saving.save(
             target,
             format,

@@ -6,5 +6,8 @@ if __name__ != "lcattn.models":  # A second name would load every class twice.
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder
 from lcattn.models.layers.attention import Attention
+from lcattn.models.layers.decoder_layer import DecoderLayer
+from lcattn.models.layers.mlp import MLP
+from lcattn.models.layers.norm import RMSNorm
 
-__all__ = ["Attention", "Decoder", "ModelConfig"]
+__all__ = ["MLP", "Attention", "Decoder", "DecoderLayer", "ModelConfig", "RMSNorm"]

@@ -1,9 +1,12 @@
 """The decoder-only transformer."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,78 +15,22 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from lcattn.attn.arguments import Lengths
-from lcattn.attn.context import AttentionContext, WholeSequences
+from lcattn.attn.context import WholeSequences
 from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.patterns import Pattern
+from lcattn.models import module_tree
 from lcattn.models.config import ModelConfig, formats_under
-from lcattn.models.layers.attention import Attention
+from lcattn.models.layers.decoder_layer import DecoderLayer, attention_of
 from lcattn.models.layers.linear import Linear
-from lcattn.models.layers.mla import MLA
-from lcattn.models.layers.mlp import MLP
-from lcattn.models.layers.moe import MoE
 from lcattn.models.layers.norm import RMSNorm
 from lcattn.models.layers.vocabulary import Vocabulary
 from lcattn.models.names import HEAD, has_experts
 from lcattn.models.quantization import quantized_matmul
-from lcattn.models.sharding import Shards
+from lcattn.models.sharding import Shards, axes_of
 from lcattn.shapes import pad_axis, round_up
 
 SCORE_SLICE = 512
 """Scoring holds the logits of this many tokens at a time."""
-
-
-class LayerOutput(NamedTuple):
-    hidden: jax.Array
-    cache: Any
-    report: Any  # what the context asked of attention, from every device
-
-
-class DecoderLayer(nnx.Module):
-    def __init__(self, shards: Shards, layer: int, rngs: nnx.Rngs) -> None:
-        config = shards.config
-        self.input_layernorm = RMSNorm(config.hidden_size, config)
-        attention = Attention if config.latent is None else MLA
-        self.self_attn = attention(config, layer, rngs=rngs, _shards=shards)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config)
-        mlp = MoE if has_experts(config, layer) else MLP
-        self.mlp = mlp(shards, f"layers.{layer}.mlp", rngs)
-
-    def __call__(
-        self,
-        x: jax.Array,
-        context: AttentionContext,
-        pattern: Pattern | None = None,
-        cache: Any = None,
-        mlp_slice: int | None = None,
-    ) -> LayerOutput:
-        """The one forward pass, for x [B, T, hidden]. `context` decides what the tokens attend.
-
-        The MLP's activations are the widest, so it takes about `mlp_slice` tokens at a time.
-        """
-        with jax.named_scope("attention"):
-            attended = self.self_attn.forward(self.input_layernorm(x), context, pattern, cache)
-            x = x + attended.out
-        with jax.named_scope("mlp"):
-            x = self._add_mlp_in_slices(x, mlp_slice or x.shape[1], context.num_tokens)
-        return LayerOutput(x, attended.cache, attended.report)
-
-    def _add_mlp_in_slices(
-        self, x: jax.Array, wanted: int, num_real: jax.Array | None
-    ) -> jax.Array:
-        length = x.shape[1]
-        if length < 2 * wanted or not length:
-            return self._add_mlp(x)
-        count = next(n for n in range(length // wanted, 0, -1) if length % n == 0)
-        size = length // count
-
-        def add_slice(n: jax.Array, x: jax.Array) -> jax.Array:
-            piece = lax.dynamic_slice_in_dim(x, n * size, size, axis=1)
-            return lax.dynamic_update_slice_in_dim(x, self._add_mlp(piece), n * size, axis=1)
-
-        return lax.fori_loop(0, count if num_real is None else -(-num_real // size), add_slice, x)
-
-    def _add_mlp(self, x: jax.Array) -> jax.Array:
-        return x + self.mlp(self.post_attention_layernorm(x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,15 +51,14 @@ class Decoder(nnx.Module):
         config: ModelConfig,
         *,
         rngs: nnx.Rngs,
-        _shards: Shards | None = None,
         _layers: list[DecoderLayer] | None = None,
     ) -> None:
         self.config = config
         self.origin = Origin()
-        self.shards = shards = _shards or Shards(config)
+        self.shards = shards = Shards(config)
         self.embed_tokens = Vocabulary(shards, rngs)
         if _layers is None:
-            _layers = [DecoderLayer(shards, n, rngs) for n in range(config.num_layers)]
+            _layers = [DecoderLayer(config, n, rngs=rngs) for n in range(config.num_layers)]
         self.layers = nnx.List(_layers)
         self.norm = RMSNorm(config.hidden_size, config)
         head_format = dict(config.weight_formats).get(HEAD)
@@ -130,9 +76,16 @@ class Decoder(nnx.Module):
         """Float32 logits [B, T, vocab] for whole sequences [B, T], with no cache."""
         tokens = jnp.asarray(tokens)
         context = WholeSequences.checked(tokens, pattern, lens, segment_ids, backend)
-        hidden = self._hidden(tokens, context, pattern, remat=False)
         with quantized_matmul.backend(backend):
-            return OutputHead.of(self)(hidden)
+            return self.logits(self._hidden(tokens, context, pattern, remat=False))
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        """What the first layer takes: [..., hidden] for tokens [...]."""
+        return self.embed_tokens.embed(tokens)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Float32 logits [..., vocab] for what the last layer gives, [..., hidden]."""
+        return (self.lm_head or self.embed_tokens).logits(self.norm(hidden))
 
     def score(
         self,
@@ -161,46 +114,37 @@ class Decoder(nnx.Module):
         hidden, targets = jnp.where(is_real[..., None], hidden, 0), tokens[:, 1:] * is_real
 
         @jax.checkpoint
-        def score_slice(head: OutputHead, inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
-            log_probabilities = jax.nn.log_softmax(head(inputs[0]))
+        def score_slice(inputs: tuple[jax.Array, jax.Array]) -> jax.Array:
+            log_probabilities = jax.nn.log_softmax(self.logits(inputs[0]))
             return jnp.take_along_axis(log_probabilities, inputs[1][:, None], axis=1)[:, 0]
 
         def in_slices(x: jax.Array) -> jax.Array:
             x, size = x.reshape(-1, *x.shape[2:]), max(1, min(SCORE_SLICE, targets.size))
             return pad_axis(x, 0, round_up(len(x), size)).reshape(-1, size, *x.shape[1:])
 
-        with_head = functools.partial(score_slice, OutputHead.of(self))
         with quantized_matmul.backend(backend):
-            scores = lax.map(with_head, (in_slices(hidden), in_slices(targets)))
+            scores = lax.map(score_slice, (in_slices(hidden), in_slices(targets)))
         return jnp.where(is_real, scores.ravel()[: targets.size].reshape(targets.shape), 0)
 
     def _hidden(
         self, tokens: jax.Array, context: WholeSequences, pattern: Pattern | None, remat: bool
     ) -> jax.Array:
-        x = self.embed_tokens.embed(tokens)
+        # A user's module need take only the options that are used.
+        given = {"lens": context.lens, "segment_ids": context.segment_ids}
+        options: dict[str, Any] = {
+            name: value for name, value in given.items() if value is not None
+        }
+        options |= {} if context.backend == "auto" else {"backend": context.backend}
 
-        def run(layer: DecoderLayer, x: jax.Array) -> jax.Array:
-            return layer(x, context, pattern).hidden
+        def run(layer: DecoderLayer, x: jax.Array, n: int) -> jax.Array:
+            own = {} if pattern is None else {"pattern": pattern.for_layer(n)}
+            return layer(x, **options, **own).astype(x.dtype)
 
         with quantized_matmul.backend(context.backend):
-            for layer in self.layers:
-                x = (jax.checkpoint(run) if remat else run)(layer, x)
+            x = self.embed(tokens)
+            for n, layer in enumerate(module_tree.with_matching_shards(self, self.shards).layers):
+                x = (jax.checkpoint(run, static_argnums=2) if remat else run)(layer, x, n)
         return x
-
-
-class OutputHead(NamedTuple):
-    """The part of a decoder that comes after its layers."""
-
-    norm: RMSNorm
-    vocabulary: Vocabulary
-
-    @classmethod
-    def of(cls, model: Decoder) -> "OutputHead":
-        return cls(model.norm, model.embed_tokens if model.lm_head is None else model.lm_head)
-
-    def __call__(self, hidden: jax.Array) -> jax.Array:
-        """Float32 logits [..., vocab] for hidden states [..., hidden]."""
-        return self.vocabulary.logits(self.norm(hidden))
 
 
 def abstract_decoder(shards: Shards) -> Decoder:
@@ -214,14 +158,14 @@ def weight_bytes(shards: Shards) -> int:
     total = 0
     for _, node in nnx.iter_graph(_abstract_decoder(shards)):
         if isinstance(node, nnx.Param):
-            is_split = any(axis is not None for axis in node.axes)
+            is_split = any(axes_of(node))
             total += _bytes(node.get_value()) // (shards.count if is_split else 1)
     return total
 
 
 @functools.lru_cache(maxsize=64)
 def dequantized_bytes(shards: Shards) -> int:
-    """The most that a device's quantized matrices take in a product: a layer's, or the head.
+    """The most that a device's quantized matrices take in a matmul: a layer's, or the head.
 
     Experts are not among them, since only a few are dequantized at a time.
     """
@@ -237,7 +181,29 @@ def cache_specs(model: Decoder | ModelConfig) -> tuple[CacheSpec, ...]:
     """What each layer declares."""
     if isinstance(model, ModelConfig):
         model = _abstract_decoder(Shards(model))
-    return tuple(layer.self_attn.cache_spec for layer in model.layers)
+    specs = []
+    for n, layer in enumerate(model.layers):
+        with naming(f"layers.{n}", layer):
+            specs.append(attention_of(layer).cache_spec)
+    return tuple(specs)
+
+
+@contextlib.contextmanager
+def naming(path: str, module: Any) -> Iterator[None]:
+    """Turns a ValueError into the refusal of that part of a model, and of a user's code in it."""
+    try:
+        yield
+    except ValueError as error:
+        names = ", ".join(module_tree.user_modules(module))
+        part = f"model.{path}".rstrip(".") + (f" (with {names})" if names else "")
+        raise ValueError(f"an LLM cannot run {part}: {error}") from error
+
+
+def without_layers(model: Decoder) -> Decoder:
+    """All that `embed` and `logits` need, on the same weights."""
+    ends = copy.copy(model)
+    ends.layers = nnx.List([])
+    return ends
 
 
 @functools.lru_cache(maxsize=8)
@@ -245,11 +211,17 @@ def _abstract_decoder(shards: Shards) -> Decoder:
     """Tracing every layer would slow each start, and there are only a few kinds of them."""
     config = shards.config
 
+    def split[M: nnx.Module](module: M) -> M:
+        for _, linear in module_tree.modules(module, Linear):
+            module_tree.lay_out(linear, shards, linear.format)
+        module_tree.set_shards(module, shards)
+        return module
+
     @functools.cache
     def layer(number: int) -> DecoderLayer:
-        return nnx.eval_shape(lambda: DecoderLayer(shards, number, nnx.Rngs(0)))
+        return split(nnx.eval_shape(lambda: DecoderLayer(config, number, rngs=nnx.Rngs(0))))
 
-    model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), _shards=shards, _layers=[]))
+    model = split(nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), _layers=[])))
     kinds = [
         (
             window,

@@ -1,7 +1,7 @@
 """Tensor parallelism: which device holds which heads, MLP features, experts and vocabulary rows.
 
 Parameters name logical axes, and `MESH_AXES` maps those to the mesh. A module's arithmetic is
-written for one device and runs under `Shards.run`. Sizes that do not divide are padded.
+written for one device and runs under `Shards.on_each`. Sizes that do not divide are padded.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from lcattn.shapes import round_up
 MESH_AXES: dict[str | None, str | None] = {
     "qkv": HEAD_AXIS,  # the features of a device's query, key and value heads, end to end
     "heads": HEAD_AXIS,  # the features that its query heads put out
-    "q": HEAD_AXIS,  # under latent attention, its heads' queries
+    "q": HEAD_AXIS,  # under MLA, its heads' queries
     "kv": HEAD_AXIS,  # and their keys and values, head by head
     "mlp": HEAD_AXIS,
     "experts": HEAD_AXIS,
@@ -186,33 +186,33 @@ class Shards:
         assert self.mesh is not None
         return NamedSharding(self.mesh, spec(*axes))
 
-    def run(
+    def on_each(
         self,
         function: Callable[..., Any],
         module: nnx.Module,
-        *arguments: Any,
-        in_specs: tuple = (),
+        in_specs: tuple = (jax.P(),),
         out_specs: Any = jax.P(),  # noqa: B008
-    ) -> Any:
-        """Calls `function(module, *arguments)` on each device's share. Specs default to whole."""
-        # A step whose tokens the devices share runs a whole layer in one such call.
-        is_within_run = CONTEXT_AXIS in jax.sharding.get_abstract_mesh().manual_axes
-        if self.mesh is None or (self.context_count > 1 and is_within_run):
-            return function(module, *arguments)
+    ) -> Callable[..., Any]:
+        """`function(module, ...)`, to be called on each device's share of the module's weights."""
+        is_within_call = HEAD_AXIS in jax.sharding.get_abstract_mesh().manual_axes
+        if self.mesh is None or is_within_call:
+            return functools.partial(function, module)
         weights = jax.tree.map(lambda p: spec(*axes_of(p)), module, is_leaf=_is_variable)
         if self.count > 1:
             module = jax.tree.map(self._with_one_gradient, module, is_leaf=_is_variable)
-        whole = (jax.P(),) * (len(arguments) - len(in_specs))
-        return on_mesh(self.mesh, function, (weights, *in_specs, *whole), out_specs)(
-            module, *arguments
-        )
+        mapped = on_mesh(self.mesh, function, (weights, *in_specs), out_specs)
+        return functools.partial(mapped, module)
+
+    def splits(self, axis: str) -> bool:
+        """Of the two ways to split an MoE, only one is used."""
+        return axis != ("expert_mlp" if self.splits_by_expert else "experts")
 
     def _with_one_gradient(self, parameter: nnx.Variable) -> nnx.Variable:
         """Gives each copy of an entry the sum of their gradients, and padding none.
 
         An optimizer then keeps copies equal and padding zero. The forward pass is unchanged.
         """
-        if not jnp.issubdtype(parameter.dtype, jnp.floating):
+        if not axes_of(parameter) or not jnp.issubdtype(parameter.dtype, jnp.floating):
             return parameter
         for dimension, axis in enumerate(axes_of(parameter)):
             if axis is not None and self.sources(axis).size != self.whole_size(axis):
@@ -225,15 +225,24 @@ class Shards:
         return int(self.sources(axis).max()) + 1
 
     def share_of(self, whole: jax.Array, axis: str, dimension: int) -> jax.Array:
-        """Within `run`, this device's entries of an array that every device has."""
+        """Within `on_each`, this device's entries of an array that every device has."""
         return _take(whole, self.mine(self.sources(axis)), dimension)
 
+    def first_copies(self, axis: str | Groups) -> np.ndarray:
+        """Where each entry of the whole model's axis lies among the devices' parts, end to end."""
+        entries, places = np.unique(self.sources(axis), return_index=True)
+        return places[entries != PADDING]
+
+    def whole_of(self, part: jax.Array, axis: str) -> jax.Array:
+        """Within `on_each`, the inverse of `share_of` for the last dimension."""
+        return self.join(part, part.ndim - 1)[..., self.first_copies(axis)]
+
     def mine(self, table: np.ndarray) -> jax.Array:
-        """Within `run`, this device's row of `table` [count, ...]."""
+        """Within `on_each`, this device's row of `table` [count, ...]."""
         return jnp.asarray(table)[0 if self.mesh is None else lax.axis_index(HEAD_AXIS)]
 
     def sum(self, x: jax.Array) -> jax.Array:
-        """Within `run`, the sum over devices."""
+        """Within `on_each`, the sum over devices."""
         if self.mesh is None:
             return x
         if self.ordered_sums and self.count > 2:
@@ -243,7 +252,7 @@ class Shards:
         return lax.psum(x, HEAD_AXIS)
 
     def join(self, x: jax.Array, axis: int) -> jax.Array:
-        """Within `run`, the devices' parts side by side."""
+        """Within `on_each`, the devices' parts side by side."""
         return x if self.mesh is None else lax.all_gather(x, HEAD_AXIS, axis=axis, tiled=True)
 
     @property
@@ -256,9 +265,9 @@ class Shards:
         return max(1, self.count // self.config.num_kv_heads)
 
 
-def axes_of(parameter: nnx.Variable) -> tuple[Axis, ...]:
+def axes_of(parameter: Any) -> tuple[Axis, ...]:
     """A parameter that a user has added has none, and lies whole on every device."""
-    return parameter.get_metadata().get("axes", ())
+    return parameter.get_metadata().get("axes", ()) if _is_variable(parameter) else ()
 
 
 def _features(heads: np.ndarray, size: int) -> np.ndarray:

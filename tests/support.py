@@ -30,7 +30,7 @@ from lcattn.engine.layout import choose_replicas
 from lcattn.engine.runner import programs
 from lcattn.engine.runner.transfer import Bundle
 from lcattn.engine.sampling.sampler import Needs, SamplingMetadata
-from lcattn.models.decoder import OutputHead, abstract_decoder
+from lcattn.models.decoder import abstract_decoder, without_layers
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.primitives import layouts
 
@@ -258,12 +258,12 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
 
     @jax.jit(donate_argnums=1)
     def decode(model, caches, inputs, last_sampled, sampling):
-        weights, structure = jax.tree.flatten(model.embed_tokens)
+        weights, structure = jax.tree.flatten(without_layers(model))
         x, metadata = programs.embed.__wrapped__(structure, weights, inputs, last_sampled, None)
         weights, structure = jax.tree.flatten(list(model.layers))
         static = programs.Layers(structure, (0,) * len(caches), None)
         x, caches, _ = programs.run_layers(static, weights, x, caches, metadata, None, None)
-        weights, structure = jax.tree.flatten(OutputHead.of(model))
+        weights, structure = jax.tree.flatten(without_layers(model))
         static = programs.Sampler(structure, Needs(), 2)
         return programs.next_tokens.__wrapped__(static, weights, x, sampling, None), caches
 

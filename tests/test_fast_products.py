@@ -64,7 +64,7 @@ def assert_close(got, want, tolerance=2e-3):
 def test_each_tile_meets_its_own_matrix(any_kernels, dtype, group_size, has_zeros, num_tokens):
     weights, exact = random_weights(dtype, 3, 256, 512, group_size, has_zeros)
     x = np.float16(np.random.default_rng(1).normal(size=(3, num_tokens, 512)))
-    multiply = functools.partial(grouped_gemm.multiply, backend_named(any_kernels).machine)
+    multiply = functools.partial(grouped_gemm.multiply, backend_named(any_kernels).mma)
     got = jax.jit(multiply)(x, weights, np.int32([2, 0, 3]))
     assert_close(got[:2], np.einsum("nti,noi->nto", np.float64(x[:2]), exact[[2, 0]]))
     assert not got[2].any()
@@ -80,13 +80,13 @@ def test_every_code_gives_its_exact_value_at_each_place_of_a_word(any_kernels, c
     matrix = np.resize(every[: len(every) - 1 | 1], (256, 128))  # An odd period meets each place.
     matrix[0, :2] = every[-2:]
     weights = Weights(jnp.asarray(matrix)[None], jnp.ones((1, 256, 1)))
-    multiply = functools.partial(grouped_gemm.multiply, backend_named(any_kernels).machine)
+    multiply = functools.partial(grouped_gemm.multiply, backend_named(any_kernels).mma)
     got = jax.jit(multiply)(jnp.eye(128, dtype=dtype)[None], weights, np.int32([0]))
     np.testing.assert_array_equal(got[0].T, np.float32(matrix))
 
 
 def test_a_lone_expert_with_many_tiles_has_no_partial_sums():
-    multiply = functools.partial(grouped_gemm.multiply, backend_named("pallas").machine)
+    multiply = functools.partial(grouped_gemm.multiply, backend_named("pallas").mma)
     x, stack = (jax.ShapeDtypeStruct(s, "float16") for s in ((64, 128, 4096), (1, 1024, 4096)))
     text = lower(multiply, x, Weights(stack), np.zeros(64, np.int32))
     assert "-> tensor<1x64x128x1024xf32>" in text
@@ -165,7 +165,7 @@ def test_weights_that_the_kernel_cannot_take_are_named(format, inputs, reason):
 @slow
 def test_a_mixture_of_experts_equals_its_definition(any_kernels):
     config = dataclasses.replace(HALF, experts=ExpertConfig(num_experts=3, top_k=2, width=64))
-    mixture = MoE(Shards(config), "layers.0.mlp", nnx.Rngs(0))
+    mixture = MoE(config, rngs=nnx.Rngs(0), path="layers.0.mlp")
     x = jnp.asarray(np.random.default_rng(1).normal(size=(5, 128)), "float16")
 
     def definition(mixture, x):

@@ -24,7 +24,7 @@ from support import (
 import lcattn
 from lcattn.engine.runner import programs
 from lcattn.models import Attention, Decoder
-from lcattn.models.decoder import OutputHead
+from lcattn.models.decoder import without_layers
 
 TINY = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
 
@@ -95,7 +95,7 @@ def test_programs_hold_one_cache_and_no_logits_for_the_whole_prompt():
 
     # A copy of one layer's keys would add 112 MiB.
     assert (temporaries(2**18) < temporaries(2**15) + 2**24).all()
-    weights, structure = jax.tree.flatten(OutputHead.of(model))
+    weights, structure = jax.tree.flatten(without_layers(model))
     hidden = jax.ShapeDtypeStruct((4096, 1, 64), jnp.float32)
     scoring = programs.score.lower(
         programs.Scorer(structure, 0), weights, hidden, np.zeros(4096, np.int32)

@@ -82,7 +82,7 @@ def tuned_scores(heads, count, context=1):
     before = llm.score(random_prompt(24))
     train(llm.model, nnx.Param, 10)
     # Reading the weights back takes one copy of each head, and drops the padding.
-    again = tensors.place(tensors.reader(llm.model), llm.model.shards, progress=False)
+    again = tensors.shard_weights(tensors.reader(llm.model), llm.model.shards, progress=False)
     for got, want in zip(*map(jax.tree.leaves, (llm.model, again)), strict=True):
         np.testing.assert_array_equal(got, want)
     return before, llm.score(random_prompt(24))
@@ -159,9 +159,6 @@ def test_a_lora_of_the_wrong_size_or_place_is_refused():
     mlp.up_proj = nnx.LoRA(64, 2, 7, base_module=mlp.up_proj, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="from 64 to 7 features wraps a matrix from 64 to 64"):
         lora.split(model)
-    mlp.up_proj = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match=r"up_proj\.bias is no part of a Decoder"):
-        tensors.reader(model)
 
 
 def test_the_loss_equals_transformers_and_holds_no_logits_for_the_whole_batch():

@@ -24,8 +24,8 @@ from lcattn.checks import whole_number
 from lcattn.engine.engine import Engine
 from lcattn.engine.memory import prediction
 from lcattn.engine.runner import programs
-from lcattn.models.decoder import DecoderLayer
-from lcattn.models.layers.vocabulary import Vocabulary
+from lcattn.models.decoder import Decoder, without_layers
+from lcattn.models.layers.decoder_layer import DecoderLayer, attention_of, run_layer
 from lcattn.models.quantization import quantized_matmul
 from lcattn.progress import progress_bar
 from lcattn.shapes import bucket, round_up, static
@@ -123,21 +123,21 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
             "kv_cache_dtype='fp8'; `lcattn eval` measures that",
             stacklevel=2,
         )
-    model, mesh = engine.model, engine.config.shards.mesh
+    model, mesh = engine.checked_model(), engine.config.shards.mesh
     assert mesh is not None
     size = min(bucket(len(prompt)), engine.config.tuning.mlp_slice)
     tokens = np.pad(prompt, (0, round_up(len(prompt), size) - len(prompt)))
-    x, lens = _embed(model.embed_tokens, tokens[None]), np.full(1, len(prompt), np.int32)
+    x, lens = _embed(without_layers(model), tokens[None]), np.full(1, len(prompt), np.int32)
     for module in progress_bar(engine.config.progress, list(model.layers), desc=title):
         with quantized_matmul.backend(engine.config.backend.name):
-            qkv = _project(module, x)
+            attention, qkv = attention_of(module), _project(module, x)
         inputs = Inputs(
             qkv=qkv,
             lens=lens,  # type: ignore[arg-type]
-            rope=module.self_attn.rope,
+            rope=attention.rope,
             dual_chunk=engine.config.policy.dual_chunk,
-            window=module.self_attn.window,
-            scale=module.self_attn.scale,
+            window=attention.window,
+            scale=attention.scale,
             backend=engine.config.backend,
             mesh=mesh,
         )
@@ -190,14 +190,16 @@ class _Given:
 @programs.program
 def _project(layer: DecoderLayer, x: jax.Array) -> QKV:
     """q, k and v in the model's own head order, whole on every device."""
-    shards = layer.self_attn.shards
+    shards = attention_of(layer).shards
 
     def in_order(by_device: jax.Array, heads: np.ndarray) -> jax.Array:
         whole = jax.lax.with_sharding_constraint(by_device, shards.sharding())
         _, first_copies = np.unique(heads, return_index=True)
         return jnp.concatenate(list(whole), axis=2)[:, :, first_copies]
 
-    q, k, v = layer(x, _Projections()).report
+    if (report := run_layer(layer, x, None, _Projections()).report) is None:
+        raise ValueError(f"{type(layer).__name__} skips its attention, so there is none to analyze")
+    q, k, v = report
     return (
         in_order(q, shards.computed_heads),
         in_order(k, shards.kv_heads),
@@ -207,10 +209,12 @@ def _project(layer: DecoderLayer, x: jax.Array) -> QKV:
 
 @functools.partial(programs.program, static_argnums=3, donate_argnums=1)
 def _finish(layer: DecoderLayer, x: jax.Array, out: jax.Array, mlp_slice: int) -> jax.Array:
-    return layer(x, _Given(out), mlp_slice=mlp_slice).hidden
+    return run_layer(layer, x, None, _Given(out), mlp_slice=mlp_slice).hidden
 
 
-_embed = programs.program(Vocabulary.embed)
+@programs.program
+def _embed(model: Decoder, tokens: jax.Array) -> jax.Array:
+    return model.embed(tokens).astype(model.config.dtype)
 
 
 @programs.program

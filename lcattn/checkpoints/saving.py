@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import jax
+from flax import nnx
 
 from lcattn.attn.patterns import PatternSet
 from lcattn.attn.patterns.pattern_set import to_json
@@ -17,8 +18,11 @@ from lcattn.checkpoints.tensors import Read
 from lcattn.files import writing
 from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig
+from lcattn.models.decoder import Decoder, abstract_decoder
 from lcattn.models.layers.lora import Adapters
 from lcattn.models.quantization import hf_quantization
+
+_SETTINGS = ("window", "rope", "scale", "eps")
 
 
 def check_target(target: Path, format: str) -> None:
@@ -26,6 +30,25 @@ def check_target(target: Path, format: str) -> None:
         raise ValueError(f"format={format!r} must be 'orbax' or 'safetensors'")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ValueError(f"{target} already exists, and is never overwritten; name a new folder")
+
+
+def check_modules(model: Decoder) -> None:
+    """A folder holds a config and weights, so the model must be the one that its config builds."""
+    stock = dict(nnx.iter_graph(abstract_decoder(model.shards)))
+    for steps, node in nnx.iter_graph(model):
+        like = stock.get(steps)
+        if isinstance(node, nnx.Variable):
+            differs = like is None
+        elif callable(node) or isinstance(like, nnx.Module):
+            differs = type(node) is not type(like)
+        else:
+            differs = steps[-1] in _SETTINGS and node != like
+        if differs:
+            raise ValueError(
+                f"model.{'.'.join(map(str, steps))} ({type(node).__name__}) is not what the "
+                "model's config builds, and a folder could not restore it; of added modules only "
+                "nnx.LoRA can be saved, so register a family, or save nnx.state(model) with Orbax"
+            )
 
 
 def save(

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,13 @@ from flax import nnx
 
 from lcattn.distributed import to_host
 from lcattn.fp8 import FP8, FP8_MAX
+from lcattn.models import module_tree
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
-from lcattn.models.layers import lora
+from lcattn.models.layers.linear import Linear
 from lcattn.models.layers.lora import Adapters
 from lcattn.models.names import checkpoint_names, is_stacked
+from lcattn.models.quantization.formats import WeightFormat
 from lcattn.models.sharding import PADDING, Shards, axes_of
 from lcattn.progress import progress_bar
 
@@ -36,16 +38,16 @@ class Stored(NamedTuple):
 
 
 def layout(config: ModelConfig) -> dict[str, Stored]:
-    """Every tensor of a model, in the order in which `place` reads them.
+    """Every tensor of a model, in the order in which `shard_weights` reads them.
 
     A quantized matrix `P` has `P.weight` for its codes, and those of `P.scaling.scales`, `.zeros`
     and `.groups` that its format calls for.
     """
     shards, found = Shards(config), {}
     for parameter, parts in _parameters(abstract_decoder(shards)):
-        sizes = zip(parameter.shape, parameter.axes, strict=True)
-        shape = [size if axis is None else shards.whole_size(axis) for size, axis in sizes]
-        dtype = parameter.dtype.name
+        shape, dtype = list(parameter.shape), parameter.dtype.name
+        for n, axis in enumerate(axes_of(parameter)):
+            shape[n] = shape[n] if axis is None else shards.whole_size(axis)
         for name, place in parts.items():
             rows = [] if isinstance(place, int) else [len(range(shape[0])[place])]
             found[name] = Stored((*rows, *shape[1:]), dtype)
@@ -84,32 +86,46 @@ def check(stored: Mapping[str, Stored], expected: Mapping[str, Stored]) -> None:
         raise ValueError(f"the weights do not match config.json: {'; '.join(problems[:5])}{more}")
 
 
-def place(read: Read, shards: Shards, progress: bool) -> Decoder:
+def shard_weights(read: Read, shards: Shards, progress: bool) -> Decoder:
     """A decoder on `shards.mesh`. Each device is sent only its own part of each tensor."""
     model = abstract_decoder(shards)
     for parameter, parts in progress_bar(
         progress, list(_parameters(model)), desc="Loading weights"
     ):
         arrays = [read(x)[None] if isinstance(at, int) else read(x) for x, at in parts.items()]
-        parameter.set_value(_distribute(arrays, parameter, shards))
+        _distribute(np.concatenate(arrays) if len(arrays) > 1 else arrays[0], parameter, shards)
         del arrays
     return model
 
 
-def moved(model: Decoder, shards: Shards, progress: bool) -> Decoder:
-    """`model` on `shards.mesh`. Weights that are already in place are shared and not copied."""
-    plain, found = lora.split(model)
-    if is_in_place(plain, shards):
-        new = abstract_decoder(shards)
-        for (target, _), (source, _) in zip(_parameters(new), _parameters(plain), strict=True):
-            target.set_value(jax.device_put(source.get_value(), shards.sharding(*target.axes)))
-    else:
-        new = place(quantized(reader(plain), plain.config, shards.config), shards, progress)
-    for adapter in found.values():
-        for matrix in (adapter.lora_a, adapter.lora_b):
-            matrix.set_value(jax.device_put(matrix.get_value(), shards.sharding()))
-    lora.attach(new, found)
-    return new
+def reshard(model: Decoder, shards: Shards, progress: bool) -> Decoder:
+    """A copy of `model` on `shards.mesh`, with all that a user has changed in it.
+
+    Weights that are already in place are shared, and a user's own lie whole on each device.
+    """
+    new = nnx.clone(model)
+    quantizes = shards.config.weight_formats != model.config.weight_formats
+    module_tree.set_shards(new, shards)
+    moving = [
+        linear
+        for _, linear in module_tree.modules(new, Linear)
+        if module_tree.split_for(linear) != shards.count or (quantizes and linear.quantizable)
+    ]
+    for linear in progress_bar(progress and bool(moving), moving, desc="Loading weights"):
+        source = Shards(shards.config, module_tree.split_for(linear))
+        held = module_tree.modules(linear, nnx.Param)
+        arrays, format = {name: _gather(x, source) for name, x in held}, linear.format
+        if quantizes and linear.quantizable:
+            arrays, format = arrays | _to_fp8(arrays["weight"]), WeightFormat(FP8)
+        module_tree.lay_out(linear, shards, format)
+        for name, parameter in module_tree.modules(linear, nnx.Param):
+            _distribute(arrays.pop(name), parameter, shards)
+
+    def put(x: Any) -> Any:
+        sharding = shards.sharding(*axes_of(x))
+        return jax.tree.map(lambda array: jax.device_put(array, sharding), x)
+
+    return jax.tree.map(put, new, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
 
 def is_in_place(model: Decoder, shards: Shards) -> bool:
@@ -124,12 +140,7 @@ def quantized(read: Read, source: ModelConfig, target: ModelConfig) -> Read:
 
     @functools.lru_cache(maxsize=3)  # q, k and v give their scales before their codes.
     def to_fp8(matrix: str) -> dict[str, np.ndarray]:
-        weight = read(f"{matrix}.weight").astype(np.float32)
-        peaks = np.maximum(weight.max(axis=1), -weight.min(axis=1))[:, None]
-        scales = np.where(peaks > 0, peaks / FP8_MAX, np.float32(1))
-        weight /= scales
-        codes = np.clip(weight, -FP8_MAX, FP8_MAX, out=weight).astype(FP8)  # Past it lies NaN.
-        return {"weight": codes, "scaling.scales": scales}
+        return _to_fp8(read(f"{matrix}.weight"))
 
     def read_quantized(name: str) -> np.ndarray:
         matrix, part = split_name(name)
@@ -193,15 +204,7 @@ def reader(model: Decoder) -> Read:
     holders = {name: n for n, (_, parts) in enumerate(parameters) for name in parts}
 
     def fetch(number: int) -> np.ndarray:
-        parameter, _ = parameters[number]
-        # JAX keeps what it has brought to the host, so it is given a copy to keep it on.
-        copy = jnp.copy(parameter.get_value())
-        whole = to_host(copy)
-        for axis, logical in enumerate(parameter.axes):
-            if logical is not None:
-                index, first = np.unique(model.shards.sources(logical), return_index=True)
-                whole = _take(whole, first[index != PADDING], axis)
-        return whole
+        return _gather(parameters[number][0], model.shards)
 
     fetch_stack = functools.lru_cache(maxsize=4)(fetch)  # codes, scales, zeros and groups
 
@@ -213,15 +216,8 @@ def reader(model: Decoder) -> Read:
 
 
 def _parameters(model: Decoder) -> Iterator[tuple[nnx.Param, Parts]]:
-    for steps, parameter in nnx.iter_graph(model):
-        if isinstance(parameter, nnx.Param):
-            path = ".".join(map(str, steps))
-            if not axes_of(parameter):
-                raise ValueError(
-                    f"model.{path} is no part of a Decoder, and of added modules only nnx.LoRA can "
-                    "be run by LLM or saved; merge it into the weights"
-                )
-            yield parameter, _parts(path, model.config)
+    for path, parameter in module_tree.modules(model, nnx.Param):
+        yield parameter, _parts(path, model.config)
 
 
 def _parts(path: str, config: ModelConfig) -> Parts:
@@ -235,19 +231,39 @@ def _parts(path: str, config: ModelConfig) -> Parts:
     return dict(zip(names, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
 
 
-def _distribute(parts: list[np.ndarray], like: nnx.Param, shards: Shards) -> jax.Array:
-    whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
+def _to_fp8(matrix: np.ndarray) -> dict[str, np.ndarray]:
+    """With a scale for each row."""
+    weight = matrix.astype(np.float32)
+    peaks = np.maximum(weight.max(axis=-1), -weight.min(axis=-1))[..., None]
+    scales = np.where(peaks > 0, peaks / FP8_MAX, np.float32(1))
+    weight /= scales
+    weight = np.clip(weight, -FP8_MAX, FP8_MAX, out=weight).astype(FP8)  # Past it lies NaN.
+    return {"weight": weight, "scaling.scales": scales}
+
+
+def _gather(parameter: nnx.Param, shards: Shards) -> np.ndarray:
+    """The whole tensor on the host, with no copies and no padding."""
+    # JAX keeps what it has brought to the host, so it is given a copy to keep it on.
+    whole = to_host(jnp.copy(parameter.get_value()))
+    for axis, logical in enumerate(axes_of(parameter)):
+        if logical is not None:
+            whole = _take(whole, shards.first_copies(logical), axis)
+    return whole
+
+
+def _distribute(whole: np.ndarray, parameter: nnx.Param, shards: Shards) -> None:
+    """Gives its value to a parameter that has only a shape."""
+    axes = axes_of(parameter)
 
     def part_at(index: tuple[slice, ...] | None) -> np.ndarray:
         part = whole
-        for axis, (logical, span) in enumerate(zip(like.axes, index or (), strict=False)):
+        for axis, (logical, span) in enumerate(zip(axes, index or (), strict=False)):
             if logical is not None:
                 part = _take(part, shards.sources(logical).ravel()[span], axis)
-        return part.astype(like.dtype, copy=False)
+        return part.astype(parameter.dtype, copy=False)
 
-    # Waiting keeps a single tensor on the host.
-    sharding = shards.sharding(*like.axes)
-    return jax.make_array_from_callback(like.shape, sharding, part_at).block_until_ready()
+    array = jax.make_array_from_callback(parameter.shape, shards.sharding(*axes), part_at)
+    parameter.set_value(array.block_until_ready())  # Waiting keeps a single tensor on the host.
 
 
 def _take(x: np.ndarray, index: np.ndarray, axis: int) -> np.ndarray:

@@ -94,6 +94,12 @@ class EngineConfig:
         if prefill_step is not None:
             prefill_step = whole_number("prefill_step", prefill_step, 1)
         model = policy.config
+        specs = cache_specs(model if decoder is None else decoder)
+        if len(specs) != model.num_layers:
+            raise ValueError(
+                f"the Decoder has {len(specs)} layers, and its config {model.num_layers}; build it "
+                "from a config with that num_layers"
+            )
         counts = args.tensor_parallel, args.context_parallel, args.data_parallel
         replicas = choose_replicas(model, *counts, ordered_sums=args.deterministic)
         shards = next(shards for shards in replicas if shards.local_devices)
@@ -104,7 +110,7 @@ class EngineConfig:
         return cls(
             policy=policy,
             shards=shards,
-            cache_specs=cache_specs(model if decoder is None else decoder),
+            cache_specs=specs,
             replicas=replicas,
             on_gpu=device.platform == "gpu",
             chosen=chosen,

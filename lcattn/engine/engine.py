@@ -2,10 +2,13 @@
 
 import dataclasses
 import itertools
+import operator
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
+
+import jax
 
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.checkpoint import Checkpoint
@@ -16,6 +19,7 @@ from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.memory.sizing import MemoryPlanner
 from lcattn.engine.replica import Replica, wait_for_all
 from lcattn.engine.request import Request
+from lcattn.engine.runner import user_modules
 from lcattn.engine.runner.model_runner import ModelRunner
 from lcattn.engine.scheduler.policy import Policy
 from lcattn.engine.scheduler.routing import route
@@ -68,10 +72,14 @@ class Engine:
         source, shards, progress = shared or self._source, self.config.shards, self.config.progress
         assert source is not None
         if isinstance(source, Decoder):
-            self.model = tensors.moved(source, shards, progress)
+            self.model = tensors.reshard(source, shards, progress)
         else:
-            self.model = tensors.place(source.reader(shards.config, progress), shards, progress)
+            self.model = tensors.shard_weights(
+                source.reader(shards.config, progress), shards, progress
+            )
         self.model.origin = Origin(self.checkpoint)
+        user_modules.check(self.model, self.config)
+        self._as_read: tuple[list, Any] = jax.tree.flatten(self.model)
         self._source = None
 
     def load(self, longest: int | None = None, shared: Decoder | None = None) -> None:
@@ -100,10 +108,11 @@ class Engine:
         """Queues `requests`, and grows the cache if they call for it."""
         with self._lock:
             routed = self.make_room(requests)
+            if (
+                not self.memory.serving and self._model_has_changed()
+            ):  # No one can reach a server's.
+                self._read_model()
             self._begin_change()
-            # The cached pages would be those of other weights. No one can reach a server's.
-            if not self.memory.serving and self._runners[0].weights_changed():
-                self._read_weights()
             for replica, new in zip(self.replicas, routed, strict=True):
                 self._requests.update(dict.fromkeys(new, replica))
                 replica.add(new)
@@ -216,23 +225,39 @@ class Engine:
         plans = list(map(plan, planners))
         self.load_weights(shared)
         self.replicas = [
-            Replica(planner, memory, self._model_on(memory.config.shards))
+            Replica(planner, memory, self._model_on(self.model, memory.config.shards))
             for planner, memory in zip(planners, plans, strict=True)
         ]
 
-    def _model_on(self, shards: Shards) -> Decoder | None:
+    def checked_model(self) -> Decoder:
+        """`model` as it stands now, with anything that a user has added put on the devices."""
+        model = tensors.reshard(self.model, self.config.shards, False)
+        user_modules.check(model, self.config)
+        return model
+
+    def _model_on(self, model: Decoder, shards: Shards) -> Decoder | None:
         """`model`, or a copy of it for another replica of this process."""
         if shards == self.config.shards:
-            return self.model
-        return tensors.moved(self.model, shards, False) if shards.local_devices else None
+            return model
+        return tensors.reshard(model, shards, False) if shards.local_devices else None
 
-    def _read_weights(self) -> None:
-        for runner in reversed(self._runners):  # The first says whether this has been done.
-            model = self._model_on(runner.memory.config.shards)
+    def _model_has_changed(self) -> bool:
+        (old_arrays, old_structure), (arrays, structure) = (
+            self._as_read,
+            jax.tree.flatten(self.model),
+        )
+        return old_structure != structure or any(map(operator.is_not, arrays, old_arrays))
+
+    def _read_model(self) -> None:
+        """Starts from an empty cache, since its pages are those of other weights."""
+        checked = self.checked_model()
+        self._begin_change()
+        for runner in self._runners:
+            model = self._model_on(checked, runner.memory.config.shards)
             assert model is not None
-            runner.model = model
-            runner.read_weights()
+            runner.read_weights(model)
         self._restart()
+        self._as_read, self._changing = jax.tree.flatten(self.model), False
 
     def _owned(self, replica: Replica) -> list[Request]:
         return [request for request, owner in self._requests.items() if owner is replica]

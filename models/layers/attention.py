@@ -1,5 +1,6 @@
 """The attention module: projections around whatever its context attends."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,6 @@ from lcattn.attn.arguments import Lengths
 from lcattn.attn.context import (
     QKV,
     AttentionContext,
-    AttentionOutput,
     LayerAttention,
     WholeSequences,
 )
@@ -25,20 +25,42 @@ from lcattn.models.layers.linear import Linear, Size, project
 from lcattn.models.layers.norm import RMSNorm
 from lcattn.models.quantization import quantized_matmul
 from lcattn.models.sharding import PADDING, Shards, spec
+from lcattn.shapes import static
+
+
+@dataclasses.dataclass(eq=False)
+class CallCount:
+    """It is not copied with a module, so it also counts the calls of copies."""
+
+    count: int = 0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    """What a module's next call attends in place of whole sequences, and then what it left.
+
+    The engine sets it on a copy, so the modules around this one pass nothing but hidden states.
+    """
+
+    context: AttentionContext | None  # None once it has been used
+    pattern: Pattern | None
+    cache: Any
+    calls: CallCount = static()
+    report: Any = None  # what the context asked for, from every device
 
 
 class Attention(nnx.Module):
-    """Causal grouped-query self-attention, as layer `layer` of `config` has it."""
+    """Causal self-attention with grouped queries (GQA), as layer `layer` of `config` has it."""
 
-    def __init__(
-        self, config: ModelConfig, layer: int = 0, *, rngs: nnx.Rngs, _shards: Shards | None = None
-    ) -> None:
+    def __init__(self, config: ModelConfig, layer: int = 0, *, rngs: nnx.Rngs) -> None:
         # The layer's number is not kept, so that layers alike share one compiled program.
         self.config = config
         self.window = config.windows[layer]
         self.rope = None if layer in config.no_rope_layers else config.rope
         self.scale: float | None = None
-        self.shards = shards = _shards or Shards(config)
+        self.shards = shards = Shards(config)
+        self.binding: Binding | None = nnx.data(None)
         formats = formats_under(config, f"layers.{layer}.self_attn")
 
         def linear(name: str, *sizes: Size, bias: bool = False) -> Linear:
@@ -56,45 +78,35 @@ class Attention(nnx.Module):
         segment_ids: ArrayLike | None = None,
         backend: str = "auto",
     ) -> jax.Array:
-        """Attends whole sequences x [B, T, hidden], padded on the right past `lens` [B]."""
-        context = WholeSequences.checked(x, pattern, lens, segment_ids, backend)
-        with quantized_matmul.backend(backend):
-            return self.forward(x, context, pattern, None).out
+        """Attends x [B, T, hidden]: whole sequences, padded on the right past `lens` [B].
 
-    def forward(
-        self, x: jax.Array, context: AttentionContext, pattern: Pattern | None, cache: Any
-    ) -> AttentionOutput:
-        """Internal. The result's `out` is [B, T, hidden], and its report has an axis of devices."""
-        config, shards = self.config, self.shards
+        Under an `LLM`, x has the new tokens of several requests, which attend their caches.
+        """
+        context: AttentionContext | None
+        if (binding := self.binding) is None:
+            context, cache = WholeSequences.checked(x, pattern, lens, segment_ids, backend), None
+        else:
+            if any(given is not None for given in (pattern, lens, segment_ids)):
+                raise ValueError(
+                    "it gives Attention a pattern, lens or segment_ids, which an LLM chooses "
+                    "itself; pass pattern= to the LLM"
+                )
+            binding.calls.count += 1
+            if binding.context is None:
+                raise ValueError("it calls one Attention twice, and a layer has one cache")
+            context, pattern, cache = binding.context, binding.pattern, binding.cache
+            self.binding = None  # It is no weight, and must not go to the devices as one.
 
-        def local(
-            self: Attention,
-            cache: Any,
-            x: jax.Array,
-            context: AttentionContext,
-            pattern: Pattern | None,
-        ) -> AttentionOutput:
-            layer = LayerAttention(
-                rope=self.rope,
-                dual_chunk=config.dual_chunk,
-                window=self.window,
-                heads=shards.mine(shards.computed_heads),
-                is_real_head=shards.mine(shards.q_heads != PADDING),
-                all_heads=config.num_q_heads,
-                scale=self.scale,
-                expansion=self._expansion(),
-                key_statistics=self._key_statistics(),
-            )
-            out, cache, report = context.attend(self._project(x), cache, pattern, layer)
-            out = project(self.o_proj, out.reshape(*out.shape[:2], -1))
-            return AttentionOutput(out, cache, jax.tree.map(lambda part: part[None], report))
-
-        cached = shards.cache_partition
-        out_specs = AttentionOutput(spec(), cached, spec("devices"))  # type: ignore[arg-type]
-        x = x.astype(config.dtype)
-        return shards.run(
-            local, self, cache, x, context, pattern, in_specs=(cached,), out_specs=out_specs
-        )
+        cached = self.shards.cache_partition
+        in_specs, out_specs = (spec(), cached, spec(), spec()), (spec(), cached, spec("devices"))
+        local = self.shards.on_each(Attention._local, self, in_specs, out_specs)
+        with quantized_matmul.backend(
+            quantized_matmul.backend.value if backend == "auto" else backend
+        ):
+            out, cache, report = local(x.astype(self.config.dtype), cache, context, pattern)
+        if binding is not None:
+            self.binding = Binding(None, None, cache, binding.calls, report)
+        return out
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -106,12 +118,31 @@ class Attention(nnx.Module):
             window=self.window,
         )
 
+    def _local(
+        self, x: jax.Array, cache: Any, context: AttentionContext, pattern: Pattern | None
+    ) -> tuple[jax.Array, Any, Any]:
+        config, shards = self.config, self.shards
+        layer = LayerAttention(
+            rope=self.rope,
+            dual_chunk=config.dual_chunk,
+            window=self.window,
+            heads=shards.mine(shards.computed_heads),
+            is_real_head=shards.mine(shards.q_heads != PADDING),
+            all_heads=config.num_q_heads,
+            scale=self.scale,
+            expansion=self._expansion(),
+            key_statistics=self._key_statistics(),
+        )
+        out, cache, report = context.attend(self._project(x), cache, pattern, layer)
+        out = project(self.o_proj, out.reshape(*out.shape[:2], -1), shards, columns="heads")
+        return out, cache, jax.tree.map(lambda part: part[None], report)
+
     def _add_inputs(self, linear: Callable[..., Linear]) -> None:
         """Adds the modules that lead to q, k and v."""
         config = self.config
         if config.latent is not None:
             raise ValueError(
-                "this config has latent attention; take the module from a Decoder, as its "
+                "this config has latent attention (MLA); take the module from a Decoder, as its "
                 "layers[n].self_attn"
             )
         self.qkv_proj = linear("qkv_proj", "qkv", config.hidden_size, bias=config.qkv_bias)
@@ -124,17 +155,18 @@ class Attention(nnx.Module):
     def _key_statistics(self) -> KeyStatistics | None:
         local, origin = self.shards.local, KeyStatistics(self.config.max_position)
         if self.k_norm is not None:
-            return origin._replace(norm_weight=self.k_norm.weight[...])
-        bias = getattr(getattr(self.qkv_proj, "base_module", self.qkv_proj), "bias", None)
-        if bias is None:
+            is_rms = isinstance(self.k_norm, RMSNorm)
+            return origin._replace(norm_weight=self.k_norm.weight[...]) if is_rms else None
+        linears = [x for _, x in nnx.iter_graph(self.qkv_proj) if isinstance(x, Linear)]
+        if not linears or (bias := linears[0].bias) is None:
             return None
         by_head = bias[...].reshape(-1, local.head_dim)[local.num_q_heads :]
         return origin._replace(bias=by_head[: local.num_kv_heads])
 
     def _project(self, x: jax.Array) -> QKV:
         local = self.shards.local
-        heads = project(self.qkv_proj, x).reshape(*x.shape[:2], -1, local.head_dim)
+        heads = project(self.qkv_proj, x, self.shards, "qkv")
+        heads = heads.reshape(*x.shape[:2], -1, local.head_dim)
         q, k, v = jnp.split(heads, [local.num_q_heads, local.num_q_heads + local.num_kv_heads], 2)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return q, k, v
+        q = q if self.q_norm is None else self.q_norm(q).astype(v.dtype)
+        return q, k if self.k_norm is None else self.k_norm(k).astype(v.dtype), v

@@ -1,4 +1,4 @@
-"""The decoder's parts other than attention. Weights keep Hugging Face's [out, in] layout."""
+"""Linear layers, and LoRA around them. Weights keep Hugging Face's [out, in] layout."""
 
 import functools
 import math
@@ -65,7 +65,7 @@ class Scaling(nnx.Module):
 
 
 class Linear(nnx.Module):
-    """One device's part of `x @ weight.T + bias`.
+    """`x @ weight.T + bias`, with the weight split over the devices.
 
     `sizes` are the rows and the columns, after any number of matrices in a stack. At most one is
     split. With this layout a decode step reads each weight row in order. A quantized `weight` holds
@@ -80,15 +80,27 @@ class Linear(nnx.Module):
         format: WeightFormat | None = None,
         *,
         bias: bool = False,
+        quantizable: bool = True,
     ) -> None:
-        dtype = shards.config.dtype
+        dtype, self.sizes, self.format, self.quantizable = (
+            shards.config.dtype,
+            sizes,
+            format,
+            quantizable,
+        )
+        sizes = tuple(
+            shards.whole_size(x) if isinstance(x, str) and not shards.splits(x) else x
+            for x in sizes
+        )
         shape = tuple(shards.sources(x).size if isinstance(x, str) else x for x in sizes)
         axes = tuple(x if isinstance(x, str) else None for x in sizes)
-        self.shards, self.sizes = shards, sizes
+        self.shards = shards
         self.row_axis, self.column_axis = axes[-2:]
         matrix = _random_matrix(rngs.params(), shape, dtype)
         self.scaling = None if format is None else Scaling(format, shape, axes, shards)
-        self.weight = nnx.Param(matrix if format is None else _quantized(matrix, format), axes=axes)
+        matrix = matrix if format is None else _quantized(matrix, format)
+        # The number of devices goes with the weight, since `nnx.update` may take it elsewhere.
+        self.weight = nnx.Param(matrix, axes=axes, devices=shards.count)
         self.bias = nnx.Param(jnp.zeros(shape[0], dtype), axes=axes[:1]) if bias else None
 
     @property
@@ -100,13 +112,18 @@ class Linear(nnx.Module):
     def out_features(self) -> int:
         return self._whole_size(self.sizes[-2])
 
-    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        y = self.product(x, dtype)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """From all `in_features` to all `out_features`, in their own order, however it is split."""
+        return self.shards.on_each(Linear._of_whole, self)(x)
+
+    def local(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        """Within `Shards.on_each`, from this device's share of x to its share of the result."""
+        y = self.matmul(x, dtype)
         y = y if self.column_axis is None else self.shards.sum(y)
         return y if self.bias is None else y + self.bias[...]
 
-    def product(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        """This device's product alone, with no sum over devices and no bias."""
+    def matmul(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        """This device's matmul alone, with no sum over devices and no bias."""
         x, plain = self.without_padding(x), functools.partial(Linear._dequantized, dtype=dtype)
         # A stack that was cut down to one expert comes here only where the kernel does not serve.
         is_single = self.scaling is not None and len(self.sizes) == 2
@@ -145,6 +162,13 @@ class Linear(nnx.Module):
         weight = self.weight[...]
         return weight if self.scaling is None else self.scaling(weight).astype(dtype)
 
+    def _of_whole(self, x: jax.Array) -> jax.Array:
+        shards = self.shards
+        if shards.count > 1 and self.column_axis is not None:
+            x = shards.share_of(x, self.column_axis, x.ndim - 1)
+        y = self.local(x)
+        return shards.whole_of(y, self.row_axis) if shards.count > 1 and self.row_axis else y
+
     def _dequantized(self, x: jax.Array, dtype: DTypeLike | None) -> jax.Array:
         # Without HIGHEST, a GPU rounds float32 operands to TF32.
         precision = "highest" if x.dtype == jnp.float32 else None
@@ -158,7 +182,7 @@ class Linear(nnx.Module):
 
 
 def unwrapped[M](module: Any, name: str, kind: type[M]) -> M:
-    """For a matrix that takes no LoRA, since more is done with it than one product."""
+    """For a matrix that is read, and not just called."""
     if type(module) is not kind:
         raise ValueError(
             f"{name} is wrapped in {type(module).__name__}, and cannot be; leave it as it is, and "
@@ -167,10 +191,25 @@ def unwrapped[M](module: Any, name: str, kind: type[M]) -> M:
     return module
 
 
-def project(module: Any, x: jax.Array) -> jax.Array:
-    """Calls a `Linear`, or an `nnx.LoRA` around one, whose matrices are whole on every device."""
-    if type(module) is not nnx.LoRA:
-        return module(x)
+def project(
+    module: Any, x: jax.Array, shards: Shards, rows: str | None = None, columns: str | None = None
+) -> jax.Array:
+    """`Linear.local`, for whatever stands in the place of a matrix with those logical axes.
+
+    A user's module is written for the whole model, and so gets and gives all features.
+    """
+    if type(module) is Linear:
+        return module.local(x)
+    if type(module) is nnx.LoRA and type(module.base_module) is Linear:
+        return _with_lora(module, x)
+    if shards.count > 1 and columns:
+        x = shards.whole_of(x, columns)
+    y = module(x).astype(x.dtype)
+    return shards.share_of(y, rows, y.ndim - 1) if shards.count > 1 and rows else y
+
+
+def _with_lora(module: nnx.LoRA, x: jax.Array) -> jax.Array:
+    """Its matrices are whole on every device, which takes its share of them and not of x."""
     linear, a, b = wrapped_linear(module), module.lora_a[...], module.lora_b[...]
     shards = linear.shards
     if shards.count > 1 and linear.column_axis is not None:
@@ -179,7 +218,7 @@ def project(module: Any, x: jax.Array) -> jax.Array:
         b = shards.share_of(b, linear.row_axis, 1)
     inputs, a, b = module.promote_dtype((x, a, b), dtype=module.dtype)
     update = inputs @ a @ b
-    return linear(x) + (shards.sum(update) if linear.column_axis else update).astype(x.dtype)
+    return linear.local(x) + (shards.sum(update) if linear.column_axis else update).astype(x.dtype)
 
 
 def wrapped_linear(adapter: nnx.LoRA) -> Linear:

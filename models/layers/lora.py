@@ -25,13 +25,6 @@ def split(model: Decoder) -> tuple[Decoder, Adapters]:
     return plain, adapters
 
 
-def attach(model: Decoder, adapters: Adapters) -> None:
-    """Wraps `model`'s own matrices in those adapters."""
-    for path, adapter in adapters.items():
-        adapter.base_module = _find(model, path.split("."))
-        _replace(model, path, adapter)
-
-
 def _find(node: Any, names: list[str]) -> nnx.Module:
     for name in names:
         node = node[int(name)] if name.isdigit() else getattr(node, name)

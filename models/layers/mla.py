@@ -1,4 +1,4 @@
-"""The projections of multi-head latent attention. `lcattn.attn.latent` attends them."""
+"""The projections of multi-head latent attention (MLA). `lcattn.attn.mla` attends them."""
 
 from collections.abc import Callable
 
@@ -40,13 +40,14 @@ class MLA(Attention):
         self.kv_b_proj = linear("kv_b_proj", "kv", latent.rank)
 
     def _project(self, x: jax.Array) -> QKV:
-        latent, local = self.latent, self.shards.local
+        latent, shards, local = self.latent, self.shards, self.shards.local
         if latent.q_rank is None:
-            q = project(self.q_proj, x)
+            q = project(self.q_proj, x, shards, "q")
         else:
-            q = project(self.q_b_proj, self.q_a_layernorm(project(self.q_a_proj, x)))
+            q = self.q_a_layernorm(project(self.q_a_proj, x, shards))
+            q = project(self.q_b_proj, q, shards, "q")
         q = q.reshape(*x.shape[:2], local.num_q_heads, local.head_dim)
-        c, k_rope = jnp.split(project(self.kv_a_proj_with_mqa, x), [latent.rank], axis=-1)
+        c, k_rope = jnp.split(project(self.kv_a_proj_with_mqa, x, shards), [latent.rank], axis=-1)
         latents = jnp.concatenate([self.kv_a_layernorm(c), k_rope], axis=-1)[:, :, None]
         if latent.interleaved:
             q, latents = (_evens_then_odds(part, latent.rope_dim) for part in (q, latents))

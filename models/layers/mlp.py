@@ -5,24 +5,27 @@ import functools
 import jax
 from flax import nnx
 
-from lcattn.models.config import formats_under
-from lcattn.models.layers.linear import Linear, Size, project
+from lcattn.models.config import ModelConfig, formats_under
+from lcattn.models.layers.linear import Linear, project
 from lcattn.models.sharding import Shards
 
 
 class MLP(nnx.Module):
-    def __init__(self, shards: Shards, path: str, rngs: nnx.Rngs, width: Size = "mlp") -> None:
-        config = shards.config
-        self.shards, formats, hidden = shards, formats_under(config, path), config.hidden_size
-        linear = functools.partial(Linear, shards=shards, rngs=rngs, bias=config.mlp_bias)
+    """`path` is its place in a decoder, by which `config` says what is quantized."""
+
+    def __init__(
+        self, config: ModelConfig, *, rngs: nnx.Rngs, path: str = "", width: str = "mlp"
+    ) -> None:
+        self.shards, self.width = Shards(config), width
+        formats, hidden = formats_under(config, path), config.hidden_size
+        linear = functools.partial(Linear, shards=self.shards, rngs=rngs, bias=config.mlp_bias)
         self.gate_proj = linear((width, hidden), format=formats.get("gate_proj"))
         self.up_proj = linear((width, hidden), format=formats.get("up_proj"))
         self.down_proj = linear((hidden, width), format=formats.get("down_proj"))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.shards.run(MLP.local, self, x)
+        return self.shards.on_each(MLP._local, self)(x)
 
-    def local(self, x: jax.Array) -> jax.Array:
-        """The same within `Shards.run`."""
-        gated = jax.nn.silu(project(self.gate_proj, x)) * project(self.up_proj, x)
-        return project(self.down_proj, gated)
+    def _local(self, x: jax.Array) -> jax.Array:
+        gate, up = (project(m, x, self.shards, self.width) for m in (self.gate_proj, self.up_proj))
+        return project(self.down_proj, jax.nn.silu(gate) * up, self.shards, columns=self.width)

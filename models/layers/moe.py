@@ -1,4 +1,4 @@
-"""A mixture of experts: a router picks a few MLPs for each token. No token is ever dropped."""
+"""Mixture of experts (MoE): a router picks a few MLPs for each token. No token is ever dropped."""
 
 import functools
 
@@ -8,9 +8,9 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from lcattn.models.config import formats_under
+from lcattn.models.config import ModelConfig, formats_under
 from lcattn.models.layers.grouped_matmul import ExpertTiling, apply_grouped
-from lcattn.models.layers.linear import Linear, Size, project, unwrapped
+from lcattn.models.layers.linear import Linear, project, unwrapped
 from lcattn.models.layers.mlp import MLP
 from lcattn.models.names import MLP_MATRICES
 from lcattn.models.quantization import quantized_matmul
@@ -26,14 +26,16 @@ _WEIGHTS_AT_ONCE = 2**26
 
 class Router(Linear):
     def __init__(self, config: ExpertConfig, shards: Shards, rngs: nnx.Rngs) -> None:
-        super().__init__((config.num_experts, shards.config.hidden_size), shards, rngs)
+        super().__init__(
+            (config.num_experts, shards.config.hidden_size), shards, rngs, quantizable=False
+        )
         self.config = config
         bias = nnx.Param(jnp.zeros(config.num_experts, jnp.float32), axes=(None,))
         self.e_score_correction_bias = bias if config.sigmoid_scores else None
 
     def choose(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The experts of tokens x [N, hidden], and their float32 weights: both [N, top_k]."""
-        config, logits = self.config, self(x, jnp.float32)
+        config, logits = self.config, self.local(x, jnp.float32)
         scores = jax.nn.sigmoid(logits) if config.sigmoid_scores else jax.nn.softmax(logits)
         merits = scores
         if self.e_score_correction_bias is not None:
@@ -61,55 +63,55 @@ class Router(Linear):
 class Experts(nnx.Module):
     """The experts' MLPs. Each matrix is a stack, with one for each expert."""
 
-    def __init__(self, config: ExpertConfig, shards: Shards, path: str, rngs: nnx.Rngs) -> None:
+    def __init__(self, shards: Shards, path: str, rngs: nnx.Rngs) -> None:
         formats, hidden = formats_under(shards.config, path), shards.config.hidden_size
-        count: Size = "experts" if shards.splits_by_expert else config.num_experts
-        width: Size = config.width if shards.splits_by_expert else "expert_mlp"
         linear = functools.partial(Linear, shards=shards, rngs=rngs)
-        self.gate_proj = linear((count, width, hidden), format=formats.get("gate_proj"))
-        self.up_proj = linear((count, width, hidden), format=formats.get("up_proj"))
-        self.down_proj = linear((count, hidden, width), format=formats.get("down_proj"))
+        self.gate_proj = linear(("experts", "expert_mlp", hidden), format=formats.get("gate_proj"))
+        self.up_proj = linear(("experts", "expert_mlp", hidden), format=formats.get("up_proj"))
+        self.down_proj = linear(("experts", hidden, "expert_mlp"), format=formats.get("down_proj"))
 
     def of_one(self, x: jax.Array) -> jax.Array:
         """This device's part of the result, once the stacks are cut down to a single expert."""
         gate, up, down = self.matrices()
-        return down.product(jax.nn.silu(gate.product(x)) * up.product(x))
+        return down.matmul(jax.nn.silu(gate.matmul(x)) * up.matmul(x))
 
     def of_tiles(self, tiles: jax.Array, owners: jax.Array, *, mma: Mma) -> jax.Array:
         """The same by the kernel, for tiles [n, tokens, hidden] and the expert of each."""
 
-        def product(linear: Linear, x: jax.Array) -> jax.Array:
+        def matmul(linear: Linear, x: jax.Array) -> jax.Array:
             weights = linear.stack()
             assert weights is not None
             y = grouped_gemm.multiply(mma, linear.without_padding(x), weights, owners)
             return y.astype(x.dtype)
 
         gate, up, down = self.matrices()
-        return product(down, jax.nn.silu(product(gate, tiles)) * product(up, tiles))
+        return matmul(down, jax.nn.silu(matmul(gate, tiles)) * matmul(up, tiles))
 
     def matrices(self) -> list[Linear]:
         return [unwrapped(getattr(self, x), f"experts.{x}", Linear) for x in MLP_MATRICES]
 
 
 class MoE(nnx.Module):
-    def __init__(self, shards: Shards, path: str, rngs: nnx.Rngs) -> None:
-        config = shards.config.experts
+    def __init__(self, model: ModelConfig, *, rngs: nnx.Rngs, path: str = "") -> None:
+        config = model.experts
         assert config is not None
-        self.shards = shards
+        self.shards = shards = Shards(model)
         self.gate = Router(config, shards, rngs)
-        self.experts = Experts(config, shards, f"{path}.experts", rngs)
+        self.experts = Experts(shards, f"{path}.experts", rngs)
         self.shared_experts = (
-            MLP(shards, f"{path}.shared_experts", rngs, "shared_mlp")
+            MLP(model, rngs=rngs, path=f"{path}.shared_experts", width="shared_mlp")
             if config.shared_width
             else None
         )
         self.shared_expert_gate = (
-            Linear((1, shards.config.hidden_size), shards, rngs) if config.has_shared_gate else None
+            Linear((1, shards.config.hidden_size), shards, rngs, quantizable=False)
+            if config.has_shared_gate
+            else None
         )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         tokens = x.reshape(-1, x.shape[-1])
-        return self.shards.run(MoE._local, self, tokens).reshape(x.shape)
+        return self.shards.on_each(MoE._local, self)(tokens).reshape(x.shape)
 
     def _local(self, x: jax.Array) -> jax.Array:
         shards = self.shards
@@ -117,6 +119,7 @@ class MoE(nnx.Module):
         if shards.splits_by_expert:
             experts -= shards.mine(shards.sources("experts")[:, 0])
         tiling, kernel = _tiling(shards, len(x)), None
+        unwrapped(self.experts, "mlp.experts", Experts)
         mma, stacks = quantized_matmul.mma_for(x.dtype), self.experts.matrices()
         if mma and all(quantized_matmul.kernel_takes(linear.stack()) for linear in stacks):
             tiling = _tiling(shards, len(x), max_rows=grouped_gemm.MAX_TOKENS)
@@ -125,9 +128,9 @@ class MoE(nnx.Module):
         routed = shards.sum(routed)
         if self.shared_experts is None:
             return routed
-        shared = self.shared_experts.local(x)
+        shared = self.shared_experts(x)
         if self.shared_expert_gate is not None:
-            shared *= jax.nn.sigmoid(project(self.shared_expert_gate, x))
+            shared *= jax.nn.sigmoid(project(self.shared_expert_gate, x, shards))
         return routed + shared
 
 

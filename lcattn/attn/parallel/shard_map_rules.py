@@ -121,15 +121,11 @@ def on_mesh(
         function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
     )
 
-    def call(*arguments: Any) -> Any:
-        if mesh.explicit_axes:
-            arguments = tuple(
-                jax.sharding.reshard(x, NamedSharding(mesh, spec))
-                for x, spec in zip(arguments, in_specs, strict=True)
-            )
-        return mapped(*arguments)
+    def resharded(*arguments: Any) -> Any:
+        pairs = zip(arguments, in_specs, strict=True)
+        return mapped(*(jax.sharding.reshard(x, NamedSharding(mesh, spec)) for x, spec in pairs))
 
-    return call
+    return resharded if mesh.explicit_axes else mapped
 
 
 def _size(mesh: Mesh | AbstractMesh, axes: tuple[str, ...]) -> int:

@@ -27,7 +27,7 @@ from lcattn.engine.sampling.penalties import PenaltyTables
 from lcattn.engine.sampling.sampler import top_bucket
 from lcattn.engine.scheduler.batch import RunningRequest, ScheduledBatch
 from lcattn.engine.scheduler.token_budget import TokenBudget, row_bucket
-from lcattn.models.decoder import Decoder, OutputHead
+from lcattn.models.decoder import Decoder, without_layers
 
 _MAX_REMEMBERED_STEPS = 256
 
@@ -59,7 +59,7 @@ class ModelRunner:
     """
 
     def __init__(self, model: Decoder, memory: MemoryPlan) -> None:
-        self.model, self.memory = model, memory
+        self.memory = memory
         self.cache: list[LayerCache] = []
         self._replicated = memory.config.shards.sharding()
         assert memory.config.shards.mesh is not None
@@ -71,25 +71,18 @@ class ModelRunner:
         # Simulated devices share a few threads, and deadlock with many collectives queued.
         self._is_simulated = not memory.config.on_gpu and memory.config.shards.num_devices > 1
         self._expected: Sequence[Request] = ()
-        self.read_weights()
+        self.read_weights(model)
         self.allocate(memory, keep=False)
 
-    def weights_changed(self) -> bool:
-        arrays, structure = jax.tree.flatten(self.model)
-        if structure != self._weights.structure:
-            return True
-        return any(new is not old for new, old in zip(arrays, self._weights.arrays, strict=True))
-
-    def read_weights(self) -> None:
+    def read_weights(self, model: Decoder) -> None:
         """Takes the model as it stands now."""
-        model, layers = self.model, list(self.model.layers)
+        layers = list(model.layers)
         most = self.memory.config.tuning.decode_layers
         size = max(n for n in range(1, most + 1) if len(layers) % n == 0)
-        self._embedding, self._head = _Flat.of(model.embed_tokens), _Flat.of(OutputHead.of(model))
+        self._ends = _Flat.of(without_layers(model))
         self._prefill_blocks = [_Flat.of([layer]) for layer in layers]
         self._decode_blocks = [_Flat.of(list(block)) for block in itertools.batched(layers, size)]
         self._forwards = {}
-        self._weights = _Flat.of(model)
 
     def allocate(self, memory: MemoryPlan, *, keep: bool) -> None:
         """Gives the cache the size of `memory`, with all that it holds if `keep`."""
@@ -154,9 +147,9 @@ class ModelRunner:
             sampled = self._sample(sampler, batch, rows, sample_inputs)
         if score_inputs := step_inputs.for_scoring(batch, num_decode_rows, self.memory):
             hidden_rows, targets = score_inputs
-            arguments = (self._head.arrays, self._gather(hidden, hidden_rows), targets)
+            arguments = (self._ends.arrays, self._gather(hidden, hidden_rows), targets)
             most = max(chunk.running.request.num_top for chunk in batch.all_chunks)
-            static = programs.Scorer(self._head.structure, most and top_bucket(most))
+            static = programs.Scorer(self._ends.structure, most and top_bucket(most))
             scores = self._compiler.run(programs.score, static, *arguments)
         return PendingOutput(batch, sampled, scores, counts)
 
@@ -183,7 +176,7 @@ class ModelRunner:
     ) -> tuple[jax.Array, Any]:
         """Returns the hidden states, and the counts of the prefill rows."""
         embed, *compiled = self._compiler.wait([forward.embed, *forward.blocks])
-        x, metadata = embed(self._embedding.arrays, bundle, self._last_sampled, forward.buffers)
+        x, metadata = embed(self._ends.arrays, bundle, self._last_sampled, forward.buffers)
         counts, size = None, len(self.cache) // len(compiled)
         if (shape := self._counts_shape(inputs)) is not None:
             counts = np.zeros(shape.shape, shape.dtype)
@@ -222,7 +215,7 @@ class ModelRunner:
         if (masks := self._masks_shape(inputs)) is not None:
             # This waits for the step before, while the device has this one's layers to run.
             allowed = step_inputs.allowed_tokens(batch, np.asarray(self._last_sampled), masks.shape)
-        sampled, tables = next_tokens(self._head.arrays, hidden, inputs.settings, tables, allowed)
+        sampled, tables = next_tokens(self._ends.arrays, hidden, inputs.settings, tables, allowed)
         self._last_sampled, self._penalties = sampled.tokens, tables or self._penalties
         return sampled
 
@@ -266,8 +259,8 @@ class ModelRunner:
         buffers = None if has_chunks else (np.zeros(x.shape, x.dtype), inputs.metadata)
         embed = self._compiler.start(
             programs.embed,
-            self._embedding.structure,
-            self._embedding.arrays,
+            self._ends.structure,
+            self._ends.arrays,
             bundle,
             self._last_sampled,
             buffers,
@@ -281,9 +274,9 @@ class ModelRunner:
         return self._compiler.start(
             programs.next_tokens,
             programs.Sampler(
-                self._head.structure, inputs.needs, self.memory.config.batching.max_running
+                self._ends.structure, inputs.needs, self.memory.config.batching.max_running
             ),
-            self._head.arrays,
+            self._ends.arrays,
             self._hidden_shape(len(inputs.hidden_rows), 1),
             inputs.settings,
             self._penalty_shapes() if inputs.penalizes else None,
@@ -308,7 +301,7 @@ class ModelRunner:
         return self._decode_blocks if inputs.metadata[0].prefills is None else self._prefill_blocks
 
     def _hidden_shape(self, *shape: int) -> jax.ShapeDtypeStruct:
-        config = self.model.config
+        config = self.memory.config.policy.config
         return jax.ShapeDtypeStruct((*shape, config.hidden_size), config.dtype)
 
     def _counts_shape(self, inputs: ForwardInputs) -> jax.ShapeDtypeStruct | None:
@@ -319,12 +312,14 @@ class ModelRunner:
         return jax.ShapeDtypeStruct(shape, np.float32, sharding=shards.sharding("devices"))
 
     def _masks_shape(self, inputs: SampleInputs) -> jax.ShapeDtypeStruct | None:
-        shape = constraints.mask_shape(len(inputs.hidden_rows), self.model.config.vocab_size)
+        shape = constraints.mask_shape(
+            len(inputs.hidden_rows), self.memory.config.policy.config.vocab_size
+        )
         return jax.ShapeDtypeStruct(shape, np.uint32) if inputs.constrains else None
 
     def _penalty_shapes(self) -> PenaltyTables:
         held = 0 if self._penalties is None else len(self._penalties.bias)
-        shape = (max(self.memory.max_running, held), self.model.config.vocab_size)
+        shape = (max(self.memory.max_running, held), self.memory.config.policy.config.vocab_size)
         return PenaltyTables(
             *(
                 jax.ShapeDtypeStruct(shape, x, sharding=self._replicated)

@@ -23,13 +23,14 @@ from lcattn.engine.runner.transfer import Bundle
 from lcattn.engine.sampling import constraints, penalties, sampler
 from lcattn.engine.sampling.penalties import PenaltyTables
 from lcattn.engine.sampling.sampler import Needs
-from lcattn.models.decoder import SCORE_SLICE, DecoderLayer, LayerOutput
+from lcattn.models.decoder import SCORE_SLICE
+from lcattn.models.layers.decoder_layer import DecoderLayer, LayerOutput, attention_of, run_layer
 from lcattn.models.sharding import Shards, spec
 from lcattn.shapes import UNBOUNDED, pad_axis
 
 type Weights = list[jax.Array]
 
-# XLA would time several algorithms for each product and keep the fastest, so two processes could
+# XLA would time several algorithms for each matmul and keep the fastest, so two processes could
 # round differently. cuBLAS's own choice depends on the shapes alone.
 _FIXED_ALGORITHMS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 # Decode's kernels are too short to fill the card, so those that are independent run side by side.
@@ -64,7 +65,8 @@ def embed(
     """
     tokens, metadata = inputs.open()
     ids = jnp.where(tokens.sample_rows < 0, tokens.ids, last_sampled[tokens.sample_rows])
-    x = jax.tree.unflatten(structure, weights).embed(ids)
+    model = jax.tree.unflatten(structure, weights)
+    x = model.embed(ids).astype(model.config.dtype)
     if metadata[0].splits_tokens:
         x = lax.with_sharding_constraint(x, SPLIT_TOKENS)
     return x, metadata
@@ -89,33 +91,29 @@ def run_layers(
     new_caches, run = [], _layer_on_own_tokens if metadata[0].splits_tokens else _layer
     layers = jax.tree.unflatten(static.structure, weights)
     for layer, group, cache in zip(layers, static.groups, caches, strict=True):
-        x, cache, counted = run(layer, x, metadata[group], pattern, cache, static.mlp_slice)
+        x, cache, counted = run(layer, x, cache, metadata[group], pattern, static.mlp_slice)
         new_caches.append(cache)
-        counts = None if counts is None else counts + counted
+        counts = counts if counts is None or counted is None else counts + counted
     return x, new_caches, counts
 
 
 def _layer_on_own_tokens(
     layer: DecoderLayer,
     x: jax.Array,
+    cache: LayerCache,
     metadata: AttentionMetadata,
     pattern: Pattern | None,
-    cache: LayerCache,
     mlp_slice: int | None,
 ) -> LayerOutput:
     """Runs the whole layer on each device, whose tokens meet the others' only in attention."""
-
-    def local(layer: DecoderLayer, x: jax.Array, cache: LayerCache, *step: Any) -> LayerOutput:
-        metadata, pattern = step
-        return layer(x, metadata, pattern, cache, mlp_slice)
-
-    shards = layer.self_attn.shards
+    shards = attention_of(layer).shards
     specs: Any = (SPLIT_TOKENS, shards.cache_partition, spec("devices"))
-    arguments = (x, cache, metadata, pattern)
-    return shards.run(local, layer, *arguments, in_specs=specs[:2], out_specs=LayerOutput(*specs))
+    run = functools.partial(run_layer, mlp_slice=mlp_slice)
+    local = shards.on_each(run, layer, (*specs[:2], spec(), spec()), LayerOutput(*specs))
+    return local(x, cache, metadata, pattern)
 
 
-_layer = jax.jit(DecoderLayer.__call__, static_argnums=5)  # Layers alike are traced once.
+_layer = jax.jit(run_layer, static_argnums=5)  # Layers alike are traced once.
 prefill_layers = program(run_layers, static_argnums=0, donate_argnums=(2, 3))
 decode_layers = jax.jit(
     run_layers,
@@ -132,7 +130,7 @@ def gather_hidden(_: None, x: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 class Sampler(NamedTuple):
-    structure: PyTreeDef  # of the output head
+    structure: PyTreeDef  # of the decoder without its layers
     needs: Needs
     max_running: int
 
@@ -153,7 +151,7 @@ def next_tokens(
 ) -> tuple[Sampled, PenaltyTables | None]:
     """Samples from hidden states [B, 1, hidden], with the rows' sampling and penalty metadata."""
     metadata, penalty_metadata = settings.open()
-    adjusted = logits = jax.tree.unflatten(static.structure, weights)(hidden[:, 0])
+    adjusted = logits = jax.tree.unflatten(static.structure, weights).logits(hidden[:, 0])
     if tables is not None:
         adjusted = penalties.penalize(adjusted, tables, penalty_metadata)
     if allowed is not None:
@@ -171,17 +169,17 @@ def next_tokens(
 
 
 class Scorer(NamedTuple):
-    structure: PyTreeDef  # of the output head
+    structure: PyTreeDef  # of the decoder without its layers
     num_top: int
 
 
 @program(static_argnums=0)
 def score(static: Scorer, weights: Weights, hidden: jax.Array, targets: jax.Array) -> Scores:
     """The scores of `targets` [n] after hidden [n, 1, hidden]."""
-    head = jax.tree.unflatten(static.structure, weights)
+    model = jax.tree.unflatten(static.structure, weights)
 
     def of_slice(pair: tuple[jax.Array, jax.Array]) -> Scores:
-        logits = head(pair[0])
+        logits = model.logits(pair[0])
         chosen, lse = logits[jnp.arange(len(logits)), pair[1]], jax.nn.logsumexp(logits, axis=1)
         top, top_ids = logits[:, :0], jnp.zeros((len(logits), 0), jnp.int32)
         if static.num_top:
