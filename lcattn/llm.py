@@ -26,6 +26,7 @@ from lcattn.engine.engine import Engine
 from lcattn.engine.frontend.calls import Stream, run_to_end
 from lcattn.engine.frontend.params import Result, SamplingParams, ScoredContinuation
 from lcattn.engine.frontend.prompts import Prompt, as_list
+from lcattn.engine.request import Request
 from lcattn.files import local_path
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder
@@ -143,7 +144,9 @@ class LLM:
         `.results`.
         """
         ids = list(map(self._prompts.plain, as_list(prompts)))
-        return self._generate(ids, params, pattern, is_chat=False)
+        samples = self._requests(ids, params, pattern, is_chat=False)
+        run_to_end(self._engine, list(itertools.chain(*samples)))
+        return self._results(samples)
 
     def chat(
         self,
@@ -170,7 +173,9 @@ class LLM:
         several = all(isinstance(item, list | tuple) for item in messages)
         conversations: Any = messages if several else [messages]
         ids = [self._prompts.chat(conversation, options) for conversation in conversations]
-        return self._generate(ids, params, pattern, is_chat=True)
+        samples = self._requests(ids, params, pattern, is_chat=True)
+        run_to_end(self._engine, list(itertools.chain(*samples)))
+        return self._results(samples)
 
     def stream(
         self,
@@ -267,20 +272,21 @@ class LLM:
         )
         distributed.from_all(None)  # No process goes on before the folder is there.
 
-    def _generate(
+    def _requests(
         self, prompts: list[np.ndarray], params: _Params, pattern: _Pattern, *, is_chat: bool
-    ) -> list[Result]:
+    ) -> list[list[Request]]:
         each: Any = params if isinstance(params, list | tuple) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(
                 f"got {len(each)} params for {len(prompts)} prompts; give one, or one each"
             )
         policy = self._processor.policy(pattern)
-        samples = [
+        return [
             self._processor.to_generate(*job, policy, is_chat=is_chat)
             for job in zip(prompts, each, strict=True)
         ]
-        run_to_end(self._engine, list(itertools.chain(*samples)))
+
+    def _results(self, samples: list[list[Request]]) -> list[Result]:
         errors = [next((x.error for x in requests if x.error), None) for requests in samples]
         results: Any = [
             None if error else self._processor.result(requests)

@@ -1,10 +1,11 @@
-"""The architecture of a decoder. Every supported family is one setting of these fields."""
+"""The architecture of a decoder. Every built-in family is one setting of these fields."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+from flax.core import FrozenDict
 from jax.typing import DTypeLike
 
 from lcattn.attn.positions.dual_chunk import DualChunk
@@ -12,7 +13,8 @@ from lcattn.attn.positions.rope import Rope
 from lcattn.checks import DTYPES, real_number, set_fields, whole_number
 from lcattn.fp8 import FP8
 from lcattn.models import saved_config
-from lcattn.models.families import hf_config
+from lcattn.models.families.hf_config import Family
+from lcattn.models.families.registry import find_family
 from lcattn.models.names import HEAD, has_experts, linear_modules
 from lcattn.models.quantization import hf_quantization
 from lcattn.models.quantization.formats import WeightFormat, WeightFormats
@@ -62,6 +64,10 @@ class ModelConfig:
     dtype: str = "float32"
     dual_chunk_extends: bool = False
     """Whether `dual_chunk` was added to the checkpoint, so that it reads past `max_position`."""
+    extras: Mapping[str, Any] = dataclasses.field(default_factory=FrozenDict, repr=False)
+    """The settings of a registered family's own modules: numbers, strings, or lists of them."""
+    family: Family | None = dataclasses.field(default=None, repr=False)
+    """Internal. None unless it has modules or tensor names of its own."""
     weight_formats: WeightFormats = dataclasses.field(default=(), repr=False)
     """Internal. The matrices that are quantized, and how."""
     experts: ExpertConfig | None = dataclasses.field(default=None, repr=False)
@@ -72,6 +78,9 @@ class ModelConfig:
     def __post_init__(self) -> None:
         set_fields(self, **{name: whole_number(name, getattr(self, name), 1) for name in _SIZES})
         set_fields(self, windows=tuple(self.windows) or (None,) * self.num_layers)
+        set_fields(
+            self, extras=FrozenDict({name: _frozen(name, x) for name, x in self.extras.items()})
+        )
         last = self.num_layers - 1
         unrotated = (whole_number("no_rope_layers", n, 0, last) for n in self.no_rope_layers)
         set_fields(self, no_rope_layers=tuple(unrotated))
@@ -102,7 +111,7 @@ class ModelConfig:
     def from_dict(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Reads the content of a `config.json`. Raises ValueError for anything unsupported."""
         is_own = config.get("model_type") == saved_config.MODEL_TYPE
-        result = None if is_own else cls(**hf_config.translate(config))
+        result = None if is_own else cls(**find_family(config.get("model_type")).translate(config))
         if result and (schemes := hf_quantization.read(config)):
             formats = hf_quantization.formats(schemes.expected, result)
             result = dataclasses.replace(result, weight_formats=formats)
@@ -141,6 +150,16 @@ class ModelConfig:
         mlps = sum(mixture if has_experts(self, n) else dense for n in range(self.num_layers))
         embeddings = (2 - self.tied_embeddings) * self.vocab_size * hidden
         return self.num_layers * (attention + 2 * hidden) + mlps + embeddings + hidden
+
+
+def _frozen(name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(_frozen(name, x) for x in value)
+    if not isinstance(value, int | float | str | None):
+        raise ValueError(
+            f"extras[{name!r}]={value!r} must be a number, a string, or a list of them"
+        )
+    return value
 
 
 def value_dim(config: ModelConfig) -> int:

@@ -46,6 +46,10 @@ class Origin:
 class Decoder(nnx.Module):
     """A language model with random weights. `lcattn.LLM(...).model` is one with a checkpoint's."""
 
+    def __new__(cls, config: ModelConfig | None = None, *_: Any, **__: Any) -> "Decoder":
+        own = config and config.family and config.family.decoder
+        return object.__new__(own if own and cls is Decoder else cls)
+
     def __init__(
         self,
         config: ModelConfig,
@@ -58,7 +62,8 @@ class Decoder(nnx.Module):
         self.shards = shards = Shards(config)
         self.embed_tokens = Vocabulary(shards, rngs)
         if _layers is None:
-            _layers = [DecoderLayer(config, n, rngs=rngs) for n in range(config.num_layers)]
+            kind = (config.family and config.family.layer) or DecoderLayer
+            _layers = [kind(config, n, rngs=rngs) for n in range(config.num_layers)]
         self.layers = nnx.List(_layers)
         self.norm = RMSNorm(config.hidden_size, config)
         head_format = dict(config.weight_formats).get(HEAD)
@@ -216,6 +221,9 @@ def _abstract_decoder(shards: Shards) -> Decoder:
             module_tree.lay_out(linear, shards, linear.format)
         module_tree.set_shards(module, shards)
         return module
+
+    if config.family is not None and (config.family.layer or config.family.decoder):
+        return split(nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0))))
 
     @functools.cache
     def layer(number: int) -> DecoderLayer:

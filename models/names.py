@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Protocol
 
+from lcattn.models.families.hf_config import Family
 from lcattn.models.variants import ExpertConfig, LatentConfig
 
 HEAD = "lm_head"
 MLP_MATRICES = ("gate_proj", "up_proj", "down_proj")
-_MIXTRAL = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 class Architecture(Protocol):
@@ -24,6 +24,8 @@ class Architecture(Protocol):
 
     @property
     def latent(self) -> LatentConfig | None: ...
+    @property
+    def family(self) -> Family | None: ...
 
 
 def has_experts(config: Architecture, layer: int) -> bool:
@@ -54,18 +56,13 @@ def is_stacked(path: str) -> bool:
 
 def checkpoint_names(path: str, config: Architecture) -> list[str]:
     """Hugging Face's names for the parts of a module or parameter."""
-    if path.startswith(HEAD):
-        return [path]
-    name, experts = f"model.{path}", config.experts
-    # q, k and v have one order of columns.
-    if "qkv_proj" in name and not name.endswith("groups"):
-        return [name.replace("qkv", x) for x in "qkv"]
-    if experts is None:
-        return [name]
-    if experts.mixtral_names:
-        name = ".".join(_MIXTRAL.get(word, word) for word in name.split("."))
-    if experts.has_shared_gate:
-        name = name.replace("shared_experts", "shared_expert")
-    if is_stacked(name):
-        return [name.replace(".experts.", f".experts.{n}.") for n in range(experts.num_experts)]
-    return [name]
+    paths = [path if path.startswith(HEAD) else f"model.{path}"]
+    if "qkv_proj" in path and not path.endswith("groups"):  # q, k and v have one order of columns.
+        paths = [paths[0].replace("qkv", x) for x in "qkv"]
+    elif is_stacked(path) and config.experts is not None:
+        count = config.experts.num_experts
+        paths = [paths[0].replace(".experts.", f".experts.{n}.") for n in range(count)]
+    if config.family is None:
+        return paths
+    words = config.family.names
+    return [".".join(words.get(word, word) for word in x.split(".")) for x in paths]

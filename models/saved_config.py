@@ -6,6 +6,7 @@ from typing import Any
 
 from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.attn.positions.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from lcattn.models.families.registry import find_family, is_built_in
 from lcattn.models.quantization.formats import WeightFormat, WeightFormats
 from lcattn.models.variants import ExpertConfig, LatentConfig
 
@@ -20,14 +21,23 @@ _VARIANTS = {"experts": ExpertConfig, "latent": LatentConfig}
 
 def describe(config: Any) -> dict[str, Any]:
     """A `ModelConfig` as JSON content."""
-    fields = dataclasses.asdict(config)
+    fields = dataclasses.asdict(dataclasses.replace(config, family=None))
     for name, kind in _SCALINGS.items():
         if isinstance(config.rope.scaling, kind):
             fields["rope"]["scaling"] = {name: fields["rope"]["scaling"]}
     # A batch output holds a hash of this, so a model without them must be described as ever.
-    for name in ("weight_formats", *(name for name in _VARIANTS if fields[name] is None)):
+    for name in ("weight_formats", "family", "extras", *(x for x in _VARIANTS if not fields[x])):
         del fields[name]
+    model_type = config.family and config.family.model_type
+    if config.experts is not None:
+        fields["experts"]["mixtral_names"] = model_type == "mixtral"
+    if has_own_family(config):
+        fields |= {"family": model_type, "extras": dict(config.extras)}
     return {"model_type": MODEL_TYPE, **fields, **describe_formats(config.weight_formats)}
+
+
+def has_own_family(config: Any) -> bool:
+    return bool(config.extras) or (config.family is not None and not is_built_in(config.family))
 
 
 def describe_formats(formats: WeightFormats) -> dict[str, Any]:
@@ -48,7 +58,15 @@ def translate(content: Mapping[str, Any]) -> dict[str, Any]:
     fields = {name: value for name, value in content.items() if name not in apart}
     rope, chunks = fields["rope"], fields["dual_chunk"]
     scalings = (_SCALINGS[name](**x) for name, x in (rope["scaling"] or {}).items())
+    model_type = fields.get("family")
+    if "experts" in fields:  # Two built-in families have names of their own, and are known so.
+        fields["experts"] = experts = dict(fields["experts"])
+        if experts.pop("mixtral_names"):
+            model_type = "mixtral"
+        elif experts["has_shared_gate"]:
+            model_type = model_type or "qwen2_moe"
     return fields | {
+        "family": model_type and find_family(model_type),
         "rope": Rope(rope["theta"], scaling=next(scalings, None)),
         "dual_chunk": chunks and DualChunk(**chunks),
         **{name: kind(**fields[name]) for name, kind in _VARIANTS.items() if name in fields},

@@ -1,4 +1,4 @@
-"""The settings of the parts that only some families have: experts, and latent attention."""
+"""The settings of the parts that only some families have: MoE, and MLA."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ from lcattn.checks import set_fields
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExpertConfig:
-    """A mixture of experts, in place of the MLP of all but `dense_layers`."""
+    """A mixture of experts (MoE), in place of the MLP of all but `dense_layers`."""
 
     num_experts: int
     top_k: int  # experts for each token
@@ -20,7 +20,6 @@ class ExpertConfig:
     top_groups: int = 1  # the groups that a token's experts may come from
     normalizes: bool = False  # whether the chosen experts' weights are divided by their sum
     scale: float = 1.0  # on those weights
-    mixtral_names: bool = False  # in checkpoints
 
     def __post_init__(self) -> None:
         set_fields(self, dense_layers=tuple(self.dense_layers))
@@ -48,7 +47,7 @@ class ExpertConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LatentConfig:
-    """Multi-head latent attention. The model's `head_dim` is that of q and the expanded keys."""
+    """Multi-head latent attention (MLA). The model's `head_dim` is that of q and expanded keys."""
 
     rank: int
     rope_dim: int  # the last features of q and k, which alone are rotated

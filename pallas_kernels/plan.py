@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from lcattn.fp8 import FP8
+from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, round_up, static
 
 KEY_ALIGNMENT = 16
@@ -49,7 +50,7 @@ class PagedKV:
     v: jax.Array  # [slots, K, D]
     page_table: jax.Array  # [B, pages per sequence]
     lens: jax.Array  # [B]
-    centres: jax.Array | None = None  # [K, D], if k and v hold the codes of attn/fp8_cache.py
+    centres: jax.Array | None = None  # [K, D], if k and v hold the codes of attn/paged/fp8_cache.py
     page_size: int = static()
     value_dim: int | None = static(default=None)  # No one reads the output's later features.
 
@@ -182,7 +183,7 @@ class Probes:
     q: jax.Array  # [R, B, n, H, D]
     lo: jax.Array  # [B, R, n]
     hi: jax.Array  # [B, R, n]
-    scale: float = static()
+    scoring: Scoring = static()
 
 
 class Differentiated(NamedTuple):

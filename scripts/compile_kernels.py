@@ -44,9 +44,11 @@ from lcattn.pallas_kernels.plan import (
 from lcattn.pallas_kernels.primitives import private_jax
 from lcattn.pallas_kernels.primitives.layouts import HEAD_DIMS, MAX_NARROW_HEAD
 from lcattn.pallas_kernels.primitives.mma import Mma
+from lcattn.pallas_kernels.scores import Scoring
 
 type Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
+SCORING = Scoring(0.1)
 _TARGET = """platform_name: "CUDA" device_description_str: "sm_{card}" gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048 core_count: 100
   shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
@@ -93,7 +95,7 @@ def cases(
         plan = TilePlan(
             segments=segments, q_lens=ints(1), block_q=tile[0], block_kv=tile[1], **sparse
         )
-        return functools.partial(run, scale=0.1), (q, kv, plan)
+        return functools.partial(run, scoring=SCORING), (q, kv, plan)
 
     def prefill(tile: tuple[int, int], **sparse: Any) -> Case:
         return walk(backend.prefill, floats(3, 1, tiles * tile[0], heads, head_dim), tile, **sparse)
@@ -104,7 +106,7 @@ def cases(
     def backward(forward: Case) -> Case:
         def run(q: Any, kv: PagedKV, plan: TilePlan, state: State) -> Differentiated:
             inputs = Differentiated(q, (kv.k, kv.v), ())
-            return backend.backward(inputs, kv, plan, 0.1, state, state)
+            return backend.backward(inputs, kv, plan, SCORING, state, state)
 
         q, _, plan = forward[1]
         unpaged = dataclasses.replace(kv, page_table=ints(1, 1), page_size=len(cache))
@@ -129,14 +131,14 @@ def cases(
     yield "cascade", decode(backend.max_cascade_heads(head_dim))
 
     bounds = ints(1, 3, 64)
-    probes = Probes(q=floats(3, 1, 64, heads, head_dim), lo=bounds, hi=bounds, scale=0.1)
+    probes = Probes(q=floats(3, 1, 64, heads, head_dim), lo=bounds, hi=bounds, scoring=SCORING)
     yield "block lse", (backend.block_lse, (probes, kv))
     yield "line sums", (backend.line_sums, (probes, kv, floats(1, heads, 64, dtype="float32")))
     states = [floats(640, head_dim)] * 5, [floats(640, dtype="float32")] * 5
     yield "merge", (backend.merge, states)
 
 
-def matmul_cases(machine: Mma, dtype: str) -> Iterator[tuple[str, Case]]:
+def matmul_cases(mma: Mma, dtype: str) -> Iterator[tuple[str, Case]]:
     """Quantized decode, and experts at prefill."""
     shape: Any = jax.ShapeDtypeStruct
 
@@ -146,7 +148,7 @@ def matmul_cases(machine: Mma, dtype: str) -> Iterator[tuple[str, Case]]:
             zeros = None if codes == FP8 else shape((count, 1024, 16), "int8")
             weights = weights._replace(scales=shape((count, 1024, 16), "float32"), zeros=zeros)
         x, owners = shape((count, num_tokens, 2048), dtype), shape((count,), "int32")
-        return functools.partial(grouped_gemm.multiply, machine), (x, weights, owners)
+        return functools.partial(grouped_gemm.multiply, mma), (x, weights, owners)
 
     for name, codes in {"int4": "int4", "int8": "int8", "fp8": FP8}.items():
         yield f"{name} decode", case(codes, 1, 1)

@@ -63,7 +63,9 @@ def softmax(scores, mask):
     return np.exp(scores - np.where(np.isinf(lse), 0, lse)[..., None]), lse
 
 
-def attend(q, k, v, rule, *, q_lens=None, kv_lens=None, scale=None, window=None, **positions):
+def attend(
+    q, k, v, rule, *, q_lens=None, kv_lens=None, scale=None, window=None, soft_cap=None, **positions
+):
     """`rule` is a mask [B, H, T, S] or a function of token indices (i, j).
 
     `window=(w, sinks)` sees the keys behind the window from cache-relative positions.
@@ -82,7 +84,10 @@ def attend(q, k, v, rule, *, q_lens=None, kv_lens=None, scale=None, window=None,
             far = logits(q[b, :t], k[b, :s], i, seen_from=seen_from, **positions)
             scores = np.where(i[:, None] - j < window[0], scores, far)
         mask = rule(i[:, None], j) if callable(rule) else np.asarray(rule)[b, :, :t, :s]
-        weights, row_lse = softmax(scores * (scale or q.shape[-1] ** -0.5), mask)
+        scores = scores * (scale or q.shape[-1] ** -0.5)
+        weights, row_lse = softmax(
+            soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores, mask
+        )
         values = np.repeat(v[b, :s], q.shape[2] // v.shape[2], axis=1).transpose(1, 0, 2)
         out[b, :t], lse[b, :t] = (weights @ values).transpose(1, 0, 2), row_lse.T
     return out, lse
@@ -113,6 +118,69 @@ def lines_mask(columns, offsets, q_len, kv_len):
     return mask & causal(np.arange(kv_len - q_len, kv_len)[:, None], np.arange(kv_len))
 
 
+def mask_of(pattern, q, k, *, q_lens=None, kv_lens=None, causal=True):
+    """[B, H, T, S], by what the manual says of the pattern of that name and those attributes."""
+    q, k = (np.asarray(x, np.float64) for x in (q, k))
+    mask = np.zeros((len(q), q.shape[2], q.shape[1], k.shape[1]), bool)
+    for b in range(len(q)):
+        t = q.shape[1] if q_lens is None else q_lens[b]
+        s = k.shape[1] if kv_lens is None else kv_lens[b]
+        i, j = np.arange(s - t, s)[:, None], np.arange(s)
+        if t and s:
+            seen = _selected(pattern, q[b, :t], k[b, :s], i, j)
+            mask[b, :, :t, :s] = seen & ((j <= i) | (not causal))
+    return mask
+
+
+def _selected(pattern, q, k, i, j):
+    match type(pattern).__name__:
+        case "Dense" | "NoneType":
+            return True
+        case "SlidingWindow":
+            return first_and_last(pattern.sinks, pattern.window)(i, j)
+        case "AShape":
+            return first_and_last(pattern.initial, pattern.local)(i, j)
+        case "Lines":
+            columns, offsets = (np.asarray(x).tolist() for x in (pattern.columns, pattern.offsets))
+            return lines_mask(columns, offsets, len(i), len(j))
+        case "VerticalSlash":
+            weights, _ = softmax(logits(q[-64:], k, i[-64:, 0]) * q.shape[-1] ** -0.5, j <= i[-64:])
+            by_offset = [np.bincount(abs(i[-64:] - j).ravel(), w.ravel()) for w in weights]
+            columns = _best(weights.sum(1), j < 30, pattern.verticals)
+            offsets = _best(np.array(by_offset), j < 100, pattern.slashes)
+            return lines_mask(columns.tolist(), offsets.tolist(), len(i), len(j))
+        case "Blocks":
+            return _in_blocks(np.asarray(pattern.indices), pattern.block_size, len(i), j)
+        case "BlockSparse":
+            return _best_blocks(q, k, i, j, pattern.top_k, pattern.block_size)
+        case "Adaptive":  # Its choice rests on a sample, unless it has room for no choice.
+            assert pattern.max_density < 1e-6
+            return _best_blocks(q, k, i, j, 0, 128)
+    raise NotImplementedError(pattern)
+
+
+def _best(scores, is_kept, count):
+    return np.argsort(np.where(is_kept, -np.inf, -scores))[..., : max(count, is_kept.sum())]
+
+
+def _best_blocks(q, k, i, j, count, size):
+    def means(x):
+        return np.stack([x[n : n + size].mean(0) for n in range(0, len(x), size)])
+
+    scores = logits(means(q), means(k), np.zeros(-(-len(q) // size)))
+    blocks, chosen = np.arange(scores.shape[2]), np.full(scores.shape, -1)
+    for n in range(scores.shape[1]):
+        own = i[n * size : (n + 1) * size] // size
+        is_kept = (blocks == 0) | np.isin(blocks, own)
+        best = _best(np.where(blocks <= own.max(), scores[:, n], -np.inf), is_kept, count)
+        chosen[:, n, : best.shape[1]] = best
+    return _in_blocks(chosen, size, len(i), j)
+
+
+def _in_blocks(indices, size, q_len, j):
+    return np.repeat((indices[..., None] == j // size).any(2), size, axis=1)[:, :q_len]
+
+
 def assert_state(got, want, dtype):
     tolerance = TOLERANCE[str(jnp.dtype(dtype))]
     assert got[0].dtype == jnp.dtype(dtype) and got[1].dtype == jnp.float32
@@ -130,9 +198,10 @@ def loss(out, lse):
     return sum((x.astype(jnp.float32) * rng.standard_normal(x.shape)).sum() for x in (out, lse))
 
 
-def quadratic(q, k, v, mask):
+def quadratic(q, k, v, mask, soft_cap=None):
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bthd,bshd->bhts", q, k, precision="highest") * q.shape[-1] ** -0.5
+    scores = soft_cap * jnp.tanh(scores / soft_cap) if soft_cap else scores
     weights = jnp.where(mask, jnp.exp(scores), 0)
     total = jnp.where(mask.any(-1), weights.sum(-1), 1)
     out = jnp.einsum("bhts,bshd->bthd", weights / total[..., None], v, precision="highest")

@@ -20,6 +20,7 @@ from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
 import lcattn
 from lcattn.attn import backends
+from lcattn.attn.attend import attend
 from lcattn.attn.context import LayerAttention
 from lcattn.attn.paged.cascade import SharedPrefixes
 from lcattn.attn.paged.metadata import AttentionMetadata, Rows
@@ -202,7 +203,7 @@ def attend_cached(q, k, v, cache, rows, pattern, *, rope, backend, dual_chunk=No
         prefills=rows, backend=backend_named(backend), dual_chunk=dual_chunk
     )
     cache = metadata.write(cache, rows, k, v, LayerAttention(rope))
-    return metadata.read(cache, rows, q, pattern, LayerAttention(rope)), cache
+    return attend(metadata.inputs(cache, rows, q, pattern, LayerAttention(rope)), pattern), cache
 
 
 def cache_shape(layer, num_slots, backend):

@@ -35,7 +35,7 @@ def assert_close(got, want):
 
 def assert_gradients(name, arrays, pattern=None, **options):
     """Against autodiff of the quadratic formula, on the keys that the pattern documents."""
-    mask = lcattn.attention_mask(*arrays[:2], pattern, backend="xla", **options)
+    mask = oracle.mask_of(pattern, *arrays[:2], **options)
     clean = [jnp.nan_to_num(x).astype("float32") for x in arrays]
     got = gradients(functools.partial(attend, pattern=pattern, backend=name, **options), *arrays)
     assert_close(got, gradients(functools.partial(quadratic, mask=mask), *clean))
@@ -57,7 +57,7 @@ def test_a_ragged_batch_of_grouped_heads(any_kernels):
         pytest.param(200, 500, lcattn.AShape(20, 90), marks=exhaustive),
         pytest.param(200, 900, lcattn.VerticalSlash(40, 50), marks=exhaustive),
         pytest.param(200, 500, lcattn.BlockSparse(3, 64), marks=exhaustive),
-        pytest.param(200, 500, lcattn.Adaptive(0.5), marks=exhaustive),
+        pytest.param(200, 500, lcattn.Adaptive(0.5, 1e-9), marks=exhaustive),
     ],
     ids=lambda x: str(x).partition("(")[0],
 )

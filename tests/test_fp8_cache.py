@@ -143,7 +143,7 @@ def through_cache(q, k, v, cache_dtype, theta=1e6, num_positions=32768, **origin
     layer = LayerAttention(rope, key_statistics=KeyStatistics(num_positions, **origin))
     cache = metadata.write(cache, rows, k, v, layer)
     last = dataclasses.replace(rows, q_lens=jnp.full(1, q.shape[1]), row_len=q.shape[1])
-    return metadata.read(cache, last, q, lcattn.Dense(), layer).out
+    return attend(metadata.inputs(cache, last, q, lcattn.Dense(), layer), lcattn.Dense()).out
 
 
 def error(q, k, v, cache_dtype, **origin):

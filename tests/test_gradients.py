@@ -19,14 +19,14 @@ PATTERNS = [
     lcattn.Blocks([[[0, 2], [-1, -1]]] * 4),
     pytest.param(lcattn.VerticalSlash(40, 50), marks=pytest.mark.slow),
     pytest.param(lcattn.BlockSparse(3, 64), marks=pytest.mark.slow),
-    pytest.param(lcattn.Adaptive(0.5), marks=pytest.mark.slow),
+    pytest.param(lcattn.Adaptive(0.5, 1e-9), marks=pytest.mark.slow),
 ]
 
 
 @pytest.mark.parametrize("pattern", PATTERNS, ids=str)
 def test_every_pattern(pattern, backend, dtype):
     arrays = draw(0, 1, 200, 900, dtype=dtype)
-    mask = lcattn.attention_mask(*arrays[:2], pattern, backend=backend)
+    mask = oracle.mask_of(pattern, *arrays[:2])
     ours = functools.partial(lcattn.attention, pattern=pattern, return_lse=True, backend=backend)
     want = gradients(
         functools.partial(quadratic, mask=mask), *(x.astype("float32") for x in arrays)
@@ -40,7 +40,7 @@ def test_every_pattern(pattern, backend, dtype):
 def test_dual_chunk_against_differences_in_float64(pattern):
     arrays, chunks = draw(1, 1, 150, 700, head_dim=16), lcattn.DualChunk(128, 28, 300)
     options = {"rope": lcattn.Rope(100), "dual_chunk": chunks, "backend": "xla"}
-    mask = lcattn.attention_mask(*arrays[:2], pattern, **options)
+    mask = oracle.mask_of(pattern, *arrays[:2])
     got = gradients(lambda *xs: lcattn.attention(*xs, pattern, return_lse=True, **options), *arrays)
     window = (100, 4) if isinstance(pattern, lcattn.SlidingWindow) else None
 

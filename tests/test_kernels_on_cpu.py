@@ -18,6 +18,7 @@ from lcattn.attn.api import whole_inputs
 from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
 from lcattn.pallas_kernels.attention.hopper import attention
 from lcattn.pallas_kernels.plan import PagedKV, Probes
+from lcattn.pallas_kernels.scores import Scoring
 
 pytestmark = [
     pytest.mark.timeout(180),
@@ -180,7 +181,10 @@ def test_probe_sums_equal_their_definition(name, head_dim):
     q, k, v = draw(2, 1, 64, 384, 2, 2, head_dim, "float16")
     i = np.arange(320, 384)
     probe = Probes(
-        q=q[None], lo=jnp.zeros((1, 1, 64), jnp.int32), hi=jnp.asarray(i + 1)[None, None], scale=0.5
+        q=q[None],
+        lo=jnp.zeros((1, 1, 64), jnp.int32),
+        hi=jnp.asarray(i + 1)[None, None],
+        scoring=Scoring(0.5),
     )
     kv = PagedKV.from_dense(k, v, jnp.array([384]))
     scores = oracle.logits(np.asarray(q[0], float), np.asarray(k[0], float), i) * 0.5

@@ -11,8 +11,9 @@ from flax import nnx
 from support import HAS_KERNELS, backend_named, expected, greedy, load, random_prompt, tokens
 
 import lcattn
+from lcattn.attn.attend import attend
 from lcattn.attn.context import LayerAttention
-from lcattn.attn.mla import Expansion
+from lcattn.attn.mla import Expansion, attend_latents
 from lcattn.attn.paged.metadata import AttentionMetadata, Rows
 from lcattn.attn.paged.spec import PAGE_SIZE, LayerCache
 from lcattn.fp8 import FP8, FP8_BITS
@@ -57,7 +58,9 @@ def assert_rows_equal_the_definition(backend, dtype, row_len, sizes, longest, in
     def read(q, pages, rows):
         layer = LayerAttention(None, scale=scale, expansion=Expansion(u, v))
         metadata = AttentionMetadata(prefills=rows, backend=chosen)
-        return metadata.read(LayerCache(pages, None), rows, q, lcattn.Dense(), layer)
+        dense = lcattn.Dense()
+        inputs = metadata.inputs(LayerCache(pages, None), rows, q, dense, layer)
+        return attend_latents(layer.expansion, dense, lambda x: attend(x, dense), inputs)
 
     rows = Rows(page_table=table.reshape(3, width), **lens, row_len=row_len)
     got = read(q, jnp.pad(pages, padding), rows)

@@ -27,6 +27,7 @@ from lcattn.models import Attention, Decoder
 from lcattn.models.decoder import without_layers
 
 TINY = sorted(path.parent.name for path in FIXTURES.glob("*/expected.json"))
+TINY.remove("granite")  # It needs the family of `test_families.py`.
 
 
 def log_probabilities(logits, prompt):

@@ -14,7 +14,7 @@ import pytest
 import share
 from jax.sharding import AxisType, NamedSharding
 from support import backend_named, needs_devices
-from test_own_pattern import Strided
+from test_own_pattern import Strided, strided_mask
 
 import lcattn
 from lcattn.attn.api import whole_inputs
@@ -43,7 +43,7 @@ def blocks(length):
     [
         slow(lcattn.Dense(), 1024, (2, 2), AxisType.Explicit),
         exhaustive(lcattn.VerticalSlash(40, 102), 1152, (3,), AxisType.Auto),
-        exhaustive(lcattn.Adaptive(0.5), 3072, (2,), AxisType.Auto),
+        exhaustive(lcattn.Adaptive(0.5, 1e-9), 3072, (2,), AxisType.Auto),
         exhaustive(lcattn.Dense(), 1024, (8,), AxisType.Auto),
         exhaustive(lcattn.SlidingWindow(200, 4), 1024, (4,), AxisType.Explicit),
         exhaustive(lcattn.BlockSparse(3), 1024, (4, 2), AxisType.Auto),
@@ -55,7 +55,7 @@ def blocks(length):
 )
 def test_outputs_and_gradients_equal_their_definition(pattern, length, shape, kind):
     q, k, v = oracle.draw(0, 1, length, length, head_dim=8)
-    mask = lcattn.attention_mask(q, k, pattern)
+    mask = strided_mask(0, length) if type(pattern) is Strided else oracle.mask_of(pattern, q, k)
     run = functools.partial(lcattn.attention, pattern=pattern, return_lse=True, backend="xla")
     sharded = by_token([q, k, v], shape, kind)
     got = run(*sharded)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lcattn.analysis.layers import Inputs
-from lcattn.attn.attend import attend, walk
+from lcattn.attn.attend import attend
 from lcattn.attn.parallel.shard_map_rules import on_mesh
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.shapes import bucket
@@ -60,7 +60,7 @@ def _sums(inputs: Inputs, pattern: Pattern, heads: jax.Array, size: int, first: 
         mass = attend(inputs.for_pattern(qkv, inputs.lens, heads, Dense()), Dense()).out
         planned, kept = inputs.for_pattern(qkv, inputs.lens, heads, pattern), jnp.zeros(q.shape)
         for selection in pattern.select(planned):
-            out, lse, _ = walk(dataclasses.replace(planned, q=jnp.zeros_like(q)), selection)
+            out, lse, _ = attend(dataclasses.replace(planned, q=jnp.zeros_like(q)), selection)
             mine = True if selection.heads is None else selection.heads[0]
             kept += jnp.where(mine, out * jnp.exp(lse)[..., None], 0)
         return tuple(

@@ -21,6 +21,7 @@ from lcattn.attn.planning.planner import make_plan
 from lcattn.attn.positions.dual_chunk import DualChunk, Positions
 from lcattn.attn.positions.rope import Rope
 from lcattn.pallas_kernels.plan import PagedKV, State
+from lcattn.pallas_kernels.scores import Scoring
 
 _MAX_MASK_ENTRIES = 2**32
 
@@ -40,6 +41,7 @@ def attention(
     scale: float | None = None,
     return_lse: bool = False,
     backend: str = "auto",
+    soft_cap: float | None = None,
 ) -> Any:
     """Attention in memory linear in the length. The queries are the last T of the S tokens.
 
@@ -61,13 +63,26 @@ def attention(
         return_lse: whether to return `(out, lse)`.
         backend: "auto", "pallas", "pallas-portable" or "xla". One asked for by name never falls
             back.
+        soft_cap: turns each score, after the scale, into `soft_cap * tanh(score / soft_cap)`.
 
     Returns:
         out [B, T, H, Dv] in q's type, and if asked, the natural log of the softmax denominator,
         lse [B, T, H] in float32. Padding, and a row with no key, gives `(0, -inf)`.
     """
     arrays, options = check_call(
-        q, k, v, pattern, rope, dual_chunk, causal, q_lens, kv_lens, segment_ids, scale, backend
+        q,
+        k,
+        v,
+        pattern,
+        rope,
+        dual_chunk,
+        causal,
+        q_lens,
+        kv_lens,
+        segment_ids,
+        scale,
+        backend,
+        soft_cap,
     )
     return _attention(*arrays, None, return_lse=bool(return_lse), **options)
 
@@ -93,7 +108,7 @@ def self_attention(
     On one device of several, `heads` says which of the layer's `all_heads` query heads are here.
     """
     arrays, options = check_call(
-        q, k, v, pattern, rope, None, True, None, lens, segment_ids, scale, backend, all_heads
+        q, k, v, pattern, rope, None, True, None, lens, segment_ids, scale, backend, None, all_heads
     )
     options["dual_chunk"] = dual_chunk  # A layer may have it with no RoPE.
     if segment_ids is not None:
@@ -115,10 +130,23 @@ def attention_mask(
     segment_ids: ArrayLike | None = None,
     scale: float | None = None,
     backend: str = "auto",
+    soft_cap: float | None = None,
 ) -> jax.Array:
     """The pairs that `attention` really attends with the same arguments: bool [B, H, T, S]."""
     arrays, options = check_call(
-        q, k, k, pattern, rope, dual_chunk, causal, q_lens, kv_lens, segment_ids, scale, backend
+        q,
+        k,
+        k,
+        pattern,
+        rope,
+        dual_chunk,
+        causal,
+        q_lens,
+        kv_lens,
+        segment_ids,
+        scale,
+        backend,
+        soft_cap,
     )
     if (entries := arrays[0].size // arrays[0].shape[3] * arrays[1].shape[1]) > _MAX_MASK_ENTRIES:
         raise ValueError(
@@ -128,7 +156,7 @@ def attention_mask(
     return _attention_mask(*arrays, None, **options)
 
 
-_OPTIONS = ("rope", "dual_chunk", "causal", "scale", "backend", "window", "sharded")
+_OPTIONS = ("rope", "dual_chunk", "causal", "scale", "soft_cap", "backend", "window", "sharded")
 
 
 @functools.partial(jax.jit, static_argnames=(*_OPTIONS, "return_lse"))
@@ -201,6 +229,7 @@ def whole_inputs(
     backend: Backend,
     window: int | None = None,
     segment_ids: jax.Array | None = None,
+    soft_cap: float | None = None,
     cp: ContextParallel = ONE_DEVICE,
 ) -> AttentionInputs:
     """The inputs for whole arrays with no cache, or for one device's queries and stripes."""
@@ -227,7 +256,7 @@ def whole_inputs(
         positions=positions,
         heads=heads,
         segment_ids=segment_ids,
-        scale=scale,
+        scoring=Scoring(scale, soft_cap),
         backend=backend,
         causal=causal,
         window=window,

@@ -32,6 +32,7 @@ def check_call(
     segment_ids: ArrayLike | None,
     scale: float | None,
     backend: str,
+    soft_cap: float | None,
     all_heads: int | None = None,
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Returns the array and keyword arguments of the jitted functions in `api`."""
@@ -84,6 +85,7 @@ def check_call(
         "dual_chunk": dual_chunk,
         "causal": bool(causal),
         "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
+        "soft_cap": None if soft_cap is None else real_number("soft_cap", soft_cap),
         "backend": backends.for_arrays(backend, [q, k, v]),
         "sharded": array_sharding(q, k),
     }

@@ -1,18 +1,19 @@
 """Runs one attention call: select, plan, walk."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from lcattn.attn.backends.protocol import Backend, Tile
-from lcattn.attn.gradients import differentiable
 from lcattn.attn.parallel.shard_selection import shard_selection
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.planning.planner import Selection, count, make_plan, split_keys
 from lcattn.distributed import default_device
-from lcattn.pallas_kernels.plan import PagedKV, State, TilePlan
+from lcattn.pallas_kernels.plan import Differentiated, PagedKV, State, TilePlan
+from lcattn.pallas_kernels.scores import Scoring
 
 _WAVES = 4
 
@@ -23,21 +24,30 @@ class Attended(NamedTuple):
     counts: jax.Array  # [B, H, the fields of Counts]
 
 
-def attend(inputs: AttentionInputs, pattern: Pattern) -> Attended:
-    """Attends with `pattern`, in a walk for each of its selections."""
-    first, *others = pattern.select(inputs)
-    result = walk(inputs, first)
-    for selection in others:
-        mine, new = selection.heads, walk(inputs, selection)
-        if mine is None:  # More keys for the same heads.
-            result = merged(inputs.backend, result, new)
+def attend(inputs: AttentionInputs, pattern: Pattern | Selection) -> Attended:
+    """Walks this device's part of each selection of `pattern`. The counts are of all parts."""
+    result, backend, kv = None, inputs.backend, inputs.kv
+    for selection in [pattern] if isinstance(pattern, Selection) else pattern.select(inputs):
+        q, plan = shard_plan(inputs, selection)
+        num_splits = _num_splits(inputs, plan.block_kv) if _is_decode(inputs, selection) else 0
+        gathered = () if plan.columns is None else (plan.columns.k, plan.columns.v)
+        arrays = Differentiated(q, (kv.k, kv.v), gathered)
+        out, lse = _walk(backend, inputs.scoring, num_splits, arrays, kv, plan)
+        if inputs.cp.count > 1:
+            _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
+        new = Attended(out, lse, count(inputs, selection, plan))
+        if result is None:
+            result = new
+        elif (mine := selection.heads) is None:  # More keys for the same heads.
+            result = merged(backend, result, new)
         else:
             result = Attended(
                 jnp.where(mine[:, None], new.out, result.out),
                 jnp.where(mine, new.lse, result.lse),
                 jnp.where(mine[:, None], new.counts, result.counts),
             )
-    return result._replace(out=result.out[..., : inputs.kv.value_dim])
+    assert result is not None
+    return result._replace(out=result.out[..., : kv.value_dim])
 
 
 def merged(backend: Backend, first: Attended, second: Attended) -> Attended:
@@ -47,21 +57,32 @@ def merged(backend: Backend, first: Attended, second: Attended) -> Attended:
     return Attended(out, lse, first.counts.at[..., 0].set(pairs))
 
 
-def walk(inputs: AttentionInputs, selection: Selection) -> Attended:
-    """Plans one selection and attends this device's part of it. The counts are of all parts."""
-    q, plan = shard_plan(inputs, selection)
-    backend, scale = inputs.backend, inputs.scale
-    num_splits = _num_splits(inputs, plan.block_kv) if _is_decode(inputs, selection) else 0
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _walk(
+    backend: Backend,
+    scoring: Scoring,
+    num_splits: int,
+    arrays: Differentiated,
+    kv: PagedKV,
+    plan: TilePlan,
+) -> State:
+    """`jax.grad` passes through it by the back end's backward pass, with the plan held fixed."""
+    if num_splits:
+        return backend.decode(arrays.q, kv, split_keys(plan, num_splits), scoring)
+    return backend.prefill(arrays.q, kv, plan, scoring)
 
-    def forward(q: jax.Array, kv: PagedKV, plan: TilePlan) -> State:
-        if num_splits:
-            return backend.decode(q, kv, split_keys(plan, num_splits), scale)
-        return backend.prefill(q, kv, plan, scale)
 
-    out, lse = differentiable(forward, backend, q, inputs.kv, plan, scale)
-    if inputs.cp.count > 1:
-        _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
-    return Attended(out, lse, count(inputs, selection, plan))
+def _walk_and_keep(*arguments: Any) -> tuple[State, tuple]:
+    state = _walk.fun(*arguments)
+    return state, (*arguments[3:], state)
+
+
+def _walk_back(backend: Backend, scoring: Scoring, _: int, kept: tuple, cotangents: State) -> tuple:
+    arrays, kv, plan, state = kept
+    return backend.backward(arrays, kv, plan, scoring, state, cotangents), None, None
+
+
+_walk.defvjp(_walk_and_keep, _walk_back)
 
 
 def shard_plan(inputs: AttentionInputs, selection: Selection) -> tuple[jax.Array, TilePlan]:

@@ -6,18 +6,21 @@ V behind the output, so that every head reads the latents themselves, as both ke
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.attn.attend import Attended, merged, walk
-from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.attend import Attended, attend, merged
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE
+from lcattn.attn.patterns import Dense
+from lcattn.attn.patterns.base import Pattern
 from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
 from lcattn.attn.planning.planner import NUM_COUNTS, Band, Selection
+from lcattn.shapes import pad_axis
 
 _EXPANDING_PAYS = 256
 """Expansion is paid for each key, and absorption for each pair. With DeepSeek's sizes they cost
@@ -33,28 +36,47 @@ class Expansion(NamedTuple):
     def expand(self, latents: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Turns latents [..., 1, D] into keys and values [..., H, their sizes]."""
         c, k_rope = jnp.split(latents[..., 0, :], [self.keys.shape[2]], axis=-1)
-        k, v = (_product("...r,hdr->...hd", c, matrix) for matrix in self)
+        k, v = (_matmul("...r,hdr->...hd", c, matrix) for matrix in self)
         k_rope = jnp.broadcast_to(k_rope[..., None, :], (*k.shape[:-1], k_rope.shape[-1]))
         return jnp.concatenate([k, k_rope], axis=-1), v
 
     def absorb(self, q: jax.Array) -> jax.Array:
         """Queries [..., H, D] whose products with latents are those of q with their keys."""
         q_plain, q_rope = jnp.split(q, [self.keys.shape[1]], axis=-1)
-        absorbed = _product("...hd,hdr->...hr", q_plain, self.keys)
+        absorbed = _matmul("...hd,hdr->...hr", q_plain, self.keys)
         return jnp.concatenate([absorbed, q_rope], axis=-1)
 
     def values_of(self, out: jax.Array) -> jax.Array:
         """Turns each head's weighted sum of latents [..., H, D] into its sum of values."""
         c = out[..., : self.values.shape[2]]
-        return _product("...hr,hdr->...hd", c, self.values)
+        return _matmul("...hr,hdr->...hd", c, self.values)
 
 
-def expands(backend: Backend, row_len: int) -> bool:
-    """Whether dense attention expands for such rows. The kernels absorb only at decode."""
-    return row_len >= (_EXPANDING_PAYS if backend.name == XLA.name else 2)
+def attend_latents(
+    expansion: Expansion,
+    pattern: Pattern,
+    walk: Callable[[AttentionInputs], Attended],
+    inputs: AttentionInputs,
+) -> Attended:
+    """Attends a cache of latents. `walk` is what would attend a cache of keys and values."""
+    backend, q = inputs.backend, inputs.q[..., : inputs.positions.head_dim]
+
+    def with_queries(q: jax.Array, value_dim: int) -> AttentionInputs:
+        return dataclasses.replace(
+            inputs,
+            q=pad_axis(q, -1, backend.padded_head_dim(max(q.shape[-1], value_dim))),
+            kv=dataclasses.replace(inputs.kv, value_dim=value_dim),
+            positions=dataclasses.replace(inputs.positions, head_dim=q.shape[-1]),
+        )
+
+    # The kernels absorb only at decode.
+    if type(pattern) is Dense and q.shape[1] >= (_EXPANDING_PAYS if backend is XLA else 2):
+        return _attend_expanded(with_queries(q, expansion.values.shape[1]), expansion)
+    absorbed = walk(with_queries(expansion.absorb(q), expansion.values.shape[2]))
+    return absorbed._replace(out=expansion.values_of(absorbed.out))
 
 
-def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
+def _attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
     """Dense attention over cached latents, expanded a piece at a time and merged by LSE."""
     latents, (batch, q_len, num_heads, _) = inputs.kv, inputs.q.shape
     (_, key_dim, rank), value_dim = expansion.keys.shape, expansion.values.shape[1]
@@ -76,7 +98,7 @@ def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
         k, v = pad_heads(inputs.backend, *expansion.expand(stored))
         piece = dataclasses.replace(latents, k=k, v=v, page_table=page_table, centres=None)
         band = Band(first_key=n * size, key_limit=(n + 1) * size)
-        new = walk(dataclasses.replace(inputs, kv=piece), Selection(bands=(band,)))
+        new = attend(dataclasses.replace(inputs, kv=piece), Selection(bands=(band,)))
         out = new.out[..., :value_dim].astype(jnp.float32)
         return merged(XLA, new._replace(out=out), so_far)
 
@@ -92,6 +114,6 @@ def attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
     return result._replace(out=result.out.astype(inputs.q.dtype))
 
 
-def _product(spec: str, x: jax.Array, matrix: jax.Array) -> jax.Array:
+def _matmul(spec: str, x: jax.Array, matrix: jax.Array) -> jax.Array:
     """Float32 inputs are not rounded to TF32 on a GPU."""
     return jnp.einsum(spec, x, matrix, precision="highest" if x.dtype == jnp.float32 else None)

@@ -26,7 +26,6 @@ class Entry:
     grammar: str | None = None
     kept: dict[str, Any] = dataclasses.field(default_factory=dict)  # to copy to the result
     digest: str | None = None  # of the tokens and the sampling fields
-    earlier_digest: str | None = None  # what an earlier release made of the same line
 
 
 class Index:
@@ -34,7 +33,6 @@ class Index:
         self._database = sqlite3.connect("")  # On disk, and gone with the process.
         self._run("CREATE TABLE lines (id TEXT UNIQUE, entry TEXT, state TEXT, prefix BLOB)")
         self._run("CREATE TABLE prompts (tokens BLOB)")
-        self._run("CREATE TABLE earlier (id TEXT UNIQUE, digest TEXT)")
 
     def close(self) -> None:
         self._database.close()
@@ -54,17 +52,6 @@ class Index:
         )
         self._run("INSERT INTO lines VALUES (?, ?, ?, ?)", *values)
         self._run("INSERT INTO prompts VALUES (?)", prompt.tobytes())
-
-    def add_earlier(self, id: Any, digest: Any) -> None:
-        """Notes an answer that an earlier release wrote."""
-        self._run("INSERT OR IGNORE INTO earlier VALUES (?, ?)", json.dumps(id), str(digest))
-
-    def all_earlier(self) -> list[tuple[Any, str]]:
-        return [(json.loads(id), x) for id, x in self._run("SELECT id, digest FROM earlier")]
-
-    def earlier_digest(self, id: Any) -> str | None:
-        row = self._run("SELECT digest FROM earlier WHERE id = ?", json.dumps(id)).fetchone()
-        return row and row[0]
 
     def find(self, id: Any) -> Entry | None:
         row = self._run("SELECT entry FROM lines WHERE id = ?", json.dumps(id)).fetchone()

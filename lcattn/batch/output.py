@@ -1,9 +1,11 @@
 """A job's output file: held by one job, checked against the input on a rerun, then appended to."""
 
+import datetime
 import json
 import os
 import shutil
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -42,31 +44,40 @@ class Output:
                 f"another job is writing {self._given}; wait for it, or name another output"
             ) from None
 
-    def answers(self) -> Iterator[Record]:
-        return (record for _, _, record in self._read() if record and not record["error"])
-
-    def modified(self) -> float:
-        return self._path.stat().st_mtime if self._path.exists() else time.time()
+    def started(self) -> str:
+        """When the job first ran. For answers that do not say, it is when the file last changed."""
+        when = None
+        for _, _, record in self._read():
+            if record and not record["error"]:
+                if "started" in record["lcattn"]:
+                    return record["lcattn"]["started"]
+                when = when or datetime.datetime.fromtimestamp(self._path.stat().st_mtime)
+        return (when or datetime.datetime.now()).isoformat(timespec="seconds")
 
     def resume(self, index: Index, changed_setting: ChangedSetting) -> None:
         """Marks the answered lines in `index`. Nothing is changed unless all of them still hold.
 
         A torn last line is dropped. So are errors, since each run checks their lines again.
         """
-        rewrite = False
+        dropped: set[int] = set()
+        outdated, rewrite = [], False
         for number, line, record in self._read():
-            rewrite |= record is None or bool(record["error"]) or not line.endswith(b"\n")
+            rewrite |= not line.endswith(b"\n")
             if not record or record["error"]:
-                continue
-            if cause := changed_setting(record["lcattn"]) or _stale(record, index):
-                raise ValueError(
-                    f"{self._given} cannot be resumed: on its line {number}, {cause}; name a new "
-                    "output, or undo the change, or delete the results that it affects"
-                )
-        if rewrite:
+                dropped.add(number)
+            elif cause := changed_setting(record["lcattn"]):
+                raise self._refusal(number, cause)
+            elif cause := _stale(record, index):
+                if "started" in record["lcattn"] or index.find(records.id_of(record)) is None:
+                    raise self._refusal(number, cause)
+                dropped.add(number)
+                outdated.append(line.removesuffix(b"\n") + b"\n")
+        if outdated:
+            self._set_aside(outdated)
+        if rewrite or dropped:
             with writing(self._given), self._beside("partial").open("wb") as file:
-                for _, line, record in self._read():
-                    if record and not record["error"]:
+                for number, line, _ in self._read():
+                    if number not in dropped:
                         file.write(line.removesuffix(b"\n") + b"\n")
                 _sync(file)
             shutil.copymode(self._path, file.name)
@@ -94,6 +105,26 @@ class Output:
                     _sync(self._file)
         finally:
             self._lock.release()
+
+    def _refusal(self, number: int, cause: str) -> ValueError:
+        return ValueError(
+            f"{self._given} cannot be resumed: on its line {number}, {cause}; name a new output, "
+            "or undo the change, or delete the results that it affects"
+        )
+
+    def _set_aside(self, lines: list[bytes]) -> None:
+        """For answers with no `started` whose lines give other tokens now, as a special token or a
+        date may. Whether the line itself has changed cannot be told."""
+        path = self._path.with_name(f"{self._path.name}.outdated")
+        with writing(path), path.open("ab") as file:
+            shutil.copymode(self._path, path)
+            file.writelines(lines)
+            _sync(file)
+        warnings.warn(
+            f"{len(lines):,} answers of format version 1 were to prompts that read differently "
+            f"now; they are moved to {path}, and their lines are answered again",
+            stacklevel=2,
+        )
 
     def _beside(self, suffix: str) -> Path:
         return self._path.parent / f".{self._path.name}.{suffix}"
@@ -123,7 +154,7 @@ class Output:
                 f"{self._given} has format version {version}, and this lcattn reads up to "
                 f"{records.FORMAT_VERSION}; upgrade lcattn"
             )
-        if version != records.FORMAT_VERSION:
+        if version not in range(1, records.FORMAT_VERSION + 1):
             raise ValueError(
                 f"line {number} of {self._given} is not a result of lcattn batch, and the file is "
                 "never overwritten; name another output, or delete that line"
@@ -140,7 +171,7 @@ def _stale(record: Record, index: Index) -> str | None:
         return (
             f"id {name!r:.80} was answered, but input line {entry.line} now fails ({entry.error})"
         )
-    if str(record["lcattn"].get("request")) not in (entry.digest, entry.earlier_digest):
+    if record["lcattn"].get("request") != entry.digest:
         return (
             f"id {name!r:.80} had another prompt or sampling than input line {entry.line} has now"
         )

@@ -4,14 +4,17 @@ import hashlib
 import json
 from typing import Any
 
+import numpy as np
+
 from lcattn.batch.index import Entry
-from lcattn.batch.items import CHAT, PLAIN
-from lcattn.engine.frontend.params import Result
+from lcattn.batch.items import CHAT, COMPLETION, PLAIN
+from lcattn.engine.frontend.params import Result, Sampling
 from lcattn.protocol import responses
 from lcattn.protocol.answers import Reading
 from lcattn.protocol.logprobs import TokenBytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""An answer of version 2 always has `started`. One of version 1 that has it is the same."""
 
 FIELDS = (
     *("id", "line", "text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "samples"),
@@ -108,3 +111,30 @@ def _openai(entry: Entry, status: int, body: Record, error: Record | None) -> Re
 def _name(entry: Entry) -> str:
     content = json.dumps([entry.id, entry.line, entry.digest])
     return hashlib.sha256(content.encode()).hexdigest()[:24]
+
+
+_ALWAYS_HASHED = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "repetition_penalty",
+    "seed",
+    "stop",
+)
+
+
+def digest(style: Any, sampling: dict[str, Any], prompt: np.ndarray, defaults: Sampling) -> str:
+    """By this a rerun knows that a line still asks for what was answered.
+
+    Other fields count only where they are set, so that a new one changes no stored hash.
+    """
+    fields = {
+        name: value
+        for name, value in sampling.items()
+        if name in _ALWAYS_HASHED or value != getattr(defaults, name, None)
+    }
+    if style == COMPLETION and fields.get("logprobs") == 0:
+        del fields["logprobs"]  # Version 1 took this as off.
+    content = json.dumps([style, fields], sort_keys=True).encode()
+    return hashlib.sha256(content + prompt.astype("<i4").tobytes()).hexdigest()[:16]

@@ -17,9 +17,10 @@ from lcattn.checkpoints.safetensors_files import INDEX, WEIGHTS
 from lcattn.checkpoints.tensors import Read
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.files import read_json
-from lcattn.models import hf_variants, saved_config
+from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig
 from lcattn.models.families import hf_config
+from lcattn.models.families.registry import find_family
 from lcattn.models.quantization import hf_quantization
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -130,7 +131,10 @@ class Checkpoint:
         """Fetches the weights if need be, checks them, and opens them as those of `target`."""
         if self.manifest is None:
             schemes = hf_quantization.read(self.fields)
-            files, drafts = self.weight_files(progress), hf_variants.draft_layers(self.fields)
+            files, drafts = (
+                self.weight_files(progress),
+                find_family(self.fields["model_type"]).draft_layers(self.fields),
+            )
             read = safetensors_files.reader(files, self.config, schemes, drafts)
         else:
             self.source.fetch([f"{orbax_folder.WEIGHTS}/*"], progress)

@@ -22,12 +22,13 @@ import numpy as np
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.tensors import Read, Stored
 from lcattn.files import read_json
+from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig
 from lcattn.progress import progress_bar
 
 MANIFEST, WEIGHTS = "lcattn.json", "orbax"
-FORMAT_VERSION = 2
-"""Version 2 adds quantized tensors. A folder without any is still written as version 1."""
+FORMAT_VERSION = 3
+"""Version 2 adds quantized tensors, and 3 a registered family. A folder gets the lowest it can."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Manifest:
             manifest = cls(folder, stored, {name: x["crc32"] for name, x in entries})
         except (AttributeError, KeyError, TypeError):
             manifest = None
-        if manifest is None or version not in (1, FORMAT_VERSION):
+        if manifest is None or version not in range(1, FORMAT_VERSION + 1):
             raise _damaged(folder, f"{MANIFEST} is not a manifest")
         if missing:
             raise _damaged(folder, f"{missing[0]} is missing")
@@ -99,7 +100,7 @@ def write(
         for name, x in arrays.items():
             entries[name] = {"shape": x.shape, "dtype": x.dtype.name, "crc32": _checksum(x)}
         _save(folder / WEIGHTS / group, arrays)
-    version = FORMAT_VERSION if config.weight_formats else 1
+    version = 3 if saved_config.has_own_family(config) else 2 if config.weight_formats else 1
     manifest = {"version": version, "files": sorted(files), "tensors": entries}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 

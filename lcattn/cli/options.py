@@ -19,7 +19,7 @@ from lcattn.attn.patterns import PatternSet, load_patterns
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.config import EngineArgs
-from lcattn.engine.frontend.params import SamplingParams
+from lcattn.engine.frontend.params import SAMPLING_FIELDS, SamplingParams
 from lcattn.engine.frontend.prompts import Prompts
 from lcattn.files import local_path, read_json, read_text
 from lcattn.models.config import ModelConfig, with_quantization
@@ -172,46 +172,24 @@ def document_tokens(prompts: Prompts, path: Path, allow_special_tokens: bool) ->
     return prompts.plain(prompts.document(read_text(path), allow_special_tokens))
 
 
-@dataclasses.dataclass(frozen=True)
-class Sampling:
-    max_tokens: Annotated[int | None, Option(help="The most tokens to generate.")] = None
-    temperature: Annotated[float | None, Option(help="0 picks the likeliest token.")] = None
-    top_p: Annotated[float | None, Option(help="Sample from this much probability.")] = None
-    top_k: Annotated[int | None, Option(help="Sample from this many tokens; 0 for all.")] = None
-    repetition_penalty: Annotated[float | None, Option(help="Above 1 discourages repeats.")] = None
-    seed: Annotated[int | None, Option(help="Fixes the random draws.")] = None
-    stop: Annotated[list[str] | None, Option(help="A string that ends the answer; repeatable.")] = (
-        None
-    )
-    n: Annotated[int, Option(help="The number of answers to a prompt, on one prefill.")] = 1
-    logprobs: Annotated[
-        int | None, Option(help="Give each token's log-probability, and this many of the top ones.")
-    ] = None
-    min_p: Annotated[
-        float | None, Option(help="Drop tokens less likely than this share of the likeliest.")
-    ] = None
-    presence_penalty: Annotated[
-        float | None, Option(help="Lowers the logit of each token that the answer has.")
-    ] = None
-    frequency_penalty: Annotated[
-        float | None, Option(help="Lowers it once for each time that the answer has it.")
-    ] = None
-    logit_bias: Annotated[
-        list[str] | None, Option(help="ID=AMOUNT to add to a token's logit; repeatable.")
-    ] = None
-    stop_token_ids: Annotated[
-        list[int] | None, Option(help="A token id that ends the answer; repeatable.")
-    ] = None
-    ignore_eos: Annotated[
-        bool, Option("--ignore-eos", help="Go on past the model's end-of-text tokens.")
-    ] = False
-    json_schema: Annotated[
-        str | None, Option(help="A JSON schema, as text, that the answer must fit.")
-    ] = None
-    regex: Annotated[
-        str | None, Option(help="A regular expression that the whole answer must match.")
-    ] = None
+_FLAGS = {  # where a flag's type is not its field's
+    "stop": (list[str] | None, " Repeatable."),
+    "logit_bias": (list[str] | None, " As ID=AMOUNT; repeatable."),
+    "stop_token_ids": (list[int] | None, " Repeatable."),
+    "json_schema": (str | None, ""),
+}
 
+
+def _flag(field: dataclasses.Field) -> tuple[str, Any, Any]:
+    kind, more = _FLAGS.get(field.name, (field.type, ""))
+    option = Option(f"--{field.name.replace('_', '-')}", help=field.metadata["help"] + more)
+    return field.name, Annotated[kind, option], field.default
+
+
+_SamplingFlags: Any = dataclasses.make_dataclass("_SamplingFlags", map(_flag, SAMPLING_FIELDS))
+
+
+class Sampling(_SamplingFlags):
     def params(self) -> SamplingParams:
         bias = None if self.logit_bias is None else dict(map(_bias_entry, self.logit_bias))
         fields: dict[str, Any] = vars(self) | {"logit_bias": bias}

@@ -137,7 +137,9 @@ class Engine:
         with self._lock:
             self._begin_change()
             for replica in self.replicas:
-                replica.start_step()
+                if batch := replica.schedule():
+                    pending = None if replica.runner is None else replica.runner.execute(batch)
+                    replica.in_flight.append((batch, pending))
             self._changing = False
 
             outputs = wait_for_all(self.replicas)  # Most interrupts come here, and lose nothing.

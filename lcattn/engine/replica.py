@@ -42,15 +42,13 @@ class Replica:
         self.scheduler = Scheduler(memory)
         self.scheduler.add(requests)
 
-    def start_step(self) -> None:
-        """Dispatches the step after the one that is running, unless that has been done."""
-        if len(self.in_flight) < 2:
-            batch = self.scheduler.schedule()
-            if batch.is_empty:
-                self.in_flight.append(None)
-            else:
-                pending = None if self.runner is None else self.runner.execute(batch)
-                self.in_flight.append((batch, pending))
+    def schedule(self) -> ScheduledBatch | None:
+        """The step after the one that is running, unless that has no work or is in flight too."""
+        if len(self.in_flight) == 2:
+            return None
+        if (batch := self.scheduler.schedule()).is_empty:
+            self.in_flight.append(None)
+        return None if batch.is_empty else batch
 
     def wait(self) -> StepOutput | None:
         """The results of the oldest step, if this process ran it."""

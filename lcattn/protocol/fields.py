@@ -1,16 +1,15 @@
 """What every kind of request shares: how its JSON is checked, and the sampling fields."""
 
-import dataclasses
 import difflib
 import re
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
 from pydantic import BeforeValidator, ValidationError
 
-from lcattn.engine.frontend.params import SamplingParams
+from lcattn.engine.frontend.params import SAMPLING_FIELDS
 
-_SAMPLING_NAMES = {field.name for field in dataclasses.fields(SamplingParams)}
 _WORDS = {"dictionary": "object", "valid ": "", "a object": "an object", "a integer": "an integer"}
 
 NoEffect = Annotated[Any, "no effect"]
@@ -95,30 +94,27 @@ def unsupported(name: str, value: Any, way: str = "leave it out") -> ValueError:
     return ValueError(f"{name}={value!r:.60} is not supported; {way}")
 
 
-class SamplingFields(Fields):
+_JSON_TYPES: dict[Any, Any] = {
+    int: Whole,
+    int | None: Whole,
+    float | None: Real,
+    bool: bool,
+    str | None: str,
+    Mapping[int, float] | None: dict[str, float],
+    Sequence[int] | None: list[Whole],
+}
+_ALL_FIELDS: Any = {x.name: (_JSON_TYPES.get(x.type, Any) | None, None) for x in SAMPLING_FIELDS}
+_SamplingFields: Any = pydantic.create_model("_SamplingFields", __base__=Fields, **_ALL_FIELDS)
+
+
+class SamplingFields(_SamplingFields):
     """Those of `SamplingParams`, which checks their ranges, as clients spell them."""
 
-    max_tokens: Whole | None = None
-    temperature: Real | None = None
-    top_p: Real | None = None
-    top_k: Whole | None = None
-    repetition_penalty: Real | None = None
-    seed: Whole | None = None
-    stop: Any = None
-    n: Whole | None = None
     logprobs: Annotated[Any, BeforeValidator(_whole)] = None
-    min_p: Real | None = None
-    presence_penalty: Real | None = None
-    frequency_penalty: Real | None = None
-    logit_bias: dict[str, float] | None = None
-    stop_token_ids: list[Whole] | None = None
-    ignore_eos: bool | None = None
-    json_schema: Any = None
-    regex: str | None = None
 
     def sampling(self) -> dict[str, Any]:
         """The arguments of `SamplingParams` that the request sets."""
-        given = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_NAMES}
+        given = {name: getattr(self, name) for name in self.model_fields_set & _ALL_FIELDS.keys()}
         if self.top_k == -1:
             given["top_k"] = 0
         if self.top_p == 0:

@@ -1,13 +1,15 @@
-"""Translates a Hugging Face `config.json` to the fields of `ModelConfig`, or refuses it by name."""
+"""What a family is, and the parts of a Hugging Face `config.json` that all families share."""
 
+import dataclasses
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
+
+from flax.core import FrozenDict
 
 from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.attn.positions.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
-from lcattn.checks import real_number, whole_number
-from lcattn.models import hf_variants
+from lcattn.checks import real_number
 from lcattn.models.families.hf_fields import (
     Fields,
     read_section,
@@ -15,49 +17,10 @@ from lcattn.models.families.hf_fields import (
     read_switch,
     refuse_unknown,
 )
+from lcattn.models.variants import ExpertConfig
 
 DUAL_CHUNK, INLINE_PATTERNS = "dual_chunk_attention_config", "sparse_attention_config"
 
-_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
-_FAMILIES: dict[str, dict[str, Any]] = {  # What Transformers assumes where a key is absent.
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-    "mistral": {
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-        "num_key_value_heads": 8,
-    },
-    "llama": {"max_position_embeddings": 2048},
-    "smollm3": {
-        "max_position_embeddings": 32768,
-        "num_key_value_heads": 4,
-        "rope_theta": 2e6,
-        "tie_word_embeddings": True,
-        "sliding_window": None,
-        "no_rope_layer_interval": 4,
-    },
-    "qwen2_moe": _QWEN | {"num_key_value_heads": 16, "qkv_bias": True},
-    "qwen3_moe": _QWEN | {"num_key_value_heads": 4},
-    "mixtral": {
-        "max_position_embeddings": 131072,
-        "sliding_window": None,
-        "num_key_value_heads": 8,
-        "rope_theta": 1e6,
-        "rms_norm_eps": 1e-5,
-    },
-    "deepseek_v2": {"max_position_embeddings": 2048, "q_lora_rank": 1536, "n_shared_experts": 2},
-    "deepseek_v3": {
-        "max_position_embeddings": 4096,
-        "q_lora_rank": 1536,
-        "rope_interleave": True,
-        "first_k_dense_replace": 3,
-        "n_shared_experts": 1,
-        "n_group": 8,
-        "topk_group": 4,
-        "norm_topk_prob": True,
-        "routed_scaling_factor": 2.5,
-    },
-}
 _ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
@@ -78,20 +41,41 @@ _DUAL_CHUNK_KEYS = (
 )
 
 
-def translate(config: Fields) -> dict[str, Any]:
-    """The keyword arguments of `ModelConfig`."""
-    _refuse_unsupported(config)
-    family = config["model_type"]
-    config = _FAMILIES[family] | dict(config)
-    hidden_size, num_q_heads = (
-        read_size(config, "hidden_size"),
-        read_size(config, "num_attention_heads"),
-    )
-    rope, max_position = _rope(config)
-    is_qwen2, is_qwen3 = family in ("qwen2", "qwen2_moe"), family in ("qwen3", "qwen3_moe")
-    has_no_switch = is_qwen2 or family in ("mistral", "mixtral")
-    attention_bias = not has_no_switch and read_switch(config, "attention_bias")
-    qkv_bias = family == "qwen2" or (is_qwen2 and read_switch(config, "qkv_bias"))
+_EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """The models of one `model_type`. See `register_family`."""
+
+    model_type: str
+    read_config: Callable[[Fields], dict[str, Any]]
+    defaults: Fields = dataclasses.field(compare=False)  # what Transformers assumes for absent keys
+    names: FrozenDict[str, str] = dataclasses.field(default_factory=FrozenDict)
+    layer: Any = None
+    decoder: Any = None
+    draft_layers: Callable[[Fields], range] = lambda _: range(0)
+    """The layers that predict further tokens, which a checkpoint may also hold."""
+
+    def translate(self, config: Fields) -> dict[str, Any]:
+        """The keyword arguments of `ModelConfig`."""
+        _refuse_unsupported(config)
+        config = {**self.defaults, **config}
+        fields = _shared_fields(config) | self.read_config(config)
+        if "windows" not in fields:
+            fields["windows"] = read_windows(config, None)
+        if "experts" not in fields and (key := _key_of_experts(config)):
+            raise ValueError(
+                f"{key}={config[key]!r} makes a mixture of experts, and model_type="
+                f"{self.model_type!r} has none; use an MoE family, such as qwen3_moe or mixtral"
+            )
+        return fields | {"family": self if self.names or self.layer or self.decoder else None}
+
+
+def _shared_fields(config: Fields) -> dict[str, Any]:
+    hidden_size = read_size(config, "hidden_size")
+    num_q_heads = read_size(config, "num_attention_heads")
+    rope, max_position = read_rope(config)
     return {
         "vocab_size": read_size(config, "vocab_size"),
         "hidden_size": hidden_size,
@@ -103,27 +87,29 @@ def translate(config: Fields) -> dict[str, Any]:
         "max_position": max_position,
         "rope": rope,
         "rms_norm_eps": config.get("rms_norm_eps", 1e-6),
-        "qkv_bias": qkv_bias or attention_bias,
-        "out_bias": attention_bias,
-        "mlp_bias": family in ("llama", "smollm3", "deepseek_v2")
-        and read_switch(config, "mlp_bias"),
-        "qk_norm": is_qwen3,
         "tied_embeddings": read_switch(config, "tie_word_embeddings"),
-        "windows": _windows(config),
-        "no_rope_layers": _no_rope_layers(config),
         "dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
-        "experts": hf_variants.experts(config),
-        **hf_variants.latent_attention(config, rope),
         **_dual_chunk(config),
     }
 
 
+def read_attention_bias(config: Fields) -> dict[str, Any]:
+    return dict.fromkeys(("qkv_bias", "out_bias"), read_switch(config, "attention_bias"))
+
+
+def read_experts(config: Fields, **settings: Any) -> ExpertConfig:
+    return ExpertConfig(
+        num_experts=read_size(config, _key_of_experts(config) or "num_experts"),
+        top_k=read_size(config, "num_experts_per_tok"),
+        **settings,
+    )
+
+
+def _key_of_experts(config: Fields) -> str | None:
+    return next((key for key in _EXPERT_COUNTS if config.get(key)), None)
+
+
 def _refuse_unsupported(config: Fields) -> None:
-    family = config.get("model_type")
-    if not isinstance(family, str) or family not in _FAMILIES:
-        raise ValueError(
-            f"model_type={family!r} is not supported; use one of {', '.join(_FAMILIES)}"
-        )
     for name in config.get("architectures") or ():
         if not str(name).endswith("ForCausalLM"):
             raise ValueError(
@@ -136,7 +122,7 @@ def _refuse_unsupported(config: Fields) -> None:
             raise ValueError(f"{key}={config[key]!r} is not supported")
 
 
-def _rope(config: Fields) -> tuple[Rope, int]:
+def read_rope(config: Fields) -> tuple[Rope, int]:
     """The rotation, and the longest sequence that it is meant for."""
     current, legacy = read_section(config, "rope_parameters"), read_section(config, "rope_scaling")
     # Model cards tell users to add `rope_scaling` to a config, so that block has the last word.
@@ -184,35 +170,12 @@ def _rope(config: Fields) -> tuple[Rope, int]:
     return Rope(theta, scaling=scaling), max(length, int(trained * factor))
 
 
-def _no_rope_layers(config: Fields) -> tuple[int, ...]:
-    if config["model_type"] != "smollm3":
-        return ()
+def read_windows(
+    config: Fields, window: int | None, windowed: Container[int] | None = None
+) -> tuple[int | None, ...]:
+    """`window` for the layers that `layer_types` names, or else for those `windowed`, or all."""
     num_layers = read_size(config, "num_hidden_layers")
-    if (rotates := config.get("no_rope_layers")) is None:  # Despite its name, 1 means RoPE.
-        interval = read_size(config, "no_rope_layer_interval")
-        return tuple(range(interval - 1, num_layers, interval))
-    if (
-        not isinstance(rotates, list)
-        or len(rotates) < num_layers
-        or any(x not in (0, 1) for x in rotates)
-    ):
-        raise ValueError(f"no_rope_layers must list 0 or 1 for each of the {num_layers} layers")
-    return tuple(layer for layer in range(num_layers) if not rotates[layer])
-
-
-def _windows(config: Fields) -> tuple[int | None, ...]:
-    family, num_layers = config["model_type"], read_size(config, "num_hidden_layers")
-    window = None
-    windowed: Container[int] = range(num_layers)
-    if family in ("mistral", "mixtral"):
-        window = config["sliding_window"]
-    elif family.startswith(("qwen", "smollm")) and read_switch(config, "use_sliding_window"):
-        window = config["sliding_window"]
-        if family == "smollm3":
-            windowed = _no_rope_layers(config)
-        elif family != "qwen3_moe":
-            edge = whole_number("max_window_layers", config["max_window_layers"], 0)
-            windowed = range(0, edge, 2) if family == "qwen2_moe" else range(edge, num_layers)
+    windowed = range(num_layers) if windowed is None else windowed
     if (kinds := config.get("layer_types")) is None:
         return tuple(window if layer in windowed else None for layer in range(num_layers))
     if not isinstance(kinds, list) or len(kinds) != num_layers:

@@ -8,13 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.backends import XLA, PortableBackend
+from lcattn.attn import backends
 from lcattn.distributed import default_device
 from lcattn.fp8 import FP8, FP8_MAX, to_fp8
-from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.matmul import grouped_gemm
 from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
-from lcattn.pallas_kernels.primitives.layouts import DTYPES, interpreting
+from lcattn.pallas_kernels.primitives.layouts import DTYPES, HEAD_DIMS
 from lcattn.pallas_kernels.primitives.mma import Mma
 
 type Product = Callable[[Weights, jax.Array], jax.Array]
@@ -31,12 +30,11 @@ backend = jax.make_user_context(default_value="auto")
 
 def mma_for(dtype: jnp.dtype) -> Mma | None:
     """None wherever weights are simply dequantized."""
-    if backend.value == XLA.name or dtype not in DTYPES:
+    if dtype not in DTYPES:
         return None
-    card = Card.of(None if interpreting() else default_device())
-    if card is None or card.major < 8:
-        return None
-    return Mma(card, card.has_wgmma and backend.value != PortableBackend.name)
+    return backends.resolve(
+        backend.value, dtype, HEAD_DIMS[0], default_device(), traced=True
+    ).backend.mma
 
 
 def kernel_takes(weights: Weights | None) -> bool:

@@ -23,11 +23,48 @@ type Tiles = Sequence[Ref]
 _COMPUTE_REGISTERS, _LOADER_REGISTERS = 240, 24
 
 
-class Pipeline(NamedTuple):
-    """One warpgroup's view of the ring. Each buffer has an axis of stages."""
+class Ring(NamedTuple):
+    """Buffers with an axis of stages, which a loader fills and compute warpgroups drain."""
 
-    buffers: tuple[Buffer, ...]
-    free: Ref | None  # [stages]: both warpgroups have finished reading; None where there is one
+    buffers: tuple[Buffer, ...]  # They are filled and freed together.
+    free: Ref  # [stages]: all have finished reading; None where a warpgroup loads for itself
+
+    @property
+    def tiles(self) -> Ref:
+        return self.buffers[0].tile
+
+    @property
+    def full(self) -> Ref:
+        return self.buffers[0].landed
+
+    @property
+    def stages(self) -> int:
+        return self.tiles.shape[0]
+
+    def at(self, stage: jax.Array) -> "Ring":
+        return jax.tree.map(lambda ref: ref.at[stage], self)
+
+    def load(self, stage: jax.Array, *sources: Ref) -> None:
+        """Fills a stage once it is free. A tile of values may leave out the last features."""
+        buffers, is_free = self.at(stage)
+        plgpu.barrier_wait(is_free)
+        for (tile, landed), source in zip(buffers, sources, strict=True):
+            plgpu.copy_gmem_to_smem(source.at[..., : tile.shape[-1]], tile, landed)
+
+    def free_all(self) -> None:
+        for stage in range(self.stages):
+            plgpu.barrier_arrive(self.free.at[stage])
+
+    def drain(self) -> None:
+        """Every barrier phase must be awaited before the block ends."""
+        for stage in range(self.stages):
+            plgpu.barrier_wait(self.free.at[stage])
+
+
+class Pipeline(NamedTuple):
+    """One warpgroup's view of a ring."""
+
+    ring: Ring
     group: Any = 0  # among those that compute
     only_loads: bool = False
 
@@ -40,18 +77,13 @@ class Pipeline(NamedTuple):
         visit: Callable[[jax.Array, Tiles, C], C],
     ) -> C:
         """Visits the steps `[first, last)`, while the next ones load into the other stages."""
-        stages, free = self.buffers[0].tile.shape[0], self.free
-        ahead = stages - 1
+        ring, ahead = self.ring, self.ring.stages - 1
 
-        def stage_of(n: jax.Array) -> tuple[tuple[Buffer, ...], Ref]:
-            stage = lax.rem(n, jnp.int32(stages))
-            return jax.tree.map(lambda ref: ref.at[stage], (self.buffers, free))
+        def stage_of(n: jax.Array) -> Ring:
+            return ring.at(lax.rem(n, jnp.int32(ring.stages)))
 
         def load_for_others(n: jax.Array) -> None:
-            (buffers, is_free), tiles = stage_of(n), sources(n)
-            plgpu.barrier_wait(is_free)
-            for buffer, source in zip(buffers, tiles, strict=True):
-                plgpu.copy_gmem_to_smem(source, buffer.tile, buffer.landed)
+            ring.load(lax.rem(n, jnp.int32(ring.stages)), *sources(n))
 
         def shared_step(n: jax.Array, carry: C) -> C:
             buffers, is_free = stage_of(n)
@@ -65,12 +97,12 @@ class Pipeline(NamedTuple):
 
         def own_step(n: jax.Array, carry: C) -> C:
             fetch(n + ahead)
-            return visit(n, wait_for_all(stage_of(n)[0], len(self.buffers) * ahead), carry)
+            return visit(n, wait_for_all(stage_of(n)[0], len(ring.buffers) * ahead), carry)
 
         if self.only_loads:
             pl.loop(first, last)(load_for_others)
             return carry
-        if free is not None:
+        if ring.free is not None:
             return lax.fori_loop(first, last, shared_step, carry)
         pl.loop(first, first + ahead)(fetch)
         return lax.fori_loop(first, last, own_step, carry)
@@ -102,14 +134,12 @@ def kernel(
         def _() -> None:
             plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
             body(pipe._replace(only_loads=True), *refs)
-            for stage in range(stages):  # Every barrier phase must be awaited before the end.
-                plgpu.barrier_wait(pipe.free.at[stage])  # type: ignore[union-attr]
+            pipe.ring.drain()
 
         @pl.when(group < groups)
         def _() -> None:
             plgpu.set_max_registers(_COMPUTE_REGISTERS, action="increase")
-            for stage in range(stages):
-                plgpu.barrier_arrive(pipe.free.at[stage])  # type: ignore[union-attr]
+            pipe.ring.free_all()
             body(pipe._replace(group=group), *refs)
 
     def launch(*inputs: Any) -> Any:
@@ -118,14 +148,14 @@ def kernel(
         def block(*refs: Any) -> None:
             *others, ring = refs[len(leaves) :]
             inputs = jax.tree.unflatten(structure, refs[: len(leaves)])
-            (in_roles if is_shared else body)(Pipeline(*ring), *inputs, *others)
+            (in_roles if is_shared else body)(Pipeline(ring), *inputs, *others)
 
         block.__name__ = body.__name__
         threads: Any = {"num_threads": groups + 1, "thread_name": "group"} if is_shared else {}
         return plgpu.kernel(
             block,
             out_type=out_type,
-            scratch_types=(*scratch, (tuple(Buffer(x, landed) for x in streamed), free)),
+            scratch_types=(*scratch, Ring(tuple(Buffer(x, landed) for x in streamed), free)),
             grid=tuple(grid.values()),
             grid_names=tuple(grid),
             # The ring's own barriers order every access to shared memory between warpgroups.

@@ -27,6 +27,7 @@ from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.planning.planner import make_plan
 from lcattn.attn.positions.dual_chunk import Positions
 from lcattn.pallas_kernels.plan import PagedKV, TilePlan
+from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis
 
 CHAIN = 20
@@ -258,7 +259,7 @@ def _step(q: jax.Array, k: jax.Array, v: jax.Array, kv_len: int) -> AttentionInp
         q_lens=jnp.full(1, q.shape[1], jnp.int32),
         kv=PagedKV.from_dense(k, v, lens),
         positions=Positions(rope=None, dual_chunk=None, head_dim=q.shape[-1], prompt_lens=lens),
-        scale=q.shape[-1] ** -0.5,
+        scoring=Scoring(q.shape[-1] ** -0.5),
         backend=backends.for_arrays(OPTIONS["backend"], [q[..., :HEAD_DIM]]),
     )
 

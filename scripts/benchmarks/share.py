@@ -16,7 +16,7 @@ from workloads import HEAD_DIM, LENGTHS, draw_qkv
 
 import lcattn
 from lcattn.attn import backends
-from lcattn.attn.attend import walk
+from lcattn.attn.attend import attend
 from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.parallel.context_parallel import ContextParallel
 from lcattn.attn.patterns import Pattern
@@ -26,6 +26,7 @@ from lcattn.attn.positions.dual_chunk import Positions
 from lcattn.engine.batching import GPU_TUNING
 from lcattn.engine.config import GPU_STRIPE
 from lcattn.pallas_kernels.plan import PagedKV
+from lcattn.pallas_kernels.scores import Scoring
 
 DEVICES = 8
 
@@ -56,7 +57,7 @@ def on_device(inputs: AttentionInputs, cp: ContextParallel) -> AttentionInputs:
 def whole_step(inputs: AttentionInputs, end: jax.Array, pattern: Pattern) -> tuple:
     inputs = _ending_at(inputs, end)
     (selection,) = pattern.select(inputs)
-    return walk(inputs, selection).out, selection.tiles and selection.tiles.starts
+    return attend(inputs, selection).out, selection.tiles and selection.tiles.starts
 
 
 @jax.jit(static_argnums=(3, 4))
@@ -71,9 +72,9 @@ def own_step(
     inputs = on_device(_ending_at(inputs, end), cp)
     (selection,) = pattern.select(inputs)
     if selection.tiles is None or starts is None:
-        return walk(inputs, selection).out, None
+        return attend(inputs, selection).out, None
     true = Selection(bands=selection.bands, tiles=selection.tiles._replace(starts=starts))
-    return walk(inputs, true).out, selection.tiles.starts
+    return attend(inputs, true).out, selection.tiles.starts
 
 
 def share(pattern: Pattern, step: int, length: int = LENGTHS["1M"]) -> Iterator[Row]:
@@ -111,7 +112,7 @@ def paged_inputs(q_len: int, kv_len: int) -> AttentionInputs:
         q_lens=jnp.full(1, q_len),
         kv=PagedKV(k=k[0], v=v[0], page_table=table, lens=lens, page_size=PAGE_SIZE),
         positions=Positions(rope=None, dual_chunk=None, head_dim=HEAD_DIM, prompt_lens=lens),
-        scale=HEAD_DIM**-0.5,
+        scoring=Scoring(HEAD_DIM**-0.5),
         backend=backends.for_arrays("auto", [q]),
     )
 

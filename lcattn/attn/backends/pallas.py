@@ -25,6 +25,7 @@ from lcattn.pallas_kernels.plan import Differentiated, PagedKV, Probes, State, T
 from lcattn.pallas_kernels.primitives.layouts import DTYPES, HEAD_DIMS, MAX_NARROW_HEAD, ROWS
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.primitives.wgmma import CARD
+from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import UNBOUNDED, pad_axis, round_up
 
 
@@ -69,26 +70,26 @@ class _PallasBackend:
     def is_batch_invariant(self, device: jax.Device) -> bool:
         return True
 
-    def prefill(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+    def prefill(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
         if _goes_to_xla(kv):
-            return XLA.prefill(q, kv, plan, scale)
-        return launch.prefill(self.launch, q, kv, plan, scale)
+            return XLA.prefill(q, kv, plan, scoring)
+        return launch.prefill(self.launch, q, kv, plan, scoring)
 
-    def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+    def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
         if transposed.serves(q, kv):
-            return transposed.decode(self.mma, q, kv, plan, scale)
-        return launch.decode(self.launch, q, kv, plan, scale)
+            return transposed.decode(self.mma, q, kv, plan, scoring)
+        return launch.decode(self.launch, q, kv, plan, scoring)
 
     def backward(
         self,
         inputs: Differentiated,
         kv: PagedKV,
         plan: TilePlan,
-        scale: float,
+        scoring: Scoring,
         state: State,
         cotangents: State,
     ) -> Differentiated:
-        arguments = (inputs, kv, plan, scale, state, cotangents)
+        arguments = (inputs, kv, plan, scoring, state, cotangents)
         if reason := gradients.obstacle(kv):
             warnings.warn(f"lcattn's backward pass is XLA's for {reason}", stacklevel=2)
             return XLA.backward(*arguments)
@@ -126,11 +127,11 @@ class HopperBackend(_PallasBackend):
     mma = Mma(CARD, uses_wgmma=True)
 
     def launch(
-        self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
+        self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring, *, split_keys: bool
     ) -> State:
         if kv.centres is not None and q.shape[-1] > MAX_NARROW_HEAD:  # No room for their codes.
-            return portable.launch(CARD, q, kv, plan, scale, split_keys=split_keys)
-        return hopper.launch(q, kv, plan, scale, split_keys=split_keys)
+            return portable.launch(CARD, q, kv, plan, scoring, split_keys=split_keys)
+        return hopper.launch(q, kv, plan, scoring, split_keys=split_keys)
 
     def max_cascade_heads(self, head_dim: int) -> int:
         return hopper.MAX_ROWS if head_dim <= MAX_NARROW_HEAD else ROWS
@@ -160,9 +161,9 @@ class PortableBackend(_PallasBackend):
         return Mma(self.card, uses_wgmma=False)
 
     def launch(
-        self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
+        self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring, *, split_keys: bool
     ) -> State:
-        return portable.launch(self.card, q, kv, plan, scale, split_keys=split_keys)
+        return portable.launch(self.card, q, kv, plan, scoring, split_keys=split_keys)
 
     def max_cascade_heads(self, head_dim: int) -> int:
         return portable.PortableTiling.choose(

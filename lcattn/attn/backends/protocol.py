@@ -6,6 +6,8 @@ from typing import Protocol
 import jax
 
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, Probes, State, TilePlan
+from lcattn.pallas_kernels.primitives.mma import Mma
+from lcattn.pallas_kernels.scores import Scoring
 
 type Tile = tuple[int, int]
 """`(block_q, block_kv)`."""
@@ -18,6 +20,10 @@ class Backend(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def mma(self) -> Mma | None:
+        """The tensor cores for the matmul kernels, if it has kernels."""
 
     def max_decode_heads(self, head_dim: int) -> int:
         """The query heads of one KV head that `decode` takes for one sequence."""
@@ -39,10 +45,10 @@ class Backend(Protocol):
     def is_batch_invariant(self, device: jax.Device) -> bool:
         """Whether a sequence's bits stay the same in a batch of another size."""
 
-    def prefill(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+    def prefill(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
         """Attends q [R, B, T, H, D]. Returns out [B, T, H, D] in q's type, and lse [B, T, H]."""
 
-    def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+    def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
         """Split-KV attention for q [R, B, 1, H, D]. The plan's query tiles are the splits."""
 
     def backward(
@@ -50,7 +56,7 @@ class Backend(Protocol):
         inputs: Differentiated,
         kv: PagedKV,
         plan: TilePlan,
-        scale: float,
+        scoring: Scoring,
         state: State,
         cotangents: State,
     ) -> Differentiated:

@@ -9,7 +9,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.attend import Attended, shard_plan, walk
+from lcattn.attn.attend import Attended, attend, shard_plan
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.planning.planner import Band, Selection, split_keys
@@ -33,11 +33,11 @@ def attend_cascade(inputs: AttentionInputs, shared: SharedPrefixes) -> Attended:
     in_group = (shared.places >= 0) & (inputs.q_lens > 0)
     places = jnp.maximum(shared.places, 0)
     first_own_key = jnp.where(in_group, shared.lens[places // shared.members.shape[1]], 0)
-    own = walk(inputs, Selection(bands=(Band(first_key=first_own_key[:, None, None]),)))
+    own = attend(inputs, Selection(bands=(Band(first_key=first_own_key[:, None, None]),)))
     out, lse = (x[places, None] for x in _attend_groups(inputs, shared))
     lse = jnp.where(in_group[:, None, None], lse, -jnp.inf)
-    out, lse = XLA.merge([out, own.out], [lse, own.lse])
-    return Attended(out[..., : inputs.kv.value_dim], lse, own.counts)
+    out, lse = XLA.merge([out[..., : inputs.kv.value_dim], own.out], [lse, own.lse])
+    return Attended(out, lse, own.counts)
 
 
 def _attend_groups(inputs: AttentionInputs, shared: SharedPrefixes) -> State:
@@ -73,7 +73,7 @@ def _attend_groups(inputs: AttentionInputs, shared: SharedPrefixes) -> State:
     walks = inputs.backend.parallel_walks(default_device())
     num_splits = max(1, walks // (shared.busy_groups * num_kv_heads))
     q = q.reshape(len(q), num_groups, 1, -1, head_dim)
-    out, lse = inputs.backend.decode(q, groups.kv, split_keys(plan, num_splits), inputs.scale)
+    out, lse = inputs.backend.decode(q, groups.kv, split_keys(plan, num_splits), inputs.scoring)
 
     def by_member(x: jax.Array) -> jax.Array:
         x = x.reshape(num_groups, num_kv_heads, size, -1, *x.shape[3:]).swapaxes(1, 2)

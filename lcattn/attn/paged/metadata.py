@@ -1,15 +1,16 @@
 """Attention over the paged KV cache. The host allocates pages; the device only reads tables."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.attend import Attended, attend
+from lcattn.attn.attend import attend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
-from lcattn.attn.mla import attend_expanded, expands
+from lcattn.attn.mla import attend_latents
 from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.paged.fp8_cache import Fp8Scaling, to_fp8_bits
 from lcattn.attn.paged.spec import PAGE_SIZE, LayerCache
@@ -19,6 +20,7 @@ from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
 from lcattn.attn.positions.dual_chunk import DualChunk, Positions
 from lcattn.fp8 import FP8_BITS
 from lcattn.pallas_kernels.plan import PagedKV
+from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, static
 
 
@@ -110,24 +112,25 @@ class AttentionMetadata:
         if self.splits_tokens:
             q, k, v = map(self.cp.join, (q, k, v))
         start, length = self.num_decode_rows, self.prefills.num_tokens if self.prefills else 0
-        first, rest = slice(start), slice(start, start + length)
+        parts: list[Any] = [(self.decodes, slice(start), self.decode_pattern)] if start else []
+        parts += [(self.prefills, slice(start, start + length), pattern)] if length else []
         # Every write comes before any read, since a row may attend what another one brings.
-        for rows, tokens in ((self.decodes, first), (self.prefills, rest)):
-            if rows is not None:
-                cache = self.write(
-                    cache, rows, rows.gather(k[tokens]), rows.gather(v[tokens]), layer
-                )
+        for rows, tokens, _ in parts:
+            cache = self.write(cache, rows, rows.gather(k[tokens]), rows.gather(v[tokens]), layer)
 
         states, counts = [], None
-        if (rows := self.decodes) is not None:
-            decoded = self.read(cache, rows, rows.gather(q[first]), self.decode_pattern, layer)
-            states.append((rows.scatter(decoded.out), rows.scatter(decoded.lse)))
-        if (rows := self.prefills) is not None:
-            assert pattern is not None
-            prefilled = self.read(cache, rows, rows.gather(q[rest]), pattern, layer)
-            states.append((rows.scatter(prefilled.out), rows.scatter(prefilled.lse)))
-            real = None if layer.is_real_head is None else layer.is_real_head[:, None]
-            counts = prefilled.counts.sum(1, where=real)
+        for rows, tokens, own_pattern in parts:
+            inputs = self.inputs(cache, rows, rows.gather(q[tokens]), own_pattern, layer)
+            walk = functools.partial(attend, pattern=own_pattern)
+            if rows is self.decodes and self.shared is not None and inputs.window is None:
+                walk = functools.partial(attend_cascade, shared=self.shared)
+            if layer.expansion is not None:
+                walk = functools.partial(attend_latents, layer.expansion, own_pattern, walk)
+            attended = walk(inputs)
+            states.append((rows.scatter(attended.out), rows.scatter(attended.lse)))
+            if rows is self.prefills:
+                real = None if layer.is_real_head is None else layer.is_real_head[:, None]
+                counts = attended.counts.sum(1, where=real)
         out, lse = map(jnp.concatenate, zip(*states, strict=True))
         if self.splits_tokens:
             out, _ = self.cp.merge_and_split(out, lse)
@@ -160,40 +163,24 @@ class AttentionMetadata:
 
         return LayerCache(store(cache.k, k), None if cache.v is None else store(cache.v, v))
 
-    def read(
+    def inputs(
         self, cache: LayerCache, rows: Rows, q: jax.Array, pattern: Pattern, layer: LayerAttention
-    ) -> Attended:
-        """Attends un-rotated q [B, row_len, H, D] over this device's part of the cache."""
-        scale, expansion = layer.scale or q.shape[-1] ** -0.5, layer.expansion
-        fp8 = self._fp8_scaling(cache, layer, q.dtype)
+    ) -> AttentionInputs:
+        """For un-rotated q [B, row_len, H, D], over this device's part of the cache."""
+        fp8, head_dim = self._fp8_scaling(cache, layer, q.dtype), q.shape[-1]
         q = q if fp8 is None else fp8.scaled_queries(q)
-
-        def inputs_for(q: jax.Array, value_dim: int) -> AttentionInputs:
-            return AttentionInputs(
-                q=pad_axis(q, -1, self.backend.padded_head_dim(max(q.shape[-1], value_dim))),
-                q_lens=rows.q_lens,
-                kv=dataclasses.replace(self._paged(cache, rows, fp8), value_dim=value_dim),
-                positions=self._positions(cache, rows, layer, q),
-                heads=layer.heads,
-                scale=scale,
-                backend=self.backend,
-                window=pattern.limiting_window(layer.window),
-                aligned=rows.aligned,
-                cp=self.cp,
-            )
-
-        def over_pages(q: jax.Array, value_dim: int) -> Attended:
-            inputs = inputs_for(q, value_dim)
-            if rows is self.decodes and self.shared is not None and inputs.window is None:
-                return attend_cascade(inputs, self.shared)
-            return attend(inputs, pattern)
-
-        if expansion is None:
-            return over_pages(q, q.shape[-1])
-        if type(pattern) is Dense and expands(self.backend, rows.row_len):
-            return attend_expanded(inputs_for(q, expansion.values.shape[1]), expansion)
-        absorbed = over_pages(expansion.absorb(q), expansion.values.shape[2])
-        return absorbed._replace(out=expansion.values_of(absorbed.out))
+        return AttentionInputs(
+            q=pad_axis(q, -1, self.backend.padded_head_dim(head_dim)),
+            q_lens=rows.q_lens,
+            kv=dataclasses.replace(self._paged(cache, rows, fp8), value_dim=head_dim),
+            positions=self._positions(cache, rows, layer, q),
+            heads=layer.heads,
+            scoring=Scoring(layer.scale or head_dim**-0.5),
+            backend=self.backend,
+            window=pattern.limiting_window(layer.window),
+            aligned=rows.aligned,
+            cp=self.cp,
+        )
 
     def _positions(
         self, cache: LayerCache, rows: Rows, layer: LayerAttention, x: jax.Array

@@ -116,7 +116,7 @@ class BlockShares:
             q=sampled.q.reshape(num_rotations, -1, PROBE_ROWS, num_q_heads, head_dim),
             lo=by_group(jnp.where(sees_keys, sampled.lo, UNBOUNDED)),
             hi=by_group(jnp.where(sees_keys, sampled.hi, 0)),
-            scale=sampled.scale,
+            scoring=sampled.scoring,
         )
         table, lens = pages.reshape(batch * num_groups, -1), grouped.hi.max((1, 2))
         kv = dataclasses.replace(kv, page_table=table, lens=lens, page_size=size)
@@ -128,7 +128,7 @@ class BlockShares:
         q = sampled.q.reshape(*sampled.q.shape[:2], -1, PROBES, *sampled.q.shape[3:])
         means = q.mean(3, dtype=jnp.float32).astype(q.dtype)
         products = block_lists.mean_scores(self._inputs, means, self._key_means, first_query, BLOCK)
-        return products * sampled.scale
+        return sampled.scoring.scores(products) * sampled.scoring.unit
 
 
 def _near_keys(inputs: AttentionInputs) -> PagedKV:

@@ -50,7 +50,7 @@ def _line_sums_by_stripe(inputs: AttentionInputs, probes: Probes) -> tuple[jax.A
         q=jnp.repeat(probes.q, len(firsts), axis=1),
         lo=jnp.where(lo < hi, lo, UNBOUNDED),
         hi=jnp.where(lo < hi, hi, 0),
-        scale=probes.scale,
+        scoring=probes.scoring,
     )
 
     def from_all(x: jax.Array) -> jax.Array:
@@ -101,7 +101,7 @@ def make(inputs: AttentionInputs, rows: jax.Array, *, as_attended: bool) -> Prob
         q=q,
         lo=jnp.where(seen, lo, UNBOUNDED),
         hi=jnp.where(seen, hi, 0),
-        scale=inputs.scale,
+        scoring=inputs.scoring,
     )
 
 

@@ -9,12 +9,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from lcattn.attn.gradients import for_each_head
 from lcattn.attn.patterns import probes
 from lcattn.attn.patterns.base import ArrayPattern, Pattern, check_heads, index_array, own_indices
 from lcattn.attn.planning import ranking
 from lcattn.attn.planning.inputs import AttentionInputs, Workload
-from lcattn.attn.planning.planner import Band, Selection, TileList
+from lcattn.attn.planning.planner import Band, Selection, TileList, for_each_head
 from lcattn.checks import set_fields, whole_number
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, Columns
 from lcattn.shapes import UNBOUNDED, pad_axis, round_up

@@ -12,6 +12,7 @@ from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.positions.dual_chunk import Positions
 from lcattn.pallas_kernels.plan import PagedKV
+from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, static
 
 
@@ -35,7 +36,7 @@ class AttentionInputs:
     heads: jax.Array | None = None  # [H]: the global numbers of one device's query heads
     segment_ids: jax.Array | None = None  # [B, S]
     part: Part | None = None
-    scale: float = static()
+    scoring: Scoring = static()
     backend: Backend = static()
     causal: bool = static(default=True)
     window: int | None = static(default=None)  # the layer's own; it limits any pattern

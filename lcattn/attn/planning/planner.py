@@ -249,3 +249,27 @@ def _with_tiles(segments: KeyRun, selection: Selection, block_q: int, block_kv: 
 def _entries_in(ascending: jax.Array, lo: jax.Array, hi: jax.Array) -> list[jax.Array]:
     """Where the entries in each range `[lo, hi)` [..., n] start and end in lists [..., m]."""
     return jnp.split(count_below(ascending, jnp.concatenate([lo, hi], axis=-1)), 2, axis=-1)
+
+
+@jax.custom_vjp
+def for_each_head(pages: jax.Array, slots: jax.Array) -> jax.Array:
+    """Gathers each query head's `slots` [B, H, n] from its KV head in `pages` [slots, K, D]."""
+    kv_heads = jnp.arange(slots.shape[1]) // (slots.shape[1] // pages.shape[1])
+    return pages[slots, kv_heads[:, None]]
+
+
+def _scatter_back(kept: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple:
+    """The heads of a group take turns. At once, a GPU would add theirs in any order."""
+    pages, slots = kept
+    kv_heads = jnp.arange(pages.shape[1])
+    group_size = slots.shape[1] // len(kv_heads)
+
+    def add_member(n: jax.Array, sums: jax.Array) -> jax.Array:
+        heads = kv_heads * group_size + n
+        return sums.at[slots[:, heads], kv_heads[:, None]].add(cotangent[:, heads])
+
+    sums = jax.lax.fori_loop(0, group_size, add_member, jnp.zeros(pages.shape, jnp.float32))
+    return sums.astype(pages.dtype), None
+
+
+for_each_head.defvjp(lambda *inputs: (for_each_head(*inputs), inputs), _scatter_back)

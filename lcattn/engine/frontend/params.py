@@ -1,10 +1,12 @@
 """What a request asks for, and what it gets."""
 
+import copy
 import dataclasses
 import functools
 import json
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,73 +34,130 @@ _NOT_IMPLEMENTED = {  # Fields of generation_config.json that change the text, a
 }
 
 
+def _stop_strings(name: str, stop: Any) -> tuple[str, ...]:
+    strings = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ValueError(f"{name}={stop!r} must be a non-empty string, or a list of them")
+    return strings
+
+
+def _logit_bias(name: str, bias: Any) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise ValueError(f"{name}={bias!r:.60} must map token ids to numbers, like {{42: -100}}")
+    checked = {}
+    for token, amount in bias.items():
+        if isinstance(token, str) and token.isdecimal():  # JSON's keys are strings.
+            token = int(token)
+        checked[whole_number(f"{name}'s token id", token, 0)] = signed_number(
+            f"{name}[{token}]", amount
+        )
+    return checked
+
+
+def _token_ids(name: str, ids: Any) -> tuple[int, ...]:
+    if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
+        raise ValueError(f"{name}={ids!r:.60} must be a list of token ids")
+    return tuple(whole_number(f"an id in {name}", token, 0) for token in ids)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name}={value!r:.60} must be True or False")
+    return value
+
+
+def _schema(name: str, schema: Any) -> dict[str, Any]:
+    """A copy, in JSON's types."""
+    try:
+        plain = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
+    except (TypeError, ValueError, RecursionError):
+        plain = None
+    if not isinstance(plain, dict):
+        raise ValueError(
+            f"{name}={schema!r:.60} must be a JSON schema, like {{'type': 'object'}}; for a "
+            "pydantic class, pass its model_json_schema()"
+        )
+    return plain
+
+
+def _regex(name: str, regex: Any) -> str:
+    if not isinstance(regex, str) or not regex:
+        raise ValueError(f"{name}={regex!r:.60} must be a non-empty string, like '[0-9]+'")
+    return regex
+
+
+def _whole(least: int, *most: int) -> Callable[[str, Any], int]:
+    return lambda name, value: whole_number(name, value, least, *most)
+
+
+_not_negative = partial(real_number, above=None)
+
+
+def _field(check: Callable[[str, Any], Any], unset: Any, help: str, **options: Any) -> Any:
+    """`unset` is the value if neither the request nor the checkpoint gives one."""
+    options = {"default": None} | options
+    return dataclasses.field(**options, metadata={"check": check, "unset": unset, "help": help})
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to pick tokens. A field left at None comes from the checkpoint's generation config.
 
-    Attributes:
-        max_tokens: the most tokens to generate.
-        temperature: 0 picks the likeliest token.
-        top_p: keeps the fewest likeliest tokens whose probabilities reach this, after `top_k`.
-        top_k: keeps this many likeliest tokens; 0 keeps all.
-        repetition_penalty: above 1, makes tokens of the prompt and the answer less likely.
-        seed: fixes the random draws; fresh ones by default, unless the model is deterministic.
-        stop: strings that end the answer. They are not part of its text.
-        n: the number of answers, which share one prefill.
-        logprobs: asks for each token's log-probability, and for this many of the likeliest.
-        min_p: drops tokens less likely than this share of the likeliest, after `top_p`.
-        presence_penalty: is taken from the logit of each token that the answer has.
-        frequency_penalty: is taken from it once for every time that the answer has it.
-        logit_bias: maps token ids to amounts that are added to their logits.
-        stop_token_ids: more tokens that end the answer. They are not part of its text.
-        ignore_eos: goes on past the model's own end-of-text tokens.
-        json_schema: holds the answer to JSON that fits this schema, a dict or its JSON text.
-        regex: holds the whole answer to this regular expression.
-    """
+    Attributes:"""
 
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    n: int = 1
-    logprobs: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    json_schema: Mapping[str, Any] | str | None = dataclasses.field(default=None, hash=False)
-    regex: str | None = None
+    # The flags, the fields of JSON requests, and `Sampling` are all made from this list.
+    max_tokens: int | None = _field(_whole(1), DEFAULT_MAX_TOKENS, "The most tokens to generate.")
+    temperature: float | None = _field(_not_negative, 0.0, "0 picks the likeliest token.")
+    top_p: float | None = _field(
+        partial(real_number, at_most=1), 1.0, "Sample from this much probability, after top_k."
+    )
+    top_k: int | None = _field(_whole(0), 0, "Sample from this many tokens; 0 for all.")
+    repetition_penalty: float | None = _field(real_number, 1.0, "Above 1 discourages repeats.")
+    seed: int | None = _field(_whole(0, 2**64 - 1), 0, "Fixes the random draws.")
+    stop: str | Sequence[str] | None = _field(_stop_strings, (), "Strings that end the answer.")
+    n: int = _field(_whole(1, MAX_SAMPLES), 1, "The number of answers, on one prefill.", default=1)
+    logprobs: int | None = _field(
+        _whole(0), None, "Give each token's log-probability, and this many of the top ones."
+    )
+    min_p: float | None = _field(
+        partial(_not_negative, at_most=1),
+        0.0,
+        "Drop tokens less likely than this share of the likeliest.",
+    )
+    presence_penalty: float | None = _field(
+        signed_number, 0.0, "Lowers the logit of each token that the answer has."
+    )
+    frequency_penalty: float | None = _field(
+        signed_number, 0.0, "Lowers it once for each time that the answer has it."
+    )
+    logit_bias: Mapping[int, float] | None = _field(
+        _logit_bias, {}, "Amounts to add to tokens' logits, by their ids.", hash=False
+    )
+    stop_token_ids: Sequence[int] | None = _field(
+        _token_ids, (), "More tokens that end the answer."
+    )
+    ignore_eos: bool = _field(
+        _flag, False, "Go on past the model's end-of-text tokens.", default=False
+    )
+    json_schema: Mapping[str, Any] | str | None = _field(
+        _schema, None, "A JSON schema, or its text, that the answer must fit.", hash=False
+    )
+    regex: str | None = _field(
+        _regex, None, "A regular expression that the whole answer must match."
+    )
 
     def __post_init__(self) -> None:
-        checks = {
-            "max_tokens": lambda name, x: whole_number(name, x, 1),
-            "temperature": lambda name, x: real_number(name, x, above=None),
-            "top_p": lambda name, x: real_number(name, x, at_most=1),
-            "top_k": lambda name, x: whole_number(name, x, 0),
-            "repetition_penalty": real_number,
-            "seed": lambda name, x: whole_number(name, x, 0, 2**64 - 1),
-            "stop": _stop_strings,
-            "n": lambda name, x: whole_number(name, x, 1, MAX_SAMPLES),
-            "logprobs": lambda name, x: whole_number(name, x, 0),
-            "min_p": lambda name, x: real_number(name, x, above=None, at_most=1),
-            "presence_penalty": signed_number,
-            "frequency_penalty": signed_number,
-            "logit_bias": _logit_bias,
-            "stop_token_ids": _token_ids,
-            "ignore_eos": _flag,
-            "json_schema": _schema,
-            "regex": _regex,
-        }
-        for name, check in checks.items():
-            if (value := getattr(self, name)) is not None:
-                set_fields(self, **{name: check(name, value)})
+        for field in SAMPLING_FIELDS:
+            if (value := getattr(self, field.name)) is not None:
+                set_fields(self, **{field.name: field.metadata["check"](field.name, value)})
         if self.json_schema is not None and self.regex is not None:
             raise ValueError("json_schema and regex both constrain the answer; give one")
+
+
+SAMPLING_FIELDS = dataclasses.fields(SamplingParams)
+SamplingParams.__doc__ = "\n        ".join(
+    [str(SamplingParams.__doc__), *(f"{x.name}: {x.metadata['help']}" for x in SAMPLING_FIELDS)]
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -154,27 +213,19 @@ class ScoredContinuation:
     is_greedy: bool
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Sampling:
-    """`SamplingParams` with every field decided."""
+_Decided: Any = dataclasses.make_dataclass(
+    "_Decided",
+    [
+        (x.name, x.type, dataclasses.field(default_factory=partial(copy.copy, x.metadata["unset"])))
+        for x in SAMPLING_FIELDS
+    ],
+    frozen=True,
+    kw_only=True,
+)
 
-    max_tokens: int = DEFAULT_MAX_TOKENS
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    repetition_penalty: float = 1.0
-    seed: int = 0
-    stop: tuple[str, ...] = ()
-    n: int = 1
-    logprobs: int | None = None
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
-    stop_token_ids: tuple[int, ...] = ()
-    ignore_eos: bool = False
-    json_schema: Mapping[str, Any] | None = None
-    regex: str | None = None
+
+class Sampling(_Decided):
+    """`SamplingParams` with every field decided."""
 
     @functools.cached_property
     def penalizes(self) -> bool:
@@ -225,55 +276,3 @@ class Sampling:
     def _under(self, params: SamplingParams) -> "Sampling":
         given = {name: value for name, value in vars(params).items() if value is not None}
         return dataclasses.replace(self, **given)
-
-
-def _stop_strings(name: str, stop: Any) -> tuple[str, ...]:
-    strings = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
-    if not all(isinstance(string, str) and string for string in strings):
-        raise ValueError(f"{name}={stop!r} must be a non-empty string, or a list of them")
-    return strings
-
-
-def _logit_bias(name: str, bias: Any) -> dict[int, float]:
-    if not isinstance(bias, Mapping):
-        raise ValueError(f"{name}={bias!r:.60} must map token ids to numbers, like {{42: -100}}")
-    checked = {}
-    for token, amount in bias.items():
-        if isinstance(token, str) and token.isdecimal():  # JSON's keys are strings.
-            token = int(token)
-        checked[whole_number(f"{name}'s token id", token, 0)] = signed_number(
-            f"{name}[{token}]", amount
-        )
-    return checked
-
-
-def _token_ids(name: str, ids: Any) -> tuple[int, ...]:
-    if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
-        raise ValueError(f"{name}={ids!r:.60} must be a list of token ids")
-    return tuple(whole_number(f"an id in {name}", token, 0) for token in ids)
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name}={value!r:.60} must be True or False")
-    return value
-
-
-def _schema(name: str, schema: Any) -> dict[str, Any]:
-    """A copy, in JSON's types."""
-    try:
-        copy = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
-    except (TypeError, ValueError, RecursionError):
-        copy = None
-    if not isinstance(copy, dict):
-        raise ValueError(
-            f"{name}={schema!r:.60} must be a JSON schema, like {{'type': 'object'}}; for a "
-            "pydantic class, pass its model_json_schema()"
-        )
-    return copy
-
-
-def _regex(name: str, regex: Any) -> str:
-    if not isinstance(regex, str) or not regex:
-        raise ValueError(f"{name}={regex!r:.60} must be a non-empty string, like '[0-9]+'")
-    return regex

@@ -14,6 +14,7 @@ from lcattn.pallas_kernels.attention.backward.queries import query_gradients
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, State, TilePlan
 from lcattn.pallas_kernels.primitives.layouts import MAX_NARROW_HEAD
 from lcattn.pallas_kernels.primitives.mma import Mma
+from lcattn.pallas_kernels.scores import Scoring
 
 _ENTRIES_AT_ONCE = 2**25
 """A list that all query tiles share would grow quadratically when it is spelled out for sorting."""
@@ -33,11 +34,11 @@ def gradients(
     inputs: Differentiated,
     kv: PagedKV,
     plan: TilePlan,
-    scale: float,
+    scoring: Scoring,
     state: State,
     cotangents: State,
 ) -> Differentiated:
-    operands = Operands.of(inputs.q, kv, plan, scale, state, cotangents)
+    operands = Operands.of(inputs.q, kv, plan, scoring, state, cotangents)
     d_q, normalizers = query_gradients(mma, operands)
     sum_over = functools.partial(key_gradients, mma, operands, normalizers)
 

@@ -105,7 +105,7 @@ def key_gradients(
             source, at = inputs, (row, aligned(MARGIN + first_key, ROWS), features(owner, head_dim))
         zeros = filled((ROWS, head_dim), 0)
         sums = sum_visits(hold(pipe, held, (source.k.at[at], source.v.at[at])), (zeros, zeros))
-        layouts.store_scattered(d_k.at[row, keys, owner], sums[0] * operands.scale)
+        layouts.store_scattered(d_k.at[row, keys, owner], sums[0] * operands.scoring.scale)
         layouts.store_scattered(d_v.at[row, keys, owner], sums[1])
 
     num_keys = num_blocks * tiling.rows
@@ -135,7 +135,7 @@ class _KeyWalk(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.pipe.buffers[0].tile.shape[1]
+        return self.pipe.ring.tiles.shape[1]
 
     def add_visits(self, head: jax.Array, segment_number: jax.Array, sums: _Sums) -> _Sums:
         """Adds what one segment of one query head gives to the block."""
@@ -175,14 +175,19 @@ class _KeyWalk(NamedTuple):
         def by_query(n: int) -> jax.Array:
             return layouts.load_by_column(numbers.at[pl.ds(n * self.width, self.width)])
 
-        def weigh(products: jax.Array) -> jax.Array:
-            # The other kernel found the maximum, and its products need not have rounded alike.
-            products = (self._mask_columns if self.gathered else self._mask_keys)(step, products)
-            below_max = jnp.minimum(products - by_query(0), 0)
-            return jnp.exp2(below_max * self.inputs.log2_scale - by_query(1))
+        def weigh(products: jax.Array) -> tuple[jax.Array, jax.Array]:
+            scoring, mask = (
+                self.inputs.scoring,
+                self._mask_columns if self.gathered else self._mask_keys,
+            )
+            scores = scoring.scores(products, lambda scores: mask(step, scores))
+            # The other kernel found the maximum, and its matmuls need not have rounded alike.
+            below_max = jnp.minimum(scores - by_query(0), 0)
+            weights = jnp.exp2(below_max * scoring.log2_unit - by_query(1))
+            return weights, scoring.times_slope(weights, scores)
 
-        weights, d_weights = self.mma.matmuls_transposed((k, q), (v, d_out), weigh)
-        d_products = weights * (d_weights + by_query(2))
+        (weights, sloped), d_weights = self.mma.matmuls_transposed((k, q), (v, d_out), weigh)
+        d_products = sloped * (d_weights + by_query(2))
         d_v, d_k = self.mma.matmuls_add((sums[1], weights, d_out), (sums[0], d_products, q))
         return d_k, d_v
 

@@ -1,7 +1,6 @@
 """The backward pass's inputs, laid out so that every tile is one copy from inside an array."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from lcattn.pallas_kernels.primitives.layouts import ROWS, aligned, tile_buffer
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.primitives.mma_sync import FEATURES, Buffer
 from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles, fetch_all, wait_for_all
+from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, round_up, static
 
 MARGIN = MAX_OVERHANG
@@ -32,7 +32,7 @@ class Operands:
     d_shift: jax.Array  # [B, H, T]: added to the gradient of each of a row's weights
     plan: TilePlan
     head_dim: int = static()
-    scale: float = static()
+    scoring: Scoring = static()
 
     @classmethod
     def of(
@@ -40,7 +40,7 @@ class Operands:
         q: jax.Array,
         kv: PagedKV,
         plan: TilePlan,
-        scale: float,
+        scoring: Scoring,
         state: State,
         cotangents: State,
     ) -> "Operands":
@@ -62,7 +62,7 @@ class Operands:
             d_shift=pad_axis(d_shift.swapaxes(1, 2), 2, q_len),
             plan=plan,
             head_dim=q.shape[-1],
-            scale=scale,
+            scoring=scoring,
         )
 
     @property
@@ -72,10 +72,6 @@ class Operands:
     @property
     def num_kv_heads(self) -> int:
         return self.k.shape[2] // self.head_dim
-
-    @property
-    def log2_scale(self) -> float:
-        return self.scale * math.log2(math.e)
 
 
 def live_rows(q: jax.Array, state: State, cotangents: State) -> tuple[jax.Array, ...]:

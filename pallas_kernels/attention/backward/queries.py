@@ -1,6 +1,6 @@
 """The queries' gradient: the forward pass's walk again, for some queries and one rotation a block.
 
-It also finds each row's largest product and its sum of weights. The lse cannot stand in for those:
+It also finds each row's largest score and its sum of weights. The lse cannot stand in for those:
 at very large scores, its rounding error is larger than 1.
 """
 
@@ -26,10 +26,11 @@ from lcattn.pallas_kernels.primitives import layouts, pipeline
 from lcattn.pallas_kernels.primitives.layouts import PER_ROW, ROWS, Ref, aligned, along_rows, filled
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles
+from lcattn.pallas_kernels.scores import Mask
 
 
 class Normalizers(NamedTuple):
-    """A key's weight is `2 ** ((product - row_max) * log2_scale - log2_sum)`. Each is [B, H, T]."""
+    """A key's weight is `2 ** ((score - row_max) * log2_unit - log2_sum)`. Each is [B, H, T]."""
 
     row_max: jax.Array
     log2_sum: jax.Array
@@ -42,10 +43,10 @@ class _Sums(NamedTuple):
 
 
 def query_gradients(mma: Mma, operands: Operands) -> tuple[jax.Array, Normalizers]:
-    """Returns the gradient [R, B, T, H, D], and what turns products into weights."""
+    """Returns the gradient [R, B, T, H, D], and what turns scores into weights."""
     d_q, maxima, sums = _launch(mma, operands)
     row_max = maxima.max(0)
-    sums *= jnp.exp2((maxima - row_max) * operands.log2_scale)
+    sums *= jnp.exp2((maxima - row_max) * operands.scoring.log2_unit)
     row_sum = jnp.where(sums.any(0), sums.sum(0), 1)
     if len(d_q) > 1:  # Each rotation was normalized over its own keys.
         d_q = (d_q * (sums / row_sum).swapaxes(2, 3)[..., None]).astype(d_q.dtype)
@@ -84,7 +85,7 @@ def _launch(mma: Mma, operands: Operands) -> tuple[jax.Array, ...]:
         nothing = _Sums(filled((ROWS,), NO_SCORE), filled((ROWS,), 0), filled((ROWS, head_dim), 0))
         sums = _walk_keys(inputs, walk, pipe, rotation, nothing, fold_in)
         row_sum, rows = layouts.sum_threads(sums.row_sum), aligned(walk.q_start, ROWS, ROWS)
-        factor = jnp.where(row_sum == 0, 0.0, operands.scale / row_sum)
+        factor = jnp.where(row_sum == 0, 0.0, operands.scoring.scale / row_sum)
         d_q = (sums.d_q * along_rows(factor, sums.d_q)).astype(dtype)
         layouts.store_scattered(d_q_ref.at[rotation, row, rows, head], d_q)
         max_ref[rotation, row, head, rows] = sums.row_max
@@ -105,7 +106,7 @@ def _launch(mma: Mma, operands: Operands) -> tuple[jax.Array, ...]:
 
 def _load_queries(
     mma: Mma, inputs: Any, walk: Walk, pipe: Pipeline, held: Any, rotation: jax.Array
-) -> Callable[[masks.Mask, Tiles, _Sums], _Sums]:
+) -> Callable[[Mask, Tiles, _Sums], _Sums]:
     """Loads a warpgroup's queries, and returns the function that adds a tile of keys to them."""
     rows, own = aligned(walk.q_start, ROWS, ROWS), features(walk.head, inputs.head_dim)
     sources = inputs.q.at[rotation, walk.row, rows, own], inputs.d_out.at[walk.row, rows, own]
@@ -113,14 +114,16 @@ def _load_queries(
     d_shift = plgpu.load(d_shift, layout=PER_ROW, optimized=False)
     q, d_out = map(mma.kept, hold(pipe, held, sources))
 
-    def fold_in(mask: masks.Mask, tiles: Tiles, sums: _Sums) -> _Sums:
+    def fold_in(mask: Mask, tiles: Tiles, sums: _Sums) -> _Sums:
         def weigh(products: jax.Array) -> tuple[_Sums, jax.Array]:
-            products = mask(products)
-            row_max = jnp.maximum(sums.row_max, products.max(axis=1))
-            decay = jnp.exp2((sums.row_max - row_max) * inputs.log2_scale)
-            weights = jnp.exp2((products - along_rows(row_max, products)) * inputs.log2_scale)
+            scoring = inputs.scoring
+            scores = scoring.scores(products, mask)
+            row_max = jnp.maximum(sums.row_max, scores.max(axis=1))
+            decay = jnp.exp2((sums.row_max - row_max) * scoring.log2_unit)
+            weights = jnp.exp2((scores - along_rows(row_max, scores)) * scoring.log2_unit)
             row_sum = sums.row_sum * decay + layouts.sum_in_threads(weights)
-            return _Sums(row_max, row_sum, sums.d_q * along_rows(decay, sums.d_q)), weights
+            d_q = sums.d_q * along_rows(decay, sums.d_q)
+            return _Sums(row_max, row_sum, d_q), scoring.times_slope(weights, scores)
 
         k, v = tiles
         (sums, weights), d_weights = mma.matmuls_transposed((q, k), (d_out, v), weigh)
@@ -140,7 +143,7 @@ def _walk_keys(
         run: Run,
         sums: _Sums,
         sources: Callable[[jax.Array], Tiles],
-        mask_at: Callable[[jax.Array], masks.Mask],
+        mask_at: Callable[[jax.Array], Mask],
     ) -> _Sums:
         def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
             return fold_in(mask_at(run.start(n)), tiles, sums)
@@ -153,7 +156,7 @@ def _walk_keys(
             at = aligned(MARGIN + start, walk.step), features(walk.kv_head, inputs.head_dim)
             return inputs.k.at[walk.row, *at], inputs.v.at[walk.row, *at]
 
-        def mask_at(start: jax.Array) -> masks.Mask:
+        def mask_at(start: jax.Array) -> Mask:
             return masks.of_keys(walk, run.segment, start, first_row, ROWS, run.read_again)
 
         return through(run, sums, sources, mask_at)

@@ -6,11 +6,12 @@ import jax
 
 from lcattn.pallas_kernels.attention.decode.merge_splits import merge_splits
 from lcattn.pallas_kernels.plan import PagedKV, State, TilePlan
+from lcattn.pallas_kernels.scores import Scoring
 
 
 class Launch(Protocol):
     def __call__(
-        self, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
+        self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring, *, split_keys: bool
     ) -> State:
         """Attends q [R, B, T, H, D]. Returns out [N, B, T', H, D] and lse [N, B, H, T'].
 
@@ -19,14 +20,14 @@ class Launch(Protocol):
         """
 
 
-def prefill(launch: Launch, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+def prefill(launch: Launch, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
     """Attends q [R, B, T, H, D]. Returns out [B, T, H, D] in q's type, and lse [B, T, H]."""
     q_len = q.shape[2]
-    out, lse = launch(q, kv, plan, scale, split_keys=False)
+    out, lse = launch(q, kv, plan, scoring, split_keys=False)
     return out[0, :, :q_len], lse[0, :, :, :q_len].swapaxes(1, 2)
 
 
-def decode(launch: Launch, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+def decode(launch: Launch, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
     """Attends one query per sequence, q [R, B, 1, H, D], with split-KV over N blocks.
 
     The plan's query tiles are the splits. The query heads of a KV head become the rows of one
@@ -35,7 +36,7 @@ def decode(launch: Launch, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: flo
     num_rotations, batch, _, num_q_heads, head_dim = q.shape
     group_size = num_q_heads // kv.k.shape[1]
     rows = q.reshape(num_rotations, batch, -1, group_size, head_dim).swapaxes(2, 3)
-    outs, lses = launch(rows, kv, plan, scale, split_keys=True)
+    outs, lses = launch(rows, kv, plan, scoring, split_keys=True)
     if len(outs) == 1:  # A large batch fills the card with no splits, and has nothing to merge.
         out, lse = outs[0, :, :group_size].swapaxes(1, 2).astype(q.dtype), lses[0, ..., :group_size]
     else:

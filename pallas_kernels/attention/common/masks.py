@@ -19,8 +19,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
     load_by_column,
     split_columns,
 )
-
-type Mask = Callable[[jax.Array], jax.Array]
+from lcattn.pallas_kernels.scores import Mask
 
 type Span = tuple[Labels, jax.Array]
 """The labels of a matrix's rows or columns, and the token that they start at."""

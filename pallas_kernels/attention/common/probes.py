@@ -66,8 +66,8 @@ def block_lse(probe_matmul: ProbeMatmul, probes: Probes, kv: PagedKV) -> jax.Arr
         if scores is None:
             out[*at, rows] = layouts.filled((ROWS,), -jnp.inf)
             return
-        row_max = jnp.maximum(scores.max(axis=1) * (probes.scale * _LOG2_E), NO_SCORE)
-        row_sum = jnp.exp2(scores * (probes.scale * _LOG2_E) - along_rows(row_max, scores)).sum(
+        row_max = jnp.maximum(scores.max(axis=1) * probes.scoring.log2_unit, NO_SCORE)
+        row_sum = jnp.exp2(scores * probes.scoring.log2_unit - along_rows(row_max, scores)).sum(
             axis=1
         )
         out[*at, rows] = row_max / _LOG2_E + jnp.log(row_sum)
@@ -108,7 +108,7 @@ def line_sums(
             columns_ref[at], diagonals_ref[at] = zeros()
             return
         log_total = plgpu.load(lse_ref.at[at[:2]], layout=PER_ROW, optimized=False) * _LOG2_E
-        tile = jnp.exp2(scores * (probes.scale * _LOG2_E) - along_rows(log_total, scores))
+        tile = jnp.exp2(scores * probes.scoring.log2_unit - along_rows(log_total, scores))
         columns_ref[at], diagonals_ref[at] = pl.run_scoped(
             functools.partial(add_rows, tile),
             plgpu.SMEM((ROWS, ROWS + PROBE_BLOCK + _SPARE), jnp.float32),
@@ -170,7 +170,7 @@ def _launch(
             def interior(head: jax.Array) -> jax.Array:
                 rotation = sum(jnp.where(c, r, 0) for r, c in enumerate(covers))
                 source = q.at[rotation, row, rows, head]
-                return jnp.concatenate([score(source) for score in parts], axis=1)
+                return probes.scoring.scores(jnp.concatenate([f(source) for f in parts], axis=1))
 
             def edge(head: jax.Array) -> jax.Array:
                 def overlay(n: int, rotation: jax.Array, scores: jax.Array) -> jax.Array:
@@ -182,7 +182,8 @@ def _launch(
                     seen = layouts.columns_in(
                         *(along_rows(x - first_key, scores) for x in (first, last))
                     )
-                    return jnp.where(seen, parts[n](q.at[rotation, row, rows, head]), scores)
+                    products = parts[n](q.at[rotation, row, rows, head])
+                    return probes.scoring.scores(products, lambda x: jnp.where(seen, x, scores))
 
                 nothing = layouts.filled((ROWS, part_width), -jnp.inf)
                 overlays = [functools.partial(overlay, n) for n in range(len(parts))]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from lcattn.pallas_kernels.plan import NO_SCORE, State
 from lcattn.pallas_kernels.primitives.layouts import along_rows, filled, sum_in_threads, sum_threads
+from lcattn.pallas_kernels.scores import Mask, Scoring
 
 _HUGE = 2.0**24
 """A score is scaled and shifted in one fused step, which leaves the shift's rounding error in the
@@ -24,12 +25,15 @@ def start(num_rows: int) -> Totals:
     return Totals(filled((num_rows,), NO_SCORE), filled((num_rows,), 0))
 
 
-def step(totals: Totals, scores: jax.Array, scale: float) -> tuple[Totals, jax.Array, jax.Array]:
-    """Takes in masked scores [rows, keys].
+def step(
+    totals: Totals, products: jax.Array, mask: Mask, scoring: Scoring
+) -> tuple[Totals, jax.Array, jax.Array]:
+    """Takes in a tile of `q . k` [rows, keys].
 
     Returns the new totals, the decay [rows] of what was summed before, and the keys' weights.
     """
-    log2_scale, exact_scale = _scales(scale)
+    log2_scale, exact_scale = _scales(scoring)
+    scores = scoring.scores(products, mask)
     tile_max = scores.max(axis=1)
     row_scale = jnp.where(jnp.abs(tile_max * log2_scale) > _HUGE, exact_scale, log2_scale)
     row_max = jnp.maximum(totals.row_max, tile_max * row_scale)
@@ -38,17 +42,16 @@ def step(totals: Totals, scores: jax.Array, scale: float) -> tuple[Totals, jax.A
     return Totals(row_max, totals.row_sum * decay + sum_in_threads(weights)), decay, weights
 
 
-def finish(totals: Totals, acc: jax.Array, is_real: jax.Array, scale: float) -> State:
+def finish(totals: Totals, acc: jax.Array, is_real: jax.Array, scoring: Scoring) -> State:
     """Float32 out and lse from the weighted values. A row that is not real comes out empty."""
-    _, exact_scale = _scales(scale)
+    _, exact_scale = _scales(scoring)
     row_sum = jnp.where(is_real, sum_threads(totals.row_sum), 0.0)
     out = acc * along_rows(1 / row_sum, acc)
     out = jnp.where(along_rows(row_sum, out) == 0, 0.0, out)
-    unit = jnp.where(jnp.abs(totals.row_max) > _HUGE, scale / exact_scale, math.log(2))
+    unit = jnp.where(jnp.abs(totals.row_max) > _HUGE, scoring.unit / exact_scale, math.log(2))
     return out, jnp.where(row_sum == 0, -jnp.inf, totals.row_max * unit + jnp.log(row_sum))
 
 
-def _scales(scale: float) -> tuple[float, float]:
-    """The factor from a product to units of log 2, and the next power of two."""
-    log2_scale = scale * math.log2(math.e)
-    return log2_scale, 2.0 ** math.ceil(math.log2(log2_scale))
+def _scales(scoring: Scoring) -> tuple[float, float]:
+    """The factor from a score to units of log 2, and the next power of two."""
+    return scoring.log2_unit, 2.0 ** math.ceil(math.log2(scoring.log2_unit))

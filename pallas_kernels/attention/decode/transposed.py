@@ -6,7 +6,6 @@ go through registers straight to the tensor cores, and a latent's 512 sums fit i
 """
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +34,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
 )
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles
+from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, round_up
 
 LATENT_DIM = 576
@@ -57,7 +57,7 @@ def serves(q: jax.Array, kv: PagedKV) -> bool:
     return holds_latents(kv) or (kv.centres is not None and has_few_heads and is_regular)
 
 
-def decode(mma: Mma, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+def decode(mma: Mma, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
     """Attends q [R, B, 1, H, D] over key tiles that start at multiples of 64."""
     head_dim = q.shape[4]
     q = q.reshape(*q.shape[:2], kv.k.shape[1], -1, head_dim)
@@ -66,7 +66,7 @@ def decode(mma: Mma, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) ->
     if kv.centres is not None:
         shifts = (q.astype(jnp.float32) * kv.centres[:, None]).sum(-1)
         q = dequantize.reordered(q, 2, _FEATURES)
-    outs, lses, num_states = _launch(mma, q, shifts, kv, plan, scale)
+    outs, lses, num_states = _launch(mma, q, shifts, kv, plan, scoring)
     if num_states <= _FEW_STATES:
         out, lse = merge_splits(outs.swapaxes(2, 3), lses, group_size, q.dtype)
     else:
@@ -83,7 +83,7 @@ def _launch(
     shifts: jax.Array | None,
     kv: PagedKV,
     plan: TilePlan,
-    scale: float,
+    scoring: Scoring,
 ) -> tuple[jax.Array, jax.Array, int]:
     """For q [R, B, K, G, D] and its products with the centres. Returns the states to merge."""
     (_, batch, num_kv_heads, group_size, head_dim), card = q.shape, mma.card
@@ -106,7 +106,7 @@ def _launch(
         own, zero = (row, kv_head, aligned(first_head, _HEADS)), jnp.int32(0)
         place = {"row": row, "head": zero, "kv_head": kv_head, "q_tile": split, "q_start": zero}
         walk, kv_len = Walk(q=q, kv=pages, plan=plan, step=ROWS, **place), pages.lens[row]
-        softmax = _Softmax(mma, tiles[0], tiles[1], scale)
+        softmax = _Softmax(mma, tiles[0], tiles[1], scoring)
 
         def load_queries(_: jax.Array, rotation: jax.Array) -> None:
             softmax.q[...] = layouts.load_rows(q.at[rotation, *own])
@@ -131,7 +131,8 @@ def _launch(
                 if shifts is None:  # Widened codes are never NaN.
                     is_past_end = start + ROWS > kv_len
                     pl.when(is_past_end)(lambda: clear_outside(tiles[-1], 0, kv_len - start))
-                return softmax.add(sums, jnp.where(is_seen, products, -jnp.inf), tiles[-1])
+                scores = scoring.scores(products, lambda x: jnp.where(is_seen, x, -jnp.inf))
+                return softmax.add(sums, scores, tiles[-1])
 
             cuts = ((run.last - run.first) * n for n in (part, part + 1))
             first, last = (run.first + lax.div(cut, jnp.int32(parts)) for cut in cuts)
@@ -175,13 +176,13 @@ class _Softmax(NamedTuple):
     mma: Mma
     q: Ref  # [heads, D]
     weights: Ref  # [heads, keys]
-    scale: float
+    scoring: Scoring
 
-    def add(self, sums: _Sums, products: jax.Array, values: Ref) -> _Sums:
-        log2_scale, dtype = self.scale * math.log2(math.e), self.q.dtype
-        column_max = jnp.maximum(sums.column_max, products.max(axis=0))
+    def add(self, sums: _Sums, scores: jax.Array, values: Ref) -> _Sums:
+        log2_scale, dtype = self.scoring.log2_unit, self.q.dtype
+        column_max = jnp.maximum(sums.column_max, scores.max(axis=0))
         decay = jnp.exp2((sums.column_max - column_max) * log2_scale)
-        weights = jnp.exp2((products - along_columns(column_max, products)) * log2_scale)
+        weights = jnp.exp2((scores - along_columns(column_max, scores)) * log2_scale)
         layouts.store_transposed(self.weights, weights.astype(dtype))
         self.mma.publish()
         accs = []
@@ -197,7 +198,7 @@ class _Softmax(NamedTuple):
         for n, acc in enumerate(sums.accs):
             target = out.at[:, pl.ds(n * _FEATURES, _FEATURES)]
             layouts.store_transposed(target, acc * along_columns(inverse, acc))
-        layouts.store_scattered(lse, sums.column_max * self.scale + jnp.log(total))
+        layouts.store_scattered(lse, sums.column_max * self.scoring.unit + jnp.log(total))
 
 
 def _products(mma: Mma, acc: jax.Array, keys: Ref, q: Ref) -> jax.Array:

@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.attention.hopper.compute import attend
 from lcattn.pallas_kernels.attention.hopper.loader import load_tiles
-from lcattn.pallas_kernels.attention.hopper.walk import Fp8Staging, Ring, RingWalk, Scratch
+from lcattn.pallas_kernels.attention.hopper.walk import Fp8Staging, RingWalk, Scratch
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, PagedKV, TilePlan
 from lcattn.pallas_kernels.primitives.layouts import (
     MAX_NARROW_HEAD,
@@ -18,6 +18,9 @@ from lcattn.pallas_kernels.primitives.layouts import (
     store_scattered,
     tile_buffer,
 )
+from lcattn.pallas_kernels.primitives.mma_sync import Buffer
+from lcattn.pallas_kernels.primitives.pipeline import Ring
+from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, round_up
 
 # Measured on an H100. Two stages of 192 keys fill shared memory, and a compute warpgroup needs all
@@ -63,9 +66,9 @@ def _step_and_values(kv: PagedKV, plan: TilePlan, *, split_keys: bool) -> tuple[
 
 
 def launch(
-    q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
+    q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring, *, split_keys: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """The `Launch` of `common/attention.py`."""
+    """The `Launch` of `common/launch.py`."""
     q = pad_axis(q, 2, round_up(q.shape[2], 8))  # TMA moves rows in eights.
     _, batch, q_len, num_heads, head_dim = q.shape
     check_outer_axes(batch, num_heads)
@@ -139,23 +142,22 @@ def launch(
             if num_groups > 1:
                 plgpu.set_max_registers(compute_registers, action="increase")
             num_rows = jnp.int32(q_len) if split_keys else plan_refs.q_lens[row] - q_start
-            attend(walk, group, scale, num_rows, store)
+            attend(walk, group, scoring, num_rows, store)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    key_ring = Ring(
-        tile_buffer((_STAGES, step, head_dim), q.dtype),
-        plgpu.Barrier(num_barriers=_STAGES),
-        plgpu.Barrier(num_arrivals=num_groups, num_barriers=_STAGES),
-    )
+    def ring(shape: tuple[int, ...], copies: int = 1) -> Ring:
+        full = plgpu.Barrier(num_arrivals=copies, num_barriers=shape[0])
+        free = plgpu.Barrier(num_arrivals=num_groups, num_barriers=shape[0])
+        return Ring((Buffer(tile_buffer(shape, q.dtype), full),), free)
+
     has_out_buffer = split_keys or heads_per_block > 1
     q_stages = min(heads_per_block, 2)  # The next head's queries load during this one's walk.
-    per_group = plgpu.Barrier(num_arrivals=num_groups, num_barriers=q_stages)
     codes = tile_buffer((_FP8_KEYS // step, step, head_dim), kv.k.dtype)
     landed = plgpu.Barrier(num_arrivals=2, num_barriers=_FP8_KEYS // step)
     scratch = Scratch(
-        q=Ring(tile_buffer((q_stages, num_groups, ROWS, head_dim), q.dtype), per_group, per_group),
-        k=key_ring,
-        v=key_ring._replace(tiles=tile_buffer((_STAGES, step, value_dim), q.dtype)),
+        q=ring((q_stages, num_groups, ROWS, head_dim), copies=num_groups),
+        k=ring((_STAGES, step, head_dim)),
+        v=ring((_STAGES, step, value_dim)),
         codes=Fp8Staging(codes, codes, landed) if is_fp8 else None,
         pieces=plgpu.Barrier(num_arrivals=2 * step // KEY_ALIGNMENT),
         turn=plgpu.Barrier(num_barriers=num_groups),

@@ -20,6 +20,7 @@ from lcattn.pallas_kernels.attention.hopper.walk import RingWalk
 from lcattn.pallas_kernels.plan import KeyRun
 from lcattn.pallas_kernels.primitives import wgmma
 from lcattn.pallas_kernels.primitives.layouts import ROWS, Ref, along_rows, filled, iota
+from lcattn.pallas_kernels.scores import Mask, Scoring
 
 type _Store = Callable[[jax.Array, jax.Array, jax.Array], None]
 """Called with the head, float32 out [ROWS, D] and lse [ROWS]."""
@@ -33,7 +34,7 @@ class _Softmax(NamedTuple):
 
 
 def attend(
-    walk: RingWalk, group: jax.Array, scale: float, num_rows: jax.Array, store: _Store
+    walk: RingWalk, group: jax.Array, scoring: Scoring, num_rows: jax.Array, store: _Store
 ) -> None:
     """Gives `store` the result of each head. Rows from `num_rows` on come out empty."""
     smem = walk.smem
@@ -48,10 +49,10 @@ def attend(
         if num_groups == 2:
             plgpu.barrier_arrive(smem.turn.at[1 - group])
 
-    def fold_in(state: _Softmax, q: Ref, stage: jax.Array, mask: masks.Mask) -> _Softmax:
-        def weigh(scores: jax.Array) -> tuple[softmax.Totals, jax.Array, jax.Array]:
+    def fold_in(state: _Softmax, q: Ref, stage: jax.Array, mask: Mask) -> _Softmax:
+        def weigh(products: jax.Array) -> tuple[softmax.Totals, jax.Array, jax.Array]:
             plgpu.barrier_arrive(smem.k.free.at[stage])
-            results = softmax.step(state.totals, mask(scores), scale)
+            results = softmax.step(state.totals, products, mask, scoring)
             # These values are first needed for the next tile. Awaiting them here stops the
             # compilers from moving the softmax past the wait for the product in flight.
             results = lax.optimization_barrier(results)
@@ -105,13 +106,11 @@ def attend(
         values = smem.v.tiles.at[state.last_stage]
         acc = wgmma.matmul_add(state.acc, state.last_weights, values)
         is_real = iota((ROWS,), 0) + first_row < num_rows
-        store(head, *softmax.finish(state.totals, acc, is_real, scale))
+        store(head, *softmax.finish(state.totals, acc, is_real, scoring))
         return stage
 
-    for stage in range(walk.q_stages):
-        plgpu.barrier_arrive(smem.q.free.at[stage])
-    for stage in range(walk.stages):
-        plgpu.barrier_arrive(smem.k.free.at[stage])
+    smem.q.free_all()
+    smem.k.free_all()
     for stage in range(walk.stages - 1):
         plgpu.barrier_arrive(smem.v.free.at[stage])
     plgpu.barrier_wait(smem.v.full.at[walk.stages - 1])

@@ -30,9 +30,8 @@ def load_tiles(walk: RingWalk) -> None:
             plgpu.copy_gmem_to_smem(source, smem.q.tiles.at[stage, group], smem.q.full.at[stage])
 
     def load_whole(k: Ref, v: Ref, stage: jax.Array) -> None:
-        for source, ring in ((k, smem.k), (v, smem.v)):
-            plgpu.barrier_wait(ring.free.at[stage])
-            _copy(source, ring.tiles.at[stage], ring.full.at[stage])
+        smem.k.load(stage, k)
+        smem.v.load(stage, v)
 
     def load_in_pieces(start: jax.Array, stage: jax.Array) -> None:
         plgpu.barrier_wait(smem.k.free.at[stage])
@@ -71,12 +70,8 @@ def load_tiles(walk: RingWalk) -> None:
         return walk.run_in_ring(stage, None, rotate=rotate, keys=load_keys, columns=load_columns)[1]
 
     walk.each_head(load_head)
-    # Every barrier phase must be awaited before the block ends.
-    for stage in range(walk.q_stages):
-        plgpu.barrier_wait(smem.q.free.at[stage])
-    for stage in range(walk.stages):
-        plgpu.barrier_wait(smem.k.free.at[stage])
-        plgpu.barrier_wait(smem.v.free.at[stage])
+    for ring in (smem.q, smem.k, smem.v):
+        ring.drain()
 
 
 def _load_fp8(walk: RingWalk, pages: Pages | None, run: Run, stage: jax.Array) -> jax.Array:
@@ -137,11 +132,7 @@ def _copy_pieces(walk: RingWalk, pages: Pages, start: jax.Array, k: Ref, v: Ref)
         rows = aligned(piece * KEY_ALIGNMENT, KEY_ALIGNMENT)
         source: Ref
         for source, tile in ((walk.kv.k, k), (walk.kv.v, v)):
-            _copy(source.at[slots, walk.kv_head], tile.at[rows], walk.smem.pieces)
+            source = source.at[slots, walk.kv_head, : tile.shape[1]]
+            plgpu.copy_gmem_to_smem(source, tile.at[rows], walk.smem.pieces)
 
     plgpu.barrier_wait(walk.smem.pieces)
-
-
-def _copy(source: Ref, tile: Ref, landed: Ref) -> None:
-    """A tile of values may leave out the last features."""
-    plgpu.copy_gmem_to_smem(source.at[:, : tile.shape[1]], tile, landed)

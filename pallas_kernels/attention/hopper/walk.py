@@ -17,14 +17,7 @@ from jax import lax
 from lcattn.pallas_kernels.attention.common.walk import Rotate, Run, Walk
 from lcattn.pallas_kernels.plan import KeyRun
 from lcattn.pallas_kernels.primitives.layouts import Ref
-
-
-class Ring(NamedTuple):
-    """Tile buffers in shared memory that the loader fills and the compute warpgroups drain."""
-
-    tiles: Ref  # [stages, rows, D]
-    full: Ref  # [stages]: the tile has landed and may be read
-    free: Ref  # [stages]: every compute warpgroup has finished reading it
+from lcattn.pallas_kernels.primitives.pipeline import Ring
 
 
 class Fp8Staging(NamedTuple):
@@ -59,18 +52,15 @@ class RingWalk(Walk):
 
     @property
     def stages(self) -> int:
-        return self.smem.k.tiles.shape[0]
-
-    @property
-    def q_stages(self) -> int:
-        return self.smem.q.tiles.shape[0]
+        return self.smem.k.stages
 
     def stage_after(self, stage: jax.Array) -> jax.Array:
         return jnp.where(stage == self.stages - 1, 0, stage + 1)
 
     def q_stage(self, head: jax.Array) -> jax.Array | int:
         """Heads take the queries' buffers in turn."""
-        return 0 if self.q_stages == 1 else lax.rem(head, jnp.int32(self.q_stages))
+        stages = self.smem.q.stages
+        return 0 if stages == 1 else lax.rem(head, jnp.int32(stages))
 
     def each_head(self, walk_head: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
         """Calls `walk_head(head, stage)`, which returns the stage that the rings have reached."""

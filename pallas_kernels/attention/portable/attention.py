@@ -35,6 +35,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
     tile_buffer,
 )
 from lcattn.pallas_kernels.primitives.mma_sync import Buffer
+from lcattn.pallas_kernels.scores import Mask, Scoring
 from lcattn.shapes import pad_axis
 
 PREFILL_TILE = (2 * ROWS, 64)
@@ -92,9 +93,9 @@ class _Place(NamedTuple):
 
 
 def launch(
-    card: Card, q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, split_keys: bool
+    card: Card, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring, *, split_keys: bool
 ) -> State:
-    """The `Launch` of `common/attention.py`."""
+    """The `Launch` of `common/launch.py`."""
     _, batch, q_len, num_heads, head_dim = q.shape
     check_outer_axes(batch, num_heads)
     num_tiles, heads_per_kv_head = plan.segments.shape[2], num_heads // kv.k.shape[1]
@@ -129,10 +130,10 @@ def launch(
             q_start=q_start,
             step=tiling.step,
         )
-        totals, acc = _attend(card, walk, buffers, first_row, scale)
+        totals, acc = _attend(card, walk, buffers, first_row, scoring)
         num_queries = q_len if split_keys else plan_refs.q_lens[row]
         is_real = iota((tiling.rows,), 0) + q_start < num_queries
-        out, lse = softmax.finish(totals, acc, is_real, scale)
+        out, lse = softmax.finish(totals, acc, is_real, scoring)
         state, rows = q_tile if split_keys else 0, aligned(q_start, tiling.rows, ROWS)
         store_scattered(out_ref.at[state, row, rows, head], out.astype(out_dtype))
         lse_ref[state, row, head, rows] = lse
@@ -159,7 +160,9 @@ def _heads_side_by_side(x: jax.Array) -> jax.Array:
     return x.reshape(*x.shape[:-2], -1)
 
 
-def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, scale: float) -> _Sums:
+def _attend(
+    card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, scoring: Scoring
+) -> _Sums:
     """Walks for the rows of the query tile from `first_row` on."""
     num_rows, head_dim = buffers.q.tile.shape
     pages, is_fp8 = Pages(walk), buffers.widened is not None
@@ -211,7 +214,7 @@ def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, sca
         sources: tuple[Ref, Ref],
         find: Callable[[jax.Array], _Place],
         fetch: Callable[[Ref, Buffer, _Place], None],
-        mask_at: Callable[[jax.Array], masks.Mask],
+        mask_at: Callable[[jax.Array], Mask],
     ) -> _Sums:
         k, v = sources
 
@@ -233,7 +236,9 @@ def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, sca
             )
             if fetches_early:
                 fetch_keys(n + 1, following)
-            totals, decay, weights = softmax.step(sums.totals, mask_at(place.start)(scores), scale)
+            totals, decay, weights = softmax.step(
+                sums.totals, scores, mask_at(place.start), scoring
+            )
             weights = mma_sync.as_left_operand(weights, walk.q.dtype)
             if not fetches_early:
                 fetch_keys(n + 1, following)
@@ -247,7 +252,7 @@ def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, sca
         return lax.fori_loop(run.first, run.last, step, (sums, first))[0]
 
     def keys(run: Run, sums: _Sums) -> _Sums:
-        def mask_at(start: jax.Array) -> masks.Mask:
+        def mask_at(start: jax.Array) -> Mask:
             return masks.of_keys(walk, run.segment, start, first_row, num_rows, run.read_again)
 
         return fold_in(run, sums, (walk.kv.k, walk.kv.v), find_paged, fetch_paged, mask_at)
@@ -256,7 +261,7 @@ def _attend(card: Card, walk: Walk, buffers: _Buffers, first_row: jax.Array, sca
         gathered = walk.plan.columns
         assert gathered is not None
 
-        def mask_at(start: jax.Array) -> masks.Mask:
+        def mask_at(start: jax.Array) -> Mask:
             # Wide heads leave no registers to keep the segment in.
             segment = run.read_again() if head_dim > MAX_NARROW_HEAD else run.segment
             return masks.of_columns(walk, segment, start)

@@ -15,6 +15,7 @@ from lcattn.shapes import round_up
 @dataclasses.dataclass(frozen=True)
 class XlaBackend:
     name = "xla"
+    mma = None
 
     prefill = staticmethod(forward.prefill)
     decode = staticmethod(forward.decode)

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.attn.backends.xla.forward import einsum
+from lcattn.attn.backends.xla.forward import einsum, scores_of
 from lcattn.attn.backends.xla.walk import QueryTile, Tile
 from lcattn.pallas_kernels.attention.backward.operands import live_rows
 from lcattn.pallas_kernels.plan import NO_SCORE, Differentiated, PagedKV, State, TilePlan
+from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, round_up
 
 
@@ -17,7 +18,7 @@ def backward(
     inputs: Differentiated,
     kv: PagedKV,
     plan: TilePlan,
-    scale: float,
+    scoring: Scoring,
     state: State,
     cotangents: State,
 ) -> Differentiated:
@@ -32,13 +33,15 @@ def backward(
         here = jnp.unravel_index(item, grid)
         walk = QueryTile(q, kv, plan, here, here[2] * plan.block_q)
         d_rows, (is_live, row_d_lse) = walk.read(d_out), jnp.split(walk.read(per_row), 2, -1)
-        row_max, row_sum = _softmax_totals(walk, is_live.shape, scale)
+        row_max, row_sum = _softmax_totals(walk, is_live.shape, scoring)
         share = jnp.where(is_live > 0, 1 / row_sum, 0)
 
         def visit(grads: Differentiated, tile: Tile) -> Differentiated:
-            weights = jnp.exp((_products(tile) - row_max) * scale) * share
+            scores = scores_of(tile, scoring)
+            weights = jnp.exp((scores - row_max) * scoring.unit) * share
             d_weights = einsum("ktd,skd->kts", d_rows, tile.v)
-            d_scores = (weights * (d_weights + row_d_lse) * scale).astype(dtype)
+            d_scores = scoring.times_slope(weights * (d_weights + row_d_lse), scores)
+            d_scores = (d_scores * scoring.scale).astype(dtype)
             d_k = einsum("kts,ktd->skd", d_scores, tile.q)
             d_v = einsum("kts,ktd->skd", weights.astype(dtype), d_rows)
             name = "gathered" if tile.gathered else "paged"
@@ -57,21 +60,17 @@ def backward(
     return jax.tree.map(lambda x: x.astype(dtype), grads)
 
 
-def _products(tile: Tile) -> jax.Array:
-    return jnp.where(tile.mask, einsum("ktd,skd->kts", tile.q, tile.k), -jnp.inf)
-
-
-def _softmax_totals(walk: QueryTile, shape: tuple[int, ...], scale: float) -> State:
-    """Each row's largest product, and the sum of its weights relative to that.
+def _softmax_totals(walk: QueryTile, shape: tuple[int, ...], scoring: Scoring) -> State:
+    """Each row's largest score, and the sum of its weights relative to that.
 
     The lse cannot stand in for these: at very large scores, its rounding error is larger than 1.
     """
 
     def visit(state: State, tile: Tile) -> State:
-        products = _products(tile)
-        row_max = jnp.maximum(state[0], products.max(-1, keepdims=True))
-        added = jnp.exp((products - row_max) * scale).sum(-1, keepdims=True)
-        return row_max, state[1] * jnp.exp((state[0] - row_max) * scale) + added
+        scores = scores_of(tile, scoring)
+        row_max = jnp.maximum(state[0], scores.max(-1, keepdims=True))
+        added = jnp.exp((scores - row_max) * scoring.unit).sum(-1, keepdims=True)
+        return row_max, state[1] * jnp.exp((state[0] - row_max) * scoring.unit) + added
 
     empty = jnp.full(shape, NO_SCORE, jnp.float32), jnp.zeros(shape, jnp.float32)
     return walk.run(empty, visit)

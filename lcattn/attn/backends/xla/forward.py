@@ -10,6 +10,7 @@ from jax import lax
 
 from lcattn.attn.backends.xla.walk import QueryTile, Tile
 from lcattn.pallas_kernels.plan import NO_SCORE, PagedKV, State, TilePlan
+from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, round_up
 
 type _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # row_max, row_sum and acc
@@ -19,7 +20,7 @@ _SCORES_IN_FLIGHT = 2**25
 
 
 def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """A product accumulated in float32. Float32 inputs are not rounded to TF32 on a GPU."""
+    """A matmul accumulated in float32. Float32 inputs are not rounded to TF32 on a GPU."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
@@ -33,17 +34,17 @@ def map_tiles[T](function: Callable[[jax.Array], T], count: int, scores_each: in
     return jax.tree.map(lambda x: x[:count], lax.map(function, items, batch_size=width))
 
 
-def prefill(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+def prefill(q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
     """Attends q [R, B, T, H, D]. Returns out [B, T, H, D] in q's type, and lse [B, T, H]."""
     _, batch, q_len, num_q_heads, _ = q.shape
-    out, lse = _walk_all(q, kv, plan, scale, q_stride=plan.block_q, dtype=q.dtype)
+    out, lse = _walk_all(q, kv, plan, scoring, q_stride=plan.block_q, dtype=q.dtype)
     out = out.reshape(batch, -1, num_q_heads, q.shape[-1])
     return out[:, :q_len], lse.reshape(out.shape[:-1])[:, :q_len]
 
 
-def decode(q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float) -> State:
+def decode(q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
     """Attends q [R, B, 1, H, D]. The plan's query tiles are splits of the keys."""
-    out, lse = _walk_all(q, kv, plan, scale, q_stride=0, dtype=jnp.dtype(jnp.float32))
+    out, lse = _walk_all(q, kv, plan, scoring, q_stride=0, dtype=jnp.dtype(jnp.float32))
     out, lse = merge(out.swapaxes(0, 1), lse.swapaxes(0, 1))
     return out.astype(q.dtype), lse
 
@@ -56,6 +57,11 @@ def merge(outs: jax.Array, lses: jax.Array) -> State:
     weights = jnp.exp(lses - row_max)
     outs = jnp.where(empty[..., None], 0, outs).astype(jnp.float32)
     return _finish((row_max, weights.sum(0), (outs * weights[..., None]).sum(0)))
+
+
+def scores_of(tile: Tile, scoring: Scoring) -> jax.Array:
+    products = einsum("ktd,skd->kts", tile.q, tile.k)
+    return scoring.scores(products, lambda scores: jnp.where(tile.mask, scores, -jnp.inf))
 
 
 def _finish(state: _Softmax) -> State:
@@ -76,7 +82,7 @@ def _fold_in(state: _Softmax, scores: jax.Array, v: jax.Array) -> _Softmax:
 
 
 def _walk_all(
-    q: jax.Array, kv: PagedKV, plan: TilePlan, scale: float, *, q_stride: int, dtype: jnp.dtype
+    q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring, *, q_stride: int, dtype: jnp.dtype
 ) -> State:
     """Returns out [B, query tiles, block_q, H, D] and its lse. Heads with one plan go as one."""
     q = pad_axis(q, 2, round_up(q.shape[2], plan.block_q))
@@ -84,7 +90,7 @@ def _walk_all(
 
     def walk(item: jax.Array) -> State:
         here = jnp.unravel_index(item, grid)
-        out, lse = _attend(QueryTile(q, kv, plan, here, here[2] * q_stride), scale)
+        out, lse = _attend(QueryTile(q, kv, plan, here, here[2] * q_stride), scoring)
         return out.astype(dtype), lse
 
     def arrange(x: jax.Array) -> jax.Array:
@@ -96,12 +102,11 @@ def _walk_all(
     return arrange(out), arrange(lse)
 
 
-def _attend(walk: QueryTile, scale: float) -> State:
+def _attend(walk: QueryTile, scoring: Scoring) -> State:
     """Returns out [block_q, heads, D] and its lse."""
 
     def visit(state: _Softmax, tile: Tile) -> _Softmax:
-        scores = einsum("ktd,skd->kts", tile.q, tile.k) * scale
-        return _fold_in(state, jnp.where(tile.mask, scores, -jnp.inf), tile.v)
+        return _fold_in(state, scores_of(tile, scoring) * scoring.unit, tile.v)
 
     full = functools.partial(jnp.full, dtype=jnp.float32)
     shape = (walk.kv_heads, len(walk.rows))

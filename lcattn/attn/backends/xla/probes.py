@@ -47,6 +47,7 @@ def _scores(probes: Probes, kv: PagedKV, keys: jax.Array) -> jax.Array:
         products = einsum(
             "btkgd,bskd->bkgts", q.reshape(batch, num_probes, k.shape[2], -1, head_dim), k
         )
+        own = probes.scoring.scores(products.reshape(scores.shape))
         lo, hi = (x[:, rotation, None, :, None] for x in (probes.lo, probes.hi))
-        scores = jnp.where((keys >= lo) & (keys < hi), products.reshape(scores.shape), scores)
-    return scores * probes.scale
+        scores = jnp.where((keys >= lo) & (keys < hi), own, scores)
+    return scores * probes.scoring.unit

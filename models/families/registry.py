@@ -1,0 +1,67 @@
+"""The families of models that can be loaded, by the `model_type` of their configs."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flax import nnx
+from flax.core import FrozenDict
+
+from lcattn.models.families import deepseek, llama, mistral, qwen
+from lcattn.models.families.hf_config import Family
+from lcattn.models.families.hf_fields import Fields
+
+_BUILT_IN = {
+    family.model_type: family
+    for module in (qwen, mistral, llama, deepseek)
+    for family in module.FAMILIES
+}
+_families = dict(_BUILT_IN)
+
+
+def find_family(model_type: Any) -> Family:
+    if not isinstance(model_type, str) or model_type not in _families:
+        raise ValueError(
+            f"model_type={model_type!r} is not supported; use one of {', '.join(_families)}, or "
+            "add it with lcattn.models.register_family"
+        )
+    return _families[model_type]
+
+
+def is_built_in(family: Family) -> bool:
+    return family.model_type in _BUILT_IN
+
+
+def register_family(
+    model_type: str,
+    *,
+    like: str = "llama",
+    read_config: Callable[[Fields], Mapping[str, Any]] = lambda _: {},
+    names: Mapping[str, str] | None = None,
+    layer: type[nnx.Module] | None = None,
+    decoder: type[nnx.Module] | None = None,
+) -> None:
+    """Lets checkpoints of `model_type` load in this process. A second call replaces the first.
+
+    Args:
+        like: the family that it takes everything else from.
+        read_config: given the content of a `config.json`, returns the fields of `ModelConfig` that
+            differ. Settings of the family's own go in its `extras`.
+        names: the checkpoint's words for those in a tensor's path, such as `{"mlp": "ffn"}`.
+        layer: a subclass of `DecoderLayer`, built as `layer(config, number, rngs=rngs)`.
+        decoder: a subclass of `Decoder`, which may override `embed` and `logits`.
+    """
+    if not isinstance(model_type, str) or model_type in (*_BUILT_IN, "lcattn"):
+        raise ValueError(f"model_type={model_type!r} must be a string that lcattn does not use")
+    for name, kind in (("layer", layer), ("decoder", decoder)):
+        if kind is not None and not (isinstance(kind, type) and issubclass(kind, nnx.Module)):
+            raise ValueError(f"{name}={kind!r} must be a class of Flax NNX module")
+    base = find_family(like)
+    _families[model_type] = dataclasses.replace(
+        base,
+        model_type=model_type,
+        read_config=lambda config: {**base.read_config(config), **read_config(config)},
+        names=FrozenDict({**base.names, **(names or {})}),
+        layer=layer or base.layer,
+        decoder=decoder or base.decoder,
+    )
