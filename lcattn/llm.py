@@ -28,9 +28,9 @@ from lcattn.engine.frontend.params import Result, SamplingParams, ScoredContinua
 from lcattn.engine.frontend.prompts import Prompt, as_list
 from lcattn.engine.request import Request
 from lcattn.files import local_path
+from lcattn.models import module_tree
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder
-from lcattn.models.layers import lora
 
 type _Params = SamplingParams | Sequence[SamplingParams] | None
 type _Pattern = Pattern | PatternSet | str | None
@@ -258,7 +258,7 @@ class LLM:
         config, target = self._engine.config, local_path(folder)
         distributed.on_first(lambda: saving.check_target(target, format))
         pattern = config.policy.pattern
-        model, found = lora.split(tensors.reshard(self.model, config.shards, False))
+        model, found = module_tree.without_lora(tensors.reshard(self.model, config.shards, False))
         saving.check_modules(model)
         saving.save(
             target,

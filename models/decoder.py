@@ -14,16 +14,15 @@ from flax import nnx
 from jax import lax
 from jax.typing import ArrayLike
 
-from lcattn.attn.arguments import Lengths
+from lcattn.attn.api import Lengths
 from lcattn.attn.context import WholeSequences
 from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.patterns import Pattern
 from lcattn.models import module_tree
 from lcattn.models.config import ModelConfig, formats_under
 from lcattn.models.layers.decoder_layer import DecoderLayer, attention_of
-from lcattn.models.layers.linear import Linear
+from lcattn.models.layers.linear import Linear, Vocabulary
 from lcattn.models.layers.norm import RMSNorm
-from lcattn.models.layers.vocabulary import Vocabulary
 from lcattn.models.names import HEAD, has_experts
 from lcattn.models.quantization import quantized_matmul
 from lcattn.models.sharding import Shards, axes_of

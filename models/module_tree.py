@@ -1,7 +1,7 @@
 """Walks a decoder's tree of modules, in which a user may have wrapped or replaced any."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ from flax import nnx
 
 from lcattn.attn.parallel.shard_map_rules import HEAD_AXIS
 from lcattn.models.config import ModelConfig
-from lcattn.models.layers.linear import Linear, Size
+from lcattn.models.layers.linear import Linear, Size, wrapped_linear
 from lcattn.models.quantization.formats import WeightFormat
 from lcattn.models.sharding import Shards
 
@@ -102,3 +102,18 @@ def _check_sizes(path: str, own: ModelConfig, config: ModelConfig) -> None:
                 f"model.{path} was built for {name}={getattr(own, name)}, and the model has "
                 f"{getattr(config, name)}; build it from the model's own config"
             )
+
+
+type Adapters = Mapping[str, nnx.LoRA]
+"""By their paths, as in `layers.0.mlp.up_proj`."""
+
+
+def without_lora[M: nnx.Module](model: M) -> tuple[M, Adapters]:
+    """The decoder without its adapters, on the same weights, and the adapters."""
+    plain = nnx.clone(model)
+    adapters, owners = dict(modules(plain, nnx.LoRA)), dict(modules(plain, nnx.Module))
+    adapters = {path: x for path, x in adapters.items() if type(x) is nnx.LoRA}
+    for path, adapter in adapters.items():
+        owner, _, name = path.rpartition(".")
+        setattr(owners[owner], name, wrapped_linear(adapter))
+    return plain, adapters

@@ -50,7 +50,7 @@ class PagedKV:
     v: jax.Array  # [slots, K, D]
     page_table: jax.Array  # [B, pages per sequence]
     lens: jax.Array  # [B]
-    centres: jax.Array | None = None  # [K, D], if k and v hold the codes of attn/paged/fp8_cache.py
+    centres: jax.Array | None = None  # [K, D], if k and v hold fp8, as in attn/paged/fp8_cache.py
     page_size: int = static()
     value_dim: int | None = static(default=None)  # No one reads the output's later features.
 
@@ -151,7 +151,7 @@ class Labels(NamedTuple):
 
 
 class SegmentIds(NamedTuple):
-    """The users' `segment_ids`, which are unrelated to a plan's segments. Equal ids may meet."""
+    """The users' `segment_ids`. Equal ids may meet."""
 
     q: Labels
     keys: Labels
@@ -162,7 +162,7 @@ class SegmentIds(NamedTuple):
 class TilePlan:
     """The work of every query tile. An axis of size 1 is shared by all heads or query tiles."""
 
-    segments: jax.Array  # [B, H or 1, query tiles, segments, KeyRun's fields] int32
+    key_runs: jax.Array  # [B, H or 1, query tiles, key runs, KeyRun's fields] int32
     q_lens: jax.Array  # [B]; later rows are padding
     starts: jax.Array | None = None  # [B, H, query tiles or 1, tiles] int32, ascending
     columns: Columns | None = None
@@ -197,3 +197,24 @@ class Differentiated(NamedTuple):
 def shared_index(array: Any, *index: Any) -> tuple[Any, ...]:
     """An index into the leading axes of `array`, with 0 for those of size 1."""
     return tuple(0 if size == 1 else i for size, i in zip(array.shape, index, strict=False))
+
+
+_SEARCH_BITS = 4
+
+
+def count_below(ascending: jax.Array, bounds: jax.Array) -> jax.Array:
+    """How many entries of lists [..., m] lie below each of `bounds` [..., n].
+
+    `jnp.searchsorted` only halves its range in a step. On a GPU, so many steps are slow to launch
+    as a loop, and slow to compile unrolled.
+    """
+
+    def search(ascending: jax.Array, bounds: jax.Array) -> jax.Array:
+        count = jnp.zeros(bounds.shape, jnp.int32)
+        for shift in reversed(range(0, len(ascending).bit_length(), _SEARCH_BITS)):
+            at = count[:, None] + (jnp.arange(1, 2**_SEARCH_BITS, dtype=jnp.int32) << shift) - 1
+            below = (at < len(ascending)) & (ascending.at[at].get(mode="clip") < bounds[:, None])
+            count += below.sum(-1, dtype=jnp.int32) << shift
+        return count
+
+    return jnp.vectorize(search, signature="(m),(n)->(n)")(ascending, bounds)

@@ -91,9 +91,9 @@ def cases(
     )
 
     def walk(run: Any, q: Any, tile: tuple[int, int], **sparse: Any) -> Case:
-        segments = ints(1, heads if "starts" in sparse else 1, tiles, 3, len(KeyRun._fields))
+        key_runs = ints(1, heads if "starts" in sparse else 1, tiles, 3, len(KeyRun._fields))
         plan = TilePlan(
-            segments=segments, q_lens=ints(1), block_q=tile[0], block_kv=tile[1], **sparse
+            key_runs=key_runs, q_lens=ints(1), block_q=tile[0], block_kv=tile[1], **sparse
         )
         return functools.partial(run, scoring=SCORING), (q, kv, plan)
 
@@ -142,17 +142,17 @@ def matmul_cases(mma: Mma, dtype: str) -> Iterator[tuple[str, Case]]:
     """Quantized decode, and experts at prefill."""
     shape: Any = jax.ShapeDtypeStruct
 
-    def case(codes: str, count: int, num_tokens: int) -> Case:
-        weights = Weights(shape((count, 1024, 2048), codes))
-        if codes != dtype:
-            zeros = None if codes == FP8 else shape((count, 1024, 16), "int8")
+    def case(quantized: str, count: int, num_tokens: int) -> Case:
+        weights = Weights(shape((count, 1024, 2048), quantized))
+        if quantized != dtype:
+            zeros = None if quantized == FP8 else shape((count, 1024, 16), "int8")
             weights = weights._replace(scales=shape((count, 1024, 16), "float32"), zeros=zeros)
         x, owners = shape((count, num_tokens, 2048), dtype), shape((count,), "int32")
         return functools.partial(grouped_gemm.multiply, mma), (x, weights, owners)
 
-    for name, codes in {"int4": "int4", "int8": "int8", "fp8": FP8}.items():
-        yield f"{name} decode", case(codes, 1, 1)
-        yield f"{name} experts", case(codes, 8, grouped_gemm.MAX_TOKENS)
+    for name, quantized in {"int4": "int4", "int8": "int8", "fp8": FP8}.items():
+        yield f"{name} decode", case(quantized, 1, 1)
+        yield f"{name} experts", case(quantized, 8, grouped_gemm.MAX_TOKENS)
     yield "experts", case(dtype, 8, grouped_gemm.MAX_TOKENS)
 
 
@@ -193,8 +193,8 @@ def main() -> None:
         with private_jax.compiling_for(card):
             chosen = backends.resolve(arguments.backend, arguments.dtype, head_dim, device)
         every = list(cases(chosen.backend, head_dim, arguments.dtype, fp8=False))
-        from_codes = cases(chosen.backend, head_dim, arguments.dtype, fp8=True)
-        every += [(f"fp8 cache {name}", case) for name, case in from_codes if name != "merge"]
+        from_fp8 = cases(chosen.backend, head_dim, arguments.dtype, fp8=True)
+        every += [(f"fp8 cache {name}", case) for name, case in from_fp8 if name != "merge"]
         if head_dim == arguments.head_dims[0]:
             for name, fp8 in (("latent decode", False), ("fp8 cache latent decode", True)):
                 of_latents = cases(chosen.backend, LATENT_DIM, arguments.dtype, fp8, value_dim=512)

@@ -29,7 +29,7 @@ def launch(command: list[str], coordinator: str, hosts: int, host_id: int, count
             children.append(
                 subprocess.Popen([sys.executable, *arguments], env=os.environ | devices)
             )
-        while None in (codes := [child.poll() for child in children]) and not any(codes):
+        while None in (quantized := [child.poll() for child in children]) and not any(quantized):
             time.sleep(0.1)
         deadline = time.monotonic() + _GRACE_SECONDS  # The others may have a message to print.
         for child in children:
@@ -39,7 +39,7 @@ def launch(command: list[str], coordinator: str, hosts: int, host_id: int, count
         for child in children:
             child.kill()
             child.wait()
-    if (code := min(filter(None, codes), default=0)) < 0:
+    if (code := min(filter(None, quantized), default=0)) < 0:
         print(f"error: a process was lost to signal {-code}; run the job again", file=sys.stderr)
     return 1 if code < 0 else code
 

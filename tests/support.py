@@ -29,7 +29,7 @@ from lcattn.attn.parallel.context_parallel import ContextParallel
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.layout import choose_replicas
 from lcattn.engine.runner import programs
-from lcattn.engine.runner.transfer import Bundle
+from lcattn.engine.runner.programs import Bundle
 from lcattn.engine.sampling.sampler import Needs, SamplingMetadata
 from lcattn.models.decoder import abstract_decoder, without_layers
 from lcattn.pallas_kernels.card import Card

@@ -16,6 +16,7 @@ from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.positions.dual_chunk import Positions
 from lcattn.attn.reference import reference_attention
 from lcattn.pallas_kernels.plan import PagedKV
+from lcattn.pallas_kernels.scores import Scoring
 
 
 def state(*arrays, **options):
@@ -106,7 +107,7 @@ def test_shuffled_pages_at_an_unaligned_offset(backend, dtype, q_len, page_size)
             page_size=page_size,
         ),
         positions=Positions(rope=None, dual_chunk=None, head_dim=64, prompt_lens=jnp.array(lens)),
-        scale=1 / 8,
+        scoring=Scoring(1 / 8),
         backend=backend_named(backend),
     )
     assert_state(

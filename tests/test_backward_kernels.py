@@ -14,8 +14,7 @@ from support import backend_named, lower, needs_devices
 
 import lcattn
 from lcattn.attn.api import whole_inputs
-from lcattn.attn.planning.mask import plan_mask
-from lcattn.attn.planning.planner import make_plan
+from lcattn.attn.planning.planner import make_plan, plan_mask
 from lcattn.pallas_kernels.attention.backward import gradients as launcher
 from lcattn.pallas_kernels.attention.backward import visits
 from lcattn.pallas_kernels.card import Card

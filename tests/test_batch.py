@@ -247,7 +247,7 @@ def test_other_files_are_never_overwritten(model, tmp_path):
     source = write_lines(tmp_path / "in", TWO)
     (tmp_path / "link").symlink_to(source)
     (tmp_path / "notes").write_text("my notes")
-    write_lines(tmp_path / "newer", [{"id": 7, "error": None, "lcattn": {"version": 2}}])
+    write_lines(tmp_path / "newer", [{"id": 7, "error": None, "lcattn": {"version": 3}}])
     for name, message in (
         ("link", "is the input"),
         ("notes", "not a result"),

@@ -18,7 +18,7 @@ from support import HAS_KERNELS, ROOT, WIDE, backend_named, greedy, load, random
 
 import lcattn
 from lcattn.analysis import kernel_checks
-from lcattn.analysis.feature_checks import FEATURE_CHECKS
+from lcattn.analysis.kernel_checks import FEATURE_CHECKS
 from lcattn.attn import backends
 from lcattn.attn.backends.xla import XlaBackend
 from lcattn.models import Decoder

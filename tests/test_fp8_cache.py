@@ -43,13 +43,13 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize("card", [Card(8, 0), Card(9, 0)], ids=str)
-def test_every_code_widens_to_its_value(card):
-    codes = np.arange(256, dtype=np.uint8).view(np.int8)
-    got = dequantize.to_float32(card, jnp.asarray(codes))
-    np.testing.assert_array_equal(got, np.float32(codes.view(FP8)))
+def test_every_value_widens_to_its_value(card):
+    quantized = np.arange(256, dtype=np.uint8).view(np.int8)
+    got = dequantize.to_float32(card, jnp.asarray(quantized))
+    np.testing.assert_array_equal(got, np.float32(quantized.view(FP8)))
 
 
-def coded(backend, q, k, v, centres, q_lens=None, kv_lens=None):
+def in_fp8_cache(backend, q, k, v, centres, q_lens=None, kv_lens=None):
     """A call on codes k and v [B, S, K, D]."""
     options = {"rope": None, "dual_chunk": None, "causal": True, "scale": q.shape[-1] ** -0.5}
     k, v = k.view(BITS), v.view(BITS)
@@ -57,7 +57,7 @@ def coded(backend, q, k, v, centres, q_lens=None, kv_lens=None):
     return dataclasses.replace(inputs, kv=dataclasses.replace(inputs.kv, centres=centres))
 
 
-def draw_codes(batch, q_len, kv_len, head_dim=64):
+def draw_fp8(batch, q_len, kv_len, head_dim=64):
     """Queries, codes, centres, and the keys that they stand for. Each head has its own KV head."""
     q, k, v = draw(0, batch, q_len, kv_len, 2, 2, head_dim, "float16")
     k, v = (jnp.asarray(np.asarray(x).astype(FP8)) for x in (k, v))
@@ -69,25 +69,25 @@ def draw_codes(batch, q_len, kv_len, head_dim=64):
     ("q_len", "head_dim"),
     [(1, 128), (70, 64), pytest.param(1, 256, marks=[slow, pytest.mark.exhaustive])],
 )
-def test_a_ragged_batch_reads_codes(anywhere, q_len, head_dim):
+def test_a_ragged_batch_reads_fp8(anywhere, q_len, head_dim):
     lens = {"q_lens": np.array([q_len, 0]), "kv_lens": np.array([331, 0])}
-    q, k, v, centres, keys = draw_codes(2, q_len, 448, head_dim)
+    q, k, v, centres, keys = draw_fp8(2, q_len, 448, head_dim)
     k, v = (spoil_padding(x, lens["kv_lens"]) for x in (k, v))
-    got = jax.jit(attend)(coded(anywhere, q, k, v, centres, **lens), lcattn.Dense())
+    got = jax.jit(attend)(in_fp8_cache(anywhere, q, k, v, centres, **lens), lcattn.Dense())
     assert_state(got[:2], oracle.attend(q, keys, v, oracle.causal, **lens), "float16")
 
 
 @slow
 def test_decode_merges_many_splits_as_it_does_few(any_kernels, monkeypatch):
     monkeypatch.setattr(transposed, "_FEW_STATES", 0)
-    q, k, v, centres, keys = draw_codes(1, 1, 256, 128)
-    got = jax.jit(lambda x: attend(x, lcattn.Dense()))(coded(any_kernels, q, k, v, centres))
+    q, k, v, centres, keys = draw_fp8(1, 1, 256, 128)
+    got = jax.jit(lambda x: attend(x, lcattn.Dense()))(in_fp8_cache(any_kernels, q, k, v, centres))
     assert_state(got[:2], oracle.attend(q, keys, v, oracle.causal), "float16")
 
 
 def test_a_large_batch_of_decodes_has_no_padded_splits():
     def run(q, k, centres):
-        return attend(coded("pallas", q, k, k, centres), lcattn.Dense())
+        return attend(in_fp8_cache("pallas", q, k, k, centres), lcattn.Dense())
 
     q, centres = (jax.ShapeDtypeStruct(x, "bfloat16") for x in ((512, 1, 4, 128), (2, 128)))
     text = lower(run, q, jax.ShapeDtypeStruct((512, 1024, 2, 128), FP8), centres)
@@ -95,17 +95,17 @@ def test_a_large_batch_of_decodes_has_no_padded_splits():
 
 
 @slow
-def test_gathered_columns_are_codes(anywhere):
-    q, k, v, centres, keys = draw_codes(1, 20, 700)
-    got = jax.jit(attend)(coded(anywhere, q, k, v, centres), lcattn.Lines(COLUMNS, OFFSETS))
+def test_gathered_columns_are_fp8(anywhere):
+    q, k, v, centres, keys = draw_fp8(1, 20, 700)
+    got = jax.jit(attend)(in_fp8_cache(anywhere, q, k, v, centres), lcattn.Lines(COLUMNS, OFFSETS))
     mask = oracle.lines_mask(COLUMNS, OFFSETS, 20, 700)[None]
     assert_state(got[:2], oracle.attend(q, keys, v, mask), "float16")
 
 
 @slow
-def test_the_probes_read_codes(anywhere):
-    q, k, v, centres, keys = draw_codes(1, 64, 256)
-    columns, _ = jax.jit(probes.line_scores)(coded(anywhere, q, k, v, centres))
+def test_the_probes_read_fp8(anywhere):
+    q, k, v, centres, keys = draw_fp8(1, 64, 256)
+    columns, _ = jax.jit(probes.line_scores)(in_fp8_cache(anywhere, q, k, v, centres))
     i = np.arange(192, 256)
     scores = oracle.logits(np.float64(q[0]), np.float64(keys[0]), i) / 8
     weights, _ = oracle.softmax(scores, oracle.causal(i[:, None], np.arange(256)))
@@ -115,17 +115,17 @@ def test_the_probes_read_codes(anywhere):
 @slow
 @pytest.mark.parametrize("pattern", [lcattn.Adaptive(0.5), lcattn.BlockSparse(4)], ids=str)
 def test_estimators_choose_as_they_would_from_the_keys(pattern):
-    q, k, v, centres, keys = draw_codes(1, 512, 4096)
-    got = jax.jit(attend)(coded("xla", q, k, v, centres), pattern)
+    q, k, v, centres, keys = draw_fp8(1, 512, 4096)
+    got = jax.jit(attend)(in_fp8_cache("xla", q, k, v, centres), pattern)
     mask = lcattn.attention_mask(q, keys, pattern, backend="xla")
     assert not mask[0, :, 0, :3584].all()
     assert_state(got[:2], oracle.attend(q, keys, v, mask), "float16")
 
 
 @pytest.mark.parametrize("name", ["pallas", pytest.param("pallas-portable", marks=slow)])
-def test_reading_codes_lowers_for_cuda(name):
+def test_reading_fp8_lowers_for_cuda(name):
     def run(q, k, centres):
-        return attend(coded(name, q, k, k, centres), lcattn.VerticalSlash())
+        return attend(in_fp8_cache(name, q, k, k, centres), lcattn.VerticalSlash())
 
     q, centres = (jax.ShapeDtypeStruct(x, "bfloat16") for x in ((1, 512, 4, 128), (2, 128)))
     text = lower(run, q, jax.ShapeDtypeStruct((1, 8192, 2, 128), FP8), centres)

@@ -11,7 +11,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from oracle import assert_state, draw, spoil_padding
 from support import backend_named, interpreted, lower
-from test_token_shards import assert_shares_merge
+from test_ring_attention import assert_shares_merge
 
 import lcattn
 from lcattn.attn.api import whole_inputs

@@ -14,7 +14,7 @@ import lcattn
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.patterns import probes
 from lcattn.attn.planning import ranking
-from lcattn.pallas_kernels.search import count_below
+from lcattn.pallas_kernels.plan import count_below
 
 MIXED = lcattn.PatternSet(
     [

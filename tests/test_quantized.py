@@ -183,11 +183,11 @@ def test_fp8_keeps_each_weight_to_its_last_bit(seed, log_size):
     weight = np.random.default_rng(seed).normal(size=(64, 64)).astype(np.float32) * 10**log_size
     weight[0] = 0
     read = tensors.quantized(lambda _: weight, WIDE, with_quantization(WIDE, "fp8"))
-    codes, scales = read(f"{UP}.weight"), read(f"{UP}.scaling.scales")
-    assert codes.dtype == jnp.float8_e4m3fn
+    quantized, scales = read(f"{UP}.weight"), read(f"{UP}.scaling.scales")
+    assert quantized.dtype == jnp.float8_e4m3fn
     # Three bits of mantissa, and subnormals 2 ** -9 apart, on a grid whose top is the row's peak.
     allowed = np.maximum(abs(weight) / 16, abs(weight).max(1, keepdims=True) / 448 / 2**10)
-    assert (abs(codes.astype(np.float32) * scales - weight) <= 1.001 * allowed).all()
+    assert (abs(quantized.astype(np.float32) * scales - weight) <= 1.001 * allowed).all()
 
 
 def test_quantizing_a_checkpoint_or_a_loaded_model_is_the_same(run, tmp_path):

@@ -139,28 +139,21 @@ def test_a_job_keeps_its_date_past_midnight(job, model, tmp_path, monkeypatch):
     assert first["prompt_tokens"] == second["prompt_tokens"]
 
 
-def test_answers_whose_prompts_read_differently_now_are_kept_beside_the_new_ones(tmp_path):
+def test_an_output_of_the_first_release_resumes_where_its_hashes_differ(tmp_path):
     """It was written on 26 December 2026."""
     model = earlier_model(tmp_path)
     output = shutil.copy(BATCH / "text.jsonl", tmp_path)
-    os.utime(output, (0, datetime.datetime(2026, 12, 26, 12).timestamp()))
+    os.utime(output, (0, datetime.datetime(2026, 12, 29).timestamp()))
 
     def job(lines):
         source = write_lines(tmp_path / "in", lines)
         return lcattn.run_batch(source, output, model, backend="xla", prefill_step=512)
 
-    before, lines = read_lines(BATCH / "text.jsonl"), [*EARLIER_JOB, {"prompt": "New"}]
-    with pytest.raises(ValueError, match="no longer in the input"):
-        job(EARLIER_JOB[:1])
-    assert read_lines(tmp_path / "text.jsonl") == before
-    with pytest.warns(UserWarning, match="are moved to .*text.jsonl.outdated"):
-        first = job(lines)
-    kept = [x for x in read_lines(tmp_path / "text.jsonl") if x["lcattn"]["version"] == 1]
-    moved = read_lines(tmp_path / "text.jsonl.outdated")
-    assert sorted(map(json.dumps, kept + moved)) == sorted(map(json.dumps, before))
-    assert first.resumed == len(kept) > 0
-    assert first.resumed + first.answered + first.failed == len(lines)
-    assert job(lines).resumed == len(lines) - first.failed
+    for resumed in (len(EARLIER_JOB), len(EARLIER_JOB) + 1):
+        summary = job([*EARLIER_JOB, {"prompt": "New"}])
+        assert (summary.resumed, summary.failed) == (resumed, 0)
+    with pytest.raises(ValueError, match="another prompt"):
+        job([{"prompt": "Other</s>"}, *EARLIER_JOB[1:], {"prompt": "New"}])
 
 
 def test_an_output_of_the_first_release_resumes_past_a_hub_commit(hub, tmp_path):

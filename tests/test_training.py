@@ -18,8 +18,7 @@ from support import FIXTURES, WIDE, expected, load, needs_devices, random_prompt
 
 import lcattn
 from lcattn.checkpoints import safetensors_files, tensors
-from lcattn.models import Decoder
-from lcattn.models.layers import lora
+from lcattn.models import Decoder, module_tree
 
 slow = pytest.mark.slow
 X = np.random.default_rng(0).normal(size=(2, 3, 20, 16)).astype(np.float32)
@@ -118,7 +117,7 @@ def add_lora(model):
             setattr(owner, name, nnx.LoRA(*sizes, base_module=base, b_initializer=small, rngs=rngs))
 
 
-def test_lora_adds_its_product_and_is_merged_into_the_export(tmp_path):
+def test_lora_adds_its_matmul_and_is_merged_into_the_export(tmp_path):
     llm = load("qwen2")
     add_lora(llm.model)
     llm.save(tmp_path / "tuned", format="safetensors")
@@ -158,7 +157,7 @@ def test_a_lora_of_the_wrong_size_or_place_is_refused():
     mlp = model.layers[0].mlp
     mlp.up_proj = nnx.LoRA(64, 2, 7, base_module=mlp.up_proj, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="from 64 to 7 features wraps a matrix from 64 to 64"):
-        lora.split(model)
+        module_tree.without_lora(model)
 
 
 def test_the_loss_equals_transformers_and_holds_no_logits_for_the_whole_batch():

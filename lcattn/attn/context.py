@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 from jax.typing import ArrayLike
 
-from lcattn.attn.api import self_attention
-from lcattn.attn.arguments import Lengths, check_kind, check_lengths, check_segment_ids
+from lcattn.attn.api import Lengths, check_kind, check_lengths, check_segment_ids, self_attention
 from lcattn.attn.mla import Expansion
 from lcattn.attn.paged.fp8_cache import KeyStatistics
 from lcattn.attn.patterns import Pattern

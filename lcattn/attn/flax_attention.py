@@ -6,8 +6,7 @@ from typing import Any
 import jax
 from flax.nnx.nn.dtypes import promote_dtype
 
-from lcattn.attn.api import attention
-from lcattn.attn.arguments import check_kind
+from lcattn.attn.api import attention, check_kind
 from lcattn.attn.patterns import Pattern
 
 _NO_SCORES = "the scores are never stored"

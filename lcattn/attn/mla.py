@@ -1,4 +1,4 @@
-"""Multi-head latent attention: all heads' keys and values come from one latent for each token.
+"""Multi-head latent attention (MLA): all heads' keys and values come from one latent a token.
 
 A latent is `[c, k_rope]`. A head's key is `[U c, k_rope]`, and its value is `V c`. There are two
 ways to attend them. Expanding computes those keys and values. Absorbing moves U into the query and

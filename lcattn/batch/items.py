@@ -79,6 +79,7 @@ class Encoder(ChatEncoder):
     folder: Path  # Files are looked for here, and then in the working directory.
     raw: bool
     keep: Collection[str]  # fields that are the user's own
+    allows_empty_files = False
 
     def encode(self, fields: dict[str, Any], style: str) -> Item:
         kind = PlainLine if style == PLAIN else OpenAILine
@@ -136,7 +137,7 @@ class Encoder(ChatEncoder):
         if not path.is_file():
             raise ValueError(f"{name} {path} is not a file; give a path from the input's folder")
         text = self._read(path)
-        if not text or text.isspace():
+        if (not text or text.isspace()) and not self.allows_empty_files:
             raise ValueError(f"{name} {path} is empty; give a file with some text")
         return text
 

@@ -16,11 +16,12 @@ import jax
 import numpy as np
 
 from lcattn import distributed
-from lcattn.batch import items, lines, records, version_1
+from lcattn.batch import items, lines, records
 from lcattn.batch.index import Entry, Index
 from lcattn.batch.output import Output
 from lcattn.batch.records import digest
 from lcattn.batch.summary import BatchSummary
+from lcattn.batch.version_1 import Version1
 from lcattn.checkpoints.chat_template import ChatOptions
 from lcattn.engine.engine import Engine
 from lcattn.engine.frontend.params import SamplingParams
@@ -39,13 +40,12 @@ class Job:
         self._checkpoint, self._model = engine.checkpoint, engine.checkpoint.name
         self._parsers, self._longest, self._style = parsers, 0, items.PLAIN
         self._other_model: Any = None
-        self._migrated: dict[str, dict[str, Any]] = {}
         self._running: dict[Request, tuple[Entry, list[Request]]] = {}
         self.summary = BatchSummary()
 
     def check(self, source: Path, raw: bool, chat: ChatOptions, keep: list[str]) -> None:
         # Templates see the time of the job's first run, so that a prompt stays what it was.
-        self._started = distributed.on_first(self._output.started)
+        self._started, modified, self._old_digests = distributed.on_first(self._read_output)
         encoder = items.Encoder(
             prompts=self._engine.processor.prompts,
             folder=source.parent,
@@ -54,6 +54,7 @@ class Job:
             keep=keep,
             parsers=self._parsers,
         )
+        self._version_1 = Version1(self._checkpoint, encoder, modified)
         entry, whole = None, hashlib.sha256()
         for line in progress_bar(
             self._engine.config.progress, lines.read(source), desc="Checking", unit=" lines"
@@ -64,7 +65,7 @@ class Job:
                 entry.kept = {name: fields[name] for name in ("metadata", *keep) if name in fields}
                 self._style = self._style if entry.style == items.PLAIN else entry.style
                 entry.id = items.id_of(fields, entry.style, line.default_id)
-                prompt = self._prepare(entry, encoder.encode(fields, entry.style))
+                prompt = self._prepare(entry, fields, self._encode(encoder, entry, fields))
             except (ValueError, OSError) as error:
                 entry.error = str(error)
             self._index.add(entry, prompt)
@@ -117,14 +118,20 @@ class Job:
         """It reads all of the weights, so a job whose lines all fail never asks."""
         return self._engine.processor.describe() | {"reasoning_parser": self._parsers.reasoning}
 
+    def _read_output(self) -> tuple[str, float, dict[str, Any]]:
+        """When the job started and last wrote, and the hash of each answer with no `started`."""
+        started, old = None, dict[str, Any]()
+        for record in self._output.answers():
+            started = started or record["lcattn"].get("started")
+            if "started" not in record["lcattn"]:
+                old[json.dumps(records.id_of(record))] = record["lcattn"].get("request")
+        now = datetime.datetime.now().isoformat(timespec="seconds")
+        return started or now, self._output.modified(), old
+
     def _changed_setting(self, own: dict[str, Any]) -> str | None:
         then = own.get("settings") or {}
         if "started" not in own:
-            if (key := json.dumps(then)) not in self._migrated:
-                self._migrated[key] = version_1.migrate(
-                    then, self._checkpoint, self._settings["model"]
-                )
-            then = self._migrated[key]
+            then = self._version_1.as_today(then, self._settings)
         for key, now in self._settings.items():
             if then.get(key) != now:
                 cause = "; its config or a tensor differs" if key == "model" else ""
@@ -144,7 +151,16 @@ class Job:
             self._running |= dict.fromkeys(samples, (entry, samples))
             yield samples
 
-    def _prepare(self, entry: Entry, item: Item) -> np.ndarray:
+    def _encode(self, encoder: items.Encoder, entry: Entry, line: dict[str, Any]) -> Item:
+        assert entry.style is not None
+        try:
+            return encoder.encode(line, entry.style)
+        except ValueError:
+            if json.dumps(entry.id) not in self._old_digests:
+                raise
+            return self._version_1.encoder.encode(line, entry.style)  # Its answer stands.
+
+    def _prepare(self, entry: Entry, line: dict[str, Any], item: Item) -> np.ndarray:
         """Checks the item against the model and the memory, and settles its sampling."""
         engine, fields, seed = self._engine, item.sampling, self._params.seed
         if "seed" not in fields and (seed is not None or engine.config.deterministic):
@@ -164,9 +180,21 @@ class Job:
         asked = entry.sampling | {"grammar": entry.grammar}
         entry.digest = digest(entry.style, asked, item.prompt, engine.processor.defaults)
         entry.is_chat, entry.reading = item.is_chat, dataclasses.asdict(item.reading)
+        stored = self._old_digests.get(json.dumps(entry.id), entry.digest)
+        if stored != entry.digest and stored in self._version_1_digests(entry, line, params):
+            entry.digest = stored
         if item.model not in (None, self._model):
             self._other_model = item.model
         return item.prompt
+
+    def _version_1_digests(
+        self, entry: Entry, line: dict[str, Any], params: SamplingParams
+    ) -> Iterator[str]:
+        engine, defaults = self._engine, self._version_1.defaults
+        for prompt in self._version_1.prompts(line, str(entry.style)):
+            room = engine.processor.room(prompt, engine.config.policy)
+            sampling = dataclasses.asdict(defaults.for_request(params, room, 0))
+            yield digest(entry.style, sampling | {"seed": entry.sampling["seed"]}, prompt, defaults)
 
     def _finish(self, request: Request) -> bool:
         """Writes the result of the request's line, if this is the last of its samples to end."""

@@ -1,11 +1,9 @@
 """A job's output file: held by one job, checked against the input on a rerun, then appended to."""
 
-import datetime
 import json
 import os
 import shutil
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -44,40 +42,31 @@ class Output:
                 f"another job is writing {self._given}; wait for it, or name another output"
             ) from None
 
-    def started(self) -> str:
-        """When the job first ran. For answers that do not say, it is when the file last changed."""
-        when = None
-        for _, _, record in self._read():
-            if record and not record["error"]:
-                if "started" in record["lcattn"]:
-                    return record["lcattn"]["started"]
-                when = when or datetime.datetime.fromtimestamp(self._path.stat().st_mtime)
-        return (when or datetime.datetime.now()).isoformat(timespec="seconds")
+    def answers(self) -> Iterator[Record]:
+        return (record for _, _, record in self._read() if record and not record["error"])
+
+    def modified(self) -> float:
+        return self._path.stat().st_mtime if self._path.exists() else time.time()
 
     def resume(self, index: Index, changed_setting: ChangedSetting) -> None:
         """Marks the answered lines in `index`. Nothing is changed unless all of them still hold.
 
         A torn last line is dropped. So are errors, since each run checks their lines again.
         """
-        dropped: set[int] = set()
-        outdated, rewrite = [], False
+        rewrite = False
         for number, line, record in self._read():
-            rewrite |= not line.endswith(b"\n")
+            rewrite |= record is None or bool(record["error"]) or not line.endswith(b"\n")
             if not record or record["error"]:
-                dropped.add(number)
-            elif cause := changed_setting(record["lcattn"]):
-                raise self._refusal(number, cause)
-            elif cause := _stale(record, index):
-                if "started" in record["lcattn"] or index.find(records.id_of(record)) is None:
-                    raise self._refusal(number, cause)
-                dropped.add(number)
-                outdated.append(line.removesuffix(b"\n") + b"\n")
-        if outdated:
-            self._set_aside(outdated)
-        if rewrite or dropped:
+                continue
+            if cause := changed_setting(record["lcattn"]) or _stale(record, index):
+                raise ValueError(
+                    f"{self._given} cannot be resumed: on its line {number}, {cause}; name a new "
+                    "output, or undo the change, or delete the results that it affects"
+                )
+        if rewrite:
             with writing(self._given), self._beside("partial").open("wb") as file:
-                for number, line, _ in self._read():
-                    if number not in dropped:
+                for _, line, record in self._read():
+                    if record and not record["error"]:
                         file.write(line.removesuffix(b"\n") + b"\n")
                 _sync(file)
             shutil.copymode(self._path, file.name)
@@ -105,26 +94,6 @@ class Output:
                     _sync(self._file)
         finally:
             self._lock.release()
-
-    def _refusal(self, number: int, cause: str) -> ValueError:
-        return ValueError(
-            f"{self._given} cannot be resumed: on its line {number}, {cause}; name a new output, "
-            "or undo the change, or delete the results that it affects"
-        )
-
-    def _set_aside(self, lines: list[bytes]) -> None:
-        """For answers with no `started` whose lines give other tokens now, as a special token or a
-        date may. Whether the line itself has changed cannot be told."""
-        path = self._path.with_name(f"{self._path.name}.outdated")
-        with writing(path), path.open("ab") as file:
-            shutil.copymode(self._path, path)
-            file.writelines(lines)
-            _sync(file)
-        warnings.warn(
-            f"{len(lines):,} answers of format version 1 were to prompts that read differently "
-            f"now; they are moved to {path}, and their lines are answered again",
-            stacklevel=2,
-        )
 
     def _beside(self, suffix: str) -> Path:
         return self._path.parent / f".{self._path.name}.{suffix}"

@@ -1,42 +1,126 @@
-"""Reads the settings of version 1 records that have no `started`.
+"""Recognises the answers of format version 1 that have no `started`.
 
-They know a model by a sample of its bytes or by its commit, and a pattern file as it was written.
+Their hashes are of prompts with special tokens parsed everywhere, with the messages as they came
+and the day's date, and they know a model by a sample of its bytes. This repeats those hashes.
 """
 
+import dataclasses
+import datetime
+import functools
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lcattn.attn.patterns import load_patterns
+from lcattn.batch.items import Encoder
 from lcattn.checkpoints import checkpoint as names
+from lcattn.checkpoints.chat_template import ChatOptions, Conversation, join_parts
 from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.engine.frontend.params import Sampling
+from lcattn.engine.frontend.prompts import Prompts
+from lcattn.protocol.requests import ChatRequest, Object, with_system_role
 
 _FILES = (
     *(names.CONFIG, names.GENERATION_CONFIG, names.PATTERNS),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
 )
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
+_MAX_DAYS = 90  # from a job's start to the last change of its output
 
 
-def migrate(settings: dict[str, Any], checkpoint: Checkpoint, model: str) -> dict[str, Any]:
-    """With version 2's name for each setting that has not changed. `model` is the checkpoint's."""
-    settings, path = dict(settings), checkpoint.folder / names.PATTERNS
-    if _is_same_model(checkpoint, str(settings.get("model")), model):
-        settings["model"] = model
-    if path.exists() and checkpoint.patterns is not None:
-        renamed = load_patterns(path).fingerprint(), checkpoint.patterns.fingerprint()
-        settings["pattern"] = str(settings.get("pattern")).replace(*renamed)
-    return settings
+class Version1:
+    def __init__(self, checkpoint: Checkpoint, encoder: Encoder, modified: float) -> None:
+        """`modified` is when the output last changed."""
+        self._checkpoint, self._today = checkpoint, encoder
+        last = datetime.datetime.fromtimestamp(modified)
+        count = _MAX_DAYS if encoder.prompts.template_reads("strftime_now") else 0
+        self._days = [last - datetime.timedelta(days=n) for n in [*range(count), -1]]
+        self._is_this_model = functools.cache(self._compare_models)
+
+    @functools.cached_property
+    def defaults(self) -> Sampling:
+        """They read no sampling field from config.json."""
+        has_file = (self._checkpoint.folder / names.GENERATION_CONFIG).exists()
+        return Sampling.from_generation_config(
+            self._checkpoint.generation_config if has_file else {}
+        )
+
+    def prompts(self, fields: dict[str, Any], style: str) -> Iterator[np.ndarray]:
+        """The tokens that they made of a line, for each day on which they may have run."""
+        for day in list(self._days):
+            self._days.remove(day)
+            self._days.insert(0, day)  # If the caller stops here, the next line starts here.
+            self._prompts.now = day
+            try:
+                yield self.encoder.encode(fields, style).prompt
+            except ValueError:
+                return
+
+    def as_today(self, then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+        """The settings `then`, with today's name for each that has not changed."""
+        then = dict(then)
+        if self._is_this_model(str(then.get("model")), now["model"]):
+            then["model"] = now["model"]
+        if renamed := self._pattern_names:
+            then["pattern"] = str(then.get("pattern")).replace(*renamed)
+        return then
+
+    @functools.cached_property
+    def _prompts(self) -> "_Prompts":
+        checkpoint = self._checkpoint
+        tokenizer = checkpoint.tokenizer and Tokenizer(checkpoint.tokenizer_folder, False)
+        return _Prompts(tokenizer, checkpoint.config.vocab_size)
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        own = self._today
+        chat = dataclasses.replace(own.chat, allow_special_tokens=True)
+        return _Encoder(
+            prompts=self._prompts, folder=own.folder, raw=own.raw, chat=chat, keep=own.keep
+        )
+
+    @functools.cached_property
+    def _pattern_names(self) -> tuple[str, str] | None:
+        """They ran the budgets of a checkpoint's pattern file as written."""
+        path = self._checkpoint.folder / names.PATTERNS
+        if not path.exists() or self._checkpoint.patterns is None:
+            return None
+        return load_patterns(path).fingerprint(), self._checkpoint.patterns.fingerprint()
+
+    def _compare_models(self, then: str, now: str) -> bool:
+        checkpoint = self._checkpoint
+        if _fingerprint(checkpoint, checkpoint.folder) == then:
+            return True
+        if not checkpoint.source.on_hub:
+            return False
+        # They knew a hub model by its commit, and the hub's cache keeps the folder of each.
+        for folder in checkpoint.folder.parent.iterdir():
+            if _fingerprint(checkpoint, folder) == then:
+                return Checkpoint.open(checkpoint.name, folder.name).fingerprint(False) == now
+        return False
 
 
-def _is_same_model(checkpoint: Checkpoint, then: str, now: str) -> bool:
-    if _fingerprint(checkpoint, checkpoint.folder) == then:
-        return True
-    # The hub's cache keeps the folder of each commit.
-    for folder in checkpoint.folder.parent.iterdir() if checkpoint.source.on_hub else ():
-        if _fingerprint(checkpoint, folder) == then:
-            return Checkpoint.open(checkpoint.name, folder.name).fingerprint(False) == now
-    return False
+class _Prompts(Prompts):
+    now: datetime.datetime | None = None
+
+    def chat(self, messages: Conversation, options: ChatOptions) -> np.ndarray:
+        tokenizer = self.tokenizer("a conversation")
+        if options.tools or options.chat_template_kwargs or tokenizer.chat_template is None:
+            raise ValueError("they took no tools, template arguments or named templates")
+        turns = [join_parts(dict(message)) for message in messages]
+        text = tokenizer.templates.fill(tokenizer.chat_template, {"messages": turns}, self.now)
+        return self.plain(tokenizer.encode(text, add_special_tokens=False))
+
+
+class _Encoder(Encoder):
+    allows_empty_files = True
+
+    def conversation_of(self, body: ChatRequest) -> list[Object]:
+        return list(map(with_system_role, body.messages))
 
 
 def _fingerprint(checkpoint: Checkpoint, folder: Path) -> str:

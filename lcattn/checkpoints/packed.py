@@ -33,7 +33,7 @@ _UNUSED = (
 class _Names(NamedTuple):
     """What a layout calls a matrix's tensors."""
 
-    codes: str
+    quantized: str
     scales: str
     zeros: str
     groups: str
@@ -91,7 +91,7 @@ def reader(read: Read, stored: Mapping[str, Stored], schemes: Schemes, config: M
             return read(name)
         matrix = matrices[module]
         parts = {
-            "weight": matrix.codes,
+            "weight": matrix.quantized,
             "scaling.scales": matrix.scales,
             "scaling.zeros": matrix.zeros,
             "scaling.groups": matrix.groups,
@@ -102,7 +102,7 @@ def reader(read: Read, stored: Mapping[str, Stored], schemes: Schemes, config: M
 
 
 class _Matrix:
-    """One matrix [N, K] of a checkpoint. Its integer codes and zeros come out signed."""
+    """One matrix [N, K] of a checkpoint. Its quantized values and zeros come out signed."""
 
     def __init__(
         self,
@@ -140,36 +140,41 @@ class _Matrix:
             return Stored(found.shape if found and is_single else shape, dtype)
 
         if self._is_transposed:
-            codes_shape = (columns, words(rows)) if layout == "awq" else (words(columns), rows)
-            codes, scales = Stored(codes_shape, "I32"), Stored(grid[::-1], "F32")
+            stored_shape = (columns, words(rows)) if layout == "awq" else (words(columns), rows)
+            quantized, scales = Stored(stored_shape, "I32"), Stored(grid[::-1], "F32")
             zeros = Stored((grid[1], words(rows)), "I32")
         elif layout == "packed":
-            codes, scales = Stored((rows, words(columns)), "I32"), one_or(names.scales, grid, "F32")
+            quantized, scales = (
+                Stored((rows, words(columns)), "I32"),
+                one_or(names.scales, grid, "F32"),
+            )
             zeros = Stored((words(grid[0]), grid[1]), "I32")
             if self._scheme.scale_rows is None:
                 zeros = one_or(names.zeros, grid, "I8")
         else:
             dtype = "F8_E4M3" if self._format.dtype == FP8 else "I8"
-            codes, scales = Stored((rows, columns), dtype), one_or(names.scales, grid, "F32")
+            quantized, scales = Stored((rows, columns), dtype), one_or(names.scales, grid, "F32")
             zeros = one_or(names.zeros, grid, dtype)
 
-        found = {names.codes: codes, names.scales: scales}
+        found = {names.quantized: quantized, names.scales: scales}
         if self._format.has_zeros or names.zeros in self._stored:
             found[names.zeros] = zeros
         if self._format.has_order or names.groups in self._stored:
             found[names.groups] = Stored((columns,), "I32")
         return found
 
-    def codes(self) -> np.ndarray:
+    def quantized(self) -> np.ndarray:
         self._check_implied_tensors()
-        codes, layout = self._read(self._names.codes), self._scheme.layout
+        quantized, layout = self._read(self._names.quantized), self._scheme.layout
         if layout == "awq":
-            codes = self._unpack(codes).T
+            quantized = self._unpack(quantized).T
         elif self._is_transposed:
-            codes = self._unpack(codes.T)
+            quantized = self._unpack(quantized.T)
         elif layout == "packed":
-            codes = self._unpack(codes)
-        return codes[: self._num_rows, : self._num_columns].astype(self._format.dtype, copy=False)
+            quantized = self._unpack(quantized)
+        return quantized[: self._num_rows, : self._num_columns].astype(
+            self._format.dtype, copy=False
+        )
 
     def scales(self) -> np.ndarray:
         scales = self._read(self._names.scales).astype(np.float32)

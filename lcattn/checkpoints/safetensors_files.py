@@ -58,8 +58,8 @@ def reader(
         name, (shape, dtype), part = pieces[wanted]
         if dtype == "F8_E4M3":  # The library has no NumPy type for it.
             first, last = byte_ranges(paths[name])[name]
-            codes = np.fromfile(paths[name], np.uint8, last - first, offset=first)
-            return codes.view(FP8).reshape(shape)
+            quantized = np.fromfile(paths[name], np.uint8, last - first, offset=first)
+            return quantized.view(FP8).reshape(shape)
         with safetensors.safe_open(paths[name], framework="numpy") as file:
             return file.get_tensor(name) if part is None else file.get_slice(name)[part]
 

@@ -19,7 +19,7 @@ from lcattn.files import writing
 from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
-from lcattn.models.layers.lora import Adapters
+from lcattn.models.module_tree import Adapters
 from lcattn.models.quantization import hf_quantization
 
 _SETTINGS = ("window", "rope", "scale", "eps")

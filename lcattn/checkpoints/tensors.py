@@ -16,7 +16,7 @@ from lcattn.models import module_tree
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
 from lcattn.models.layers.linear import Linear
-from lcattn.models.layers.lora import Adapters
+from lcattn.models.module_tree import Adapters
 from lcattn.models.names import checkpoint_names, is_stacked
 from lcattn.models.quantization.formats import WeightFormat
 from lcattn.models.sharding import PADDING, Shards, axes_of
@@ -40,8 +40,8 @@ class Stored(NamedTuple):
 def layout(config: ModelConfig) -> dict[str, Stored]:
     """Every tensor of a model, in the order in which `shard_weights` reads them.
 
-    A quantized matrix `P` has `P.weight` for its codes, and those of `P.scaling.scales`, `.zeros`
-    and `.groups` that its format calls for.
+    A quantized matrix `P` has `P.weight` for its quantized values, and those of `P.scaling.scales`,
+    `.zeros` and `.groups` that its format calls for.
     """
     shards, found = Shards(config), {}
     for parameter, parts in _parameters(abstract_decoder(shards)):
@@ -138,7 +138,7 @@ def quantized(read: Read, source: ModelConfig, target: ModelConfig) -> Read:
     modules = dict(target.weight_formats).keys() - dict(source.weight_formats).keys()
     matrices = {name for module in modules for name in checkpoint_names(module, target)}
 
-    @functools.lru_cache(maxsize=3)  # q, k and v give their scales before their codes.
+    @functools.lru_cache(maxsize=3)  # q, k and v give their scales before their weights.
     def to_fp8(matrix: str) -> dict[str, np.ndarray]:
         return _to_fp8(read(f"{matrix}.weight"))
 
@@ -206,7 +206,7 @@ def reader(model: Decoder) -> Read:
     def fetch(number: int) -> np.ndarray:
         return _gather(parameters[number][0], model.shards)
 
-    fetch_stack = functools.lru_cache(maxsize=4)(fetch)  # codes, scales, zeros and groups
+    fetch_stack = functools.lru_cache(maxsize=4)(fetch)  # weights, scales, zeros and groups
 
     def read(name: str) -> np.ndarray:
         place = parameters[holders[name]][1][name]

@@ -29,8 +29,8 @@ _BREAK = str(10**30 + secrets.randbelow(10**30))
 class Tokenizer:
     """What `LLM.tokenizer` returns."""
 
-    def __init__(self, folder: Path) -> None:
-        files = tokenizer_files.read(folder)
+    def __init__(self, folder: Path, _add_listed_tokens: bool = True) -> None:
+        files = tokenizer_files.read(folder, add_listed_tokens=_add_listed_tokens)
         self._path = folder / tokenizer_files.VOCABULARY
         self._definition = json.dumps(files.definition)
         self._tokenizer = self._build(self._definition)

@@ -27,7 +27,7 @@ class TokenizerFiles(NamedTuple):
     chat_templates: dict[str, str]
 
 
-def read(folder: Path) -> TokenizerFiles:
+def read(folder: Path, *, add_listed_tokens: bool = True) -> TokenizerFiles:
     # A file saved after training can carry settings that would cut or pad a prompt.
     definition = read_json(folder / VOCABULARY) | {"truncation": None, "padding": None}
     settings = _optional(folder / _SPECIAL) | _optional(folder / _CONFIG)
@@ -37,8 +37,9 @@ def read(folder: Path) -> TokenizerFiles:
             for name, value in settings.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
-        listed = _listed_tokens(settings, _optional(folder / _ADDED))
-        definition["added_tokens"] = _merged(definition, [*listed, *named.values()])
+        if add_listed_tokens:
+            listed = _listed_tokens(settings, _optional(folder / _ADDED))
+            definition["added_tokens"] = _merged(definition, [*listed, *named.values()])
         special_tokens = {name: token["content"] for name, token in named.items()}
         return TokenizerFiles(definition, special_tokens, _chat_templates(folder, settings))
     except (AttributeError, KeyError, TypeError) as error:

@@ -14,8 +14,7 @@ from typer import Option
 
 from lcattn import distributed, version
 from lcattn.analysis import kernel_checks
-from lcattn.analysis.feature_checks import FEATURE_CHECKS
-from lcattn.analysis.kernel_checks import CHECKS, TOLERANCE, Setting, Trial
+from lcattn.analysis.kernel_checks import CHECKS, FEATURE_CHECKS, TOLERANCE, Setting, Trial
 from lcattn.attn import backends
 from lcattn.attn.api import attention
 from lcattn.attn.backends import pallas

@@ -56,6 +56,9 @@ class ChatEncoder:
     chat: ChatOptions  # the job's or server's own, which a request adds to
     parsers: Parsers = dataclasses.field(default_factory=Parsers)
 
+    def conversation_of(self, body: ChatRequest) -> list[Object]:
+        return body.conversation()
+
     def encode_chat(self, body: ChatRequest) -> Item:
         options = self.options(body.tools, body.template_arguments(self.prompts.template_reads))
         if body.tool_choice == "none":
@@ -67,7 +70,7 @@ class ChatEncoder:
                 "calls, and its template has none that lcattn knows; leave them out, or name one "
                 "with --tool-call-parser"
             )
-        ids = self.prompts.chat(body.conversation(), options)
+        ids = self.prompts.chat(self.conversation_of(body), options)
         return Item(ids, body.sampling(), True, body.model, self.reading(ids, rules), rules)
 
     def options(self, tools: Tools | None, arguments: Object | None) -> ChatOptions:

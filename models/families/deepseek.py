@@ -6,12 +6,10 @@ from typing import Any
 from lcattn.checks import real_number, whole_number
 from lcattn.models.families.hf_config import (
     Family,
+    Fields,
     read_attention_bias,
     read_experts,
     read_rope,
-)
-from lcattn.models.families.hf_fields import (
-    Fields,
     read_section,
     read_size,
     read_switch,

@@ -4,10 +4,12 @@ from typing import Any
 
 from lcattn.models.families.hf_config import (
     Family,
+    Fields,
     read_attention_bias,
+    read_size,
+    read_switch,
     read_windows,
 )
-from lcattn.models.families.hf_fields import Fields, read_size, read_switch
 
 
 def _llama(config: Fields) -> dict[str, Any]:

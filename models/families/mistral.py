@@ -6,10 +6,11 @@ from flax.core import FrozenDict
 
 from lcattn.models.families.hf_config import (
     Family,
+    Fields,
     read_experts,
+    read_size,
     read_windows,
 )
-from lcattn.models.families.hf_fields import Fields, read_size
 
 
 def _mistral(config: Fields) -> dict[str, Any]:

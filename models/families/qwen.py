@@ -5,8 +5,15 @@ from typing import Any
 from flax.core import FrozenDict
 
 from lcattn.checks import whole_number
-from lcattn.models.families.hf_config import Family, read_attention_bias, read_experts, read_windows
-from lcattn.models.families.hf_fields import Fields, read_size, read_switch
+from lcattn.models.families.hf_config import (
+    Family,
+    Fields,
+    read_attention_bias,
+    read_experts,
+    read_size,
+    read_switch,
+    read_windows,
+)
 from lcattn.models.variants import ExpertConfig
 
 

@@ -8,8 +8,7 @@ from flax import nnx
 from flax.core import FrozenDict
 
 from lcattn.models.families import deepseek, llama, mistral, qwen
-from lcattn.models.families.hf_config import Family
-from lcattn.models.families.hf_fields import Fields
+from lcattn.models.families.hf_config import Family, Fields
 
 _BUILT_IN = {
     family.model_type: family

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from lcattn.attn.arguments import Lengths
+from lcattn.attn.api import Lengths
 from lcattn.attn.context import (
     QKV,
     AttentionContext,

@@ -1,7 +1,7 @@
 """Runs each row through the weights of its own group.
 
 The rows are sorted by group, and each group is padded to whole tiles, so that a tile is one plain
-product. In XLA, tiles run in batches, and a batch with no rows is skipped.
+matmul. In XLA, tiles run in batches, and a batch with no rows is skipped.
 """
 
 import functools

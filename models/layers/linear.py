@@ -1,4 +1,4 @@
-"""Linear layers, and LoRA around them. Weights keep Hugging Face's [out, in] layout."""
+"""Linear layers, LoRA around them, and the vocabulary. Weights are [out, in], as in checkpoints."""
 
 import functools
 import math
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -18,11 +19,11 @@ type Size = str | int
 """The logical axis of a size that is split over the devices, or a size that is not."""
 
 _QUANTIZED_STD = 2
-"""The standard deviation of a random matrix's codes."""
+"""The standard deviation of a random matrix's quantized values."""
 
 
 class Scaling(nnx.Module):
-    """Turns one device's codes [rows, columns] into float32 weights."""
+    """Turns one device's quantized values [rows, columns] into float32 weights."""
 
     def __init__(
         self,
@@ -51,14 +52,14 @@ class Scaling(nnx.Module):
             nnx.Param(groups, axes=(*stack_axes, column_axis)) if format.has_order else None
         )
 
-    def __call__(self, codes: jax.Array) -> jax.Array:
+    def __call__(self, quantized: jax.Array) -> jax.Array:
         def by_column(table: jax.Array) -> jax.Array:
             if self.groups is not None:
                 return jnp.take(table, self.groups[...], axis=1, mode="clip")
-            repeats = self.group_size or codes.shape[1] // table.shape[1]
-            return jnp.repeat(table, repeats, axis=1)[:, : codes.shape[1]]
+            repeats = self.group_size or quantized.shape[1] // table.shape[1]
+            return jnp.repeat(table, repeats, axis=1)[:, : quantized.shape[1]]
 
-        weights = codes.astype(jnp.float32)
+        weights = quantized.astype(jnp.float32)
         if self.zeros is not None:
             weights -= by_column(self.zeros[...])
         return weights * by_column(self.scales[...])
@@ -69,7 +70,7 @@ class Linear(nnx.Module):
 
     `sizes` are the rows and the columns, after any number of matrices in a stack. At most one is
     split. With this layout a decode step reads each weight row in order. A quantized `weight` holds
-    the codes.
+    the quantized values.
     """
 
     def __init__(
@@ -141,7 +142,7 @@ class Linear(nnx.Module):
         return quantized_matmul.with_gradient_of(plain, quickly, self, x)
 
     def without_padding(self, x: jax.Array) -> jax.Array:
-        """Zeroes the inputs that pad this device's share, since a code of 0 need not weigh 0."""
+        """Zeroes the inputs that pad this device's share, since a stored 0 need not weigh 0."""
         if self.scaling is None or self.column_axis is None:
             return x
         is_real = self.shards.sources(self.column_axis) != PADDING
@@ -158,7 +159,7 @@ class Linear(nnx.Module):
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), weights)
 
     def matrix(self, dtype: DTypeLike) -> jax.Array:
-        """The weights, dequantized to `dtype` if they are codes."""
+        """The weights, dequantized to `dtype` if they are quantized."""
         weight = self.weight[...]
         return weight if self.scaling is None else self.scaling(weight).astype(dtype)
 
@@ -243,5 +244,40 @@ def _random_matrix(key: jax.Array, shape: tuple[int, ...], dtype: str) -> jax.Ar
 
 
 def _quantized(matrix: jax.Array, format: WeightFormat) -> jax.Array:
-    codes = jnp.round(matrix * matrix.shape[-1] ** 0.5 * _QUANTIZED_STD)
-    return jnp.clip(codes, -7, 7).astype(format.dtype)
+    quantized = jnp.round(matrix * matrix.shape[-1] ** 0.5 * _QUANTIZED_STD)
+    return jnp.clip(quantized, -7, 7).astype(format.dtype)
+
+
+class Vocabulary(Linear):
+    """A row for each token, to look up or to score against."""
+
+    def __init__(self, shards: Shards, rngs: nnx.Rngs, format: WeightFormat | None = None) -> None:
+        super().__init__(
+            ("vocab", shards.config.hidden_size), shards, rngs, format, quantizable=False
+        )
+
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        """The rows of `tokens`; NaN for an id outside the vocabulary."""
+        known = (tokens >= 0) & (tokens < self.shards.config.vocab_size)
+        return jnp.where(
+            known[..., None], self.shards.on_each(Vocabulary._embed, self)(tokens), jnp.nan
+        )
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        """Float32 logits [..., vocab]."""
+        return self.shards.on_each(Vocabulary._logits, self)(x)[..., : self.out_features]
+
+    def _embed(self, tokens: jax.Array) -> jax.Array:
+        table = self.weight[...]
+        rows = tokens - self.shards.mine(np.arange(self.shards.count) * len(table))
+        found = table.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return self.shards.sum(found)
+
+    def _logits(self, x: jax.Array) -> jax.Array:
+        if x.shape[:-1] == (1,) and x.dtype != jnp.float32:
+            # For a single row XLA would first copy the whole table to float32.
+            twice = jax.lax.optimization_barrier(jnp.tile(x, (2, 1)))
+            scores = jax.lax.optimization_barrier(self.local(twice, jnp.float32))[:1]
+        else:
+            scores = self.local(x, jnp.float32)
+        return self.shards.join(scores, x.ndim - 1)

@@ -1,4 +1,4 @@
-"""How a quantized matrix is held: `weight = (codes - zeros) * scales`."""
+"""How a quantized matrix is held: `weight = (quantized - zeros) * scales`."""
 
 import dataclasses
 

@@ -1,8 +1,8 @@
 """Multiplies tiles of tokens into weights that may be quantized, each tile into its own matrix.
 
 It serves a quantized layer at decode, with one tile, and the experts, with a tile or more for each
-that was chosen. The weights are the left operand, so they go from their codes through registers to
-the tensor cores, and a few tokens waste little of a product.
+that was chosen. The weights are the left operand, so they go from their quantized values through
+registers to the tensor cores, and a few tokens waste little of a matmul.
 """
 
 from typing import Any, NamedTuple
@@ -41,30 +41,30 @@ _WORDS = 64  # A row of shared memory holds this many, or half as many.
 
 
 class Weights(NamedTuple):
-    """A stack of matrices, `(codes - zeros) * scales`, whose rows are cut into equal groups."""
+    """A stack of matrices, `(quantized - zeros) * scales`, whose rows are cut into equal groups."""
 
-    codes: jax.Array  # [E, outputs, inputs]; with no scales, the weights themselves
+    quantized: jax.Array  # [E, outputs, inputs]; with no scales, the weights themselves
     scales: jax.Array | None = None  # [E, outputs, groups] in float32
     zeros: jax.Array | None = None  # likewise in int8
 
     @property
     def group_size(self) -> int:
-        return self.codes.shape[2] // (1 if self.scales is None else self.scales.shape[2])
+        return self.quantized.shape[2] // (1 if self.scales is None else self.scales.shape[2])
 
     @property
     def shortest_step(self) -> int:
         """The fewest inputs that a block can take at a time."""
-        return max(_WORDS // 2 * dequantize.per_word(self.codes.dtype), _WORDS)
+        return max(_WORDS // 2 * dequantize.per_word(self.quantized.dtype), _WORDS)
 
     def splits_into(self, step: int) -> bool:
         """Whether each step of that many inputs holds whole groups, or lies in one."""
         size = self.group_size
-        return self.codes.shape[2] % step == 0 and (size % step == 0 or step % size == 0)
+        return self.quantized.shape[2] % step == 0 and (size % step == 0 or step % size == 0)
 
 
 def obstacle(weights: Weights) -> str | None:
     """Why the kernel cannot take these weights, if it cannot."""
-    (_, outputs, inputs), step = weights.codes.shape, weights.shortest_step
+    (_, outputs, inputs), step = weights.quantized.shape, weights.shortest_step
     if outputs % ROWS or inputs % step:
         return f"{outputs} x {inputs} weights are no multiple of {ROWS} x {step}"
     if weights.group_size < _MIN_GROUP or not weights.splits_into(step):
@@ -82,13 +82,13 @@ class _GemmTiling(NamedTuple):
 
     @classmethod
     def choose(cls, mma: Mma, weights: Weights, num_tiles: int, num_tokens: int) -> "_GemmTiling":
-        (count, outputs, inputs), card = weights.codes.shape, mma.card
+        (count, outputs, inputs), card = weights.quantized.shape, mma.card
         width = round_up(num_tokens, 8 if card.has_tma else 32)  # cp.async takes no fewer.
         # A stack's wide tiles are bound by the tensor cores, and the others by memory.
         is_large = mma.uses_wgmma and count > 1 and width > 32 and outputs % (2 * ROWS) == 0
         groups, room = (2, card.shared_bytes() - 1024) if is_large else (1, _SHARED_BYTES)
         height = 2 * ROWS if is_large and outputs % (4 * ROWS) == 0 else ROWS
-        per_word = dequantize.per_word(weights.codes.dtype)
+        per_word = dequantize.per_word(weights.quantized.dtype)
         step = _WORDS * per_word
         if width > 32 or not weights.splits_into(step):
             step = weights.shortest_step
@@ -96,7 +96,7 @@ class _GemmTiling(NamedTuple):
         # A single matrix may have too few rows to fill the card, and its inputs are then split too.
         wanted = -(-_ENOUGH_BLOCKS // (num_tiles * outputs // height)) if count == 1 else 1
         splits = min(wanted, -(-inputs // step // 2))
-        # Short blocks gain more from each other's company than from loading far ahead.
+        # Short blocks gain more from sharing a multiprocessor than from loading far ahead.
         stages = 2 if splits > 1 else min(max(room // stage_bytes, 2), _MAX_STAGES)
         return cls(width, groups, height, step, stages, splits)
 
@@ -108,10 +108,10 @@ def multiply(
 
     A tile whose owner is past the stack reads nothing, and gives zeros. A single matrix needs none.
     """
-    (num_tiles, num_tokens, _), (count, outputs, inputs) = x.shape, weights.codes.shape
+    (num_tiles, num_tokens, _), (count, outputs, inputs) = x.shape, weights.quantized.shape
     tiling = _GemmTiling.choose(mma, weights, num_tiles, num_tokens)
     width, groups, height, step, stages, splits = tiling
-    num_steps, num_words = inputs // step, step // dequantize.per_word(weights.codes.dtype)
+    num_steps, num_words = inputs // step, step // dequantize.per_word(weights.quantized.dtype)
     parts_per_tile = outputs // (groups * height)
     num_parts = num_tiles * parts_per_tile
     # A block that fills its multiprocessor stays there, and loads its next part beside this one.
@@ -121,9 +121,9 @@ def multiply(
     stored = weights
     if weights.scales is not None:
         x = dequantize.reordered(x, step // num_words, step)
-        stored = weights._replace(codes=dequantize.as_words(weights.codes))
+        stored = weights._replace(quantized=dequantize.as_words(weights.quantized))
 
-    def product(pipe: Pipeline, x: Ref, stack: Any, owners: Ref | None, out: Ref) -> None:
+    def matmul(pipe: Pipeline, x: Ref, stack: Any, owners: Ref | None, out: Ref) -> None:
         split = lax.axis_index("split")
 
         @pl.loop(lax.axis_index("block"), num_parts, step=num_blocks)
@@ -136,7 +136,9 @@ def multiply(
 
             def sources(n: jax.Array) -> Tiles:
                 rows = aligned(block * groups * height, groups * height, ROWS)
-                words = stack.codes.at[owner, rows, aligned(n * num_words, num_words, num_words)]
+                words = stack.quantized.at[
+                    owner, rows, aligned(n * num_words, num_words, num_words)
+                ]
                 return words, x.at[tile, :, aligned(n * step, step, step)]
 
             if pipe.only_loads:
@@ -148,7 +150,7 @@ def multiply(
 
             def add_step(n: jax.Array, tiles: Tiles, carry: tuple) -> tuple:
                 (left, tokens), (acc, tables) = tiles, carry
-                following = scaling.tables(jnp.minimum(n + 1, last - 1))  # The product hides this.
+                following = scaling.tables(jnp.minimum(n + 1, last - 1))  # The matmul hides this.
                 left = left.at[aligned(pipe.group * height, height, ROWS)] if groups > 1 else left
                 left = scaling.weights_of(left, tables, tokens.dtype)
                 return mma.matmul_add_transposed(acc, left, tokens), following
@@ -158,10 +160,10 @@ def multiply(
             store_transposed(out.at[split, tile, :, rows], acc.astype(out_dtype))
 
     parts = pipeline.kernel(
-        product,
+        matmul,
         mma.card,
         streamed=[
-            tile_buffer((stages, groups * height, num_words), stored.codes.dtype),
+            tile_buffer((stages, groups * height, num_words), stored.quantized.dtype),
             tile_buffer((stages, width, step), x.dtype),
         ],
         groups=groups,
@@ -184,7 +186,7 @@ class _Scaling(NamedTuple):
 
     @property
     def by_row(self) -> bool:
-        return self.like.group_size == self.like.codes.shape[2]
+        return self.like.group_size == self.like.quantized.shape[2]
 
     def tables(self, n: jax.Array) -> _Tables:
         size = self.like.group_size
@@ -208,7 +210,7 @@ class _Scaling(NamedTuple):
             narrow = (x.astype(jnp.float32).astype(dtype) for x in values)
             return jnp.concatenate([along_rows(x, group) for x in narrow], axis=1)
 
-        parts = dequantize.numbers(words, self.like.codes.dtype, dtype)
+        parts = dequantize.numbers(words, self.like.quantized.dtype, dtype)
         if "zeros" in tables:
             parts = [part - by_column(tables["zeros"]) for part in parts]
         if not self.by_row:

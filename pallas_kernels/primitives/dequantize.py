@@ -1,8 +1,8 @@
-"""Turns quantized codes into 16-bit numbers, in registers, by moving their bits.
+"""Turns quantized values into 16-bit numbers, in registers, by moving their bits.
 
-Codes are read as 16-bit words. A register holds two words, so one instruction serves two numbers,
-and none is a conversion, which is slow. A matrix of words gives one matrix for each place in a
-word, and the other operand of the product is reordered to match.
+Quantized values are read as 16-bit words. A register holds two words, so one instruction serves two
+numbers, and none is a conversion, which is slow. A matrix of words gives one matrix for each place
+in a word, and the other operand of the matmul is reordered to match.
 """
 
 import functools
@@ -37,14 +37,14 @@ type _Field = tuple[int, int]
 _ROWS = 32  # at a time, since the registers are mostly taken
 
 
-def per_word(code_type: Any) -> int:
-    return 16 // jax.dtypes.itemsize_bits(code_type)
+def per_word(weight_type: Any) -> int:
+    return 16 // jax.dtypes.itemsize_bits(weight_type)
 
 
-def as_words(codes: jax.Array) -> jax.Array:
+def as_words(quantized: jax.Array) -> jax.Array:
     """A view of the same bytes."""
     return lax.bitcast_convert_type(
-        codes.reshape(*codes.shape[:-1], -1, per_word(codes.dtype)), WORD
+        quantized.reshape(*quantized.shape[:-1], -1, per_word(quantized.dtype)), WORD
     )
 
 
@@ -64,9 +64,9 @@ def reordered(x: jax.Array, num_places: int, size: int) -> jax.Array:
     )
 
 
-def numbers(words: jax.Array, code_type: Any, dtype: Any) -> list[jax.Array]:
-    """The exact values of the codes at each place of a word, from the lowest."""
-    if code_type == FP8:
+def numbers(words: jax.Array, weight_type: Any, dtype: Any) -> list[jax.Array]:
+    """The exact values at each place of a word, from the lowest."""
+    if weight_type == FP8:
         return [_fp8(words, place, dtype) for place in (0, 8)]
     # In the last bits of this power of two, an integer is added to it.
     unit = 2.0 ** jnp.finfo(dtype).nmant
@@ -76,14 +76,14 @@ def numbers(words: jax.Array, code_type: Any, dtype: Any) -> list[jax.Array]:
         bits = int(np.array(weight * unit, dtype).view(np.uint16))
         return _moved(words, [(-place, 0xF)], bits | sign, dtype)
 
-    if code_type == jnp.int4:
+    if weight_type == jnp.int4:
         return [nibble(place, 1, 8) - (unit + 8) for place in (0, 4, 8, 12)]
     # bfloat16 has no room for eight bits beside its leading one, so a byte goes in halves.
     return [nibble(n + 4, 16, 8) - (17 * unit + 128) + nibble(n, 1, 0) for n in (0, 8)]
 
 
 def _fp8(words: jax.Array, place: int, dtype: Any) -> jax.Array:
-    """The code that stands for NaN gives 480."""
+    """The bits that stand for NaN give 480."""
     if interpreting() and dtype != jnp.float16:  # A CPU would flush bfloat16's subnormals to zero.
         return _fp8(words, place, jnp.float16).astype(dtype)
     wide, narrow = jnp.finfo(dtype), jnp.finfo(FP8)
@@ -115,29 +115,29 @@ def _moved(words: jax.Array, fields: Sequence[_Field], flipped: int, dtype: Any)
     return plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)(in_registers)(words)
 
 
-def to_float32(card: Card, codes: jax.Array) -> jax.Array:
-    """For int8 `codes` with the bits of fp8."""
+def to_float32(card: Card, quantized: jax.Array) -> jax.Array:
+    """For int8 `quantized` with the bits of fp8."""
     if card.has_fp8:
-        return lax.bitcast_convert_type(codes, FP8).astype(jnp.float32)
-    # A code's sign, and its other seven bits one place lower, make a float16 256 times too small.
-    moved = lax.bitcast_convert_type((codes.astype(jnp.int16) * 128) & ~0x4000, jnp.float16)
+        return lax.bitcast_convert_type(quantized, FP8).astype(jnp.float32)
+    # The sign, and the other seven bits one place lower, make a float16 256 times too small.
+    moved = lax.bitcast_convert_type((quantized.astype(jnp.int16) * 128) & ~0x4000, jnp.float16)
     values = moved.astype(jnp.float32) * 256
-    return jnp.where(jnp.abs(values) == 480, jnp.nan, values)  # the code that stands for NaN
+    return jnp.where(jnp.abs(values) == 480, jnp.nan, values)  # the bits for NaN
 
 
-def widened(card: Card, codes: Ref, centre: Ref | None, dtype: jnp.dtype) -> jax.Array:
-    """Reads codes [a multiple of 16, D], and adds the centre [D] that keys have."""
-    values = to_float32(card, load_rows(codes)).astype(dtype)
+def widened(card: Card, quantized: Ref, centre: Ref | None, dtype: jnp.dtype) -> jax.Array:
+    """Reads quantized values [a multiple of 16, D], and adds the centre [D] that keys have."""
+    values = to_float32(card, load_rows(quantized)).astype(dtype)
     if centre is None:
         return values
-    by_feature = plgpu.load(centre, layout=copy_layout(codes.shape).reduce(0), optimized=False)
+    by_feature = plgpu.load(centre, layout=copy_layout(quantized.shape).reduce(0), optimized=False)
     return values + lax.broadcast_in_dim(by_feature, values.shape, (1,))
 
 
-def widen_tile(card: Card, codes: Ref, centre: Ref | None, tile: Ref) -> None:
+def widen_tile(card: Card, quantized: Ref, centre: Ref | None, tile: Ref) -> None:
     """From one buffer of shared memory into another."""
 
-    @pl.loop(0, codes.shape[0], step=_ROWS)
+    @pl.loop(0, quantized.shape[0], step=_ROWS)
     def _(first: jax.Array) -> None:
         rows = aligned(first, _ROWS, _ROWS)
-        tile[rows] = widened(card, codes.at[rows], centre, tile.dtype)
+        tile[rows] = widened(card, quantized.at[rows], centre, tile.dtype)

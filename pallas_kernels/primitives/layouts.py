@@ -67,7 +67,7 @@ def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
 
 def copy_layout(shape: tuple[int, ...]) -> Any:
     """For a multiple of 16 rows that pass through registers on their way to a 16-bit tile."""
-    if shape[0] * shape[1] % (4 * 8 * 64):  # Too few tiles of 8 x 64 to deal to four warps.
+    if shape[0] * shape[1] % (4 * 8 * 64):  # Too few tiles of 8 x 64 for four warps.
         return plgpu.Layout.MMA_ACC(jnp.float16, m_warps=1)
     return plgpu.Layout.SMEM_GMEM_COPY(shape, jnp.float16, 128)
 

@@ -1,4 +1,4 @@
-"""Products for the kernels that serve every card, on `wgmma` or on `mma.sync`."""
+"""Matmuls for the kernels that serve every card, on `wgmma` or on `mma.sync`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ class Mma(NamedTuple):
     uses_wgmma: bool
 
     def publish(self) -> None:
-        """Orders stores to shared memory before the products and copies that follow."""
+        """Orders stores to shared memory before the matmuls and copies that follow."""
         if self.card.has_tma:
             plgpu.commit_smem()
 
@@ -38,20 +38,20 @@ class Mma(NamedTuple):
         if self.uses_wgmma:
             return hopper.overlapped_transposed(first, second, on_first)
 
-        def product(a: Any, b: Ref) -> jax.Array:
+        def matmul(a: Any, b: Ref) -> jax.Array:
             if isinstance(a, jax.Array):
                 return portable.add_transposed(filled((len(a), b.shape[0]), 0), a, b)
             return portable.matmul_transposed(a, b, unroll=False)
 
-        return on_first(product(*first)), product(*second)
+        return on_first(matmul(*first)), matmul(*second)
 
-    def matmuls_add(self, *products: tuple[jax.Array, jax.Array, Ref]) -> list[jax.Array]:
+    def matmuls_add(self, *matmuls: tuple[jax.Array, jax.Array, Ref]) -> list[jax.Array]:
         """Each `acc + a @ b`, with float32 `a` rounded to b's type."""
         if self.uses_wgmma:
-            return hopper.matmuls_add([(acc, a.astype(b.dtype), b) for acc, a, b in products])
+            return hopper.matmuls_add([(acc, a.astype(b.dtype), b) for acc, a, b in matmuls])
         return [
             portable.matmul_add(acc, portable.as_left_operand(a, b.dtype), b)
-            for acc, a, b in products
+            for acc, a, b in matmuls
         ]
 
     def matmul_add_transposed(self, acc: jax.Array, a: Any, b: Ref) -> jax.Array:

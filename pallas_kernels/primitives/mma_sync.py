@@ -1,4 +1,4 @@
-"""Products on `mma.sync`, and copies by TMA, by cp.async or through registers."""
+"""Matmuls on `mma.sync`, and copies by TMA, by cp.async or through registers."""
 
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ class Buffer(NamedTuple):
     def fetch(self, source: Ref, *, fence: bool = True) -> None:
         """`source` must lie inside its array, since cp.async checks no bounds.
 
-        A tile that was only read, by products that have finished, needs no `fence`, which is slow.
+        A tile that was only read, by matmuls that have finished, needs no `fence`, which is slow.
         """
         if self.landed is None:
             plgpu.copy_gmem_to_smem(source, self.tile, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
@@ -79,7 +79,7 @@ def zero_outside(rows: jax.Array, lo: jax.Array, hi: jax.Array) -> jax.Array:
 def matmul_transposed(a: Ref, b: Ref, *, unroll: bool, a_in_smem: bool = True) -> jax.Array:
     """`a @ b.T` in float32, with `b` in shared memory. Unrolled, it takes more registers."""
 
-    def add_product(acc: jax.Array, a: Ref, b: Ref) -> jax.Array:
+    def add_matmul(acc: jax.Array, a: Ref, b: Ref) -> jax.Array:
         if interpreting():
             return acc + interpreted_dot(a[...], b[...].T)
         left = plgpu.load(a, layout=plgpu.Layout.MMA_LHS(a.dtype), optimized=a_in_smem)
@@ -87,11 +87,11 @@ def matmul_transposed(a: Ref, b: Ref, *, unroll: bool, a_in_smem: bool = True) -
 
     def add_features(n: jax.Array, acc: jax.Array) -> jax.Array:
         features = aligned(n * FEATURES, FEATURES, FEATURES)
-        return add_product(acc, a.at[:, features], b.at[:, features])
+        return add_matmul(acc, a.at[:, features], b.at[:, features])
 
     zeros = filled((a.shape[0], b.shape[0]), 0)
     if unroll:
-        return add_product(zeros, a, b)
+        return add_matmul(zeros, a, b)
     return lax.fori_loop(0, a.shape[1] // FEATURES, add_features, zeros)
 
 
@@ -113,7 +113,7 @@ def matmul_add(acc: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
 
 
 def as_left_operand(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """Rounds one product to `dtype`, to be multiplied again.
+    """Rounds one matmul to `dtype`, to be multiplied again.
 
     Each thread already holds its share of the operand. Pallas does not know that, and would go
     through shared memory.

@@ -1,4 +1,4 @@
-"""Hopper's products, on `wgmma`, with stand-ins for the CPU interpreter."""
+"""Hopper's matmuls, on `wgmma`, with stand-ins for the CPU interpreter."""
 
 from collections.abc import Callable, Sequence
 
@@ -42,7 +42,7 @@ def overlapped_matmuls[T](
 ) -> tuple[T, jax.Array]:
     """Returns `on_first(matmul_transposed(*transposed))` and `matmul_add(*added)`.
 
-    Both products are issued at once, so `on_first` runs while the second is still in flight.
+    Both matmuls are issued at once, so `on_first` runs while the second is still in flight.
     """
     if interpreting():
         on_issue()
@@ -79,13 +79,13 @@ def overlapped_transposed[T](
     return pl.run_scoped(issue, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 
-def matmuls_add(products: Sequence[tuple[jax.Array, jax.Array, Ref]]) -> list[jax.Array]:
+def matmuls_add(matmuls: Sequence[tuple[jax.Array, jax.Array, Ref]]) -> list[jax.Array]:
     """Several of `matmul_add`, with one wait for them all."""
     if interpreting():
-        return [matmul_add(*product) for product in products]
+        return [matmul_add(*matmul) for matmul in matmuls]
 
     def issue(accs: list[Ref]) -> None:
-        for acc, (_, a, b) in zip(accs, products, strict=True):
+        for acc, (_, a, b) in zip(accs, matmuls, strict=True):
             plgpu.wgmma(acc, a, b)
 
-    return pl.run_state(issue)([plgpu.ACC.init(acc) for acc, _, _ in products])
+    return pl.run_state(issue)([plgpu.ACC.init(acc) for acc, _, _ in matmuls])

@@ -32,9 +32,9 @@ def int4() -> Iterator[Row]:
 
     @jax.jit
     def draw(key: jax.Array) -> Weights:
-        codes = jax.random.randint(key, (1, OUTPUTS, INPUTS), -8, 8).astype(jnp.int4)
+        quantized = jax.random.randint(key, (1, OUTPUTS, INPUTS), -8, 8).astype(jnp.int4)
         scales = jax.random.uniform(key, (1, OUTPUTS, INPUTS // GROUP_SIZE), minval=1, maxval=2)
-        return Weights(codes, scales / 512)
+        return Weights(quantized, scales / 512)
 
     @jax.jit
     def chain(x: jax.Array, matrices: list[Weights]) -> jax.Array:
@@ -43,7 +43,9 @@ def int4() -> Iterator[Row]:
         return x
 
     matrices = [draw(jax.random.key(n)) for n in range(MATRICES)]
-    exact = matrices[0].codes.astype(jnp.float32) * jnp.repeat(matrices[0].scales, GROUP_SIZE, 2)
+    exact = matrices[0].quantized.astype(jnp.float32) * jnp.repeat(
+        matrices[0].scales, GROUP_SIZE, 2
+    )
     for rows in (1, 16):
         x = workloads.normal(0, (1, rows, INPUTS))
         peer = peers.int4_products(rows, (MATRICES, OUTPUTS, INPUTS), GROUP_SIZE, CHAIN)

@@ -71,9 +71,12 @@ def int4_products(
     count, outputs, inputs = shape
     with torch.device("cuda"):
         x = torch.randn(rows, inputs, dtype=torch.bfloat16)
-        codes = torch.randint(256, (count, outputs, inputs // 2), dtype=torch.uint8)
+        quantized = torch.randint(256, (count, outputs, inputs // 2), dtype=torch.uint8)
         scales = torch.rand(count, inputs // group_size, outputs, 2, dtype=torch.bfloat16)
-    packed, graph = [torch._convert_weight_to_int4pack(x, 8) for x in codes], torch.cuda.CUDAGraph()
+    packed, graph = (
+        [torch._convert_weight_to_int4pack(x, 8) for x in quantized],
+        torch.cuda.CUDAGraph(),
+    )
     torch._weight_int4pack_mm(x, packed[0], group_size, scales[0])
     with torch.cuda.graph(graph):
         for n in range(calls):

@@ -116,7 +116,7 @@ class _PallasBackend:
 def _goes_to_xla(kv: PagedKV) -> bool:
     """A sparse prefill reads the latents themselves, and no kernel does that for many queries."""
     if is_absorbed := transposed.holds_latents(kv):
-        warnings.warn("lcattn's sparse prefill is XLA's for latent attention", stacklevel=2)
+        warnings.warn("lcattn's sparse prefill is XLA's for MLA", stacklevel=2)
     return is_absorbed
 
 
@@ -129,7 +129,7 @@ class HopperBackend(_PallasBackend):
     def launch(
         self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring, *, split_keys: bool
     ) -> State:
-        if kv.centres is not None and q.shape[-1] > MAX_NARROW_HEAD:  # No room for their codes.
+        if kv.centres is not None and q.shape[-1] > MAX_NARROW_HEAD:  # No room to stage fp8.
             return portable.launch(CARD, q, kv, plan, scoring, split_keys=split_keys)
         return hopper.launch(q, kv, plan, scoring, split_keys=split_keys)
 

@@ -56,7 +56,7 @@ def _attend_groups(inputs: AttentionInputs, shared: SharedPrefixes) -> State:
     )
     _, plan = shard_plan(groups, Selection(bands=(Band(),)))
 
-    # The plan's segments count chunks back from that key. Each member may stand further on.
+    # The plan's key runs count chunks back from that key. Each member may stand further on.
     members, chunks = shared.members.ravel(), inputs.positions.dual_chunk
     index, ahead = inputs.q_index[members], jnp.int32(0)
     if chunks is not None:
@@ -65,7 +65,7 @@ def _attend_groups(inputs: AttentionInputs, shared: SharedPrefixes) -> State:
     positions = dataclasses.replace(
         inputs.positions, prompt_lens=inputs.positions.prompt_lens[members]
     )
-    rotations = [Rotation(index, ahead + n) for n in reversed(range(plan.segments.shape[3]))]
+    rotations = [Rotation(index, ahead + n) for n in reversed(range(plan.key_runs.shape[3]))]
     q = positions.rotate_queries(inputs.q[members], index, rotations)
 
     # To the back end, the members are more query heads of each KV head.

@@ -1,4 +1,4 @@
-"""Rounds keys and values to the fp8 codes of a cache.
+"""Rounds keys and values to fp8 for the cache.
 
 fp8 has four significant bits and ends at 448. A trained model's queries and keys are large in the
 same few features, where rounding does the most harm, so both are first mixed by `hadamard.py`.
@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lcattn.attn.positions.dual_chunk import DualChunk
-from lcattn.attn.positions.hadamard import mix
-from lcattn.attn.positions.rope import Rope, rotate
+from lcattn.attn.positions.rope import Rope, mix, rotate
 from lcattn.fp8 import FP8_BITS, FP8_MAX, to_fp8
 from lcattn.shapes import pad_axis
 
@@ -30,7 +29,7 @@ class KeyStatistics(NamedTuple):
 
 
 class Fp8Scaling(NamedTuple):
-    """`key = (code + centre) * scale`. The scale goes into the queries, and values have neither."""
+    """`key = (stored + centre) * scale`. The scale goes into the queries. Values have neither."""
 
     centres: jax.Array  # [K, D]
     scales: jax.Array  # [K]: powers of two
@@ -58,7 +57,7 @@ class Fp8Scaling(NamedTuple):
         return cls((centres / scales[:, None]).astype(cached.dtype), scales.astype(cached.dtype))
 
     def of_keys(self, k: jax.Array) -> jax.Array:
-        """The codes of rotated and mixed keys [..., K, D]."""
+        """The fp8 values of rotated and mixed keys [..., K, D]."""
         return to_fp8_bits(k.astype(jnp.float32) / self.scales[:, None] - self.centres)
 
     def scaled_queries(self, q: jax.Array) -> jax.Array:

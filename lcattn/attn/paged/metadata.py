@@ -132,10 +132,7 @@ class AttentionMetadata:
                 real = None if layer.is_real_head is None else layer.is_real_head[:, None]
                 counts = attended.counts.sum(1, where=real)
         out, lse = map(jnp.concatenate, zip(*states, strict=True))
-        if self.splits_tokens:
-            out, _ = self.cp.merge_and_split(out, lse)
-        elif self.cp.count > 1:
-            out, _ = self.cp.merge(out, lse)
+        out, _ = (self.cp.merge_and_split if self.splits_tokens else self.cp.merge)(out, lse)
         return AttentionOutput(out.reshape(*qkv[0].shape[:3], -1), cache, counts)
 
     def write(
@@ -148,11 +145,8 @@ class AttentionMetadata:
         # Padding goes past the end to be dropped; -1 would wrap around to the last slot. With no
         # two slots alike, a GPU needs no atomic writes.
         beyond = len(cache.k) + jnp.arange(index.size).reshape(index.shape)
-        is_stored = index < rows.kv_lens[:, None]
-        if self.cp.count > 1:
-            is_stored &= self.cp.holds(index)
-        slots = jnp.where(is_stored, slots, beyond)
-        k = k if fp8 is None else k.astype(jnp.float32)  # It is rounded once, to its code.
+        slots = jnp.where((index < rows.kv_lens[:, None]) & self.cp.holds(index), slots, beyond)
+        k = k if fp8 is None else k.astype(jnp.float32)  # It is rounded once, to its fp8 value.
         k = self._positions(cache, rows, layer, k).rotate_keys(k, index)
         k, v = pad_heads(self.backend, k, v)
         if fp8 is not None:

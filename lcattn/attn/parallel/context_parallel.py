@@ -1,7 +1,8 @@
 """Context parallelism: a sequence's keys are split over the devices in interleaved stripes.
 
-Every device has all the queries of a call. It attends its own keys, and the states merge by LSE.
-Its page table points every other device's page at page 0, which holds zeros.
+The devices `join` their queries, each attends its own keys, and the states merge by LSE. An engine
+step does that once, and ring attention once for each device's queries. One device does nothing.
+A page table points every other device's page at page 0, which holds zeros.
 """
 
 import dataclasses
@@ -48,7 +49,7 @@ class ContextParallel:
         return lax.axis_index(self.axis)
 
     def holds(self, keys: jax.Array) -> jax.Array:
-        return self.owner(keys) == self.device()
+        return jnp.bool(True) if self.count == 1 else self.owner(keys) == self.device()
 
     def own_pages(self, page_table: jax.Array, page_size: int) -> jax.Array:
         """`page_table` [B, pages], with page 0 in place of other devices' pages."""
@@ -87,16 +88,16 @@ class ContextParallel:
 
     def merge(self, out: jax.Array, lse: jax.Array) -> State:
         """Merges the devices' states. Each gets the whole result."""
-        return _merge(self.stack(out), self.stack(lse))
+        return (out, lse) if self.count == 1 else _merge(self.stack(out), self.stack(lse))
 
     def merge_and_split(self, out: jax.Array, lse: jax.Array) -> State:
         """Merges the states of tokens [n, ...]. Each device gets its share of the padded tokens."""
+        return _merge(self.exchange(out), self.exchange(lse))
 
-        def exchange(x: jax.Array) -> jax.Array:
-            x = pad_axis(x, 0, self.padded(len(x))).reshape(self.count, -1, *x.shape[1:])
-            return lax.all_to_all(x, self.axis, 0, 0)
-
-        return _merge(exchange(out), exchange(lse))
+    def exchange(self, x: jax.Array) -> jax.Array:
+        """This device's share of every device's tokens x [n, ...], padded: [count, share, ...]."""
+        x = pad_axis(x, 0, self.padded(len(x))).reshape(self.count, -1, *x.shape[1:])
+        return lax.all_to_all(x, self.axis, 0, 0)
 
 
 def _merge(outs: jax.Array, lses: jax.Array) -> State:

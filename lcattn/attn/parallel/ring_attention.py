@@ -1,4 +1,4 @@
-"""Attention on arrays that are sharded by token. The keys stay, and the queries go round.
+"""Ring attention, for arrays that are sharded by token. The keys stay, and the queries move.
 
 In each round all devices attend one device's queries, so no device holds more than its share of
 either. The backward pass computes each round again.
@@ -46,30 +46,29 @@ def as_pages(cp: ContextParallel, k: jax.Array, v: jax.Array, lens: jax.Array) -
 
 def ring_attention(whole: AttentionInputs, pattern: Pattern) -> State:
     """`whole` has the lengths of the whole call, and this device's run of its queries."""
-    cp, (batch, length, num_heads, _) = whole.cp, whole.q.shape
-    last_q = _last_queries(whole)
+    cp, (batch, length), last_q = whole.cp, whole.q.shape[:2], _last_queries(whole)
+
+    def flat(x: jax.Array) -> jax.Array:
+        return x.reshape(-1, *x.shape[2:])
+
+    def by_sequence(x: jax.Array) -> jax.Array:
+        return x[: batch * length].reshape(batch, length, *x.shape[1:])
 
     @jax.checkpoint
-    def attend_those_of(device: jax.Array) -> list[jax.Array]:
+    def attend_round(its: tuple[jax.Array, jax.Array]) -> State:
+        device, share = its
         inputs = dataclasses.replace(
             whole,
-            q=cp.sum(jnp.where(cp.device() == device, whole.q, 0)),
+            q=by_sequence(cp.join(share)),
             q_lens=jnp.clip(whole.q_lens - device * length, 0, length),
             part=Part(first=device * length, q_lens=whole.q_lens, last_q=last_q),
         )
         out, lse, _ = attend(inputs, pattern)
-        shares = cp.merge_and_split(*(x.reshape(-1, *x.shape[2:]) for x in (out, lse)))
-        joined = (cp.join(x)[: batch * length] for x in shares)
-        return [x.reshape(batch, length, *x.shape[1:]) for x in joined]
+        return cp.merge_and_split(flat(out), flat(lse))
 
-    def keep_own(device: jax.Array, state: State) -> State:
-        out, lse = attend_those_of(device)
-        is_own = cp.device() == device
-        return jnp.where(is_own, out, state[0]), jnp.where(is_own, lse, state[1])
-
-    lse = jnp.zeros((batch, length, num_heads), jnp.float32)
-    out = jnp.zeros((*lse.shape, whole.kv.value_dim), whole.q.dtype)
-    return lax.fori_loop(0, cp.count, keep_own, (out, lse))
+    states = lax.map(attend_round, (jnp.arange(cp.count), cp.exchange(flat(whole.q))))
+    out, lse = (by_sequence(flat(cp.exchange(flat(x)))) for x in states)
+    return out, lse
 
 
 def _last_queries(whole: AttentionInputs) -> jax.Array:

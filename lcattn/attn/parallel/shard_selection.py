@@ -30,6 +30,6 @@ def shard_selection(inputs: AttentionInputs, selection: Selection, tile: Tile) -
         starts = jnp.take_along_axis(tiles.starts, places, 3, mode="fill", fill_value=UNBOUNDED)
         return dataclasses.replace(selection, tiles=tiles._replace(starts=starts))
 
-    # Tiles that follow a diagonal cross the stripes' edges, where segments must then end.
+    # Tiles that follow a diagonal cross the stripes' edges, where key runs must then end.
     firsts = cp.own(-(-capacity // cp.size), cp.size) * cp.size
     return dataclasses.replace(selection, within=(firsts, firsts + cp.size))

@@ -67,7 +67,7 @@ class ModelPattern:
 
     @property
     def cache_window(self) -> Window | None:
-        """The only keys that are ever read, if the cache may forget the others."""
+        """The only keys that are ever read, if the cache may free the others."""
         return None
 
     def workspace_bytes(self, work: Workload) -> int:

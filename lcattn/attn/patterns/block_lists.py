@@ -52,7 +52,7 @@ def key_means(inputs: AttentionInputs, block_size: int) -> jax.Array:
 def mean_scores(
     inputs: AttentionInputs, q: jax.Array, k: jax.Array, first_query: jax.Array, block_size: int
 ) -> jax.Array:
-    """The products [B, H, Q, N] of means q [R, B, Q, H, D] and k [B, N, K, D].
+    """The matmuls [B, H, Q, N] of means q [R, B, Q, H, D] and k [B, N, K, D].
 
     Each takes the rotation with which the query block's `first_query` [B, Q] sees the key block.
     """
@@ -62,16 +62,16 @@ def mean_scores(
 
     precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
 
-    def products(rotation: int) -> jax.Array:
+    def qk(rotation: int) -> jax.Array:
         # Unlike einsum, this leaves the compiler no transposition of the large result.
         rows = q[rotation].swapaxes(1, 2).reshape(batch, k.shape[2], -1, head_dim)
         axes = (((3,), (3,)), ((0, 1), (0, 2)))
         found = lax.dot_general(rows, k, axes, precision, preferred_element_type=jnp.float32)
         return found.reshape(batch, num_q_heads, num_q_blocks, -1)
 
-    scores = products(len(q) - 1)
+    scores = qk(len(q) - 1)
     for n in reversed(range(len(q) - 1)):
-        scores = jnp.where(block_ends > key_lo[:, n, None, :, None], products(n), scores)
+        scores = jnp.where(block_ends > key_lo[:, n, None, :, None], qk(n), scores)
     return scores
 
 

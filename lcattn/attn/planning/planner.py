@@ -14,13 +14,15 @@ from lcattn.pallas_kernels.plan import (
     DECODE_ALIGNMENT,
     KEY_ALIGNMENT,
     MAX_OVERHANG,
+    WORD_BITS,
     Columns,
     KeyRun,
     Labels,
     SegmentIds,
     TilePlan,
+    count_below,
+    shared_index,
 )
-from lcattn.pallas_kernels.search import count_below
 from lcattn.shapes import UNBOUNDED, pad_axis, round_up
 
 
@@ -64,7 +66,7 @@ def make_plan(
 ) -> tuple[jax.Array, TilePlan]:
     """Returns the rotations of q that the plan calls for, [R, B, T, H, D], and the plan."""
     rotations: dict[tuple[int | None, int], Rotation] = {}
-    segments, bands, ids = [], selection.bands, None
+    key_runs, bands, ids = [], selection.bands, None
     if (key_ids := inputs.segment_ids) is not None:
         ids = _labelled(inputs, key_ids)
         bands = _within_reach(bands, ids.q.ids[:, : inputs.q.shape[1]], key_ids, block_q)
@@ -75,12 +77,12 @@ def make_plan(
         for n, part in enumerate(_chunk_parts(inputs, seen_from, block_q)):
             name = (band.position_cap, n)
             rotations.setdefault(name, Rotation(seen_from, part.chunks_back))
-            segments.append(_bounds(inputs, band, part, list(rotations).index(name), block_q))
-    bounds = jnp.stack(jnp.broadcast_arrays(*(segment.pack() for segment in segments)), axis=3)
+            key_runs.append(_bounds(inputs, band, part, list(rotations).index(name), block_q))
+    bounds = jnp.stack(jnp.broadcast_arrays(*(key_run.pack() for key_run in key_runs)), axis=3)
     if selection.within is not None:
         bounds = _cut_to_ranges(bounds, len(bands), *selection.within)
     plan = TilePlan(
-        segments=_with_tiles(KeyRun.unpack(bounds), selection, block_q, block_kv).pack(),
+        key_runs=_with_tiles(KeyRun.unpack(bounds), selection, block_q, block_kv).pack(),
         q_lens=inputs.q_lens,
         starts=None if selection.tiles is None else selection.tiles.starts,
         columns=selection.columns,
@@ -93,7 +95,7 @@ def make_plan(
 
 def split_keys(plan: TilePlan, num_splits: int) -> TilePlan:
     """Shares the tiles of a one-query plan evenly among `num_splits` walks."""
-    whole = KeyRun.unpack(plan.segments)
+    whole = KeyRun.unpack(plan.key_runs)
     counts = whole.last - whole.first
     cuts = jnp.arange(num_splits + 1, dtype=jnp.int32)[:, None] * counts.sum(-1, keepdims=True)
     done = jnp.clip(cuts // num_splits - (jnp.cumsum(counts, axis=-1) - counts), 0, counts)
@@ -101,7 +103,7 @@ def split_keys(plan: TilePlan, num_splits: int) -> TilePlan:
     # The rows of these walks are heads of one token, so no band may move with the row. The key
     # range already holds that token's band.
     split = split._replace(band_lo=jnp.int32(-UNBOUNDED), band_hi=jnp.int32(UNBOUNDED))
-    return dataclasses.replace(plan, segments=split.pack())
+    return dataclasses.replace(plan, key_runs=split.pack())
 
 
 class Counts(NamedTuple):
@@ -118,9 +120,9 @@ NUM_COUNTS = len(Counts._fields)
 
 def count(inputs: AttentionInputs, selection: Selection, plan: TilePlan) -> jax.Array:
     """The fields of `Counts` for each head: [B, H, NUM_COUNTS]."""
-    segment = KeyRun.unpack(plan.segments)
-    first_column, last_column = segment.column_tiles(plan.block_kv)
-    tiles = (segment.last - segment.first + last_column - first_column).sum(-1)
+    key_run = KeyRun.unpack(plan.key_runs)
+    first_column, last_column = key_run.column_tiles(plan.block_kv)
+    tiles = (key_run.last - key_run.first + last_column - first_column).sum(-1)
     lo, hi = (bound[:, None].astype(jnp.float32) for bound in inputs.tile_ranges(plan.block_q))
     keys = jnp.broadcast_arrays(jnp.minimum((tiles * plan.block_kv).astype(hi.dtype), hi), hi)
     pairs, dense_pairs = (((hi - lo) * x).sum(-1) for x in keys)
@@ -199,7 +201,7 @@ def _chunk_parts(inputs: AttentionInputs, seen_from: jax.Array, block_q: int) ->
 def _bounds(
     inputs: AttentionInputs, band: Band, part: _Part, rotation: int, block_q: int
 ) -> KeyRun:
-    """One band and part as a segment with no tiles yet. Fields broadcast to [B, H, query tiles]."""
+    """One band and part as a key run with no tiles yet. Fields broadcast to [B, H, query tiles]."""
     q_lo, q_hi = (bound[:, None] for bound in inputs.tile_ranges(block_q))
     band_lo = q_lo + 1 - jnp.minimum(band.farthest, inputs.window or UNBOUNDED)
     band_hi = q_lo + 1 - band.nearest if inputs.causal else jnp.full_like(q_lo, UNBOUNDED)
@@ -214,19 +216,19 @@ def _bounds(
 
 
 def _cut_to_ranges(bounds: jax.Array, num_bands: int, lo: jax.Array, hi: jax.Array) -> jax.Array:
-    """Cuts packed segments to each of some disjoint key ranges, and drops most empty results."""
+    """Cuts packed key runs to each of some disjoint key ranges, and drops most empty results."""
     whole = KeyRun.unpack(bounds[..., None, :])
     cut = whole._replace(key_lo=jnp.maximum(whole.key_lo, lo), key_hi=jnp.minimum(whole.key_hi, hi))
     packed = cut.pack().reshape(*bounds.shape[:3], -1, bounds.shape[4])
-    # A band's segments are disjoint too, so each range adds at most one to their number.
+    # A band's key runs are disjoint too, so each range adds at most one to their number.
     most = bounds.shape[3] + num_bands * (len(lo) - 1)
     order = jnp.argsort((cut.key_lo >= cut.key_hi).reshape(packed.shape[:4]), stable=True)
     return jnp.take_along_axis(packed, order[..., :most, None], axis=3)
 
 
-def _with_tiles(segments: KeyRun, selection: Selection, block_q: int, block_kv: int) -> KeyRun:
-    """Finds the tiles and columns within the key ranges of segments [B, H or 1, query tiles, n]."""
-    key_lo, key_hi = segments.key_lo, segments.key_hi
+def _with_tiles(key_runs: KeyRun, selection: Selection, block_q: int, block_kv: int) -> KeyRun:
+    """Finds the tiles and columns within the key ranges of key runs [B, H or 1, query tiles, n]."""
+    key_lo, key_hi = key_runs.key_lo, key_runs.key_hi
     live = key_lo < key_hi
     if selection.heads is not None:
         live &= selection.heads[:, None, None]
@@ -238,12 +240,12 @@ def _with_tiles(segments: KeyRun, selection: Selection, block_q: int, block_kv: 
         first, last = _entries_in(
             selection.tiles.starts, key_lo - base - block_kv + 1, key_hi - base
         )
-    segments = segments._replace(base=base, first=live * first, last=live * last)
+    key_runs = key_runs._replace(base=base, first=live * first, last=live * last)
     if selection.column_keys is None:
-        return segments
+        return key_runs
     lo, hi = _entries_in(selection.column_keys[:, :, None], key_lo, key_hi)
     live &= lo < hi
-    return segments._replace(column_lo=live * lo, column_hi=live * hi)
+    return key_runs._replace(column_lo=live * lo, column_hi=live * hi)
 
 
 def _entries_in(ascending: jax.Array, lo: jax.Array, hi: jax.Array) -> list[jax.Array]:
@@ -273,3 +275,34 @@ def _scatter_back(kept: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tu
 
 
 for_each_head.defvjp(lambda *inputs: (for_each_head(*inputs), inputs), _scatter_back)
+
+
+def plan_mask(plan: TilePlan, column_keys: jax.Array | None, q_len: int, kv_len: int) -> jax.Array:
+    """The pairs that a back end attends when it walks `plan`: bool [B, H or 1, T, S]."""
+    keys, rows = jnp.arange(kv_len), jnp.arange(plan.block_q)[:, None]
+
+    def tile_mask(*here: jax.Array) -> jax.Array:
+        mask = jnp.zeros((plan.block_q, kv_len), bool)
+        for fields in plan.key_runs[here]:
+            key_run = KeyRun(*fields)
+            tile, in_tile = (keys - key_run.base) // plan.block_kv, jnp.bool(True)
+            if plan.starts is not None:
+                starts = key_run.base + plan.starts[shared_index(plan.starts, *here)[:3]]
+                tile = jnp.searchsorted(starts, keys, side="right") - 1
+                in_tile = keys < starts[tile] + plan.block_kv
+            lo, hi = key_run.row_bounds(rows)
+            visited = in_tile & (tile >= key_run.first) & (tile < key_run.last)
+            mask |= visited & (keys >= lo) & (keys < hi)
+            if plan.columns is not None and column_keys is not None:
+                n = jnp.arange(column_keys.shape[2])
+                kept = plan.columns.keep[here][n // WORD_BITS] >> (n % WORD_BITS) & 1 == 1
+                kept &= (n >= key_run.column_lo) & (n < key_run.column_hi)
+                mask |= jnp.zeros(kv_len, bool).at[column_keys[here[:2]]].set(kept, mode="drop")
+        return mask
+
+    grid = plan.key_runs.shape[:3]
+    masks = jax.vmap(tile_mask)(*jnp.indices(grid).reshape(3, -1))
+    masks = masks.reshape(*grid[:2], -1, kv_len)[:, :, :q_len]
+    if (ids := plan.segment_ids) is not None:
+        masks &= ids.q.ids[:, None, :q_len, None] == ids.keys.ids[:, None, None, :kv_len]
+    return masks & (jnp.arange(q_len) < plan.q_lens[:, None])[:, None, :, None]

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from lcattn.pallas_kernels.plan import WORD_BITS
-from lcattn.pallas_kernels.search import count_below
+from lcattn.pallas_kernels.plan import WORD_BITS, count_below
 from lcattn.shapes import UNBOUNDED, bucket, pad_axis, round_up
 
 _DIGIT_BITS = 2  # On an H100, 4 makes a plan about 1% faster, and takes longer to compile.

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.positions.hadamard import mix
-from lcattn.attn.positions.rope import Rope, rotate
+from lcattn.attn.positions.rope import Rope, mix, rotate
 from lcattn.checks import set_fields, whole_number
 from lcattn.shapes import pad_axis, static
 

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from lcattn.attn.paged.spec import PAGE_SIZE
-from lcattn.engine.cache.page_pool import CountChain, Origin, PagePool
-from lcattn.engine.cache.page_table import PageTable, pages_for
+from lcattn.engine.cache.page_pool import CountChain, Origin, PagePool, PageTable, pages_for
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.request import Request
 

@@ -15,7 +15,7 @@ from lcattn.attn.patterns.base import Window
 from lcattn.attn.planning.inputs import Workload
 from lcattn.engine.batching import MIN_STEP
 from lcattn.engine.cache import page_pool
-from lcattn.engine.cache.page_table import most_pages, pages_for
+from lcattn.engine.cache.page_pool import most_pages, pages_for
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.memory import card_memory
 from lcattn.engine.request import Request

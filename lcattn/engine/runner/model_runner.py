@@ -20,8 +20,8 @@ from lcattn.engine.request import Request
 from lcattn.engine.runner import programs, step_inputs
 from lcattn.engine.runner.compiler import Compiler
 from lcattn.engine.runner.pending import PendingOutput
+from lcattn.engine.runner.programs import Bundle
 from lcattn.engine.runner.step_inputs import ForwardInputs, SampleInputs
-from lcattn.engine.runner.transfer import Bundle
 from lcattn.engine.sampling import constraints
 from lcattn.engine.sampling.penalties import PenaltyTables
 from lcattn.engine.sampling.sampler import top_bucket

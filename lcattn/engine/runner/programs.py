@@ -4,12 +4,15 @@ Each takes its static settings first. Weights come as flat lists, because flatte
 for every dispatch would take longer than a decode step.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.tree_util import PyTreeDef
 
@@ -19,14 +22,39 @@ from lcattn.attn.parallel.context_parallel import CONTEXT_AXIS
 from lcattn.attn.parallel.shard_map_rules import on_mesh
 from lcattn.attn.patterns import Pattern
 from lcattn.engine.request import BROKEN, Scores
-from lcattn.engine.runner.transfer import Bundle
 from lcattn.engine.sampling import constraints, penalties, sampler
 from lcattn.engine.sampling.penalties import PenaltyTables
 from lcattn.engine.sampling.sampler import Needs
 from lcattn.models.decoder import SCORE_SLICE
 from lcattn.models.layers.decoder_layer import DecoderLayer, LayerOutput, attention_of, run_layer
 from lcattn.models.sharding import Shards, spec
-from lcattn.shapes import UNBOUNDED, pad_axis
+from lcattn.shapes import UNBOUNDED, pad_axis, static
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    """Arrays of 32-bit numbers, end to end."""
+
+    words: Any
+    structure: PyTreeDef = static()
+    shapes: tuple[tuple[tuple[int, ...], np.dtype], ...] = static()
+
+    @classmethod
+    def of(cls, tree: Any) -> "Bundle":
+        arrays, structure = jax.tree.flatten(tree)
+        words = np.concatenate([array.ravel().view(np.int32) for array in arrays])
+        return cls(words, structure, tuple((array.shape, array.dtype) for array in arrays))
+
+    def open(self) -> Any:
+        """The tree again, inside a compiled program."""
+        arrays, start = [], 0
+        for shape, dtype in self.shapes:
+            words = self.words[start : start + math.prod(shape)]
+            arrays.append(lax.bitcast_convert_type(words, dtype).reshape(shape))
+            start += len(words)
+        return jax.tree.unflatten(self.structure, arrays)
+
 
 type Weights = list[jax.Array]
 

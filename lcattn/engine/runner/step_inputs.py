@@ -14,8 +14,7 @@ from lcattn.attn.patterns.base import QUERY_TILE
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.runner import cascade
-from lcattn.engine.runner.programs import StepTokens
-from lcattn.engine.runner.transfer import Bundle
+from lcattn.engine.runner.programs import Bundle, StepTokens
 from lcattn.engine.sampling.penalties import PenaltyMetadata
 from lcattn.engine.sampling.sampler import Needs, SamplingMetadata
 from lcattn.engine.scheduler.batch import PrefillShape, RunningRequest, Scheduled, ScheduledBatch

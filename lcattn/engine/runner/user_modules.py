@@ -19,8 +19,8 @@ from lcattn.engine.config import EngineConfig
 from lcattn.engine.runner import programs
 from lcattn.models.decoder import Decoder, cache_specs, naming, without_layers
 from lcattn.models.layers.decoder_layer import attention_of, run_layer
+from lcattn.models.layers.linear import Vocabulary
 from lcattn.models.layers.norm import RMSNorm
-from lcattn.models.layers.vocabulary import Vocabulary
 from lcattn.models.module_tree import user_modules
 from lcattn.models.quantization import quantized_matmul
 

@@ -13,7 +13,7 @@ import numpy as np
 from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.patterns import Dense, ModelPattern
 from lcattn.attn.patterns.base import QUERY_TILE
-from lcattn.engine.cache.page_table import pages_for
+from lcattn.engine.cache.page_pool import pages_for
 from lcattn.engine.scheduler.policy import Policy
 from lcattn.shapes import bucket
 

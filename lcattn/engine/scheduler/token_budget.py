@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.patterns.base import QUERY_TILE
-from lcattn.engine.cache.page_table import pages_for
+from lcattn.engine.cache.page_pool import pages_for
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.scheduler.batch import PrefillShape, RunningRequest
 from lcattn.shapes import bucket

@@ -49,8 +49,8 @@ def gradients(
     if plan.starts is None:
         by_key = sum_for_keys(visits.of_keys)
     else:
-        num_tiles = plan.segments.shape[2]
-        entries = plan.segments[..., 0].size * plan.starts.shape[3]
+        num_tiles = plan.key_runs.shape[2]
+        entries = plan.key_runs[..., 0].size * plan.starts.shape[3]
         num_slabs = min(-(-entries // _ENTRIES_AT_ONCE), num_tiles)
         size = -(-num_tiles // num_slabs)
 

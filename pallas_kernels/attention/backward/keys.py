@@ -33,12 +33,12 @@ type _Sums = tuple[jax.Array, jax.Array]  # the gradients of the keys and of the
 
 
 class _Step(NamedTuple):
-    """Some rows of a query tile, in one segment."""
+    """Some rows of a query tile, in one key run."""
 
     head: jax.Array
     q_tile: jax.Array
     first_row: jax.Array  # within the tile
-    segment: KeyRun
+    key_run: KeyRun
 
 
 def _longest_step(mma: Mma, head_dim: int) -> int:
@@ -64,7 +64,7 @@ def key_gradients(
     most = _longest_step(mma, head_dim)
     tiling = BackwardTiling.choose(mma, head_dim, shares=not gathered, most=most)
     visits = find_visits(tiling.rows)
-    batch, (num_segments, num_blocks) = len(operands.k), visits.first.shape[2:]
+    batch, (num_key_runs, num_blocks) = len(operands.k), visits.first.shape[2:]
     num_owners = operands.num_q_heads if gathered else operands.num_kv_heads
     group_size = operands.num_q_heads // num_owners
     # A step's three numbers for each query lie together, and come by one copy.
@@ -90,10 +90,10 @@ def key_gradients(
             )
 
             def add_run(n: jax.Array, sums: _Sums) -> _Sums:
-                member, segment = (f(n, jnp.int32(num_segments)) for f in (lax.div, lax.rem))
-                return walk.add_visits(owner * group_size + member, segment, sums)
+                member, key_run = (f(n, jnp.int32(num_key_runs)) for f in (lax.div, lax.rem))
+                return walk.add_visits(owner * group_size + member, key_run, sums)
 
-            return lax.fori_loop(0, group_size * num_segments, add_run, sums)
+            return lax.fori_loop(0, group_size * num_key_runs, add_run, sums)
 
         if pipe.only_loads:
             sum_visits((), None)
@@ -137,29 +137,29 @@ class _KeyWalk(NamedTuple):
     def width(self) -> int:
         return self.pipe.ring.tiles.shape[1]
 
-    def add_visits(self, head: jax.Array, segment_number: jax.Array, sums: _Sums) -> _Sums:
-        """Adds what one segment of one query head gives to the block."""
+    def add_visits(self, head: jax.Array, run_number: jax.Array, sums: _Sums) -> _Sums:
+        """Adds what one key run of one query head gives to the block."""
         inputs, visits, plan = self.inputs, self.visits, self.inputs.plan
-        here = shared_index(visits.first, self.row, head, segment_number)
+        here = shared_index(visits.first, self.row, head, run_number)
         steps_per_tile = jnp.int32(plan.block_q // self.width)
 
         def step_at(n: jax.Array) -> _Step:
             visit, part = lax.div(n, steps_per_tile), lax.rem(n, steps_per_tile)
             q_tile = visit if visits.q_tiles is None else visits.q_tiles[*here, visit]
-            at = shared_index(plan.segments, self.row, head, q_tile, segment_number)
-            segment = KeyRun.read(lambda field: plan.segments[*at, field])
-            # A segment with no tiles may still have a range of keys.
-            lo, hi = segment.key_lo, jnp.where(segment.first < segment.last, segment.key_hi, 0)
+            at = shared_index(plan.key_runs, self.row, head, q_tile, run_number)
+            key_run = KeyRun.read(lambda field: plan.key_runs[*at, field])
+            # A key run with no tiles may still have a range of keys.
+            lo, hi = key_run.key_lo, jnp.where(key_run.first < key_run.last, key_run.key_hi, 0)
             if visits.starts is not None:
                 start = visits.starts[*here, visit]
                 lo, hi = jnp.maximum(lo, start), jnp.minimum(hi, start + plan.block_kv)
-            segment = segment._replace(key_lo=lo, key_hi=hi)
-            return _Step(head, q_tile, part * self.width, segment)
+            key_run = key_run._replace(key_lo=lo, key_hi=hi)
+            return _Step(head, q_tile, part * self.width, key_run)
 
         def sources(n: jax.Array) -> Tiles:
             step = step_at(n)
             at = self.row, self._queries(step), features(head, inputs.head_dim)
-            tiles = [inputs.q.at[step.segment.rotation, *at], inputs.d_out.at[at]]
+            tiles = [inputs.q.at[step.key_run.rotation, *at], inputs.d_out.at[at]]
             return [*tiles, self._numbers(step)] if self.mma.card.has_tma else tiles
 
         def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
@@ -175,20 +175,20 @@ class _KeyWalk(NamedTuple):
         def by_query(n: int) -> jax.Array:
             return layouts.load_by_column(numbers.at[pl.ds(n * self.width, self.width)])
 
-        def weigh(products: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def weigh(qk: jax.Array) -> tuple[jax.Array, jax.Array]:
             scoring, mask = (
                 self.inputs.scoring,
                 self._mask_columns if self.gathered else self._mask_keys,
             )
-            scores = scoring.scores(products, lambda scores: mask(step, scores))
+            scores = scoring.scores(qk, lambda scores: mask(step, scores))
             # The other kernel found the maximum, and its matmuls need not have rounded alike.
             below_max = jnp.minimum(scores - by_query(0), 0)
             weights = jnp.exp2(below_max * scoring.log2_unit - by_query(1))
             return weights, scoring.times_slope(weights, scores)
 
         (weights, sloped), d_weights = self.mma.matmuls_transposed((k, q), (v, d_out), weigh)
-        d_products = sloped * (d_weights + by_query(2))
-        d_v, d_k = self.mma.matmuls_add((sums[1], weights, d_out), (sums[0], d_products, q))
+        d_qk = sloped * (d_weights + by_query(2))
+        d_v, d_k = self.mma.matmuls_add((sums[1], weights, d_out), (sums[0], d_qk, q))
         return d_k, d_v
 
     def _numbers(self, step: _Step) -> Ref:
@@ -202,16 +202,16 @@ class _KeyWalk(NamedTuple):
         return aligned(self._first_query(step), self.width, self.width)
 
     def _mask_keys(self, step: _Step, scores: jax.Array) -> jax.Array:
-        segment, first_key = step.segment, self.first_key
+        key_run, first_key = step.key_run, self.first_key
 
         def mask_edge(scores: jax.Array) -> jax.Array:
             keys = iota((ROWS,), 0) + first_key
-            lo, hi = (keys + 1 - x - step.first_row for x in (segment.band_hi, segment.band_lo))
-            hi = jnp.where((keys >= segment.key_lo) & (keys < segment.key_hi), hi, lo)
+            lo, hi = (keys + 1 - x - step.first_row for x in (key_run.band_hi, key_run.band_lo))
+            hi = jnp.where((keys >= key_run.key_lo) & (keys < key_run.key_hi), hi, lo)
             seen = layouts.columns_in(along_rows(lo, scores), along_rows(hi, scores))
             return jnp.where(seen, scores, -jnp.inf)
 
-        is_edge = segment.is_edge(step.first_row, self.width, first_key, ROWS)
+        is_edge = key_run.is_edge(step.first_row, self.width, first_key, ROWS)
         scores = lax.cond(is_edge, mask_edge, lambda scores: scores, scores)
         if (ids := self.inputs.plan.segment_ids) is None:
             return scores
@@ -219,10 +219,10 @@ class _KeyWalk(NamedTuple):
         return masks.of_ids(self.row, *spans, scores)
 
     def _mask_columns(self, step: _Step, scores: jax.Array) -> jax.Array:
-        keep, segment, within = self.inputs.plan.columns.keep, step.segment, iota((ROWS,), 0)
+        keep, key_run, within = self.inputs.plan.columns.keep, step.key_run, iota((ROWS,), 0)
         word = lax.div(self.first_key, jnp.int32(WORD_BITS))
         low, high = (keep[self.row, step.head, step.q_tile, word + n] for n in (0, 1))
         is_kept = jnp.where(within < WORD_BITS, low, high) >> (within & (WORD_BITS - 1)) & 1 == 1
         columns = within + self.first_key
-        is_kept &= (columns >= segment.column_lo) & (columns < segment.column_hi)
+        is_kept &= (columns >= key_run.column_lo) & (columns < key_run.column_hi)
         return scores + along_rows(jnp.where(is_kept, 0.0, -jnp.inf), scores)

@@ -46,7 +46,7 @@ class Operands:
     ) -> "Operands":
         # A plan for decode has a single tile, of one row.
         plan = dataclasses.replace(plan, block_q=round_up(plan.block_q, ROWS))
-        q_len = plan.segments.shape[2] * plan.block_q
+        q_len = plan.key_runs.shape[2] * plan.block_q
         _, q, d_out, d_shift = live_rows(q, state, cotangents)
         is_real = jnp.arange(kv.page_size) < kv.lens[:, None]
 

@@ -115,9 +115,9 @@ def _load_queries(
     q, d_out = map(mma.kept, hold(pipe, held, sources))
 
     def fold_in(mask: Mask, tiles: Tiles, sums: _Sums) -> _Sums:
-        def weigh(products: jax.Array) -> tuple[_Sums, jax.Array]:
+        def weigh(qk: jax.Array) -> tuple[_Sums, jax.Array]:
             scoring = inputs.scoring
-            scores = scoring.scores(products, mask)
+            scores = scoring.scores(qk, mask)
             row_max = jnp.maximum(sums.row_max, scores.max(axis=1))
             decay = jnp.exp2((sums.row_max - row_max) * scoring.log2_unit)
             weights = jnp.exp2((scores - along_rows(row_max, scores)) * scoring.log2_unit)
@@ -127,8 +127,8 @@ def _load_queries(
 
         k, v = tiles
         (sums, weights), d_weights = mma.matmuls_transposed((q, k), (d_out, v), weigh)
-        d_products = weights * (d_weights + along_rows(d_shift, weights))
-        return sums._replace(d_q=mma.matmuls_add((sums.d_q, d_products, k))[0])
+        d_qk = weights * (d_weights + along_rows(d_shift, weights))
+        return sums._replace(d_q=mma.matmuls_add((sums.d_q, d_qk, k))[0])
 
     return fold_in
 
@@ -148,7 +148,7 @@ def _walk_keys(
         def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
             return fold_in(mask_at(run.start(n)), tiles, sums)
 
-        last = jnp.where(run.segment.rotation == rotation, run.last, run.first)
+        last = jnp.where(run.key_run.rotation == rotation, run.last, run.first)
         return pipe.run(run.first, last, sums, lambda n: sources(run.start(n)), visit)
 
     def keys(run: Run, sums: _Sums) -> _Sums:
@@ -157,7 +157,7 @@ def _walk_keys(
             return inputs.k.at[walk.row, *at], inputs.v.at[walk.row, *at]
 
         def mask_at(start: jax.Array) -> Mask:
-            return masks.of_keys(walk, run.segment, start, first_row, ROWS, run.read_again)
+            return masks.of_keys(walk, run.key_run, start, first_row, ROWS, run.read_again)
 
         return through(run, sums, sources, mask_at)
 
@@ -166,6 +166,6 @@ def _walk_keys(
             at = walk.row, walk.head, aligned(start, walk.step)
             return inputs.plan.columns.k.at[at], inputs.plan.columns.v.at[at]
 
-        return through(run, sums, sources, lambda x: masks.of_columns(walk, run.segment, x))
+        return through(run, sums, sources, lambda x: masks.of_columns(walk, run.key_run, x))
 
     return walk.run(sums, rotate=lambda *_: None, keys=keys, columns=columns)[1]

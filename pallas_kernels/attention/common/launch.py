@@ -4,7 +4,7 @@ from typing import Protocol
 
 import jax
 
-from lcattn.pallas_kernels.attention.decode.merge_splits import merge_splits
+from lcattn.pallas_kernels.attention.merge import merge_splits
 from lcattn.pallas_kernels.plan import PagedKV, State, TilePlan
 from lcattn.pallas_kernels.scores import Scoring
 

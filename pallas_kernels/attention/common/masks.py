@@ -27,7 +27,7 @@ type Span = tuple[Labels, jax.Array]
 
 def of_keys(
     walk: Walk,
-    segment: KeyRun,
+    key_run: KeyRun,
     start: jax.Array,
     first_row: jax.Array,
     num_rows: int,
@@ -39,12 +39,12 @@ def of_keys(
     """
 
     def mask_edge(scores: jax.Array) -> jax.Array:
-        at_edge = segment if read_again is None else read_again()
+        at_edge = key_run if read_again is None else read_again()
         bounds = at_edge.row_bounds(iota((num_rows,), 0) + first_row)
         lo, hi = (along_rows(bound - start, scores) for bound in bounds)
         return jnp.where(columns_in(lo, hi), scores, -jnp.inf)
 
-    is_edge = segment.is_edge(first_row, num_rows, start, walk.step)
+    is_edge = key_run.is_edge(first_row, num_rows, start, walk.step)
 
     def mask(scores: jax.Array) -> jax.Array:
         scores = lax.cond(is_edge, mask_edge, lambda scores: scores, scores)
@@ -74,14 +74,14 @@ def of_ids(row: jax.Array, rows: Span, columns: Span, scores: jax.Array) -> jax.
     return lax.cond(is_mixed, mask, lambda scores: scores, scores)
 
 
-def of_columns(walk: Walk, segment: KeyRun, start: jax.Array) -> Mask:
+def of_columns(walk: Walk, key_run: KeyRun, start: jax.Array) -> Mask:
     """Masks a tile of gathered columns by their bits, which are read before the scores exist."""
     assert walk.plan.columns is not None
     first_word = lax.div(start, jnp.int32(WORD_BITS))
     words = [
         walk.plan.columns.keep[walk.row, walk.head, walk.q_tile, first_word + n]
-        & _bits_from(segment.column_lo - start - n * WORD_BITS)
-        & ~_bits_from(segment.column_hi - start - n * WORD_BITS)
+        & _bits_from(key_run.column_lo - start - n * WORD_BITS)
+        & ~_bits_from(key_run.column_hi - start - n * WORD_BITS)
         for n in range(walk.step // WORD_BITS)
     ]
 

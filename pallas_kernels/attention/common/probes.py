@@ -45,7 +45,7 @@ class KeyTile(NamedTuple):
 
 
 type Score = Callable[[Ref], jax.Array]
-"""The products of probes [64, D] in global memory with some of a tile's keys."""
+"""The matmuls of probes [64, D] in global memory with some of a tile's keys."""
 
 
 class ProbeMatmul(Protocol):
@@ -182,8 +182,8 @@ def _launch(
                     seen = layouts.columns_in(
                         *(along_rows(x - first_key, scores) for x in (first, last))
                     )
-                    products = parts[n](q.at[rotation, row, rows, head])
-                    return probes.scoring.scores(products, lambda x: jnp.where(seen, x, scores))
+                    qk = parts[n](q.at[rotation, row, rows, head])
+                    return probes.scoring.scores(qk, lambda x: jnp.where(seen, x, scores))
 
                 nothing = layouts.filled((ROWS, part_width), -jnp.inf)
                 overlays = [functools.partial(overlay, n) for n in range(len(parts))]

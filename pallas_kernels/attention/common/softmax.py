@@ -26,14 +26,14 @@ def start(num_rows: int) -> Totals:
 
 
 def step(
-    totals: Totals, products: jax.Array, mask: Mask, scoring: Scoring
+    totals: Totals, qk: jax.Array, mask: Mask, scoring: Scoring
 ) -> tuple[Totals, jax.Array, jax.Array]:
     """Takes in a tile of `q . k` [rows, keys].
 
     Returns the new totals, the decay [rows] of what was summed before, and the keys' weights.
     """
     log2_scale, exact_scale = _scales(scoring)
-    scores = scoring.scores(products, mask)
+    scores = scoring.scores(qk, mask)
     tile_max = scores.max(axis=1)
     row_scale = jnp.where(jnp.abs(tile_max * log2_scale) > _HUGE, exact_scale, log2_scale)
     row_max = jnp.maximum(totals.row_max, tile_max * row_scale)

@@ -17,13 +17,13 @@ NO_ROTATION = -1
 
 
 class Run(NamedTuple):
-    """The steps `[first, last)` through the keys of a segment, or through its gathered columns."""
+    """The steps `[first, last)` through the keys of a key run, or through its gathered columns."""
 
-    segment: KeyRun
+    key_run: KeyRun
     first: jax.Array
     last: jax.Array
     start: Callable[[jax.Array], jax.Array]  # a step's first key or column
-    read_again: Callable[[], KeyRun]  # for a kernel with no registers to keep the segment in
+    read_again: Callable[[], KeyRun]  # for a kernel with no registers to keep the key run in
 
 
 type Rotate = Callable[[jax.Array, jax.Array], None]
@@ -55,44 +55,44 @@ class Walk:
         """
         plan = self.plan
 
-        def visit_segment(n: jax.Array, state: tuple[jax.Array, C]) -> tuple[jax.Array, C]:
+        def visit_key_run(n: jax.Array, state: tuple[jax.Array, C]) -> tuple[jax.Array, C]:
             rotation, carry = state
-            at = shared_index(plan.segments, self.row, self.head, self.q_tile, n)
-            read = functools.partial(KeyRun.read, lambda field: plan.segments[*at, field])
-            segment = read()
-            wanted = jnp.where(segment.is_empty(), rotation, segment.rotation)
+            at = shared_index(plan.key_runs, self.row, self.head, self.q_tile, n)
+            read = functools.partial(KeyRun.read, lambda field: plan.key_runs[*at, field])
+            key_run = read()
+            wanted = jnp.where(key_run.is_empty(), rotation, key_run.rotation)
             pl.when(wanted != rotation)(lambda: rotate(rotation, wanted))
-            carry = keys(self._keys_of(segment, read), carry)
+            carry = keys(self._keys_of(key_run, read), carry)
             if plan.columns is not None:
-                first, last = segment.column_tiles(self.step)
-                carry = columns(Run(segment, first, last, lambda n: n * self.step, read), carry)
+                first, last = key_run.column_tiles(self.step)
+                carry = columns(Run(key_run, first, last, lambda n: n * self.step, read), carry)
             return wanted, carry
 
         state = (jnp.int32(NO_ROTATION), carry)
-        if plan.segments.shape[3] == 1:
-            return visit_segment(jnp.int32(0), state)
-        return lax.fori_loop(0, plan.segments.shape[3], visit_segment, state)
+        if plan.key_runs.shape[3] == 1:
+            return visit_key_run(jnp.int32(0), state)
+        return lax.fori_loop(0, plan.key_runs.shape[3], visit_key_run, state)
 
     @property
     def centre(self) -> Ref | None:
         """That of this KV head's keys, in an fp8 cache."""
         return None if self.kv.centres is None else self.kv.centres.at[self.kv_head]
 
-    def _keys_of(self, segment: KeyRun, read: Callable[[], KeyRun]) -> Run:
+    def _keys_of(self, key_run: KeyRun, read: Callable[[], KeyRun]) -> Run:
         starts, steps_per_tile = self.plan.starts, self.plan.block_kv // self.step
 
         def start(n: jax.Array) -> jax.Array:
             if starts is None:
-                return segment.base + n * self.step
+                return key_run.base + n * self.step
             tile, part = (f(n, jnp.int32(steps_per_tile)) for f in (lax.div, lax.rem))
             at = shared_index(starts, self.row, self.head, self.q_tile)
-            return segment.base + starts[*at, tile] + part * self.step
+            return key_run.base + starts[*at, tile] + part * self.step
 
-        first, last = segment.first * steps_per_tile, segment.last * steps_per_tile
+        first, last = key_run.first * steps_per_tile, key_run.last * steps_per_tile
         if self.plan.block_kv % self.step:  # See `TilePlan.allows_step`.
-            count = lax.div(segment.key_hi - segment.base + self.step - 1, jnp.int32(self.step))
-            last = jnp.where(segment.first < segment.last, count, 0)
-        return Run(segment, first, last, start, read)
+            count = lax.div(key_run.key_hi - key_run.base + self.step - 1, jnp.int32(self.step))
+            last = jnp.where(key_run.first < key_run.last, count, 0)
+        return Run(key_run, first, last, start, read)
 
 
 class Pages:

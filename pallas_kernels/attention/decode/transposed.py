@@ -1,8 +1,9 @@
-"""Split-KV decode with keys for rows and query heads for columns: for fp8 codes and for latents.
+"""Split-KV decode with keys for rows and query heads for columns: for fp8 values and for latents.
 
-The tile walk takes the cache as the right operand of its products, which must be 16-bit numbers in
-shared memory, and gives a few heads 64 rows of sums. Here the cache is the left operand. So codes
-go through registers straight to the tensor cores, and a latent's 512 sums fit in one warpgroup.
+The tile walk takes the cache as the right operand of its matmuls, which must be 16-bit numbers in
+shared memory, and gives a few heads 64 rows of sums. Here the cache is the left operand. So fp8
+values go through registers straight to the tensor cores, and a latent's 512 sums fit in one
+warpgroup.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.fp8 import FP8
 from lcattn.pallas_kernels.attention.common.walk import Run, Walk
-from lcattn.pallas_kernels.attention.decode.merge_splits import merge_many_splits, merge_splits
+from lcattn.pallas_kernels.attention.merge import merge_many_splits, merge_splits
 from lcattn.pallas_kernels.plan import NO_SCORE, PagedKV, State, TilePlan
 from lcattn.pallas_kernels.primitives import dequantize, layouts, pipeline
 from lcattn.pallas_kernels.primitives.layouts import (
@@ -39,7 +40,7 @@ from lcattn.shapes import pad_axis, round_up
 
 LATENT_DIM = 576
 _HEADS = 16  # in a block
-_FEATURES = 128  # in a product
+_FEATURES = 128  # in a matmul
 _MAX_STAGES = 3
 _FEW_STATES = 32  # More are padded to 64. A large batch has few, and no memory for that.
 _BARRIER_BYTES = 64
@@ -96,7 +97,7 @@ def _launch(
     own_bytes = 2 * _HEADS * (head_dim + ROWS) + _SCRATCH_BYTES + _BARRIER_BYTES
     parts = next((n for n in (4, 2) if card.shared_bytes(n) > own_bytes + 2 * stage_bytes), 1)
     stages = min((card.shared_bytes(parts) - own_bytes) // stage_bytes, _MAX_STAGES)
-    num_states = plan.segments.shape[2] * parts
+    num_states = plan.key_runs.shape[2] * parts
 
     def transposed_walk(pipe: Pipeline, inputs: Any, out: Ref, lse: Ref, *tiles: Ref) -> None:
         q, shifts, pages, cache, plan = inputs
@@ -115,7 +116,7 @@ def _launch(
         def keys(run: Run, sums: _Sums) -> _Sums:
             shift = filled((ROWS, _HEADS), 0)
             if shifts is not None:
-                shift = layouts.load_by_column(shifts.at[run.segment.rotation, *own])
+                shift = layouts.load_by_column(shifts.at[run.key_run.rotation, *own])
 
             def sources(n: jax.Array) -> Tiles:
                 key = jnp.minimum(run.start(n), (kv_len - 1) & -ROWS)
@@ -125,13 +126,13 @@ def _launch(
 
             def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
                 start = run.start(n)
-                products = _products(mma, shift, tiles[0], softmax.q)
-                index = along_rows(iota((ROWS,), 0) + start, products)
-                is_seen = (index >= run.segment.key_lo) & (index < run.segment.key_hi)
-                if shifts is None:  # Widened codes are never NaN.
+                qk = _qk(mma, shift, tiles[0], softmax.q)
+                index = along_rows(iota((ROWS,), 0) + start, qk)
+                is_seen = (index >= run.key_run.key_lo) & (index < run.key_run.key_hi)
+                if shifts is None:  # Widened fp8 values are never NaN.
                     is_past_end = start + ROWS > kv_len
                     pl.when(is_past_end)(lambda: clear_outside(tiles[-1], 0, kv_len - start))
-                scores = scoring.scores(products, lambda x: jnp.where(is_seen, x, -jnp.inf))
+                scores = scoring.scores(qk, lambda x: jnp.where(is_seen, x, -jnp.inf))
                 return softmax.add(sums, scores, tiles[-1])
 
             cuts = ((run.last - run.first) * n for n in (part, part + 1))
@@ -201,7 +202,7 @@ class _Softmax(NamedTuple):
         layouts.store_scattered(lse, sums.column_max * self.scoring.unit + jnp.log(total))
 
 
-def _products(mma: Mma, acc: jax.Array, keys: Ref, q: Ref) -> jax.Array:
+def _qk(mma: Mma, acc: jax.Array, keys: Ref, q: Ref) -> jax.Array:
     """`acc + keys @ q.T`. Operands that pass through registers do so a few features at a time."""
     if mma.uses_wgmma and keys.dtype == q.dtype:
         return mma.matmul_add_transposed(acc, keys, q)
@@ -212,7 +213,7 @@ def _products(mma: Mma, acc: jax.Array, keys: Ref, q: Ref) -> jax.Array:
 
 
 def _operand(tile: Ref, first: int, dtype: jnp.dtype, *, transposed: bool) -> Any:
-    """The next features of a tile's keys or values; from codes, the even ones and then the odd."""
+    """The next features of a tile's keys or values; from fp8, the even ones and then the odd."""
     per_word = 1 if tile.dtype == dtype else 2
     start = first // per_word
     part = tile.at[:, pl.ds(start, min(_FEATURES // per_word, tile.shape[1] - start))]

@@ -29,7 +29,7 @@ MAX_ROWS = 2 * ROWS
 _LONG_TILE = (MAX_ROWS, 192)
 DECODE_TILE = (1, 128)
 _STAGES = 2
-_SHORT_STEP = 64  # keys; for wide heads, and beside the codes of an fp8 cache
+_SHORT_STEP = 64  # keys; for wide heads, and beside the staging of an fp8 cache
 _FP8_KEYS = 256  # on their way at a time
 
 # A short sequence, or a tile of a packed batch, wastes less of a narrower tile at its diagonal.
@@ -44,7 +44,7 @@ def prefill_tile(q_len: int) -> tuple[int, int]:
 
 def _heads_per_block(kv: PagedKV, plan: TilePlan, num_heads: int) -> int:
     """A short walk is mostly start-up, which a block hides by serving several heads in turn."""
-    batch, plans_per_tile, num_tiles = plan.segments.shape[:3]
+    batch, plans_per_tile, num_tiles = plan.key_runs.shape[:3]
     is_short = max(kv.capacity, num_tiles * plan.block_q) <= _MAX_SHORT_LEN
     heads_alike = plans_per_tile == 1 and plan.starts is None and plan.columns is None
     if not (is_short and heads_alike and (plan.block_q, plan.block_kv) == _SHORT_TILE):
@@ -72,7 +72,7 @@ def launch(
     q = pad_axis(q, 2, round_up(q.shape[2], 8))  # TMA moves rows in eights.
     _, batch, q_len, num_heads, head_dim = q.shape
     check_outer_axes(batch, num_heads)
-    num_tiles = plan.segments.shape[2]
+    num_tiles = plan.key_runs.shape[2]
     num_groups = -(-q_len // ROWS) if split_keys else plan.block_q // ROWS
     num_states = num_tiles if split_keys else 1
     out_dtype = jnp.dtype(jnp.float32) if split_keys else q.dtype
@@ -86,7 +86,7 @@ def launch(
     grid = {"row": batch, "head": num_heads // heads_per_block, "tile": num_tiles}
     if heads_per_block > 1:  # These blocks are few and long, so the longest of all go first.
         grid = {"tile": num_tiles} | grid
-    # With a loop over heads or with codes, the tile is narrower and the loader needs registers.
+    # With a loop over heads or an fp8 cache, the tile is narrower and the loader needs registers.
     is_plain = heads_per_block == 1 and not is_fp8
     compute_registers, loader_registers = (240, 24) if is_plain else (224, 56)
     inputs, structure = jax.tree.flatten((q, kv, plan))
@@ -152,13 +152,13 @@ def launch(
 
     has_out_buffer = split_keys or heads_per_block > 1
     q_stages = min(heads_per_block, 2)  # The next head's queries load during this one's walk.
-    codes = tile_buffer((_FP8_KEYS // step, step, head_dim), kv.k.dtype)
+    quantized = tile_buffer((_FP8_KEYS // step, step, head_dim), kv.k.dtype)
     landed = plgpu.Barrier(num_arrivals=2, num_barriers=_FP8_KEYS // step)
     scratch = Scratch(
         q=ring((q_stages, num_groups, ROWS, head_dim), copies=num_groups),
         k=ring((_STAGES, step, head_dim)),
         v=ring((_STAGES, step, value_dim)),
-        codes=Fp8Staging(codes, codes, landed) if is_fp8 else None,
+        quantized=Fp8Staging(quantized, quantized, landed) if is_fp8 else None,
         pieces=plgpu.Barrier(num_arrivals=2 * step // KEY_ALIGNMENT),
         turn=plgpu.Barrier(num_barriers=num_groups),
         out=tile_buffer((num_groups, ROWS, head_dim), out_dtype) if has_out_buffer else None,

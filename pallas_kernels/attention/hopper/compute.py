@@ -2,7 +2,7 @@
 
 The tensor cores and the exponentials are kept busy together in two ways. Within a warpgroup, the
 softmax of tile `n` runs while the weights of tile `n - 1` are multiplied into its values. Between
-two warpgroups, a turn passes back and forth, so that one issues products as the other does softmax.
+two warpgroups, a turn passes back and forth, so that one issues matmuls as the other does softmax.
 """
 
 from collections.abc import Callable
@@ -50,11 +50,11 @@ def attend(
             plgpu.barrier_arrive(smem.turn.at[1 - group])
 
     def fold_in(state: _Softmax, q: Ref, stage: jax.Array, mask: Mask) -> _Softmax:
-        def weigh(products: jax.Array) -> tuple[softmax.Totals, jax.Array, jax.Array]:
+        def weigh(qk: jax.Array) -> tuple[softmax.Totals, jax.Array, jax.Array]:
             plgpu.barrier_arrive(smem.k.free.at[stage])
-            results = softmax.step(state.totals, products, mask, scoring)
+            results = softmax.step(state.totals, qk, mask, scoring)
             # These values are first needed for the next tile. Awaiting them here stops the
-            # compilers from moving the softmax past the wait for the product in flight.
+            # compilers from moving the softmax past the wait for the matmul in flight.
             results = lax.optimization_barrier(results)
             plgpu.barrier_wait(smem.v.full.at[stage])
             return results
@@ -85,11 +85,11 @@ def attend(
             release_queries(rotation)
             plgpu.barrier_wait(smem.q.full.at[q_stage])
 
-        def keys(segment: KeyRun, start: jax.Array, at: jax.Array, state: _Softmax) -> _Softmax:
-            return fold_in(state, q, at, masks.of_keys(walk, segment, start, first_row, ROWS))
+        def keys(key_run: KeyRun, start: jax.Array, at: jax.Array, state: _Softmax) -> _Softmax:
+            return fold_in(state, q, at, masks.of_keys(walk, key_run, start, first_row, ROWS))
 
-        def columns(segment: KeyRun, start: jax.Array, at: jax.Array, state: _Softmax) -> _Softmax:
-            return fold_in(state, q, at, masks.of_columns(walk, segment, start))
+        def columns(key_run: KeyRun, start: jax.Array, at: jax.Array, state: _Softmax) -> _Softmax:
+            return fold_in(state, q, at, masks.of_columns(walk, key_run, start))
 
         # A walk starts as if after a tile of zero weights. Its values are the last head's last
         # tile, which this head also reads, or at first the zeros that the loader has written.

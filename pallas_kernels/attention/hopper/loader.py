@@ -64,7 +64,7 @@ def load_tiles(walk: RingWalk) -> None:
 
     def load_head(head: jax.Array, stage: jax.Array) -> jax.Array:
         rotate = functools.partial(load_queries, head)
-        if smem.codes is not None:
+        if smem.quantized is not None:
             keys, columns = (functools.partial(_load_fp8, walk, x) for x in (pages, None))
             return walk.run(stage, rotate=rotate, keys=keys, columns=columns)[1]
         return walk.run_in_ring(stage, None, rotate=rotate, keys=load_keys, columns=load_columns)[1]
@@ -79,25 +79,25 @@ def _load_fp8(walk: RingWalk, pages: Pages | None, run: Run, stage: jax.Array) -
 
     With no `pages`, it is a run of gathered columns. Returns the stage that the rings reach.
     """
-    smem, codes = walk.smem, walk.smem.codes
-    assert codes is not None
-    depth = codes.k.shape[0]
+    smem, quantized = walk.smem, walk.smem.quantized
+    assert quantized is not None
+    depth = quantized.k.shape[0]
 
     def fetch(n: jax.Array) -> None:
         start, at = run.start(n), lax.rem(n, jnp.int32(depth))
 
         def whole(source: Any, index: tuple) -> None:
-            plgpu.copy_gmem_to_smem(source.k.at[index], codes.k.at[at], codes.landed.at[at])
-            plgpu.copy_gmem_to_smem(source.v.at[index], codes.v.at[at], codes.landed.at[at])
+            plgpu.copy_gmem_to_smem(source.k.at[index], quantized.k.at[at], quantized.landed.at[at])
+            plgpu.copy_gmem_to_smem(source.v.at[index], quantized.v.at[at], quantized.landed.at[at])
 
         if pages is None:
             whole(walk.plan.columns, (walk.row, walk.head, aligned(start, walk.step)))
             return
 
         def in_pieces() -> None:
-            _copy_pieces(walk, pages, start, codes.k.at[at], codes.v.at[at])
+            _copy_pieces(walk, pages, start, quantized.k.at[at], quantized.v.at[at])
             for _ in "kv":
-                plgpu.barrier_arrive(codes.landed.at[at])
+                plgpu.barrier_arrive(quantized.landed.at[at])
 
         slot, regular = pages.locate(start)
         lax.cond(
@@ -106,8 +106,11 @@ def _load_fp8(walk: RingWalk, pages: Pages | None, run: Run, stage: jax.Array) -
 
     def widen(n: jax.Array, stage: jax.Array) -> jax.Array:
         at = lax.rem(n, jnp.int32(depth))
-        plgpu.barrier_wait(codes.landed.at[at])
-        for source, centre, ring in ((codes.k, walk.centre, smem.k), (codes.v, None, smem.v)):
+        plgpu.barrier_wait(quantized.landed.at[at])
+        for source, centre, ring in (
+            (quantized.k, walk.centre, smem.k),
+            (quantized.v, None, smem.v),
+        ):
             plgpu.barrier_wait(ring.free.at[stage])
             dequantize.widen_tile(CARD, source.at[at], centre, ring.tiles.at[stage])
             plgpu.commit_smem()

@@ -1,4 +1,4 @@
-"""The probes' products on Hopper."""
+"""The probes' matmuls on Hopper."""
 
 from typing import Any
 

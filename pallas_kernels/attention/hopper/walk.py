@@ -34,15 +34,15 @@ class Scratch(NamedTuple):
     q: Ring  # a stage has a tile for each compute warpgroup
     k: Ring
     v: Ring
-    codes: Fp8Staging | None
+    quantized: Fp8Staging | None
     pieces: Ref  # all pieces of an irregular key tile and its values have landed
-    turn: Ref  # [compute warpgroups]: this one may issue its products
+    turn: Ref  # [compute warpgroups]: this one may issue its matmuls
     out: Ref | None  # absent where the output can reuse the queries' buffer
     lse: Ref
 
 
 type VisitTile[C] = Callable[[KeyRun, jax.Array, jax.Array, C], C]
-"""Called with the segment, the tile's first key or column, its stage, and the carry."""
+"""Called with the key run, the tile's first key or column, its stage, and the carry."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,7 +82,7 @@ class RingWalk(Walk):
         def in_turn(visit: VisitTile[C], run: Run, state: tuple) -> tuple:
             def step(n: jax.Array, state: tuple) -> tuple:
                 stage, carry = state
-                carry = visit(run.segment, run.start(n), stage, carry)
+                carry = visit(run.key_run, run.start(n), stage, carry)
                 return self.stage_after(stage), carry
 
             return lax.fori_loop(run.first, run.last, step, state)

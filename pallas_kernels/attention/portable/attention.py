@@ -3,7 +3,7 @@
 It has one buffer for keys and one for values, and refills each as soon as it has been multiplied.
 So the values load while the keys are scored, and the next keys from then until they are needed.
 A second block on the multiprocessor hides what is left. From an fp8 cache the two buffers get
-codes, and each in its turn is widened into a third.
+fp8 values, and each in its turn is widened into a third.
 """
 
 import dataclasses
@@ -98,7 +98,7 @@ def launch(
     """The `Launch` of `common/launch.py`."""
     _, batch, q_len, num_heads, head_dim = q.shape
     check_outer_axes(batch, num_heads)
-    num_tiles, heads_per_kv_head = plan.segments.shape[2], num_heads // kv.k.shape[1]
+    num_tiles, heads_per_kv_head = plan.key_runs.shape[2], num_heads // kv.k.shape[1]
     tile_rows = q_len if split_keys else plan.block_q
     tiling = PortableTiling.choose(card, min(tile_rows, q_len), head_dim)
     parts_per_tile = -(-min(tile_rows, q_len) // tiling.rows)
@@ -166,7 +166,7 @@ def _attend(
     """Walks for the rows of the query tile from `first_row` on."""
     num_rows, head_dim = buffers.q.tile.shape
     pages, is_fp8 = Pages(walk), buffers.widened is not None
-    # For Blackwell, or with codes to widen, ptxas spills a fetch beside float32 scores.
+    # For Blackwell, or with fp8 values to widen, ptxas spills a fetch beside float32 scores.
     fetches_early = card.major < 10 and not is_fp8
 
     def features(head: jax.Array) -> pl.Slice:
@@ -228,7 +228,7 @@ def _attend(
             sums, place = state
             fetch(v, buffers.v, place.anew() if is_fp8 else place)
             buffers.k.wait(later_fetches=1)
-            following = place_of(n + 1)  # The product hides the reads of the page table.
+            following = place_of(n + 1)  # The matmul hides the reads of the page table.
             scores = mma_sync.matmul_transposed(
                 buffers.q.tile,
                 in_16_bits(buffers.k, walk.centre),
@@ -253,7 +253,7 @@ def _attend(
 
     def keys(run: Run, sums: _Sums) -> _Sums:
         def mask_at(start: jax.Array) -> Mask:
-            return masks.of_keys(walk, run.segment, start, first_row, num_rows, run.read_again)
+            return masks.of_keys(walk, run.key_run, start, first_row, num_rows, run.read_again)
 
         return fold_in(run, sums, (walk.kv.k, walk.kv.v), find_paged, fetch_paged, mask_at)
 
@@ -262,9 +262,9 @@ def _attend(
         assert gathered is not None
 
         def mask_at(start: jax.Array) -> Mask:
-            # Wide heads leave no registers to keep the segment in.
-            segment = run.read_again() if head_dim > MAX_NARROW_HEAD else run.segment
-            return masks.of_columns(walk, segment, start)
+            # Wide heads leave no registers to keep the key run in.
+            key_run = run.read_again() if head_dim > MAX_NARROW_HEAD else run.key_run
+            return masks.of_columns(walk, key_run, start)
 
         return fold_in(run, sums, (gathered.k, gathered.v), _Place, fetch_gathered, mask_at)
 

@@ -1,4 +1,4 @@
-"""The probes' products on `mma.sync`."""
+"""The probes' matmuls on `mma.sync`."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ class PortableProbes:
         def reload_and_score(part: int, q: Ref) -> jax.Array:
             def through(k_smem: Ref) -> jax.Array:
                 load(part, k_smem)
-                return _products(k_smem, q)
+                return _qk(k_smem, q)
 
             return pl.run_scoped(through, tile_buffer((_PART, q.shape[1]), q.dtype))
 
@@ -53,8 +53,8 @@ class PortableProbes:
             for part, k_smem in enumerate(scratch):
                 load(part, k_smem)
 
-        return [functools.partial(_products, k_smem) for k_smem in scratch]
+        return [functools.partial(_qk, k_smem) for k_smem in scratch]
 
 
-def _products(k_smem: Ref, q: Ref) -> jax.Array:
+def _qk(k_smem: Ref, q: Ref) -> jax.Array:
     return matmul_transposed(q, k_smem, unroll=False, a_in_smem=False)

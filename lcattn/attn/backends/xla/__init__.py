@@ -42,7 +42,7 @@ class XlaBackend:
         return 0 if device.platform == "cpu" else getattr(device, "core_count", 1)
 
     def is_batch_invariant(self, device: jax.Device) -> bool:
-        # A CPU walks one tile at a time. An accelerator batches their products.
+        # A CPU walks one tile at a time. An accelerator batches their matmuls.
         return device.platform == "cpu"
 
     def merge(self, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:

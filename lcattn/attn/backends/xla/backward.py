@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.attn.backends.xla.forward import einsum, scores_of
-from lcattn.attn.backends.xla.walk import QueryTile, Tile
+from lcattn.attn.backends.xla.forward import QueryTile, Tile, einsum, scores_of
 from lcattn.pallas_kernels.attention.backward.operands import live_rows
 from lcattn.pallas_kernels.plan import NO_SCORE, Differentiated, PagedKV, State, TilePlan
 from lcattn.pallas_kernels.scores import Scoring
@@ -27,7 +26,7 @@ def backward(
     size = round_up(q_len, plan.block_q)
     q, d_out = pad_axis(q, 2, size), pad_axis(d_out[None], 2, size)
     per_row = pad_axis(jnp.stack([live, d_lse], -1)[None], 2, size)
-    grid = plan.segments.shape[:3]
+    grid = plan.key_runs.shape[:3]
 
     def one_query_tile(item: jax.Array, grads: Differentiated) -> Differentiated:
         here = jnp.unravel_index(item, grid)

@@ -44,10 +44,8 @@ def _scores(probes: Probes, kv: PagedKV, keys: jax.Array) -> jax.Array:
     k = kv.as_keys(kv.k[kv.slots(jnp.arange(batch)[:, None], keys)])
     scores = jnp.full((batch, num_q_heads, num_probes, len(keys)), -jnp.inf, jnp.float32)
     for rotation, q in enumerate(probes.q):
-        products = einsum(
-            "btkgd,bskd->bkgts", q.reshape(batch, num_probes, k.shape[2], -1, head_dim), k
-        )
-        own = probes.scoring.scores(products.reshape(scores.shape))
+        qk = einsum("btkgd,bskd->bkgts", q.reshape(batch, num_probes, k.shape[2], -1, head_dim), k)
+        own = probes.scoring.scores(qk.reshape(scores.shape))
         lo, hi = (x[:, rotation, None, :, None] for x in (probes.lo, probes.hi))
         scores = jnp.where((keys >= lo) & (keys < hi), own, scores)
     return scores * probes.scoring.unit

@@ -1,4 +1,4 @@
-"""Latent attention's two forms, against each other. `test_experts` has Transformers' outputs."""
+"""Latent attention's two forms, against each other. `test_moe` has Transformers' outputs."""
 
 import dataclasses
 

@@ -72,10 +72,10 @@ def test_each_tile_meets_its_own_matrix(any_kernels, dtype, group_size, has_zero
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("code_type", ["int4", "int8", FP8])
-def test_every_code_gives_its_exact_value_at_each_place_of_a_word(any_kernels, code_type, dtype):
-    kind = getattr(ml_dtypes, code_type, np.int8)
+def test_every_value_gives_its_exact_value_at_each_place_of_a_word(any_kernels, weight_type, dtype):
+    kind = getattr(ml_dtypes, weight_type, np.int8)
     every = np.arange(-128, 128, dtype=np.int8)
-    every = every.view(kind) if code_type == FP8 else every.astype(kind)
+    every = every.view(kind) if weight_type == FP8 else every.astype(kind)
     every = every[np.isfinite(np.float32(every))]
     matrix = np.resize(every[: len(every) - 1 | 1], (256, 128))  # An odd period meets each place.
     matrix[0, :2] = every[-2:]
@@ -96,7 +96,7 @@ def quantized_linear(format, outputs, inputs):
     linear = Linear((outputs, inputs), Shards(HALF), nnx.Rngs(0), format)
     sizes = (outputs, inputs, format.group_size or inputs)
     weights, exact = random_weights(format.dtype, 1, *sizes, format.has_zeros)
-    linear.weight.set_value(weights.codes[0])
+    linear.weight.set_value(weights.quantized[0])
     linear.scaling.scales.set_value(jnp.asarray(weights.scales[0]))
     if format.has_zeros:
         linear.scaling.zeros.set_value(jnp.asarray(weights.zeros[0]))
@@ -139,7 +139,7 @@ def test_fp8_activations_have_a_scale_for_each_token(inputs):
         (Card(9, 0), 1, 64, "xla", "dequantized"),
     ],
 )
-def test_which_product_a_card_gets(card, num_tokens, outputs, backend, sign):
+def test_which_matmul_a_card_gets(card, num_tokens, outputs, backend, sign):
     linear, _ = quantized_linear(WeightFormat(FP8), outputs, 1024)
     with quantized_matmul.backend(backend), stand_in(card):
         text = lower(lambda x: linear(x), jax.ShapeDtypeStruct((num_tokens, 1024), "float16"))
@@ -158,7 +158,7 @@ def test_which_product_a_card_gets(card, num_tokens, outputs, backend, sign):
 )
 def test_weights_that_the_kernel_cannot_take_are_named(format, inputs, reason):
     linear = Linear((64, inputs), Shards(HALF), nnx.Rngs(0), format)
-    with layouts.interpreted(), pytest.warns(match=reason):
+    with layouts.interpreted(), quantized_matmul.backend("pallas"), pytest.warns(match=reason):
         jax.eval_shape(linear, jax.ShapeDtypeStruct((1, inputs), "float16"))
 
 
