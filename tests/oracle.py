@@ -147,7 +147,9 @@ def _selected(pattern, q, k, i, j):
             weights, _ = softmax(logits(q[-64:], k, i[-64:, 0]) * q.shape[-1] ** -0.5, j <= i[-64:])
             by_offset = [np.bincount(abs(i[-64:] - j).ravel(), w.ravel()) for w in weights]
             columns = _best(weights.sum(1), j < 30, pattern.verticals)
-            offsets = _best(np.array(by_offset), j < 100, pattern.slashes)
+            offsets = _best(
+                np.array(by_offset), j < np.clip(pattern.slashes, 50, 100), pattern.slashes
+            )
             return lines_mask(columns.tolist(), offsets.tolist(), len(i), len(j))
         case "Blocks":
             return _in_blocks(np.asarray(pattern.indices), pattern.block_size, len(i), j)

@@ -1,11 +1,18 @@
 """The package's structure, and the examples in its documents."""
 
 import ast
+import collections
+import dataclasses
 import graphlib
 import subprocess
 import sys
+import traceback
 
-from support import ROOT
+from flax import nnx
+from support import ROOT, WIDE, greedy, load
+
+from lcattn.attn.backends.xla import XLA
+from lcattn.models import Decoder
 
 LAYERS = [
     "version",
@@ -35,6 +42,7 @@ SOURCES = {
     for name in names
     if name.endswith(".py")
 }
+PACKAGES = {name.rpartition(".")[0] for name in SOURCES}
 
 
 def imports(module):
@@ -88,6 +96,32 @@ def test_the_scheduler_needs_nothing_that_runs_a_model():
         reached |= new
         new = set().union(*map(imports, new)) & SOURCES.keys() - reached
     assert not reached & {"lcattn.engine.runner.model_runner", "lcattn.engine.runner.programs"}
+
+
+def test_no_folder_has_more_than_a_dozen_modules():
+    assert (
+        max(
+            collections.Counter(x.rpartition(".")[0] for x in SOURCES if x not in PACKAGES).values()
+        )
+        <= 12
+    )
+
+
+def test_generate_reaches_the_back_end_in_16_frames(monkeypatch):
+    depths = {}
+
+    def count_frames(name):
+        def counted(*arguments, original=getattr(type(XLA), name)):  # noqa: B008
+            files = [frame.filename for frame in traceback.extract_stack()]
+            depths[name] = 1 + sum(x.startswith(str(ROOT / "lcattn")) for x in files)
+            return original(*arguments)
+
+        monkeypatch.setattr(type(XLA), name, staticmethod(counted))
+
+    for name in ("prefill", "decode"):
+        count_frames(name)
+    load(Decoder(dataclasses.replace(WIDE, mlp_size=24), rngs=nnx.Rngs(0))).generate([1], greedy(2))
+    assert len(depths) == 2 and 10 < min(depths.values()) <= max(depths.values()) <= 16
 
 
 def test_a_bare_import_of_models_is_refused():

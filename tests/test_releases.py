@@ -1,15 +1,28 @@
-"""What earlier releases promised: their interface, and the files that they wrote."""
+"""What releases promise: the names that the manual shows, and the files that they wrote."""
 
-import json
+import inspect
+import operator
 import shutil
 
-import interface
 import pytest
+import typer.main
 from support import FIXTURES, expected, greedy, load, read_lines, write_lines
 
 import lcattn
 from lcattn.attn.positions.rope import YarnScaling
+from lcattn.cli.main import app
 
+FLAGS = """
+    --allow-special-tokens --api-key --attention --backend --chat-template-kwargs
+    --context-parallel --coordinator --data-parallel --data-parallel-size
+    --default-chat-template-kwargs --depths --deterministic --devices --dtype --dual-chunk
+    --format --head --head-dim --host --input --json --keep-field --kv-cache-dtype --length
+    --lengths --logit-bias --logprobs --max-model-len --max-num-batched-tokens --max-tokens
+    --memory-gib --model --n --num-processes --output --patterns --port --prefill-step
+    --process-id --prompt --prompt-file --quantization --raw --reasoning-parser --recall
+    --revision --seed --served-model-name --tasks --tensor-parallel --tensor-parallel-size
+    --text-file --tokenizer --tool-call-parser --tools --top-k --trials
+"""
 BATCH = FIXTURES / "batch-v1"
 HEADS = {str(n): ["vertical_and_slash", 30 + n, 100, 1] for n in range(4)}
 JOBS = {
@@ -24,14 +37,59 @@ JOBS = {
 }
 
 
-def test_every_released_call_still_works():
-    now = interface.current()
-    for name, released in json.loads(interface.RELEASED.read_text()).items():
-        assert name in now
-        by_position = [x for x in released if not x.startswith("*")]
-        assert now[name][: len(by_position)] == by_position, name
-        assert set(released) <= set(now[name]), name
-        assert all("=" in x for x in set(now[name]) - set(released)), name
+CALLS = {  # The arguments before a `*` may be given by position.
+    "attention": "q k v pattern * rope dual_chunk causal q_lens kv_lens segment_ids scale soft_cap "
+    "return_lse backend",
+    "attention_mask": "q k pattern * rope dual_chunk causal q_lens kv_lens backend",
+    "merge_states": "outs lses",
+    "flax_attention": "pattern * causal",
+    "choose_backend": "dtype head_dim backend",
+    "SlidingWindow": "window sinks",
+    "AShape": "initial local",
+    "VerticalSlash": "verticals slashes",
+    "BlockSparse": "top_k block_size",
+    "Adaptive": "recall max_density",
+    "Lines": "columns offsets",
+    "Blocks": "indices block_size",
+    "Band": "* first_key key_limit nearest farthest",
+    "DualChunk": "chunk_size local_size original_max_position",
+    "LLM": "model * revision tokenizer dtype quantization kv_cache_dtype pattern dual_chunk "
+    "max_model_len prefill_step tensor_parallel context_parallel data_parallel deterministic "
+    "backend progress",
+    "LLM.generate": "self prompts params pattern",
+    "LLM.chat": "self messages params pattern * tools chat_template_kwargs allow_special_tokens",
+    "LLM.stream": "self prompt params",
+    "LLM.score": "self prompt pattern",
+    "LLM.score_continuations": "self context continuations",
+    "LLM.analyze": "self prompt pattern",
+    "LLM.qkv": "self prompt layer",
+    "LLM.save": "self folder format",
+    "SamplingParams": "* max_tokens temperature top_p top_k repetition_penalty seed stop n "
+    "logprobs min_p presence_penalty frequency_penalty logit_bias stop_token_ids ignore_eos "
+    "json_schema regex",
+    "Result": "* text token_ids finish_reason prompt_tokens cached_tokens pattern backend density "
+    "estimated_recall logprobs top_logprobs",
+    "run_batch": "input output model params * raw keep_fields",
+    "models.Attention.__init__": "self config layer * rngs",
+    "models.Decoder.score": "self tokens * pattern lens segment_ids remat",
+    "models.register_family": "model_type * like read_config names layer decoder",
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_calls_that_the_manual_shows(name):
+    arguments = list(inspect.signature(operator.attrgetter(name)(lcattn)).parameters)
+    by_position, _, by_name = map(str.split, CALLS[name].partition("*"))
+    assert arguments[: len(by_position)] == by_position
+    assert set(by_name) <= set(arguments)
+
+
+def test_the_flags_that_the_manual_shows():
+    def flags_of(command):
+        inner = getattr(command, "commands", {}).values()
+        return {flag for x in command.params for flag in x.opts}.union(*map(flags_of, inner))
+
+    assert set(FLAGS.split()) <= flags_of(typer.main.get_command(app))
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -61,3 +119,10 @@ def test_the_config_saved_with_a_decoder_opens():
     assert config.rope == lcattn.Rope(500, scaling=scaling)
     assert (config.windows, config.dual_chunk) == ((None, 32), lcattn.DualChunk(48, 8, 64))
     assert (config.num_q_heads, config.num_kv_heads, config.dtype) == (4, 2, "bfloat16")
+
+
+def test_a_batch_output_of_format_version_2_resumes(tmp_path):
+    output = shutil.copy(FIXTURES / "batch-v2.jsonl", tmp_path)
+    assert {x["lcattn"]["version"] for x in read_lines(FIXTURES / "batch-v2.jsonl")} == {2}
+    summary = lcattn.run_batch(BATCH / "in.jsonl", output, FIXTURES / "qwen3", backend="xla")
+    assert (summary.resumed, summary.answered) == (2, 0)

@@ -33,8 +33,8 @@ _MIN_OFFSETS = 50
 class VerticalSlash(Pattern):
     """The columns and diagonals that the last 64 queries attend most, rounded as in `Lines`.
 
-    A budget is one number, or one per query head. Columns 0..29 and offsets 0..99 are always kept
-    and count against it.
+    A budget is one number, or one per query head. Columns 0..29 and offsets 0..99 come first and
+    count against it. It is at least 30 columns and 50 offsets.
     """
 
     verticals: int | Sequence[int] = 1000

@@ -56,6 +56,7 @@ def test_dual_chunk_against_differences_in_float64(pattern):
         assert (np.float64(gradient) * direction).sum() == pytest.approx(slope, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pattern", [lcattn.Dense(), lcattn.VerticalSlash()], ids=str)
 def test_padding_and_empty_rows_give_zeros(pattern):
     lens = [130, 0, 7]

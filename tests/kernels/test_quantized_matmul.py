@@ -71,8 +71,8 @@ def test_each_tile_meets_its_own_matrix(any_kernels, dtype, group_size, has_zero
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("code_type", ["int4", "int8", FP8])
-def test_every_value_gives_its_exact_value_at_each_place_of_a_word(any_kernels, weight_type, dtype):
+@pytest.mark.parametrize("weight_type", ["int4", "int8", FP8])
+def test_every_value_is_exact_at_each_place_of_a_word(any_kernels, weight_type, dtype):
     kind = getattr(ml_dtypes, weight_type, np.int8)
     every = np.arange(-128, 128, dtype=np.int8)
     every = every.view(kind) if weight_type == FP8 else every.astype(kind)

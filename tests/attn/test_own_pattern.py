@@ -9,9 +9,8 @@ import oracle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracle import assert_state, draw
+from oracle import assert_state, draw, gradients, quadratic
 from support import FIXTURES, greedy, load, needs_devices, random_prompt, write_lines
-from test_gradients import gradients, quadratic
 
 import lcattn
 from lcattn import Band

@@ -84,6 +84,7 @@ def test_the_engine_gives_the_same_scores_through_the_kernels(kernels, head_dim,
         assert (ours.token_ids, ours.backend) == (theirs.token_ids, kernels)
 
 
+@pytest.mark.slow
 def test_programs_hold_one_cache_and_no_logits_for_the_whole_prompt():
     config = dataclasses.replace(WIDE, vocab_size=4096)
     model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
@@ -166,6 +167,7 @@ def test_another_dtype_is_close_to_the_checkpoints():
     np.testing.assert_allclose(llm.score(prompt), shared_llm("qwen3").score(prompt), atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern",
     [

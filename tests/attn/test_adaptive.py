@@ -45,6 +45,7 @@ def dense_weights(q, k, **options):
     return oracle.softmax(scores, i[:, None] >= np.arange(LENGTH))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunks", [None, lcattn.DualChunk(1500, 200)], ids=str)
 def test_the_recall_is_what_was_asked_for(backend, dtype, chunks):
     q, k = by_topic(0, dtype)

@@ -166,6 +166,7 @@ def test_attention_inside_the_callers_shard_map(pattern):
         jax.jit(jax.shard_map(run, mesh=mesh, in_specs=by_head, out_specs=by_head))(q, k, v)
 
 
+@pytest.mark.slow
 def test_two_all_reduces_a_layer_and_no_gather_but_the_logits():
     *steps, _, _ = traced(awkward(14, 2).config, 4, "xla", 2048, 512, lcattn.VerticalSlash())
     names = (

@@ -65,6 +65,11 @@ def cases():
         ("adaptive", None, 2, 1),
         ("vertical-slash", True, 8, 1),
         ("window", None, 4, 2),
+        ("block-sparse", None, 3, 1),
+        ("a-shape", True, 2, 2),
+        ("file", True, 4, 1),
+        ("own", None, 3, 1),
+        ("own scores", True, 2, 1),
     ]
     for name in PATTERNS:
         for n, layout in enumerate(
@@ -89,8 +94,8 @@ def test_log_probabilities_equal_one_devices(name, dual_chunk, context, tensor):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("dense", marks=SLOW),
-        *(pytest.param(x, marks=EXHAUSTIVE) for x in ("vertical-slash", "adaptive", "window")),
+        pytest.param("vertical-slash", marks=SLOW),
+        *(pytest.param(x, marks=EXHAUSTIVE) for x in ("dense", "adaptive", "window")),
     ],
 )
 def test_stripes_of_several_pages(monkeypatch, name):
@@ -107,7 +112,7 @@ def test_stripes_of_several_pages(monkeypatch, name):
         pytest.param("experts/mixtral-gptq", "dense", marks=EXHAUSTIVE),
         pytest.param("quantized/fp8-block", "dense", marks=EXHAUSTIVE),
         pytest.param("mistral-window", "dense", marks=EXHAUSTIVE),
-        pytest.param("smollm3-window", "vertical-slash:40,50", marks=EXHAUSTIVE),
+        pytest.param("smollm3-window", "vertical-slash:40,50", marks=SLOW),
     ],
 )
 def test_experts_latents_quantized_weights_and_a_layers_own_window(tmp_path, name, pattern):

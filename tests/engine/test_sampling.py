@@ -53,6 +53,7 @@ def by_definition(logits, temperature, top_k=0, top_p=1, min_p=0):
     return (ranked / ranked.sum())[np.argsort(order)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
     [

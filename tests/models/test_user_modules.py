@@ -112,9 +112,8 @@ def assert_same_answers(llm, like):
 
 def cases():
     for name in CHANGES:
-        for devices in (1, 2):
-            quick = name == "subclass" or (name, devices) == ("rebuilt", 2)
-            yield pytest.param(name, devices, marks=[] if quick else [pytest.mark.slow])
+        yield pytest.param(name, 2, marks=[] if name == "subclass" else [pytest.mark.slow])
+    yield pytest.param("subclass", 1, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("name", "devices"), list(cases()))
@@ -126,6 +125,16 @@ def test_a_changed_module_takes_effect(name, devices):
     assert np.abs(llm.score(PROMPT) - before).max() > 0.1
     assert_same_answers(llm, like)
     assert_same_answers(load(llm.model, tensor_parallel=3 - devices), like)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "devices"), [("subclass", 1), *((x, 2) for x in ("rebuilt", "remat", "values", "mlp"))]
+)
+def test_it_takes_effect_in_training(name, devices):
+    change, paths = CHANGES[name]
+    llm, like = load("qwen3", tensor_parallel=devices), scaled(paths)
+    change(llm.model.layers[1])
 
     @nnx.jit
     @nnx.value_and_grad

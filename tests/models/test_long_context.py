@@ -117,6 +117,7 @@ def test_sparse_prefill_in_steps_then_dense_decode():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern",
     [lcattn.Lines([range(999)] * 4, [[]] * 4), lcattn.Adaptive(1), lcattn.AShape(999, 5)],

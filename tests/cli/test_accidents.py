@@ -68,6 +68,7 @@ def test_slurm_outside_srun(run, monkeypatch):
     assert "start it with srun" in run("generate", "--prompt=a", "--coordinator=slurm")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["convert"], ["batch", "--input=in"]], ids=lambda x: x[0])
 def test_a_write_that_fails_names_its_file(tmp_path, command):
     """A limit on the size of files stands in for a full disk."""
