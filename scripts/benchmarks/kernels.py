@@ -185,7 +185,7 @@ def estimation() -> Iterator[Row]:
     steps = [dataclasses.replace(last, kv=dataclasses.replace(last.kv, lens=end)) for end in ends]
 
     def plan_all(pattern: Pattern) -> list[jax.Array]:
-        return [_plan(step, pattern).segments for step in steps]
+        return [_plan(step, pattern).key_runs for step in steps]
 
     # The commonest budgets of Qwen2.5-7B-1M's pattern file, and its largest.
     for budgets in ((1000, 6096), (22032, 24528)):
