@@ -18,6 +18,8 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=1",
 )
 
+import re
+
 import hypothesis
 import jax
 import pytest
@@ -40,10 +42,14 @@ hypothesis.settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_programs(tmp_path_factory):
-    """The processes of one run share what they compile, in a folder that starts empty."""
+    """The processes of one run share what they compile, in a folder that starts empty.
+
+    CI names one for all of its runs.
+    """
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
+    folder = os.environ.get("LCATTN_TEST_PROGRAMS") or folder / "programs"
+    jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
@@ -58,8 +64,12 @@ def room_for_programs():
         gc.collect()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        in_ci, is_slow = item.get_closest_marker("in_ci"), item.get_closest_marker("slow")
+        if in_ci and is_slow and not re.search(in_ci.args[0], item.callspec.id):
+            item.add_marker(pytest.mark.exhaustive)
         if item.get_closest_marker("gpu") and not HAS_KERNELS:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU from Ampere on"))
 

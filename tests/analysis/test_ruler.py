@@ -73,6 +73,7 @@ def test_the_command_writes_a_table_json_and_a_plot(run, model, tmp_path):
     assert "unknown task 'x'" in run("eval", "ruler", "--tasks=x", "--output", tmp_path)[2]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.timeout(1200)

@@ -104,6 +104,7 @@ def test_a_deepseek_decodes_through_the_kernels_as_through_xla(kernels, in_fp8):
     np.testing.assert_allclose([x.logprobs for x in results], want, atol=0.3 if options else 0.02)
 
 
+@pytest.mark.in_ci("True")
 @slow
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_batch_on_a_cached_document_gives_each_rows_solo_answer(deterministic, shared_decodes):

@@ -43,6 +43,7 @@ def folder(tmp_path_factory):
     return copy_model("qwen2-window", target, max_position_embeddings=2**16)
 
 
+@pytest.mark.in_ci("determ")
 @pytest.mark.parametrize(
     "options",
     [
@@ -63,6 +64,7 @@ def test_answers_are_those_of_transformers_with_reuse_and_preemption(folder, opt
     assert_no_page_leaks(engine)
 
 
+@pytest.mark.in_ci("1")
 @pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_document_is_computed_again_once_its_window_is_gone(folder, devices):
@@ -84,6 +86,7 @@ def test_a_long_document_does_not_evict_the_window_of_the_one_before(folder):
     assert llm.generate(first + random_prompt(900, 1), greedy(1))[0].cached_tokens == 13824
 
 
+@pytest.mark.in_ci("Adaptive")
 @pytest.mark.slow
 @pytest.mark.parametrize("pattern", [lcattn.VerticalSlash(8, 8), lcattn.Adaptive(0.5)], ids=str)
 def test_a_sparse_pattern_reads_nothing_that_a_window_has_freed(folder, pattern, monkeypatch):

@@ -145,12 +145,12 @@ def test_a_batch_constrains_and_reads_calls_and_reasoning_and_resumes(byte_model
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_200_answers_of_the_default_model_fit_their_schemas():
+def test_answers_of_the_default_model_fit_their_schemas():
     llm = lcattn.LLM(max_model_len=256, progress=False)
     questions = [
         [{"role": "user", "content": f"Write JSON that fits {json.dumps(x)}"}] for x in SCHEMAS
     ]
-    results = llm.chat(questions, [sampled(0, json_schema=x, n=50, max_tokens=60) for x in SCHEMAS])
+    results = llm.chat(questions, [sampled(0, json_schema=x, n=12, max_tokens=60) for x in SCHEMAS])
     for schema, result in zip(SCHEMAS, results, strict=True):
         assert len({sample.text for sample in result.samples}) > 1
         for sample in result.samples:

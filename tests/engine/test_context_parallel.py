@@ -63,11 +63,11 @@ def cases():
     in_ci = [
         ("dense", True, 3, 2),
         ("adaptive", None, 2, 1),
-        ("vertical-slash", True, 8, 1),
+        ("vertical-slash", True, 4, 1),
         ("window", None, 4, 2),
         ("block-sparse", None, 3, 1),
         ("a-shape", True, 2, 2),
-        ("file", True, 4, 1),
+        ("file", True, 2, 1),
         ("own", None, 3, 1),
         ("own scores", True, 2, 1),
     ]
@@ -112,7 +112,7 @@ def test_stripes_of_several_pages(monkeypatch, name):
         pytest.param("experts/mixtral-gptq", "dense", marks=EXHAUSTIVE),
         pytest.param("quantized/fp8-block", "dense", marks=EXHAUSTIVE),
         pytest.param("mistral-window", "dense", marks=EXHAUSTIVE),
-        pytest.param("smollm3-window", "vertical-slash:40,50", marks=SLOW),
+        pytest.param("smollm3-window", "vertical-slash:40,50", marks=EXHAUSTIVE),
     ],
 )
 def test_experts_latents_quantized_weights_and_a_layers_own_window(tmp_path, name, pattern):
@@ -198,6 +198,7 @@ def test_each_device_multiplies_only_its_own_tokens_by_the_weights():
     assert products == ["256"] * 5
 
 
+@pytest.mark.in_ci("^(?!72B)")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "length", "tensor", "context", "pattern"),

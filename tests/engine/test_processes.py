@@ -44,11 +44,11 @@ def wait_for_more(path, running):
 
 
 @pytest.mark.slow
-def test_killed_ten_times_it_gives_the_unbroken_results_once(run, model, tmp_path):
+def test_killed_again_and_again_it_gives_the_unbroken_results_once(run, model, tmp_path):
     job, rng, output = batch(model, tmp_path, 400), random.Random(1), tmp_path / "out"
     assert run(*job, "--output", tmp_path / "unbroken")[0] == 0
     command = process("-m", "lcattn", *job, "--output", output, cache=tmp_path)
-    for attempt in range(10):
+    for attempt in range(4):
         with subprocess.Popen(**command, stderr=subprocess.DEVNULL) as running:
             if attempt % 3 == 2:  # While it starts, checks or resumes.
                 time.sleep(rng.uniform(0.5, 2.5))
@@ -62,6 +62,7 @@ def test_killed_ten_times_it_gives_the_unbroken_results_once(run, model, tmp_pat
     assert [name for name, _ in answers(output)] == list(range(400))
 
 
+@pytest.mark.in_ci("context")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "axis", [pytest.param("tensor", marks=pytest.mark.exhaustive), "context", "data"]

@@ -24,6 +24,7 @@ def alone(llm, prompt, params):
     return result.token_ids
 
 
+@pytest.mark.in_ci("window")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
@@ -63,6 +64,7 @@ def test_a_small_pool_serves_every_request_as_if_alone(options):
     assert any(hits)
 
 
+@pytest.mark.in_ci("Adaptive")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern", [None, lcattn.VerticalSlash(30, 50), lcattn.Adaptive(0.5)], ids=str

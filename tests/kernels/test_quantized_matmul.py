@@ -183,7 +183,7 @@ def test_a_mixture_of_experts_equals_its_definition(any_kernels):
 
         return jax.tree.leaves(jax.jit(jax.grad(loss, (0, 1), has_aux=True))(mixture, x))
 
-    assert "name=product" in str(jax.make_jaxpr(mixture)(x))
+    assert "name=matmul" in str(jax.make_jaxpr(mixture)(x))
     ours, exact = with_gradients(MoE.__call__), with_gradients(definition)
     for got, want in zip(ours, exact, strict=True):
         assert_close(got, np.float64(want), 1e-2)

@@ -18,6 +18,7 @@ LINES = lcattn.Lines([[3, 40]] * 2, [[]] * 2)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
+@pytest.mark.in_ci("pallas-(decode|columns)|portable-prefill")
 @pytest.mark.parametrize(
     ("q_len", "kv_len", "heads", "pattern"),
     [(70, 130, 2, None), slow(1, 200, 2, None), slow(1, 200, 16, None), slow(20, 400, 2, LINES)],

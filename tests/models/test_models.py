@@ -167,6 +167,7 @@ def test_another_dtype_is_close_to_the_checkpoints():
     np.testing.assert_allclose(llm.score(prompt), shared_llm("qwen3").score(prompt), atol=0.1)
 
 
+@pytest.mark.in_ci("None|Vertical")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern",

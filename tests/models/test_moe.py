@@ -52,6 +52,7 @@ def read_tensors(folder):
     return safetensors.numpy.load_file(folder / "model.safetensors")
 
 
+@pytest.mark.in_ci("-[13]$")
 @needs_devices
 @pytest.mark.parametrize(
     ("name", "count"),
@@ -142,6 +143,7 @@ def test_large_experts_run_a_few_at_a_time(monkeypatch):
     assert_scores(load(other, tensor_parallel=2), "deepseek-v3-fp8")
 
 
+@pytest.mark.in_ci("deepseek|gptq")
 @slow
 @needs_devices
 @pytest.mark.parametrize("format", ["orbax", "safetensors"])
@@ -175,6 +177,7 @@ def test_fp8_while_loading_rounds_the_experts_and_not_the_router():
     assert 0 < np.median(np.abs(rounded.score(prompt) - plain.score(prompt))) < 0.3
 
 
+@pytest.mark.exhaustive
 @slow
 @needs_devices
 @pytest.mark.parametrize(
@@ -279,6 +282,7 @@ def test_a_config_that_lcattn_wrote_for_such_a_model_opens():
     assert ModelConfig.from_dict(json.loads(json.dumps(saved_config.describe(config)))) == config
 
 
+@pytest.mark.in_ci("False")
 @slow
 @pytest.mark.parametrize("inline", [True, False])
 def test_a_million_token_config_runs_dual_chunk_with_its_budgets(tmp_path, inline):

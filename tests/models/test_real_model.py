@@ -87,6 +87,9 @@ def test_smollm3_gives_transformers_greedy_tokens():
 def test_the_real_models_perplexity_holds_through_the_kernels(kernels):
     """With no network, set LCATTN_WHOLE_MODEL to a folder that holds the default model."""
     name = os.environ.get("LCATTN_WHOLE_MODEL", DEFAULT_MODEL)
-    exact, fast = load(name, dtype="float32", backend="xla"), load(name, backend=kernels)
+    exact, fast = (
+        lcattn.LLM(name, dtype="float32", backend="xla"),
+        lcattn.LLM(name, backend=kernels),
+    )
     ids = exact.tokenizer.encode(measure_quality.reference_text())[:4096]
     assert np.exp(exact.score(ids).mean() - fast.score(ids).mean()) == pytest.approx(1, abs=0.005)

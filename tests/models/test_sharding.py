@@ -69,6 +69,7 @@ def on_one_device(heads, setting):
     return load(awkward(*heads), max_model_len=1024, **settings(heads[0])[setting]).score(PROMPT)
 
 
+@pytest.mark.in_ci("adaptive|vertical|file")
 @pytest.mark.parametrize(
     ("heads", "count", "setting"),
     [((14, 2), 4, "dense"), *(slow((14, 2), 4, x) for x in KINDS[1:])]

@@ -87,6 +87,7 @@ def tuned_scores(heads, count, context=1):
     return before, llm.score(random_prompt(24))
 
 
+@pytest.mark.in_ci("14")
 @slow
 @needs_devices
 @pytest.mark.parametrize(

@@ -116,6 +116,7 @@ def cases():
     yield pytest.param("subclass", 1, marks=pytest.mark.slow)
 
 
+@pytest.mark.in_ci("rebuilt|values|mlp|layer|subclass")
 @pytest.mark.parametrize(("name", "devices"), list(cases()))
 def test_a_changed_module_takes_effect(name, devices):
     change, paths = CHANGES[name]
@@ -127,6 +128,7 @@ def test_a_changed_module_takes_effect(name, devices):
     assert_same_answers(load(llm.model, tensor_parallel=3 - devices), like)
 
 
+@pytest.mark.in_ci("rebuilt|values")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "devices"), [("subclass", 1), *((x, 2) for x in ("rebuilt", "remat", "values", "mlp"))]
@@ -148,6 +150,7 @@ def test_it_takes_effect_in_training(name, devices):
     )
 
 
+@pytest.mark.in_ci("context|fp8")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
