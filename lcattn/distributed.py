@@ -18,16 +18,18 @@ from jax.experimental import multihost_utils
 from lcattn.checks import whole_number
 from lcattn.shapes import bucket
 
+_SLURM_VARIABLES = [
+    f"SLURM_{x}" for x in ("PROCID", "JOB_ID", "STEP_NODELIST", "NTASKS", "LOCALID")
+]
+
 
 def join(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
     """Connects to the other processes, if there is a `coordinator`: HOST:PORT or "slurm"."""
     if coordinator in (None, "slurm"):
         if (num_processes, process_id) != (None, None):
             raise ValueError("--num-processes and --process-id need --coordinator HOST:PORT")
-        if coordinator is not None and "SLURM_PROCID" not in os.environ:
-            raise ValueError("--coordinator slurm needs Slurm's variables; start it with srun")
         if coordinator is not None:
-            jax.distributed.initialize(cluster_detection_method="slurm")
+            _join_slurm()
         return
     host, _, port = coordinator.rpartition(":")
     if not host or not port.isdecimal():
@@ -41,6 +43,16 @@ def join(coordinator: str | None, num_processes: int | None, process_id: int | N
         # A job on one machine is not opened to the network.
         coordinator_bind_address=coordinator if host in ("localhost", "127.0.0.1") else None,
     )
+
+
+def _join_slurm() -> None:
+    if missing := [name for name in _SLURM_VARIABLES if name not in os.environ]:
+        raise ValueError(f"--coordinator slurm needs Slurm's {missing[0]}; start it with srun")
+    # JAX takes the GPU of the task's number, but under --gpus-per-task a task sees only its own.
+    visible = [x for x in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if x]
+    has_own = "SLURM_GPUS_PER_TASK" in os.environ or len(visible) == 1
+    own = list(range(len(visible))) if has_own and visible else None
+    jax.distributed.initialize(cluster_detection_method="slurm", local_device_ids=own)
 
 
 def default_device() -> jax.Device:

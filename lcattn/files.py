@@ -26,6 +26,8 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 def decode_text(data: bytes, name: str) -> str:
     """Decodes UTF-8, UTF-16 or UTF-32, and turns line ends into newlines."""
+    if data.startswith(b"%PDF-"):
+        raise ValueError(f"{name} is a PDF; extract its text first, as pdftotext does")
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -78,3 +80,7 @@ def read_json(path: Path, kind: type = dict) -> Any:
     if not isinstance(content, kind):
         raise ValueError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
     return content
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lcattn"

@@ -45,6 +45,7 @@ class LLM:
         model: a hub id, a Hugging Face folder, a folder from `save`, or a `models.Decoder`.
         revision: a hub model's branch, tag or commit.
         tokenizer: a hub id or a folder, to take the tokenizer and chat template from there.
+        adapter: a hub id or a folder with a LoRA adapter from PEFT.
         dtype: "bfloat16", "float16" or "float32"; "auto" is the checkpoint's.
         quantization: "auto" is the checkpoint's; "fp8" quantizes a 16-bit one while it loads.
         kv_cache_dtype: "auto" is `dtype`; "fp8" rounds cached keys and values to one byte each.
@@ -71,6 +72,7 @@ class LLM:
         *,
         revision: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
         dtype: DTypeLike = "auto",
         quantization: str = "auto",
         kv_cache_dtype: str = "auto",
@@ -88,6 +90,7 @@ class LLM:
         args = EngineArgs(
             revision=revision,
             tokenizer=tokenizer,
+            adapter=adapter,
             dtype=dtype,
             quantization=quantization,
             kv_cache_dtype=kv_cache_dtype,
@@ -254,6 +257,7 @@ class LLM:
 
         Its tokenizer, its dual chunk setting and any pattern file go with it, and LoRA is merged
         into its weights. "safetensors" dequantizes them, and writes what Transformers loads.
+        "peft" writes the LoRA alone, as an adapter.
         """
         config, target = self._engine.config, local_path(folder)
         distributed.on_first(lambda: saving.check_target(target, format))

@@ -117,3 +117,11 @@ def without_lora[M: nnx.Module](model: M) -> tuple[M, Adapters]:
         owner, _, name = path.rpartition(".")
         setattr(owners[owner], name, wrapped_linear(adapter))
     return plain, adapters
+
+
+def wrap_in_lora(model: nnx.Module, adapters: Adapters) -> None:
+    owners = dict(modules(model, nnx.Module))
+    for path, adapter in adapters.items():
+        owner, _, name = path.rpartition(".")
+        adapter.base_module = nnx.data(owners[path])
+        setattr(owners[owner], name, adapter)

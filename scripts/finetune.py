@@ -1,4 +1,4 @@
-"""Fine-tunes a model with LoRA on long documents, and exports it for Transformers.
+"""Fine-tunes a model with LoRA on long documents, and exports it for Transformers and PEFT.
 
     python scripts/finetune.py book.txt --output tuned --length 4096 --attention adaptive
 
@@ -123,7 +123,8 @@ def finetune(args: argparse.Namespace) -> None:
                 )
     report(args.steps)
     llm.save(export, format="safetensors")
-    print(f"Wrote {export}. Try: lcattn generate --model {export} --prompt ...")
+    llm.save(adapter := export.with_name(f"{export.name}-adapter"), format="peft")
+    print(f"Wrote {export}, and {adapter} for PEFT. Try: lcattn generate {export} --prompt ...")
 
 
 def positive(text: str) -> int:

@@ -13,6 +13,8 @@ from jax.typing import ArrayLike
 
 from lcattn.attn import backends
 from lcattn.attn.attend import attend, tile_shape
+from lcattn.attn.backends import first_use
+from lcattn.attn.backends.pallas import PortableBackend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.parallel import ring_attention
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
@@ -23,7 +25,9 @@ from lcattn.attn.planning.planner import make_plan, plan_mask
 from lcattn.attn.positions.dual_chunk import DualChunk, Positions
 from lcattn.attn.positions.rope import Rope
 from lcattn.checks import as_array, check_dtypes, host_or_traced, real_number
+from lcattn.distributed import default_device
 from lcattn.pallas_kernels.plan import PagedKV, State
+from lcattn.pallas_kernels.primitives.layouts import HEAD_DIMS
 from lcattn.pallas_kernels.scores import Scoring
 
 type Lengths = ArrayLike | Sequence[int] | None
@@ -89,6 +93,8 @@ def check_call(
                 f"got {q_len} queries and {k.shape[1]} keys; with segment_ids the queries take "
                 "the ids of the last keys, so there must be no more of them"
             )
+    chosen = backends.for_arrays(backend, [q, k, v])
+    check_at_first_use(backend, chosen, q.dtype.name, head_dim)
     return (q, k, v, *lens, ids), {
         "pattern": pattern,
         "rope": rope,
@@ -96,9 +102,21 @@ def check_call(
         "causal": bool(causal),
         "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
         "soft_cap": None if soft_cap is None else real_number("soft_cap", soft_cap),
-        "backend": backends.for_arrays(backend, [q, k, v]),
+        "backend": chosen,
         "sharded": array_sharding(q, k),
     }
+
+
+def check_at_first_use(asked: str, chosen: Backend, dtype: str, head_dim: int) -> None:
+    """Hopper's kernels have run on their own card, and the portable ones have not."""
+    if (
+        asked == "auto"
+        and isinstance(chosen, PortableBackend)
+        and default_device().platform == "gpu"
+    ):
+        first_use.check(
+            attention, chosen.name, dtype, min(head_dim, max(HEAD_DIMS)), default_device()
+        )
 
 
 def check_packable(pattern: Pattern, dual_chunk: DualChunk | None) -> None:
@@ -179,6 +197,8 @@ def attention(
     return_lse: bool = False,
     backend: str = "auto",
     soft_cap: float | None = None,
+    mask: None = None,
+    dropout_rate: float = 0.0,
 ) -> Any:
     """Attention in memory linear in the length. The queries are the last T of the S tokens.
 
@@ -201,11 +221,17 @@ def attention(
         backend: "auto", "pallas", "pallas-portable" or "xla". One asked for by name never falls
             back.
         soft_cap: turns each score, after the scale, into `soft_cap * tanh(score / soft_cap)`.
+        mask, dropout_rate: refused. Flax's Linen would drop them in silence if they had no name.
 
     Returns:
         out [B, T, H, Dv] in q's type, and if asked, the natural log of the softmax denominator,
         lse [B, T, H] in float32. Padding, and a row with no key, gives `(0, -inf)`.
     """
+    if mask is not None or dropout_rate:
+        raise ValueError(
+            "attention takes no mask and no dropout; use a pattern, causal=, kv_lens= or "
+            "segment_ids=, and in a Flax module, lcattn.flax_attention()"
+        )
     arrays, options = check_call(
         q,
         k,

@@ -8,11 +8,21 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lcattn.attn.patterns import PatternSet, load_patterns
 from lcattn.attn.patterns.pattern_set import as_vllm_runs, to_json
-from lcattn.checkpoints import orbax_folder, packed, safetensors_files, tensors, tokenizer_files
-from lcattn.checkpoints.hub import Source
+from lcattn.checkpoints import (
+    orbax_folder,
+    packed,
+    peft,
+    safetensors_files,
+    tensors,
+    tokenizer_files,
+)
+from lcattn.checkpoints.hub import NO_GGUF, Source
 from lcattn.checkpoints.orbax_folder import Manifest
+from lcattn.checkpoints.peft import Adapter
 from lcattn.checkpoints.safetensors_files import INDEX, WEIGHTS
 from lcattn.checkpoints.tensors import Read
 from lcattn.checkpoints.tokenizer import Tokenizer
@@ -21,6 +31,7 @@ from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig
 from lcattn.models.families import hf_config
 from lcattn.models.families.registry import find_family
+from lcattn.models.module_tree import Adapters
 from lcattn.models.quantization import hf_quantization
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -36,6 +47,7 @@ class Checkpoint:
     config: ModelConfig
     manifest: Manifest | None  # only for a folder that lcattn wrote
     tokenizer_folder: Path
+    adapter: Adapter | None = None
 
     @classmethod
     def open(
@@ -43,10 +55,24 @@ class Checkpoint:
         model: str | os.PathLike[str],
         revision: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> "Checkpoint":
         """Reads the config of a folder or hub id, and refuses a model that is not supported."""
-        small = [CONFIG, GENERATION_CONFIG, PATTERNS, _GPTQ_CONFIG, INDEX, orbax_folder.MANIFEST]
-        source = Source.find("model", model, revision, [*small, *tokenizer_files.PATTERNS])
+        source = _find_model(model, revision)
+        own = Adapter.open(model, revision) if (source.folder / peft.CONFIG).exists() else None
+        if own is not None and adapter is not None:
+            raise ValueError(
+                f"{source.name} has an adapter of its own; give adapter= to its base model"
+            )
+        if own is not None and not (source.folder / CONFIG).exists():
+            if not (base := own.fields.get("base_model_name_or_path")):
+                raise ValueError(
+                    f"{source.name} names no base model; give one, with this as adapter="
+                )
+            if tokenizer is None and (source.folder / tokenizer_files.VOCABULARY).exists():
+                tokenizer = source.folder
+            source = _find_model(base, own.fields.get("revision"))
+        _refuse_other_formats(source)
         manifest, fields = Manifest.find(source.folder), read_json(source.folder / CONFIG)
         if (source.folder / _GPTQ_CONFIG).exists() and not fields.get("quantization_config"):
             gptq = read_json(source.folder / _GPTQ_CONFIG)
@@ -55,7 +81,13 @@ class Checkpoint:
             config = ModelConfig.from_dict(fields)
         except ValueError as error:
             raise ValueError(f"{source.name}: {error}") from None
-        return cls(source, fields, config, manifest, source.folder).with_tokenizer(tokenizer)
+        opened = cls(source, fields, config, manifest, source.folder).with_tokenizer(tokenizer)
+        return opened._with_adapter(own or (None if adapter is None else Adapter.open(adapter)))
+
+    def _with_adapter(self, adapter: Adapter | None) -> "Checkpoint":
+        is_tied = self.config.tied_embeddings and not (adapter and adapter.unties())
+        config = dataclasses.replace(self.config, tied_embeddings=is_tied)
+        return dataclasses.replace(self, adapter=adapter, config=config)
 
     @classmethod
     def of_config(cls, config: ModelConfig, tokenizer: str | os.PathLike[str]) -> "Checkpoint":
@@ -129,17 +161,36 @@ class Checkpoint:
 
     def reader(self, target: ModelConfig, progress: bool) -> Read:
         """Fetches the weights if need be, checks them, and opens them as those of `target`."""
+        is_tied = ModelConfig.from_dict(self.fields).tied_embeddings
+        stored = dataclasses.replace(self.config, tied_embeddings=is_tied)
         if self.manifest is None:
-            schemes = hf_quantization.read(self.fields)
-            files, drafts = (
-                self.weight_files(progress),
-                find_family(self.fields["model_type"]).draft_layers(self.fields),
-            )
-            read = safetensors_files.reader(files, self.config, schemes, drafts)
+            files, schemes = self.weight_files(progress), hf_quantization.read(self.fields)
+            read = safetensors_files.reader(files, stored, schemes, self._draft_layers)
         else:
             self.source.fetch([f"{orbax_folder.WEIGHTS}/*"], progress)
-            read = self.manifest.reader(self.config)
-        return tensors.quantized(read, self.config, target)
+            read = self.manifest.reader(stored)
+
+        def read_base(name: str) -> np.ndarray:
+            return read(tensors.EMBEDDING if is_tied and name == tensors.HEAD else name)
+
+        adapted = read_base if self.adapter is None else self.adapter.reader(read_base, self.config)
+        return tensors.quantized(adapted, self.config, target)
+
+    def lora_modules(self, target: ModelConfig) -> Adapters:
+        """What the adapter wraps the matrices of `reader` in."""
+        return {} if self.adapter is None else self.adapter.modules(target)
+
+    def draft_tensors(self, progress: bool) -> safetensors_files.Others:
+        if self.manifest is not None or self.fields["model_type"] == saved_config.MODEL_TYPE:
+            return {}
+        if not self._draft_layers:
+            return {}
+        files, schemes = self.weight_files(progress), hf_quantization.read(self.fields)
+        return safetensors_files.draft_tensors(files, schemes, self._draft_layers)
+
+    @property
+    def _draft_layers(self) -> range:
+        return find_family(self.fields["model_type"]).draft_layers(self.fields)
 
     def companions(self) -> dict[str, bytes]:
         """The generation config, tokenizer and pattern files, as a saved folder holds them."""
@@ -161,7 +212,13 @@ class Checkpoint:
         else:
             checksums = self.manifest.checksums
         fields = {name: value for name, value in self.fields.items() if name not in _REMARKS}
-        content = json.dumps([fields, self.eos_ids, checksums], sort_keys=True)
+        parts = [
+            fields,
+            self.eos_ids,
+            checksums,
+            *([self.adapter.fingerprint()] if self.adapter else []),
+        ]
+        content = json.dumps(parts, sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def weight_files(self, progress: bool) -> list[Path]:
@@ -193,6 +250,27 @@ class Checkpoint:
         """A folder that lcattn saved holds the budgets as they are run."""
         patterns = load_patterns(self.folder / PATTERNS)
         return as_vllm_runs(patterns) if self.manifest is None else patterns
+
+
+def _find_model(model: str | os.PathLike[str], revision: str | None) -> Source:
+    files = [CONFIG, GENERATION_CONFIG, PATTERNS, INDEX, orbax_folder.MANIFEST, peft.CONFIG]
+    files += tokenizer_files.PATTERNS
+    try:
+        return Source.find("model", model, revision, [*files, _GPTQ_CONFIG])
+    except ValueError:  # Offline, a cache that Transformers filled lacks what it did not need.
+        return Source.find("model", model, revision, files)
+
+
+def _refuse_other_formats(source: Source) -> None:
+    if (source.folder / CONFIG).exists():
+        return
+    if (source.folder / "params.json").exists():
+        raise ValueError(
+            f"{source.name} is in Mistral's or Meta's own format, with params.json; use the "
+            "model's Hugging Face release, or convert it with Transformers' script"
+        )
+    if any(source.folder.glob("*.gguf")):
+        raise ValueError(f"{source.name} {NO_GGUF}")
 
 
 def _find_tokenizer(tokenizer: str | os.PathLike[str]) -> Source:

@@ -14,6 +14,10 @@ from lcattn.files import local_path
 from lcattn.progress import bar_class
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NO_GGUF = (
+    "is in llama.cpp's GGUF format, which lcattn does not read; use the model's safetensors "
+    "release, in 16 bits, fp8, GPTQ or AWQ"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Source:
                 f"{what}={given!r:.80} must be a folder or a hub id like {DEFAULT_MODEL}"
             )
         name, folder = os.fspath(given), local_path(given)
+        if name.lower().endswith("gguf") and not folder.is_dir():
+            raise ValueError(f"{what} {name} {NO_GGUF}")
         if folder.is_file():
             raise ValueError(f"{what} {name} is a file; give the folder that holds it")
         if folder.is_dir():

@@ -14,20 +14,11 @@ from lcattn.models.names import checkpoint_names
 from lcattn.models.quantization import hf_quantization
 from lcattn.models.quantization.formats import WeightFormats
 from lcattn.models.quantization.hf_quantization import Scheme, Schemes
+from lcattn.models.quantization.known_fields import HARMLESS_TENSORS
 
 _WORD_BITS = 32
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
 """Where AWQ keeps each of a word's eight outputs."""
-
-# Activations and the cache are not quantized, so they need no scales.
-_UNUSED = (
-    ".input_scale",
-    ".input_zero_point",
-    ".k_scale",
-    ".v_scale",
-    ".kv_scale",
-    ".weight_shape",
-)
 
 
 class _Names(NamedTuple):
@@ -42,10 +33,27 @@ class _Names(NamedTuple):
 _GPTQ_NAMES = _Names("qweight", "scales", "qzeros", "g_idx")
 _NAMES = {
     "plain": _Names("weight", "weight_scale", "weight_zero_point", "weight_g_idx"),
-    "fp8 blocks": _Names("weight", "weight_scale_inv", "weight_zero_point", "weight_g_idx"),
+    "fp8": _Names("weight", "weight_scale_inv", "weight_zero_point", "weight_g_idx"),
     "packed": _Names("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"),
     **dict.fromkeys(["gptq", "gptq_v2", "awq"], _GPTQ_NAMES),
 }
+
+
+def _names(matrix: str, scheme: Scheme, stored: Mapping[str, Stored]) -> _Names:
+    """In fp8 either name of the scales means a factor."""
+    is_plain = scheme.layout == "fp8" and f"{matrix}.weight_scale" in stored
+    return _Names(*(f"{matrix}.{part}" for part in _NAMES["plain" if is_plain else scheme.layout]))
+
+
+def dequantized_fp8(
+    matrix: str, schemes: Schemes, stored: Mapping[str, Stored], read: Read
+) -> np.ndarray:
+    """A matrix that is no part of the decoder, in float32."""
+    scheme, shape = schemes.scheme_of(matrix), stored[f"{matrix}.weight"].shape
+    assert scheme is not None
+    found = _Matrix(matrix, scheme, shape, stored, read)
+    groups = np.arange(shape[1]) // (scheme.format.group_size or shape[1])
+    return found.quantized().astype(np.float32) * found.scales()[:, groups]
 
 
 def formats_of(
@@ -55,7 +63,7 @@ def formats_of(
 
     def scheme_of(matrix: str) -> Scheme | None:
         scheme = schemes.scheme_of(matrix)
-        return scheme if scheme and f"{matrix}.{_NAMES[scheme.layout].scales}" in stored else None
+        return scheme if scheme and _names(matrix, scheme, stored).scales in stored else None
 
     return hf_quantization.formats(scheme_of, config)
 
@@ -79,7 +87,7 @@ def reader(read: Read, stored: Mapping[str, Stored], schemes: Schemes, config: M
     # AutoGPTQ gives a bias of zeros to every matrix that has none.
     spare_biases = {f"{name}.bias" for name in matrices} & stored.keys() - expected.keys()
     unused = {name for name in spare_biases if not read(name).any()}
-    unused |= {name for name in stored if name.endswith(_UNUSED)}
+    unused |= {name for name in stored if name.endswith(HARMLESS_TENSORS)}
     tensors.check({name: x for name, x in stored.items() if name not in unused}, expected)
 
     def read_unpacked(name: str) -> np.ndarray:
@@ -113,7 +121,7 @@ class _Matrix:
         read: Read,
     ) -> None:
         self.name, self._scheme, self._format = name, scheme, scheme.format
-        self._names = _Names(*(f"{name}.{part}" for part in _NAMES[scheme.layout]))
+        self._names = _names(name, scheme, stored)
         self._stored, self._read = stored, read
         self._num_rows, self._num_columns = shape
         self._bits = 4 if scheme.format.dtype == "int4" else 8

@@ -5,7 +5,7 @@ import json
 import math
 import mmap
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,14 +14,20 @@ import safetensors
 import safetensors.numpy
 
 from lcattn.checkpoints import fused_experts, packed, tensors
+from lcattn.checkpoints.fused_experts import Piece
 from lcattn.checkpoints.tensors import EMBEDDING, HEAD, Read, Stored
 from lcattn.fp8 import FP8
 from lcattn.models.config import ModelConfig
 from lcattn.models.quantization.hf_quantization import Schemes
+from lcattn.models.quantization.known_fields import HARMLESS_TENSORS
 from lcattn.progress import progress_bar
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD_BYTES = 2**31
+_SCALES = (".weight_scale", ".weight_scale_inv")
+
+type Others = Mapping[str, tuple[Stored, Callable[[], np.ndarray]]]
+"""Tensors that are no part of the decoder, each with a function that reads it as floats."""
 
 
 def contents(files: Sequence[Path]) -> tuple[dict[str, Stored], dict[str, Path]]:
@@ -51,18 +57,10 @@ def reader(
     pieces = fused_experts.pieces(used, config)
     if config.tied_embeddings and HEAD in pieces and EMBEDDING not in pieces:
         pieces[EMBEDDING] = pieces.pop(HEAD)  # A tied matrix may be saved under either name.
-    stored = {name: piece.stored for name, piece in pieces.items()}
-    byte_ranges = functools.cache(_byte_ranges)
-
-    def read(wanted: str) -> np.ndarray:
-        name, (shape, dtype), part = pieces[wanted]
-        if dtype == "F8_E4M3":  # The library has no NumPy type for it.
-            first, last = byte_ranges(paths[name])[name]
-            quantized = np.fromfile(paths[name], np.uint8, last - first, offset=first)
-            return quantized.view(FP8).reshape(shape)
-        with safetensors.safe_open(paths[name], framework="numpy") as file:
-            return file.get_tensor(name) if part is None else file.get_slice(name)[part]
-
+    of_head = {name for name in pieces if name.startswith("lm_head.")}
+    if config.tied_embeddings and schemes is not None and of_head - {HEAD, "lm_head.bias"}:
+        pieces = {name: x for name, x in pieces.items() if name not in of_head}  # a quantized copy
+    stored, read = {name: piece.stored for name, piece in pieces.items()}, _reader(pieces, paths)
     if schemes is None:
         tensors.check(stored, tensors.layout(config))
     unpacked = read if schemes is None else packed.reader(read, stored, schemes, config)
@@ -75,6 +73,43 @@ def reader(
     return unpacked
 
 
+def draft_tensors(files: Sequence[Path], schemes: Schemes | None, layers: range) -> Others:
+    """The tensors of the layers that loading skips."""
+    stored, paths = contents(files)
+    read = _reader({name: Piece(name, x) for name, x in stored.items()}, paths)
+    found, prefixes = {}, tuple(f"model.layers.{n}." for n in layers)
+    for name, tensor in stored.items():
+        if not name.startswith(prefixes) or name.endswith((*_SCALES, *HARMLESS_TENSORS)):
+            continue
+        if schemes is not None and tensor.dtype == "F8_E4M3":
+            matrix = name.removesuffix(".weight")
+            fetch = functools.partial(packed.dequantized_fp8, matrix, schemes, stored, read)
+        elif tensors.is_float(tensor.dtype):
+            fetch = functools.partial(read, name)
+        else:
+            raise ValueError(
+                f"{name} is {tensor.dtype}, in a layer that lcattn does not load, and an export "
+                "would lose it; export the model's 16-bit or fp8 checkpoint"
+            )
+        found[name] = tensor, fetch
+    return found
+
+
+def _reader(pieces: Mapping[str, Piece], paths: Mapping[str, Path]) -> Read:
+    byte_ranges = functools.cache(_byte_ranges)
+
+    def read(wanted: str) -> np.ndarray:
+        name, (shape, dtype), part = pieces[wanted]
+        if dtype == "F8_E4M3":  # The library has no NumPy type for it.
+            first, last = byte_ranges(paths[name])[name]
+            quantized = np.fromfile(paths[name], np.uint8, last - first, offset=first)
+            return quantized.view(FP8).reshape(shape)
+        with safetensors.safe_open(paths[name], framework="numpy") as file:
+            return file.get_tensor(name) if part is None else file.get_slice(name)[part]
+
+    return read
+
+
 def _byte_ranges(path: Path) -> dict[str, tuple[int, int]]:
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -84,9 +119,11 @@ def _byte_ranges(path: Path) -> dict[str, tuple[int, int]]:
     return {name: (start + first, start + last) for name, (first, last) in offsets.items()}
 
 
-def write(folder: Path, read: Read, config: ModelConfig, progress: bool) -> None:
+def write(folder: Path, read: Read, config: ModelConfig, others: Others, progress: bool) -> None:
     """Writes the weights in shards with an index, as Transformers does, one shard at a time."""
     layout, shards, total = tensors.layout(config), list[list[str]](), 0
+    for name, (tensor, _) in others.items():
+        layout[name] = Stored(tensor.shape, "float32" if tensor.dtype == "F32" else config.dtype)
     for name, tensor in layout.items():
         if total // _SHARD_BYTES >= len(shards):
             shards.append([])
@@ -95,7 +132,10 @@ def write(folder: Path, read: Read, config: ModelConfig, progress: bool) -> None
     weight_map: dict[str, str] = {}
     for number, names in enumerate(progress_bar(progress, shards, desc="Saving weights"), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
-        arrays = {x: np.ascontiguousarray(read(x), layout[x].dtype) for x in names}
+        arrays = {
+            x: np.ascontiguousarray(others[x][1]() if x in others else read(x), layout[x].dtype)
+            for x in names
+        }
         # Written here, since the library's own writing hides the system's error.
         (folder / file).write_bytes(safetensors.numpy.save(arrays, metadata={"format": "pt"}))
         weight_map |= dict.fromkeys(names, file)

@@ -1,10 +1,12 @@
 """Saves a model to a new folder, which appears only when it is complete."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -12,13 +14,14 @@ from flax import nnx
 
 from lcattn.attn.patterns import PatternSet
 from lcattn.attn.patterns.pattern_set import to_json
-from lcattn.checkpoints import orbax_folder, safetensors_files, tensors
+from lcattn.checkpoints import orbax_folder, peft, safetensors_files, tensors
 from lcattn.checkpoints.checkpoint import CONFIG, PATTERNS, Checkpoint
 from lcattn.checkpoints.tensors import Read
 from lcattn.files import writing
 from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
+from lcattn.models.families import hf_config
 from lcattn.models.module_tree import Adapters
 from lcattn.models.quantization import hf_quantization
 
@@ -26,8 +29,8 @@ _SETTINGS = ("window", "rope", "scale", "eps")
 
 
 def check_target(target: Path, format: str) -> None:
-    if format not in ("orbax", "safetensors"):
-        raise ValueError(f"format={format!r} must be 'orbax' or 'safetensors'")
+    if format not in ("orbax", "safetensors", "peft"):
+        raise ValueError(f"format={format!r} must be 'orbax', 'safetensors' or 'peft'")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ValueError(f"{target} already exists, and is never overwritten; name a new folder")
 
@@ -62,11 +65,13 @@ def save(
     adapters: Adapters,
     progress: bool,
 ) -> None:
-    """Writes beside `target`, and then renames the folder. Adapters are merged into the weights.
+    """Adapters are merged into the weights, unless they are saved alone, for PEFT.
 
     With several processes all call this, since reading a sharded tensor takes all of them, and the
     first one writes.
     """
+    if format == "peft":
+        return _save_adapter(target, config, checkpoint, adapters)
     if format == "safetensors":
         if checkpoint is None or checkpoint.fields["model_type"] == saved_config.MODEL_TYPE:
             raise ValueError(
@@ -85,18 +90,45 @@ def save(
         for name in tensors.layout(config):
             read(name)
         return
+    with _new_folder(target, format) as folder:
+        for name, content in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        if format == "orbax":
+            orbax_folder.write(folder, read, config, files, progress)
+        else:
+            assert checkpoint is not None
+            drafts = checkpoint.draft_tensors(progress)
+            safetensors_files.write(folder, read, config, drafts, progress)
+
+
+def _save_adapter(
+    target: Path, config: ModelConfig, checkpoint: Checkpoint | None, adapters: Adapters
+) -> None:
+    if not adapters:
+        raise ValueError("format='peft' saves only LoRA, and the model has none; use 'safetensors'")
+    if checkpoint and checkpoint.adapter and checkpoint.adapter.changes_weights(config):
+        raise ValueError(
+            "the model's adapter also changed some of its weights, which format='peft' would "
+            "lose; use 'safetensors'"
+        )
+    base = checkpoint and (
+        checkpoint.name if checkpoint.source.on_hub else checkpoint.folder.resolve()
+    )
+    if not jax.process_index():
+        with _new_folder(target, "peft") as folder:
+            peft.write(folder, adapters, config, None if base is None else str(base))
+
+
+@contextlib.contextmanager
+def _new_folder(target: Path, format: str) -> Iterator[Path]:
+    """Yields a folder beside `target`, which takes its name once it is complete."""
     check_target(target := target.resolve(), format)
     staging = target.with_name(f"{target.name}.partial-{secrets.token_hex(4)}")
     staging.mkdir(parents=True)
     try:
         with writing(target):
-            for name, content in files.items():
-                (staging / name).parent.mkdir(exist_ok=True)
-                (staging / name).write_bytes(content)
-            if format == "orbax":
-                orbax_folder.write(staging, read, config, files, progress)
-            else:
-                safetensors_files.write(staging, read, config, progress)
+            yield staging
             for path in filter(Path.is_file, staging.rglob("*")):
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
@@ -114,6 +146,7 @@ def _companions(
     if checkpoint is not None:
         files = checkpoint.companions()
         outdated = (
+            "auto_map",  # It names the checkpoint's own code, and these families need none.
             "torch_dtype",
             "transformers_weights",
             saved_config.WEIGHT_FORMATS,
@@ -121,6 +154,12 @@ def _companions(
         )
         fields = {name: x for name, x in checkpoint.fields.items() if name not in outdated}
         fields |= saved_config.describe_formats(config.weight_formats)
+        if fields.get("rope_parameters") and fields.get("rope_scaling"):
+            # Transformers would read the second in place of the first, and lose its theta.
+            fields["rope_parameters"] = hf_config.rope_fields(fields)
+            del fields["rope_scaling"]
+        if checkpoint.adapter is not None and fields["model_type"] != saved_config.MODEL_TYPE:
+            fields["tie_word_embeddings"] = config.tied_embeddings
         if config.dual_chunk != checkpoint.config.dual_chunk:
             fields |= saved_config.describe_dual_chunk(config.dual_chunk)
     files[CONFIG] = json.dumps(fields | {"dtype": config.dtype}, indent=2).encode()

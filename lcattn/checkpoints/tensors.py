@@ -177,7 +177,7 @@ def merged(read: Read, found: Adapters, config: ModelConfig) -> Read:
     for module, adapter in found.items():
         if is_stacked(module):
             raise ValueError(f"{module} is wrapped in LoRA, and cannot be; unwrap it")
-        for name, rows in _parts(f"{module}.weight", config).items():
+        for name, rows in parts_of(f"{module}.weight", config).items():
             places[name] = adapter, rows
 
     def read_merged(name: str) -> np.ndarray:
@@ -217,10 +217,10 @@ def reader(model: Decoder) -> Read:
 
 def _parameters(model: Decoder) -> Iterator[tuple[nnx.Param, Parts]]:
     for path, parameter in module_tree.modules(model, nnx.Param):
-        yield parameter, _parts(path, model.config)
+        yield parameter, parts_of(path, model.config)
 
 
-def _parts(path: str, config: ModelConfig) -> Parts:
+def parts_of(path: str, config: ModelConfig) -> Parts:
     names = checkpoint_names(path, config)
     if is_stacked(path):
         return {name: expert for expert, name in enumerate(names)}

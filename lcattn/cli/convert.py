@@ -34,7 +34,7 @@ def convert(
         config,
         checkpoint=checkpoint,
         patterns=shipped,
-        adapters={},
+        adapters=checkpoint.lora_modules(config),
         progress=True,
     )
     print(f"Wrote {output}; use it with --model {output}", file=sys.stderr)

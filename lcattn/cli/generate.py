@@ -23,6 +23,10 @@ from lcattn.files import read_text
 
 def generate(
     *,
+    model_tag: options.ModelTag = None,
+    context_file: Annotated[
+        Path | None, Option(help="A document to put before the prompt.")
+    ] = None,
     prompt: Annotated[str | None, Option(help="The prompt.")] = None,
     prompt_file: Annotated[
         Path | None, Option(help="A text file with the prompt; - for standard input.")
@@ -37,15 +41,25 @@ def generate(
 ) -> None:
     """Stream one answer. Sampling options left unset come from the checkpoint."""
     if (prompt is None) == (prompt_file is None):
-        raise ValueError("give exactly one of --prompt TEXT and --prompt-file FILE")
+        raise ValueError(
+            "give exactly one of --prompt TEXT and --prompt-file FILE; "
+            "a document to ask about goes in --context-file"
+        )
     params, pattern = sampling.params(), attention.pattern()
     arguments = chat.arguments()
     processes.join()
     text = distributed.on_first(lambda: prompt if prompt_file is None else read_text(prompt_file))
-    engine = Engine(model.model, model.options(pattern=pattern, deterministic=deterministic))
+    engine = Engine(
+        model.name(model_tag), model.options(pattern=pattern, deterministic=deterministic)
+    )
     processor = engine.processor
     tokenizer = processor.prompts.tokenizer("generate")
     now = datetime.datetime.fromtimestamp(distributed.on_first(time.time))
+    if context_file is not None and text:
+        document = distributed.on_first(lambda: read_text(context_file))
+        if not document.strip():
+            raise ValueError(f"--context-file {context_file} is empty; give a file with some text")
+        text = f"{processor.prompts.document(document, chat.allow_special_tokens)}\n\n{text}"
     ids = processor.prompts.question(text, raw, ChatOptions(**arguments, now=now))
     samples = processor.to_generate(ids, params, is_chat=processor.prompts.can_chat and not raw)
     if jax.process_count() > 1:  # Describing the model reads from all of its files.

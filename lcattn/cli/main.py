@@ -1,20 +1,24 @@
 """The command line's entry point: process-wide settings, and mistakes as one message."""
 
+import contextlib
 import gc
 import io
 import os
+import re
 import sys
 import traceback
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 import typer
 
 from lcattn.cli import analyze, batch, check, convert, evaluate, generate, inspect, serve
 from lcattn.cli.options import with_groups
-from lcattn.engine.memory.card_memory import FRACTION_VARIABLES, full_fraction, smallest_card_bytes
+from lcattn.engine.memory.card_memory import FRACTION_VARIABLES, fraction_to_take
 from lcattn.engine.runner import program_cache
+from lcattn.files import cache_folder
 
 app = typer.Typer(
     help="Long-context attention for JAX on GPUs.",
@@ -72,10 +76,26 @@ def _configure_process() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if not any(name in os.environ for name in FRACTION_VARIABLES):
-        os.environ[FRACTION_VARIABLES[0]] = str(full_fraction(smallest_card_bytes()))
+        os.environ[FRACTION_VARIABLES[0]] = str(fraction_to_take())
     if jax.config.jax_compilation_cache_dir is None:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(root / "lcattn" / "jax"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
     folder = jax.config.jax_compilation_cache_dir
     if folder and "://" not in folder and jax.config.jax_enable_compilation_cache:
         program_cache.use_folder(Path(folder) / "programs")
+        _replace_damaged_programs(Path(folder))
+
+
+def _replace_damaged_programs(folder: Path) -> None:
+    """JAX warns of a file that it cannot read, by its program, and never overwrites it."""
+    show = warnings.showwarning
+
+    def delete_and_show(message: Any, *arguments: Any, **options: Any) -> None:
+        if match := re.match(
+            r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
+        ):
+            for path in folder.glob(f"{match[1]}-*"):
+                with contextlib.suppress(OSError):
+                    path.unlink()
+        show(message, *arguments, **options)
+
+    warnings.showwarning = delete_and_show

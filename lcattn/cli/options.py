@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import jax
 import numpy as np
-from typer import Option
+from typer import Argument, Option
 
 from lcattn import distributed
 from lcattn.attn.patterns import PatternSet, load_patterns
@@ -28,6 +28,7 @@ PATTERNS_HELP = (
     "auto, dense, adaptive, vertical-slash, block-sparse, a-shape or sliding-window, with any "
     "arguments after a colon, as in adaptive:0.9 or sliding-window:4096,4."
 )
+ModelTag = Annotated[str | None, Argument(metavar="[MODEL]", help="Another way to give --model.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
 AllowSpecialTokens = Annotated[
     bool,
@@ -53,9 +54,17 @@ class Source:
     tokenizer: Annotated[
         str | None, Option(help="A hub id or a folder to take the tokenizer from.")
     ] = None
+    adapter: Annotated[
+        str | None, Option(help="A hub id or a folder with a LoRA adapter from PEFT.")
+    ] = None
+
+    def name(self, tag: str | None) -> str:
+        if tag is not None and self.model not in (DEFAULT_MODEL, tag):
+            raise ValueError(f"{tag} and --model {self.model} both name a model; give one")
+        return tag or self.model
 
     def open(self) -> Checkpoint:
-        return Checkpoint.open(self.model, self.revision, self.tokenizer)
+        return Checkpoint.open(self.model, self.revision, self.tokenizer, self.adapter)
 
     def config_of(self, checkpoint: Checkpoint) -> ModelConfig:
         return with_quantization(checkpoint.config.with_dtype(self.dtype), self.quantization)

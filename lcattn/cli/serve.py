@@ -9,10 +9,9 @@ import socket
 import warnings
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from lcattn.checkpoints.chat_template import ChatOptions
-from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.checks import whole_number
 from lcattn.cli import options
 from lcattn.engine.engine import Engine
@@ -22,9 +21,7 @@ KEY_VARIABLE = "LCATTN_API_KEY"
 
 def serve(
     *,
-    model_tag: Annotated[
-        str | None, Argument(metavar="[MODEL]", help="Another way to give --model.")
-    ] = None,
+    model_tag: options.ModelTag = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="The port; 0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -49,11 +46,9 @@ def serve(
         raise ValueError(
             "the server runs on one host; leave out --coordinator, --num-processes and --process-id"
         )
-    if model_tag is not None and model.model not in (DEFAULT_MODEL, model_tag):
-        raise ValueError(f"{model_tag} and --model {model.model} both name a model; give one")
     if api_key is not None and not api_key.strip():
         raise ValueError("--api-key is empty; give a key, or leave it out")
-    name = model_tag or model.model
+    name = model.name(model_tag)
     settings = Settings(
         names=served_model_name or [name],
         api_key=api_key and api_key.strip(),

@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from lcattn.attn import backends
+from lcattn.attn.api import check_at_first_use
 from lcattn.attn.backends import Chosen
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
@@ -34,6 +35,7 @@ class EngineArgs:
 
     revision: str | None = None
     tokenizer: str | os.PathLike[str] | None = None
+    adapter: str | os.PathLike[str] | None = None
     dtype: DTypeLike = "auto"
     quantization: str = "auto"
     kv_cache_dtype: str = "auto"
@@ -107,6 +109,7 @@ class EngineConfig:
         cache = cache_dtype(args.kv_cache_dtype)
         chosen = backend_for(model, args.backend, device)
         backends.warn_if_slow(args.backend, chosen, device)
+        check_at_first_use(args.backend, chosen.backend, model.dtype, head_sizes(model)[0])
         return cls(
             policy=policy,
             shards=shards,

@@ -19,10 +19,11 @@ from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.memory.sizing import MemoryPlanner
 from lcattn.engine.replica import Replica, wait_for_all
 from lcattn.engine.request import Request
-from lcattn.engine.runner import user_modules
+from lcattn.engine.runner import fp8_calibration, user_modules
 from lcattn.engine.runner.model_runner import ModelRunner
 from lcattn.engine.scheduler.policy import Policy
 from lcattn.engine.scheduler.routing import route
+from lcattn.models import module_tree
 from lcattn.models.config import with_quantization
 from lcattn.models.decoder import Decoder, Origin
 from lcattn.models.sharding import Shards
@@ -40,7 +41,7 @@ class Engine:
     def __init__(self, model: Source, args: EngineArgs, policy: Policy | None = None) -> None:
         """`policy` stands in for the pattern and positions of `args`."""
         if not isinstance(model, Decoder | Checkpoint):
-            model = Checkpoint.open(model, args.revision, args.tokenizer)
+            model = Checkpoint.open(model, args.revision, args.tokenizer, args.adapter)
         progress = args.progress and is_first()
         source = model if isinstance(model, Decoder) else model.as_stored(progress)
         self.checkpoint = source if isinstance(source, Checkpoint) else _origin_of(source, args)
@@ -77,6 +78,9 @@ class Engine:
             self.model = tensors.shard_weights(
                 source.reader(shards.config, progress), shards, progress
             )
+            if adapters := source.lora_modules(shards.config):
+                module_tree.wrap_in_lora(self.model, adapters)
+                self.model = tensors.reshard(self.model, shards, False)
         self.model.origin = Origin(self.checkpoint)
         user_modules.check(self.model, self.config)
         self._as_read: tuple[list, Any] = jax.tree.flatten(self.model)
@@ -89,6 +93,10 @@ class Engine:
     def load_to_serve(self) -> None:
         """Loads the weights, allocates a cache that never grows, and compiles the usual steps."""
         self._load(MemoryPlanner.for_serving)
+        if self.config.on_gpu:  # A CPU would take minutes, for programs that it may never need.
+            self.compile_ahead()
+
+    def compile_ahead(self) -> None:
         defaults = self.processor.defaults
         changes: list[dict[str, Any]] = [{}, {"temperature": 0}, {"temperature": 1}]
         changes.append({"temperature": 1, "top_p": 0.9})
@@ -226,8 +234,9 @@ class Engine:
         planners = list(map(self.planner.for_replica, self.config.replicas))
         plans = list(map(plan, planners))
         self.load_weights(shared)
+        model = fp8_calibration.with_cache_scales(self.model, self.config)
         self.replicas = [
-            Replica(planner, memory, self._model_on(self.model, memory.config.shards))
+            Replica(planner, memory, self._model_on(model, memory.config.shards))
             for planner, memory in zip(planners, plans, strict=True)
         ]
 
@@ -252,7 +261,7 @@ class Engine:
 
     def _read_model(self) -> None:
         """Starts from an empty cache, since its pages are those of other weights."""
-        checked = self.checked_model()
+        checked = fp8_calibration.with_cache_scales(self.checked_model(), self.config)
         self._begin_change()
         for runner in self._runners:
             model = self._model_on(checked, runner.memory.config.shards)
@@ -287,6 +296,10 @@ def _origin_of(model: Decoder, args: EngineArgs) -> Checkpoint | None:
     """Where a decoder's tokenizer, end tokens and sampling defaults come from."""
     if args.revision is not None:
         raise ValueError(f"revision={args.revision!r} is for a hub id, not a Decoder; leave it out")
+    if args.adapter is not None:
+        raise ValueError(
+            f"adapter={args.adapter!r} is for a checkpoint; give the model's folder or hub id"
+        )
     if model.origin.checkpoint is not None:
         return model.origin.checkpoint.with_tokenizer(args.tokenizer)
     return None if args.tokenizer is None else Checkpoint.of_config(model.config, args.tokenizer)

@@ -10,10 +10,10 @@ from lcattn.models.families.hf_config import (
     read_attention_bias,
     read_experts,
     read_rope,
-    read_section,
     read_size,
     read_switch,
     refuse_other,
+    rope_fields,
 )
 from lcattn.models.variants import ExpertConfig, LatentConfig
 
@@ -38,7 +38,7 @@ def _v3(config: Fields) -> dict[str, Any]:
 
 def _mla(config: Fields, *, interleaved: bool) -> dict[str, Any]:
     refuse_other(config, "num_key_value_heads", config["num_attention_heads"])
-    scaling = read_section(config, "rope_parameters") | read_section(config, "rope_scaling")
+    scaling = rope_fields(config)
     (rope, _), gain = read_rope(config), 1.0
     if rope.scaling is not None and scaling.get("mscale_all_dim"):
         mscale = real_number("mscale_all_dim", scaling["mscale_all_dim"])

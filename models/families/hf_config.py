@@ -153,13 +153,17 @@ def _refuse_unsupported(config: Fields) -> None:
             raise ValueError(f"{key}={config[key]!r} is not supported")
 
 
+def rope_fields(config: Fields) -> dict[str, Any]:
+    """Model cards tell users to add `rope_scaling` to a config, so that block has the last word."""
+    current, legacy = read_section(config, "rope_parameters"), read_section(config, "rope_scaling")
+    named = legacy or current
+    fields = current | legacy | {"rope_type": named.get("rope_type", named.get("type", "default"))}
+    return {key: value for key, value in fields.items() if key != "type"}
+
+
 def read_rope(config: Fields) -> tuple[Rope, int]:
     """The rotation, and the longest sequence that it is meant for."""
-    current, legacy = read_section(config, "rope_parameters"), read_section(config, "rope_scaling")
-    # Model cards tell users to add `rope_scaling` to a config, so that block has the last word.
-    fields = current | legacy
-    named = legacy or current
-    kind = named.get("rope_type", named.get("type", "default"))
+    kind = (fields := rope_fields(config))["rope_type"]
     if not isinstance(kind, str) or kind not in _ROPE_KEYS:
         raise ValueError(f"rope_type={kind!r} is not supported; use one of {', '.join(_ROPE_KEYS)}")
     refuse_unknown(f"the config's {kind} RoPE", fields, _ANY_ROPE_KEYS + _ROPE_KEYS[kind])

@@ -60,6 +60,7 @@ class Attention(nnx.Module):
         self.rope = None if layer in config.no_rope_layers else config.rope
         self.scale: float | None = None
         self.shards = shards = Shards(config)
+        self.cache_scales = (1.0, 1.0)  # what keys and values are divided by, for an fp8 cache
         self.binding: Binding | None = nnx.data(None)
         formats = formats_under(config, f"layers.{layer}.self_attn")
 
@@ -133,7 +134,13 @@ class Attention(nnx.Module):
             expansion=self._expansion(),
             key_statistics=self._key_statistics(),
         )
-        out, cache, report = context.attend(self._project(x), cache, pattern, layer)
+        (q, k, v), (key_scale, value_scale) = self._project(x), self.cache_scales
+        if self.cache_scales != (1, 1):
+            q, k, v = q * key_scale, k / key_scale, v / value_scale
+            origin = layer.key_statistics
+            layer = layer._replace(key_statistics=origin and origin.over(key_scale))
+        out, cache, report = context.attend((q, k, v), cache, pattern, layer)
+        out = out if value_scale == 1 else out * value_scale
         out = project(self.o_proj, out.reshape(*out.shape[:2], -1), shards, columns="heads")
         return out, cache, jax.tree.map(lambda part: part[None], report)
 

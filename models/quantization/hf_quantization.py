@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from lcattn.fp8 import FP8
 from lcattn.models.names import HEAD, Architecture, checkpoint_names, linear_modules
 from lcattn.models.quantization.formats import WeightFormat, WeightFormats
+from lcattn.models.quantization.known_fields import check_fields
 
 type _Fields = Mapping[str, Any]
 
@@ -16,7 +17,7 @@ KEYS = ("quantization_config", "compression_config", "quantization")
 class Scheme(NamedTuple):
     """How one matrix lies in a checkpoint."""
 
-    layout: Literal["plain", "fp8 blocks", "packed", "gptq", "gptq_v2", "awq"]
+    layout: Literal["plain", "fp8", "packed", "gptq", "gptq_v2", "awq"]
     format: WeightFormat
     scale_rows: int | None = 1  # the rows that share their scales; None for all of them
 
@@ -39,7 +40,9 @@ def read(config: _Fields) -> Schemes | None:
         _refuse("quantization_config", fields, "an object")
     readers = {"fp8": _fp8, "compressed-tensors": _compressed_tensors, "gptq": _gptq, "awq": _awq}
     method = fields.get("quant_method", "compressed-tensors" if "config_groups" in fields else None)
-    return readers[_one_of("quant_method", method, *readers)](fields)
+    check_fields(_one_of("quant_method", method, *readers), fields)
+    _one_of("method", fields.get("method") or method, method)
+    return readers[method](fields)
 
 
 def formats(scheme_of: Callable[[str], Scheme | None], config: Architecture) -> WeightFormats:
@@ -67,19 +70,24 @@ def formats(scheme_of: Callable[[str], Scheme | None], config: Architecture) -> 
 
 def _fp8(fields: _Fields) -> Schemes:
     _one_of("fmt", fields.get("fmt") or "e4m3", "e4m3")
-    _one_of("scale_fmt", fields.get("scale_fmt") or "float", "float")
+    _one_of("scale_fmt", fields.get("scale_fmt") or "float", "float", "ue8m0")  # powers of two
+    _one_of("expert_dtype", fields.get("expert_dtype") or "fp8", "fp8")
     _one_of("activation_scheme", fields.get("activation_scheme") or "dynamic", "dynamic", "static")
-    scheme = Scheme("plain", WeightFormat(FP8), scale_rows=None)
+    scheme = Scheme("fp8", WeightFormat(FP8), scale_rows=None)
     if (block := fields.get("weight_block_size")) is not None:
         rows, columns = _block("weight_block_size", block)
-        scheme = Scheme("fp8 blocks", WeightFormat(FP8, columns), rows)
+        scheme = Scheme("fp8", WeightFormat(FP8, columns), rows)
     skipped = [*_names(fields, "modules_to_not_convert"), *_names(fields, "ignored_layers"), HEAD]
     return Schemes(lambda _: scheme, lambda name: any(part in name for part in skipped))
 
 
 def _awq(fields: _Fields) -> Schemes:
     _one_of("bits", fields.get("bits"), 4)
-    _one_of("version", str(fields.get("version") or fields.get("format") or "gemm").lower(), "gemm")
+    for key in ("version", "format", "checkpoint_format"):
+        _one_of(key, str(fields.get(key) or "gemm").lower(), "gemm")
+    if fields.get("backend") == "llm-awq":  # It packs in another order.
+        _refuse("backend", "llm-awq", "AutoAWQ's")
+    _one_of("pack_dtype", fields.get("pack_dtype") or "int32", "int32")
     _one_of("zero_point", fields.get("zero_point", True), True)
     scheme = Scheme("awq", WeightFormat("int4", _group_size(fields), has_zeros=True))
     skipped = [*_names(fields, "modules_to_not_convert"), HEAD]
@@ -92,6 +100,10 @@ def _gptq(fields: _Fields) -> Schemes:
     _one_of("is_marlin_format", fields.get("is_marlin_format") or False, False)
     _one_of("pack_dtype", fields.get("pack_dtype") or "int32", "int32")
     rules = _objects(fields, "dynamic")
+    for changes in rules.values():
+        check_fields("gptq", changes)
+        for key in changes.keys() & {"format", "checkpoint_format", "pack_dtype"}:
+            _one_of(f"a dynamic rule's {key}", changes[key], version, "int32")
 
     def scheme_of(name: str) -> Scheme:
         changes = (x for rule, x in rules.items() if re.match(rule.removeprefix("+:"), name))
@@ -109,22 +121,23 @@ def _gptq(fields: _Fields) -> Schemes:
 
 
 def _compressed_tensors(fields: _Fields) -> Schemes:
-    for key in ("transform_config", "sparsity_config"):
-        if fields.get(key):
-            _refuse(key, fields[key], "a checkpoint without one")
-    groups = [
-        (_names(group, "targets"), _compressed_group(group, fields.get("format")))
+    sparsity = fields.get("sparsity_config") or {}
+    if not isinstance(sparsity, Mapping) or sparsity.get("format", "dense") != "dense":
+        _refuse("sparsity_config", sparsity, "the format dense")
+    by_target = {
+        target: _compressed_group(group, fields.get("format"))
         for group in _objects(fields, "config_groups").values()
         if group.get("weights")
-    ]
+        for target in _names(group, "targets")
+    }
+    # As in compressed-tensors: exact names, then regexes alphabetically, then the class.
+    targets = sorted(by_target, key=lambda target: ("re:" in target, target))
 
     def names_it(patterns: list[str], name: str) -> bool:
         return any(re.match(x[3:], name) if x.startswith("re:") else x == name for x in patterns)
 
     def scheme_of(name: str) -> Scheme | None:
-        by_name = [scheme for targets, scheme in groups if names_it(targets, name)]
-        by_class = [scheme for targets, scheme in groups if "Linear" in targets]
-        return next(iter(by_name + by_class), None)
+        return by_target.get(next((x for x in targets if names_it([x], name)), "Linear"))
 
     ignored = _names(fields, "ignore")
     return Schemes(scheme_of, lambda name: "Linear" in ignored or names_it(ignored, name))
@@ -134,6 +147,8 @@ def _compressed_group(group: _Fields, default_format: Any) -> Scheme:
     weights = group["weights"]
     if not isinstance(weights, Mapping):
         _refuse("weights", weights, "an object")
+    check_fields("config_groups", group)
+    check_fields("weights", weights)
     stored = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
     is_packed = _one_of("format", group.get("format") or default_format, *stored) == stored[-1]
     kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"

@@ -288,10 +288,6 @@ if __name__ == "__main__":
     names = arguments.cases or ["dense"]
     OPTIONS.update({x: getattr(arguments, x) for x in ("tensor_parallel", "context_parallel")})
     # Two cases share the card with Transformers.
-    fraction = (
-        0.5
-        if {"dense", "experts"} & set(names)
-        else card_memory.full_fraction(card_memory.smallest_card_bytes())
-    )
+    fraction = 0.5 if {"dense", "experts"} & set(names) else card_memory.fraction_to_take()
     os.environ.setdefault(card_memory.FRACTION_VARIABLES[0], str(fraction))
     timing.report(cases, names, arguments.json)

@@ -149,6 +149,6 @@ def _model() -> lcattn.models.Decoder:
 if __name__ == "__main__":
     cases: dict[str, Any] = {"mixed": mixed, "document": document}
     arguments = timing.parser_for(__doc__, cases).parse_args()
-    fraction = card_memory.full_fraction(card_memory.smallest_card_bytes())
+    fraction = card_memory.fraction_to_take()
     os.environ.setdefault(card_memory.FRACTION_VARIABLES[0], str(fraction))
     timing.report(cases, arguments.cases or ["mixed"], arguments.json)

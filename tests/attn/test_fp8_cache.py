@@ -1,5 +1,6 @@
 """`kv_cache_dtype="fp8"`: reading the codes, Qwen2's key biases, and the engine."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -11,9 +12,11 @@ import numpy as np
 import oracle
 import pytest
 import safetensors.numpy
+from flax import nnx
 from oracle import assert_state, draw, spoil_padding
 from support import (
     FIXTURES,
+    WIDE,
     backend_named,
     copy_model,
     expected,
@@ -254,3 +257,50 @@ def test_inspect_counts_one_byte_a_number(run):
 def test_another_type_is_refused():
     with pytest.raises(ValueError, match=r"kv_cache_dtype='fp8_e5m2' must be 'auto'.* or 'fp8'"):
         load("qwen2", kv_cache_dtype="fp8_e5m2")
+
+
+def rescaled(name, first, second, factor, **options):
+    """The same function, with one projection smaller and the next one larger."""
+    llm = load(name, **options)
+    config = llm.config
+    q, k, v = np.repeat(
+        np.eye(3), np.array([config.num_q_heads, *[config.num_kv_heads] * 2]) * config.head_dim, 1
+    )
+    rows = {"q": q, "k": k, "v": v, "o": 0}
+    for layer in llm.model.layers:
+        attention = layer.self_attn
+        attention.qkv_proj.weight[...] *= np.float32(factor ** (rows[second] - rows[first]))[
+            :, None
+        ]
+        attention.o_proj.weight[...] *= factor if second == "o" else 1
+    return llm
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "factor"),
+    [
+        ("v", "o", 1024.0),
+        *(pytest.param(*x, marks=slow) for x in (("v", "o", 2.0**-10), ("k", "q", 1024.0))),
+    ],
+)
+def test_the_error_is_the_same_at_any_scale(first, second, factor):
+    want = expected("mistral")
+
+    def error(factor):
+        scores = rescaled("mistral", first, second, factor, kv_cache_dtype="fp8").score(
+            want["prompt"]
+        )
+        return np.abs(scores - want["log_probabilities"]).mean()
+
+    assert error(factor) == pytest.approx(error(1.0), rel=0.2)
+
+
+@pytest.mark.parametrize(("pairs", "is_refused"), [(slice(20, 24), True), (slice(31, 32), False)])
+def test_a_large_bias_that_rope_turns_is_refused_by_its_layer(pairs, is_refused):
+    config = dataclasses.replace(WIDE, qkv_bias=True, rope=lcattn.Rope(1e6), max_position=32768)
+    model, bias = lcattn.models.Decoder(config, rngs=nnx.Rngs(0)), np.zeros((8, 2, 32), np.float32)
+    bias[4:6, :, pairs] = 350
+    model.layers[1].self_attn.qkv_proj.bias[...] = jnp.asarray(bias.ravel())
+    refusal = pytest.raises(ValueError, match="layer 1 has a key bias of norm 990")
+    with refusal if is_refused else contextlib.nullcontext():
+        load(model, kv_cache_dtype="fp8", max_model_len=256)

@@ -1,6 +1,7 @@
 """Quantized checkpoints, against Transformers on the weights that their packers were given."""
 
 import json
+import re
 import shutil
 
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ from lcattn.checkpoints import tensors
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.models import ModelConfig
 from lcattn.models.config import with_quantization
+from lcattn.models.quantization import hf_quantization
 from lcattn.models.sharding import PADDING, Groups, Shards
 
 QUANTIZED = FIXTURES / "quantized"
@@ -119,6 +121,68 @@ def test_other_spellings_of_a_format_give_the_same_tensors(tmp_path):
         assert all_tensors(tmp_path / name) == all_tensors(QUANTIZED / name)
 
 
+def edit_tensors(folder, change):
+    """The library's NumPy reader has no fp8, so this works on each tensor's bytes."""
+    path = folder / "model.safetensors"
+    found = change(dict(safetensors.deserialize(path.read_bytes())))
+    header, start = {}, 0
+    for name, x in found.items():
+        header[name] = {
+            "dtype": x["dtype"],
+            "shape": x["shape"],
+            "data_offsets": [start, start := start + len(x["data"])],
+        }
+    text = json.dumps(header).encode()
+    path.write_bytes(
+        len(text).to_bytes(8, "little") + text + b"".join(x["data"] for x in found.values())
+    )
+
+
+def test_what_changes_no_weight_is_let_through(tmp_path):
+    one = {"dtype": "F32", "shape": [], "data": np.float32(2).tobytes()}
+    unused = ["q_proj.activation_scale", "q_scale", "k_zero_point", "k_proj.output_scale"]
+    mistral = copy("fp8-tensor", tmp_path)
+    fields = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    edit_json(mistral / "config.json", quantization_config=fields)
+    edit_tensors(
+        mistral,
+        lambda found: (
+            {re.sub("weight_scale$", "weight_scale_inv", name): x for name, x in found.items()}
+            | {f"model.layers.0.self_attn.{name}": one for name in unused}
+        ),
+    )
+    copy("fp8-block", tmp_path, invented=None)
+    assert hf_quantization.read({"quantization_config": fields | {"scale_fmt": "ue8m0"}})
+    copy("mixed", tmp_path, sparsity_config={"format": "dense", "global_sparsity": 0.1})
+    for name in ("fp8-tensor", "fp8-block", "mixed"):
+        assert all_tensors(tmp_path / name) == all_tensors(QUANTIZED / name)
+
+    tied = copy("awq", tmp_path)
+    edit_json(tied / "config.json", tie_word_embeddings=True)
+    edit_tensors(
+        tied,
+        lambda found: (
+            {name: x for name, x in found.items() if name != "lm_head.weight"}
+            | {f"lm_head.{x}": found[f"{UP}.{x}"] for x in ("qweight", "qzeros", "scales")}
+        ),
+    )
+    assert all_tensors(tied).items() <= all_tensors(QUANTIZED / "awq").items()
+
+
+def test_overlapping_groups_go_by_name_and_then_by_regex_alphabetically():
+    def group(target, size):
+        return {
+            "targets": [target],
+            "weights": {"num_bits": 4, "strategy": "group", "group_size": size},
+        }
+
+    groups = [group("Linear", 8), group("re:.*up_proj", 16), group("re:.*mlp", 32), group(UP, 64)]
+    fields = {"config_groups": dict(zip("abcd", groups, strict=True)), "format": "pack-quantized"}
+    schemes = hf_quantization.read({"quantization_config": fields})
+    names = [UP, UP.replace("0", "1"), "model.layers.0.self_attn.o_proj"]
+    assert [schemes.scheme_of(name).format.group_size for name in names] == [64, 32, 8]
+
+
 def test_gptq_version_1_keeps_a_zero_of_zero(tmp_path):
     """GPTQModel takes 0x11111111 from the whole word, so a zero borrows from the next field."""
     path = copy("gptq-int4-order", tmp_path) / "model.safetensors"
@@ -142,6 +206,12 @@ def test_gptq_version_1_keeps_a_zero_of_zero(tmp_path):
         ("gptq-int4", {"dynamic": {"+:.*k_proj": {"bits": 8}}}, "quantized differently"),
         ("gptq-int4", {"dynamic": {"-:(": {}}}, "bad pattern"),
         ("gptq-int4-order", {"desc_act": False}, "no activation order, but .*g_idx has one"),
+        ("gptq-int4", {"rotation": "hadamard"}, "rotation='hadamard'.* rotates"),
+        ("gptq-int4", {"dynamic": {"+:.*": {"adapter": {"rank": 8}}}}, "adapter="),
+        ("fp8-block", {"weight_scale_semantics": "inverse"}, "divides by its scales"),
+        ("awq", {"backend": "llm-awq"}, "backend='llm-awq'"),
+        ("awq", {"invented": 1}, "invented=1.* does not know"),
+        ("mixed", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
         ("mixed", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("mixed", {"ignore": "lm_head"}, "ignore='lm_head'.* a list of names"),
         ("int4-order", {"format": "nvfp4-pack-quantized"}, "format='nvfp4-pack-quantized'"),

@@ -4,14 +4,17 @@ import io
 import subprocess
 import sys
 import time
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
+from flax import linen
 from support import FIXTURES, ROOT, expected, greedy, load, process, shared_llm, write_lines
 from vocabularies import byte_level
 
 import lcattn
-from lcattn import progress
+from lcattn import distributed, progress
 from lcattn.analysis import figures
 
 COMMAND = (
@@ -143,3 +146,45 @@ def test_inspect_names_settings_that_would_fit(run, tmp_path, head_dim, halving_
         assert "; fits in" in run(*command, flag)[1]
     fits = "; fits in" in run(*command, "--dtype=bfloat16")[1]
     assert fits == ("dtype bfloat16" in out) == halving_helps
+
+
+@pytest.mark.parametrize(("visible", "own"), [("3", [0]), ("0,1,2,3", None)])
+def test_a_slurm_task_takes_the_gpu_that_it_sees(monkeypatch, visible, own):
+    monkeypatch.setenv("SLURM_PROCID", "3")
+    with pytest.raises(ValueError, match="SLURM_JOB_ID; start it with srun"):
+        distributed.join("slurm", None, None)
+    for name in ("JOB_ID", "STEP_NODELIST", "NTASKS", "LOCALID"):
+        monkeypatch.setenv(f"SLURM_{name}", "3")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr("jax.distributed.initialize", initialize := mock.Mock())
+    distributed.join("slurm", None, None)
+    assert initialize.call_args.kwargs["local_device_ids"] == own
+
+
+def test_linen_cannot_drop_a_mask():
+    layer = linen.MultiHeadDotProductAttention(2, attention_fn=lcattn.attention)
+    with pytest.raises(ValueError, match="takes no mask"):
+        layer.init(jax.random.key(0), np.ones((1, 4, 8), np.float32), mask=np.ones((1, 1, 4, 4)))
+
+
+def test_a_question_about_a_document(run, model, tmp_path):
+    (tmp_path / "book").write_text("A book")
+    flags = ["--prompt", "Why?", "--max-tokens=1", "--backend=xla"]
+    assert "--context-file" in run("generate", model, "--prompt-file", tmp_path / "book", *flags)[2]
+    assert run("generate", model, "--context-file", tmp_path / "book", *flags)[2].startswith(
+        "13 tokens in"
+    )
+
+
+@pytest.mark.slow
+def test_a_damaged_program_is_replaced_once(model, tmp_path):
+    command = process(
+        "-m", "lcattn", "generate", model, "--prompt=a", "--max-tokens=1", cache=tmp_path
+    )
+
+    def warns():
+        return "warning" in subprocess.run(**command, capture_output=True, check=True).stderr
+
+    assert not warns()
+    next((tmp_path / "lcattn/jax").glob("jit_run_layers*")).write_bytes(b"cut")
+    assert [warns(), warns()] == [True, False]

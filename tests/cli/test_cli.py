@@ -157,7 +157,7 @@ def test_commands_leave_cuda_room_on_a_small_card(monkeypatch, sizes_gib, fracti
         cuDeviceTotalMem_v2=lambda size, n: give(size, int(sizes_gib[n.value] * 2**30)),
     )
     monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
-    assert card_memory.full_fraction(card_memory.smallest_card_bytes()) == fraction
+    assert card_memory.fraction_to_take() == fraction
 
 
 @needs_published

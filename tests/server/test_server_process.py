@@ -62,6 +62,7 @@ def test_an_open_address_with_no_key_warns_and_a_failed_load_ends_it(run, byte_m
 def test_after_warming_up_no_usual_step_compiles_its_layers(byte_model):
     engine = Engine(byte_model, EngineArgs(max_model_len=2048, backend="xla", progress=False))
     engine.load_to_serve()
+    engine.compile_ahead()
 
     def large_programs():
         keys = engine.replicas[0].runner._compiler._programs

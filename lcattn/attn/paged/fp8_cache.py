@@ -1,7 +1,7 @@
 """Rounds keys and values to fp8 for the cache.
 
 fp8 has four significant bits and ends at 448. A trained model's queries and keys are large in the
-same few features, where rounding does the most harm, so both are first mixed by `hadamard.py`.
+same few features, where rounding does the most harm, so both are first mixed by a Hadamard matrix.
 
 Qwen2's key biases also run into the hundreds. On RoPE's slow pairs they hardly turn, so a key is
 stored as its difference from the mean of the rotated bias, its centre. Whatever reads a key adds
@@ -26,6 +26,10 @@ class KeyStatistics(NamedTuple):
     num_positions: int  # that the model is meant for
     bias: jax.Array | None = None  # [K, D]
     norm_weight: jax.Array | None = None  # [D], where each key is normed
+
+    def over(self, scale: float) -> "KeyStatistics":
+        bias, weight = jax.tree.map(lambda x: x / scale, (self.bias, self.norm_weight))
+        return KeyStatistics(self.num_positions, bias, weight)
 
 
 class Fp8Scaling(NamedTuple):
@@ -65,6 +69,14 @@ class Fp8Scaling(NamedTuple):
         return q * jnp.repeat(self.scales, q.shape[-2] // len(self.scales))[:, None]
 
 
+def uncentred_bias(origin: KeyStatistics, rope: Rope | None, chunks: DualChunk | None) -> jax.Array:
+    """The typical size [K, D] of what is left of the rotated bias, once its centre is taken off."""
+    assert origin.bias is not None
+    bias = origin.bias.astype(jnp.float32)
+    shrink = _shrinking(bias.shape[1], rope, chunks.chunk_len if chunks else origin.num_positions)
+    return bias * np.sqrt(1 - shrink**2).astype(np.float32)
+
+
 def to_fp8_bits(x: jax.Array) -> jax.Array:
     return to_fp8(x).view(FP8_BITS)
 
@@ -73,6 +85,11 @@ def _mean_rotated(x: jax.Array, rope: Rope | None, num_positions: int) -> jax.Ar
     """The mean of x [K, D] over its rotations to that many positions. Fast pairs give about 0."""
     if rope is None:
         return x
-    shrink = np.sinc(rope.frequencies(x.shape[1]) * num_positions / (2 * np.pi))
     halfway = rotate(x, jnp.int32(num_positions // 2), rope, 1.0)
-    return halfway * np.tile(shrink, 2).astype(np.float32)
+    return halfway * _shrinking(x.shape[1], rope, num_positions).astype(np.float32)
+
+
+def _shrinking(head_dim: int, rope: Rope | None, num_positions: int) -> np.ndarray:
+    if rope is None:
+        return np.ones(head_dim)
+    return np.tile(np.sinc(rope.frequencies(head_dim) * num_positions / (2 * np.pi)), 2)

@@ -9,6 +9,8 @@ FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION
 _MAX_FRACTION = 0.97
 _MIN_LEFT = 3 * 2**29
 """CUDA's context, its libraries and a desktop take as much of a small card as of a large one."""
+_INTEGRATED = 18  # CUDA's attribute of a GPU that shares the host's memory
+_INTEGRATED_FRACTION = 0.7
 
 
 def current_fraction() -> float:
@@ -24,18 +26,20 @@ def full_fraction(card_bytes: float | None) -> float:
     return min(_MAX_FRACTION, max(hundredths / 100, 0.5))
 
 
-def smallest_card_bytes() -> int | None:
-    """The driver is asked, since JAX says nothing before it has taken its share."""
+def fraction_to_take() -> float:
+    """Of this machine's cards. The driver is asked, since JAX takes its share before it answers."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return None
+        return _MAX_FRACTION
     count, device, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    is_integrated, fractions = ctypes.c_int(), [_MAX_FRACTION]
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return None
-    sizes = []
+        return _MAX_FRACTION
     for n in range(count.value):
         if driver.cuDeviceGet(ctypes.byref(device), n) == 0:
             driver.cuDeviceTotalMem_v2(ctypes.byref(size), device)
-            sizes.append(size.value)
-    return min(sizes, default=0) or None
+            driver.cuDeviceGetAttribute(ctypes.byref(is_integrated), _INTEGRATED, device)
+            fractions.append(full_fraction(size.value or None))
+            fractions += [_INTEGRATED_FRACTION] * is_integrated.value
+    return min(fractions)

@@ -240,7 +240,7 @@ def _more_of_the_card(config: EngineConfig) -> list[str]:
     if not config.on_gpu:
         return []
     fraction = card_memory.current_fraction()
-    full = card_memory.full_fraction(card_memory.smallest_card_bytes())
+    full = card_memory.fraction_to_take()
     if fraction >= full - 0.02:
         return []
     return [
