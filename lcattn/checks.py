@@ -18,7 +18,7 @@ _DTYPE_OBJECTS = frozenset(map(jnp.dtype, DTYPES))  # Finding a type's name take
 def whole_number(name: str, value: Any, minimum: int, maximum: int = UNBOUNDED - 1) -> int:
     """Returns `value` as an int, if it is one in `[minimum, maximum]`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ValueError(f"{name}={value!r} must be a whole number, {minimum:,} or more")
+        raise ValueError(f"{name}={value!r:.60} must be a whole number, {minimum:,} or more")
     if not minimum <= int(value) <= maximum:
         bound = f"{minimum:,} or more" if int(value) < minimum else f"{maximum:,} or less"
         raise ValueError(f"{name}={value} must be {bound}")
@@ -37,7 +37,7 @@ def real_number(
         return float(value)
     rule = "0 or more" if above is None else f"above {above:g}"
     rule += f" and at most {at_most:g}" if at_most < math.inf else ""
-    raise ValueError(f"{name}={value!r} must be a finite number, {rule}")
+    raise ValueError(f"{name}={value!r:.60} must be a finite number, {rule}")
 
 
 def signed_number(name: str, value: Any) -> float:

@@ -160,23 +160,26 @@ class LLM:
         tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         allow_special_tokens: bool = False,
+        continue_final_message: bool = False,
     ) -> list[Result]:
         """Answers one conversation or several, through the checkpoint's chat template.
 
         The template is given `tools`, as JSON schemas, and `chat_template_kwargs`. Special tokens
         inside the messages stay text, unless `allow_special_tokens` makes them control tokens.
+        With `continue_final_message`, the answer goes on from the last message.
         """
         options = ChatOptions(
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
             allow_special_tokens=allow_special_tokens,
+            continue_final_message=continue_final_message,
         )
         if not isinstance(messages, list | tuple):
             raise ValueError("messages must be a list like [{'role': 'user', 'content': 'Hi'}]")
         several = all(isinstance(item, list | tuple) for item in messages)
         conversations: Any = messages if several else [messages]
         ids = [self._prompts.chat(conversation, options) for conversation in conversations]
-        samples = self._requests(ids, params, pattern, is_chat=True)
+        samples = self._requests(ids, params, pattern, is_chat=not continue_final_message)
         run_to_end(self._engine, list(itertools.chain(*samples)))
         return self._results(samples)
 

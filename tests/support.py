@@ -123,6 +123,12 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def chain_of_references(length):
+    """A schema that overflows the stack of a compiler which follows them by recursion."""
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(length)}
+    return {"$defs": links | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
+
 def edit_json(path, **fields):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields))
 

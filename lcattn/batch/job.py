@@ -119,11 +119,11 @@ class Job:
         return self._engine.processor.describe() | {"reasoning_parser": self._parsers.reasoning}
 
     def _read_output(self) -> tuple[str, float, dict[str, Any]]:
-        """When the job started and last wrote, and the hash of each answer with no `started`."""
+        """When the job started and last wrote, and the hash of each answer of version 1."""
         started, old = None, dict[str, Any]()
         for record in self._output.answers():
             started = started or record["lcattn"].get("started")
-            if "started" not in record["lcattn"]:
+            if record["lcattn"]["version"] == 1:
                 old[json.dumps(records.id_of(record))] = record["lcattn"].get("request")
         now = datetime.datetime.now().isoformat(timespec="seconds")
         return started or now, self._output.modified(), old
@@ -158,7 +158,7 @@ class Job:
         except ValueError:
             if json.dumps(entry.id) not in self._old_digests:
                 raise
-            return self._version_1.encoder.encode(line, entry.style)  # Its answer stands.
+            return self._version_1.item(line, entry.style)  # Its answer stands.
 
     def _prepare(self, entry: Entry, line: dict[str, Any], item: Item) -> np.ndarray:
         """Checks the item against the model and the memory, and settles its sampling."""
@@ -167,9 +167,11 @@ class Job:
             # A seed for each line, so that a repeated prompt is sampled afresh.
             own = hashlib.sha256(json.dumps([seed or 0, entry.id]).encode()).digest()
             fields = fields | {"seed": int.from_bytes(own[:8])}
-        if "json_schema" in fields or "regex" in fields:  # Either replaces the job's.
-            fields = {"json_schema": None, "regex": None} | fields
-        params = dataclasses.replace(self._params, **fields)
+        if fields.keys() & (rules := ("json_schema", "regex", "choice")):  # Any replaces the job's.
+            fields = dict.fromkeys(rules) | fields
+        params = given = dataclasses.replace(self._params, **fields)
+        if entry.style != items.PLAIN and params.temperature is None:
+            params = dataclasses.replace(params, temperature=engine.processor.openai_temperature)
         sampling = engine.processor.sampling(item.prompt, params, engine.config.policy)
         if (length := len(item.prompt) + sampling.max_tokens) > self._longest:
             engine.planner.check_fits(length)
@@ -181,7 +183,7 @@ class Job:
         entry.digest = digest(entry.style, asked, item.prompt, engine.processor.defaults)
         entry.is_chat, entry.reading = item.is_chat, dataclasses.asdict(item.reading)
         stored = self._old_digests.get(json.dumps(entry.id), entry.digest)
-        if stored != entry.digest and stored in self._version_1_digests(entry, line, params):
+        if stored != entry.digest and stored in self._version_1_digests(entry, line, given):
             entry.digest = stored
         if item.model not in (None, self._model):
             self._other_model = item.model
@@ -190,11 +192,14 @@ class Job:
     def _version_1_digests(
         self, entry: Entry, line: dict[str, Any], params: SamplingParams
     ) -> Iterator[str]:
-        engine, defaults = self._engine, self._version_1.defaults
-        for prompt in self._version_1.prompts(line, str(entry.style)):
+        engine = self._engine
+        for prompt, defaults, grammar in self._version_1.readings(
+            line, str(entry.style), engine.processor, params
+        ):
             room = engine.processor.room(prompt, engine.config.policy)
             sampling = dataclasses.asdict(defaults.for_request(params, room, 0))
-            yield digest(entry.style, sampling | {"seed": entry.sampling["seed"]}, prompt, defaults)
+            asked = sampling | {"seed": entry.sampling["seed"], "grammar": grammar}
+            yield digest(entry.style, asked, prompt, defaults)
 
     def _finish(self, request: Request) -> bool:
         """Writes the result of the request's line, if this is the last of its samples to end."""

@@ -1,9 +1,11 @@
-"""Recognises the answers of format version 1 that have no `started`.
+"""Recognises the answers of format version 1, by repeating their hashes.
 
-Their hashes are of prompts with special tokens parsed everywhere, with the messages as they came
-and the day's date, and they know a model by a sample of its bytes. This repeats those hashes.
+Those are of prompts with tool calls as they came, under the checkpoint's own temperature. With no
+`started`, they also parse special tokens everywhere and have the day's date, and they know a model
+by a sample of its bytes.
 """
 
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -20,8 +22,10 @@ from lcattn.checkpoints import checkpoint as names
 from lcattn.checkpoints.chat_template import ChatOptions, Conversation, join_parts
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.checkpoints.tokenizer import Tokenizer
-from lcattn.engine.frontend.params import Sampling
+from lcattn.engine.frontend.params import Sampling, SamplingParams
+from lcattn.engine.frontend.processor import Processor
 from lcattn.engine.frontend.prompts import Prompts
+from lcattn.protocol.encoder import Item
 from lcattn.protocol.requests import ChatRequest, Object, with_system_role
 
 _FILES = (
@@ -36,6 +40,8 @@ class Version1:
     def __init__(self, checkpoint: Checkpoint, encoder: Encoder, modified: float) -> None:
         """`modified` is when the output last changed."""
         self._checkpoint, self._today = checkpoint, encoder
+        chat = dataclasses.replace(encoder.chat, rewrites_calls=False)
+        self._with_started = dataclasses.replace(encoder, chat=chat)
         last = datetime.datetime.fromtimestamp(modified)
         count = _MAX_DAYS if encoder.prompts.template_reads("strftime_now") else 0
         self._days = [last - datetime.timedelta(days=n) for n in [*range(count), -1]]
@@ -49,14 +55,27 @@ class Version1:
             self._checkpoint.generation_config if has_file else {}
         )
 
-    def prompts(self, fields: dict[str, Any], style: str) -> Iterator[np.ndarray]:
-        """The tokens that they made of a line, for each day on which they may have run."""
+    def item(self, fields: dict[str, Any], style: str) -> Item:
+        """For a line that is refused today."""
+        with contextlib.suppress(ValueError):
+            return self._with_started.encode(fields, style)
+        return self.encoder.encode(fields, style)
+
+    def readings(
+        self, fields: dict[str, Any], style: str, processor: Processor, params: SamplingParams
+    ) -> Iterator[tuple[np.ndarray, Sampling, str | None]]:
+        """The tokens, defaults and grammar that they may have made of a line."""
+        with contextlib.suppress(ValueError):
+            item = self._with_started.encode(fields, style)
+            grammar = item.grammar(processor, params)
+            strict = grammar and grammar.replace(', "lenient": true', "")  # Every tool was.
+            yield item.prompt, processor.defaults, strict
         for day in list(self._days):
             self._days.remove(day)
             self._days.insert(0, day)  # If the caller stops here, the next line starts here.
             self._prompts.now = day
             try:
-                yield self.encoder.encode(fields, style).prompt
+                yield self.encoder.encode(fields, style).prompt, self.defaults, None
             except ValueError:
                 return
 

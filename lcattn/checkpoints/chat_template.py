@@ -5,6 +5,7 @@ import datetime
 import functools
 import json
 import re
+import secrets
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -31,6 +32,9 @@ class ChatOptions:
     tools: Tools | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
     allow_special_tokens: bool = False
+    add_generation_prompt: bool | None = None  # by default, unless the last message is continued
+    continue_final_message: bool = False
+    rewrites_calls: bool = True  # Batch records of version 1 hash prompts that were made without.
     now: datetime.datetime | None = None  # what the template takes for the present
 
     def __post_init__(self) -> None:
@@ -48,9 +52,13 @@ class ChatOptions:
             )
         if "messages" in (arguments or {}):
             raise ValueError("chat_template_kwargs cannot replace the messages; leave them out")
-        if not isinstance(self.allow_special_tokens, bool):
+        for name in ("allow_special_tokens", "continue_final_message"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name}={value!r:.80} must be True or False")
+        if self.add_generation_prompt and self.continue_final_message:
             raise ValueError(
-                f"allow_special_tokens={self.allow_special_tokens!r:.80} must be True or False"
+                "add_generation_prompt starts a new message, and continue_final_message does not; "
+                "give one"
             )
 
     def check_unused(self, reason: str) -> None:
@@ -85,13 +93,19 @@ class ChatTemplates:
                 f"the model's chat template does not read {', '.join(unread)}", stacklevel=2
             )
 
-        def fill(turns: list[Message]) -> str:
-            return self.fill(
-                source, {"documents": None, **variables, "messages": turns}, options.now
-            )
+        starts_turn = (
+            options.add_generation_prompt is not False and not options.continue_final_message
+        )
+        variables = {"documents": None, "add_generation_prompt": starts_turn, **variables}
 
-        turns = _checked(_plain(messages, as_text))
-        return fill(turns if _takes_parts(fill, turns) else list(map(join_parts, turns)))
+        def fill(turns: list[Message]) -> str:
+            return self.fill(source, variables | {"messages": turns}, options.now)
+
+        turns = _checked(given := _plain(messages, as_text))
+        if options.rewrites_calls:
+            turns = [_with_calls(*pair, source) for pair in zip(turns, given, strict=True)]
+        turns = turns if _takes_parts(fill, turns) else list(map(join_parts, turns))
+        return _left_open(fill, turns) if options.continue_final_message else fill(turns)
 
     def fill(self, source: str, variables: dict[str, Any], now: datetime.datetime | None) -> str:
         """Runs one template on `variables` as they are."""
@@ -127,6 +141,43 @@ def join_parts(message: Message) -> Message:
     if not _has_parts(message):
         return message
     return message | {"content": "\n".join(part["text"] for part in message["content"])}
+
+
+def _with_calls(turn: Message, given: Message, source: str) -> Message:
+    """An empty list of calls counts as absent, and null content stays null, as in Transformers.
+
+    A template that never reads calls, such as SmolLM3's, finds them in the content.
+    """
+    turn = turn | {"content": None} if given.get("content", "") is None else turn
+    if (calls := turn.get("tool_calls")) and "tool_calls" in source:
+        return turn
+    turn = {key: value for key, value in turn.items() if key != "tool_calls"}
+    if not calls:
+        return turn
+    if "<tool_call>" not in source:
+        raise ValueError(
+            "a message has tool_calls, and this model's chat template cannot write them; put "
+            "them in its content"
+        )
+    lines = [join_parts(turn).get("content")]
+    for call in calls if isinstance(calls, list) else [calls]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or "name" not in function:
+            raise ValueError(f"tool call {call!r:.80} must have a function with a name")
+        fields = {"name": function["name"], "arguments": function.get("arguments", {})}
+        lines.append(f"<tool_call>\n{_to_json(fields)}\n</tool_call>")
+    return turn | {"content": "\n".join(filter(None, lines))}
+
+
+def _left_open(fill: Callable[[list[Message]], str], turns: list[Message]) -> str:
+    """The conversation, up to the end of its last message's text."""
+    last, end = join_parts(turns[-1]), secrets.token_hex(16)
+    content: Any = (last.get("content") or "") + end
+    content = [{"type": "text", "text": content}] if _has_parts(turns[-1]) else content
+    text, found, _ = fill([*turns[:-1], last | {"content": content}]).partition(end)
+    if not found:
+        raise ValueError("the chat template leaves out the last message, so it cannot be continued")
+    return text
 
 
 def _has_parts(message: Message) -> bool:

@@ -66,12 +66,14 @@ class Tokenizer:
         tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         allow_special_tokens: bool = False,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """The ids that `chat` gives a conversation, ready for the assistant's turn."""
         options = ChatOptions(
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
             allow_special_tokens=allow_special_tokens,
+            continue_final_message=continue_final_message,
         )
         return self.encode_chat(messages, options)
 

@@ -186,12 +186,16 @@ _FLAGS = {  # where a flag's type is not its field's
     "logit_bias": (list[str] | None, " As ID=AMOUNT; repeatable."),
     "stop_token_ids": (list[int] | None, " Repeatable."),
     "json_schema": (str | None, ""),
+    "choice": (list[str] | None, " Repeatable."),
 }
 
 
 def _flag(field: dataclasses.Field) -> tuple[str, Any, Any]:
     kind, more = _FLAGS.get(field.name, (field.type, ""))
-    option = Option(f"--{field.name.replace('_', '-')}", help=field.metadata["help"] + more)
+    name = field.name.replace("_", "-")
+    option = Option(
+        f"--{name}" + f"/--no-{name}" * (field.default is True), help=field.metadata["help"] + more
+    )
     return field.name, Annotated[kind, option], field.default
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import warnings
@@ -25,8 +26,18 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="The port; 0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar=KEY_VARIABLE, help="The key that clients must send.")
+        list[str] | None,
+        Option(help=f"A key that clients may send; repeatable, or {KEY_VARIABLE}."),
     ] = None,
+    allow_anyone: Annotated[
+        bool, Option("--allow-anyone", help="Listen beyond loopback with no key.")
+    ] = False,
+    share_cache_across_users: Annotated[
+        bool, Option("--share-cache-across-users", help="Reuse pages whatever a request's user.")
+    ] = False,
+    shutdown_timeout: Annotated[
+        int, Option(help="The seconds that open requests get after SIGTERM.")
+    ] = 60,
     served_model_name: Annotated[
         list[str] | None, Option(help="The model's name for clients; repeatable.")
     ] = None,
@@ -46,23 +57,25 @@ def serve(
         raise ValueError(
             "the server runs on one host; leave out --coordinator, --num-processes and --process-id"
         )
-    if api_key is not None and not api_key.strip():
+    keys = [key.strip() for key in api_key or filter(None, [os.environ.get(KEY_VARIABLE)])]
+    if not all(keys):
         raise ValueError("--api-key is empty; give a key, or leave it out")
     name = model.name(model_tag)
     settings = Settings(
         names=served_model_name or [name],
-        api_key=api_key and api_key.strip(),
+        api_keys=keys,
+        share_cache_across_users=share_cache_across_users,
+        shutdown_timeout=whole_number("--shutdown-timeout", shutdown_timeout, 1),
         chat=ChatOptions(**chat.arguments()),
         **vars(parsers),
     )
     args = model.options(pattern=attention.pattern(), deterministic=deterministic)
     with _listen(host, port) as listener:
         address, port, *_ = listener.getsockname()
-        if api_key is None and not ipaddress.ip_address(address).is_loopback:
-            warnings.warn(
-                f"anyone who can reach {address} can use this server; set --api-key or "
-                f"{KEY_VARIABLE}",
-                stacklevel=1,
+        if not (keys or allow_anyone or ipaddress.ip_address(address).is_loopback):
+            raise ValueError(
+                f"anyone who can reach {address} could use this server; set --api-key or "
+                f"{KEY_VARIABLE}, or pass --allow-anyone"
             )
         engine = Engine(name, args)
         if args.max_model_len is None:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import operator
 import os
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
@@ -170,6 +171,8 @@ class Engine:
         """
         groups, live = iter(groups), list[Request]()
         enough = 2 * self.config.batching.max_running * len(self.replicas)
+        if self.memory.serving:  # Its scheduler must see every call, to choose fairly among them.
+            enough = sys.maxsize
         try:
             while True:
                 if len(live) <= enough * 3 // 4:

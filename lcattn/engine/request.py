@@ -1,6 +1,7 @@
 """One sequence's way through the engine, apart from its place in the cache."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,8 @@ class Request:
     constraint: Constraint | None = None
     call: object = dataclasses.field(default_factory=object)
     """Requests of one call are batched in a way that does not depend on cache hits."""
+    client: Hashable = None
+    """A server shares its room equally among clients, and a client's among its calls."""
 
     tokens: list[int] = dataclasses.field(default_factory=list)
     """What follows the prompt: the answer so far, or a continuation to score."""

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from lcattn.protocol.logprobs import Span
 from lcattn.protocol.tool_calls import FORMATS, Call, CallFormat
 
 THINK, END_THINK = "<think>", "</think>"
@@ -13,6 +14,7 @@ class Parts(NamedTuple):
     reasoning: str
     content: str
     calls: list[Call]
+    spans: Sequence[Span] = ()  # where the content lies in the whole answer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,19 +47,31 @@ class Splitter:
         self._place: Literal["start", "thought", "content", "calls"]
         self._place = "start" if reading.thinks else "content"
         self._follows_marker = False  # If so, the whitespace that comes next is dropped.
-        self._has_content = False
+        self._has_content, self._length = False, 0
+
+    @property
+    def decided(self) -> int:
+        """The characters before this have been given out, or dropped."""
+        return self._length - len(self._held)
 
     def feed(self, text: str, *, final: bool) -> Parts:
         self._held += text
+        self._length += len(text)
         if self._place == "start":
             self._look_for_thought(final)
         reasoning = self._take_thought(final) if self._place == "thought" else ""
         content = self._take_content(final) if self._place == "content" else ""
+        spans = [(self.decided - len(content), self.decided)]
         if self._place != "calls" or not final:
-            return Parts(reasoning, content, [])
+            return Parts(reasoning, content, [], spans)
         assert self._reading.form is not None
-        calls, rest = self._reading.form.read(self._held, self._reading.tools)
-        return Parts(reasoning, content + (rest.rstrip() if calls else rest), calls)
+        calls, others = self._reading.form.read(self._held, self._reading.tools)
+        rest = "".join(self._held[start:end] for start, end in others)
+        left = len(rest := rest.rstrip() if calls else rest)
+        for start, end in others:
+            spans.append((self.decided + start, self.decided + min(end, start + left)))
+            left -= end - start
+        return Parts(reasoning, content + rest, calls, spans)
 
     def _look_for_thought(self, final: bool) -> None:
         start = self._held.lstrip()

@@ -1,5 +1,6 @@
 """Turns a request into what the engine takes, for batch jobs and the server alike."""
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -28,11 +29,21 @@ class Item(NamedTuple):
 
     def grammar(self, processor: Processor, params: SamplingParams) -> str | None:
         """None if the sampling fields say all that there is to say."""
-        content = answer_rule(params.json_schema, params.regex)
+        content, tools = answer_rule(params.json_schema, params.regex, params.choice), self.tools
         has_other_parts = self.reading.thinks or self.reading.form is not None
-        if self.tools.constrains or (content is not None and has_other_parts):
-            return chat_grammar(self.reading, self.tools, content, processor.grammars.marker)
-        return None
+        if not tools.constrains and (content is None or not has_other_parts):
+            return None
+
+        grammars = processor.grammars
+        with contextlib.suppress(ValueError):
+            grammars.constraint(
+                grammar := chat_grammar(self.reading, tools, content, grammars.marker)
+            )
+            return grammar
+        # The tools that are not strict may then take any arguments.
+        loose = {name: {"type": "object"} for name in tools.schemas if name not in tools.strict}
+        tools = dataclasses.replace(tools, schemas={**tools.schemas, **loose})
+        return chat_grammar(self.reading, tools, content, grammars.marker)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,6 +72,11 @@ class ChatEncoder:
 
     def encode_chat(self, body: ChatRequest) -> Item:
         options = self.options(body.tools, body.template_arguments(self.prompts.template_reads))
+        options = dataclasses.replace(
+            options,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+        )
         if body.tool_choice == "none":
             options = dataclasses.replace(options, tools=None)
         rules = ToolRules.of(options.tools, body.tool_choice, body.parallel_tool_calls is not False)
@@ -71,7 +87,14 @@ class ChatEncoder:
                 "with --tool-call-parser"
             )
         ids = self.prompts.chat(self.conversation_of(body), options)
-        return Item(ids, body.sampling(), True, body.model, self.reading(ids, rules), rules)
+        return Item(
+            ids,
+            body.sampling(),
+            not body.continue_final_message,
+            body.model,
+            self.reading(ids, rules),
+            rules,
+        )
 
     def options(self, tools: Tools | None, arguments: Object | None) -> ChatOptions:
         return dataclasses.replace(

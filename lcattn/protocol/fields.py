@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 import pydantic
@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, ValidationError
 
 from lcattn.engine.frontend.params import SAMPLING_FIELDS
 
+_LIKE_A_TYPO = 0.85
 _WORDS = {"dictionary": "object", "valid ": "", "a object": "an object", "a integer": "an integer"}
 
 NoEffect = Annotated[Any, "no effect"]
@@ -37,6 +38,8 @@ def _whole(value: Any) -> Any:
 
 Real = Annotated[float, BeforeValidator(_number)]
 Whole = Annotated[int, BeforeValidator(_whole)]
+type Many[T] = Annotated[list[T], pydantic.FailFast()]
+"""An error for each of millions of entries would take far more memory than the body."""
 
 
 class Fields(pydantic.BaseModel):
@@ -51,9 +54,7 @@ class Fields(pydantic.BaseModel):
         try:
             return cls.model_validate(fields)
         except ValidationError as errors:
-            # A misspelt name is the cause of the missing one.
-            first = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
-            raise ValueError(cls._explain(first)) from None
+            raise ValueError(cls._explain(errors.errors()[0])) from None
 
     @classmethod
     def off_values(cls) -> dict[str, tuple[Any, ...]]:
@@ -67,6 +68,17 @@ class Fields(pydantic.BaseModel):
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None}
+        names = [field.alias or name for name, field in cls.model_fields.items()]
+        # A misspelt name may be the cause of a missing one, so it comes first.
+        if (unknown := next((x for x in given if x not in names), None)) is not None:
+            known = [x for x in names if x not in cls.off_values()]
+            close = difflib.get_close_matches(str(unknown)[:80], known, 1, _LIKE_A_TYPO)
+            way = (
+                f"did you mean {close[0]}?"
+                if close
+                else f"it is not supported; use {', '.join(known)}."
+            )
+            raise ValueError(f"unknown field {unknown!r:.80}; {way} {cls.other_way}".rstrip())
         for name, off in cls.off_values().items():
             if name in given and given[name] not in off:
                 raise unsupported(name, given[name])
@@ -79,11 +91,6 @@ class Fields(pydantic.BaseModel):
             return str(error["ctx"]["error"])
         if error["type"] == "missing":
             return f"it has no {name}, which is required"
-        if error["type"] == "extra_forbidden":
-            known = [x for x in cls.model_fields if x not in cls.off_values()]
-            close = difflib.get_close_matches(name[:80], known, 1)
-            way = f"did you mean {close[0]}?" if close else f"use {', '.join(known)}."
-            return f"unknown field {name!r:.80}; {way} {cls.other_way}".rstrip()
         rule = error["msg"].replace("Input should", "must")
         for old, new in _WORDS.items():
             rule = rule.replace(old, new)
@@ -100,8 +107,7 @@ _JSON_TYPES: dict[Any, Any] = {
     float | None: Real,
     bool: bool,
     str | None: str,
-    Mapping[int, float] | None: dict[str, float],
-    Sequence[int] | None: list[Whole],
+    Sequence[int] | None: Many[Whole],
 }
 _ALL_FIELDS: Any = {x.name: (_JSON_TYPES.get(x.type, Any) | None, None) for x in SAMPLING_FIELDS}
 _SamplingFields: Any = pydantic.create_model("_SamplingFields", __base__=Fields, **_ALL_FIELDS)

@@ -9,6 +9,8 @@ from pydantic import BaseModel, Field
 from lcattn.engine.frontend.params import Result
 
 type TokenBytes = Callable[[int], bytes]
+type Span = tuple[int, int]
+"""Some characters of an answer's text."""
 
 
 class Step(NamedTuple):
@@ -23,6 +25,10 @@ def steps_of(sample: Result) -> list[Step] | None:
     if sample.logprobs is None or sample.top_logprobs is None:
         return None
     return list(map(Step, sample.token_ids, sample.logprobs, sample.top_logprobs))
+
+
+def touches(span: Span, others: Iterable[Span]) -> bool:
+    return any(max(span[0], start) < min(span[1], end) for start, end in others)
 
 
 class TopLogprob(BaseModel):
@@ -51,7 +57,7 @@ class ChatLogprobs(BaseModel):
             entry = TokenLogprob.of(token, own, token_bytes)
             entry.top_logprobs = [TopLogprob.of(*x, token_bytes) for x in (top or {}).items()]
             content.append(entry)
-        return cls(content=content)
+        return cls.model_construct(content=content)
 
 
 class Offsets:
@@ -88,9 +94,14 @@ class CompletionLogprobs(BaseModel):
         def likeliest(step: Step) -> dict[str, float] | None:
             if step.top is None or step.logprob is None:
                 return None
-            return {name(token): x for token, x in (step.top | {step.token: step.logprob}).items()}
+            found: dict[str, float] = {}
+            for token, x in sorted(
+                (step.top | {step.token: step.logprob}).items(), key=lambda x: -x[1]
+            ):
+                found.setdefault(name(token), x)  # Of tokens with one text, the likelier has it.
+            return found
 
-        return cls(
+        return cls.model_construct(  # Checking millions of entries would hold Python's lock.
             tokens=[name(step.token) for step in steps],
             token_logprobs=[step.logprob for step in steps],
             top_logprobs=list(map(likeliest, steps)),

@@ -10,7 +10,15 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from lcattn.protocol.fields import Fields, NoEffect, OnlyOff, SamplingFields, Whole, unsupported
+from lcattn.protocol.fields import (
+    Fields,
+    Many,
+    NoEffect,
+    OnlyOff,
+    SamplingFields,
+    Whole,
+    unsupported,
+)
 
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 
@@ -21,20 +29,48 @@ Flag = Annotated[bool, pydantic.Strict(False)]
 class StreamOptions(Fields):
     include_usage: bool = False
     include_obfuscation: NoEffect = None
-    continuous_usage_stats: Annotated[Any, OnlyOff(False)] = None
+    continuous_usage_stats: bool = False
+
+
+class StructuredOutputs(Fields):
+    """vLLM's spelling of the constraints."""
+
+    json_schema: Any = pydantic.Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Any = None
+    grammar: Annotated[Any, OnlyOff()] = None
+    structural_tag: Annotated[Any, OnlyOff()] = None
+    whitespace_pattern: Annotated[Any, OnlyOff()] = None
+    disable_additional_properties: Annotated[Any, OnlyOff(False)] = None
+    disable_any_whitespace: NoEffect = None
+    disable_fallback: NoEffect = None
+
+    def sampling(self) -> dict[str, Any]:
+        schema = (
+            {"type": "object"}
+            if self.json_object and self.json_schema is None
+            else self.json_schema
+        )
+        given = {"json_schema": schema, "regex": self.regex, "choice": self.choice}
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class Body(SamplingFields):
     max_completion_tokens: Whole | None = None
     best_of: Whole | None = None
     response_format: Object | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
     stream: Flag = False
     stream_options: StreamOptions = StreamOptions()
 
     model: NoEffect = None
     metadata: NoEffect = None
     store: NoEffect = None
-    user: NoEffect = None
+    user: NoEffect = None  # With the next one, it says whose cached pages a server may reuse.
+    cache_salt: NoEffect = None
+    return_token_ids: Annotated[Any, OnlyOff(False)] = None
+    truncate_prompt_tokens: Annotated[Any, OnlyOff()] = None
 
     @pydantic.model_validator(mode="after")
     def _check_twins(self) -> Self:
@@ -52,7 +88,11 @@ class Body(SamplingFields):
             if self.json_schema is not None:
                 raise ValueError("response_format and json_schema both give a schema; give one")
             given["json_schema"] = schema
-        return given
+        if twice := given.keys() & self.structured_outputs.sampling():
+            raise ValueError(
+                f"structured_outputs and another field both give {min(twice)}; give one"
+            )
+        return given | self.structured_outputs.sampling()
 
     def _response_schema(self) -> Any:
         match self.response_format:
@@ -78,12 +118,14 @@ class CompletionRequest(Body):
 
 
 class ChatRequest(Body):
-    messages: list[Object]
-    tools: list[Object] | None = None
+    messages: Many[Object]
+    tools: Many[Object] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: Object | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
     top_logprobs: Whole | None = None
 
     prediction: NoEffect = None
@@ -159,7 +201,7 @@ def _with_parsed_calls(message: Object) -> Object:
 def _parsed_call(call: Any) -> Any:
     try:
         arguments = json.loads(call["function"]["arguments"] or "{}")
-    except (KeyError, TypeError, ValueError):  # It is an object already, or what a model wrote.
+    except (KeyError, TypeError, ValueError, RecursionError):  # an object, or what a model wrote
         return call
     return call | {"function": call["function"] | {"arguments": arguments}}
 
@@ -172,4 +214,4 @@ class TokenizeRequest(Fields):
 
 class DetokenizeRequest(Fields):
     model: NoEffect = None
-    tokens: list[Whole]
+    tokens: Many[Whole]

@@ -1,17 +1,28 @@
 """The bodies that answer /v1/chat/completions and /v1/completions."""
 
 import hashlib
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import pydantic
+import pydantic_core
 from pydantic import BaseModel, Field
 
 from lcattn.engine.frontend.params import Result
+from lcattn.engine.scheduler.policy import TOO_LONG
 from lcattn.protocol.answers import Parts, Reading
-from lcattn.protocol.logprobs import ChatLogprobs, CompletionLogprobs, Offsets, TokenBytes, steps_of
+from lcattn.protocol.logprobs import (
+    ChatLogprobs,
+    CompletionLogprobs,
+    Offsets,
+    TokenBytes,
+    steps_of,
+    touches,
+)
 
+_ENTRIES_AT_ONCE = 64
 _CALL_ID_LENGTH = 9  # Mistral's templates take no other.
 
 
@@ -121,6 +132,9 @@ def chat_choice(
     index: int, sample: Result, reading: Reading, name: str, token_bytes: TokenBytes
 ) -> ChatChoice:
     parts, steps = reading.split(sample.text or ""), steps_of(sample)
+    if steps is not None and sample.text is not None:
+        pairs = zip(steps, sample.token_spans, strict=False)  # An end token has no span.
+        steps = [step for step, span in pairs if touches(span, parts.spans)]
     return ChatChoice(
         index=index,
         message=Message.of(parts, f"{name} {index}"),
@@ -139,6 +153,28 @@ def completion_choice(index: int, sample: Result, token_bytes: TokenBytes) -> Co
     )
 
 
+def to_json(response: Response) -> str:
+    """In short calls, since each holds Python's lock."""
+    if not any(choice.logprobs for choice in response.choices) and len(response.choices) < 2:
+        return response.model_dump_json()
+
+    def in_slices(value: Any) -> str:
+        if not isinstance(value, list):
+            return pydantic_core.to_json(value).decode()
+        parts = itertools.batched(value, _ENTRIES_AT_ONCE)
+        texts = (pydantic_core.to_json(part, inf_nan_mode="null").decode()[1:-1] for part in parts)
+        return f"[{','.join(texts)}]"
+
+    def with_field(model: BaseModel, name: str, text: str) -> str:
+        return f'{model.model_dump_json(exclude={name})[:-1]},"{name}":{text}}}'
+
+    def of_choice(choice: Any) -> str:
+        fields = ",".join(f'"{name}":{in_slices(x)}' for name, x in choice.logprobs or ())
+        return with_field(choice, "logprobs", f"{{{fields}}}" if fields else "null")
+
+    return with_field(response, "choices", f"[{','.join(map(of_choice, response.choices))}]")
+
+
 def finish_reason(own: str | None, parts: Parts) -> str | None:
     return "tool_calls" if parts.calls and own == "stop" else own
 
@@ -148,6 +184,11 @@ class Error(BaseModel):
     type: str = "invalid_request_error"
     param: str | None = None
     code: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _name_the_length(self) -> Self:
+        self.code = self.code or ("context_length_exceeded" if TOO_LONG in self.message else None)
+        return self
 
 
 class ErrorResponse(BaseModel):

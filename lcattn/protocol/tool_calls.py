@@ -1,17 +1,34 @@
 """The forms in which models write tool calls: how to read them, and how to force them."""
 
 import dataclasses
+import functools
 import json
+import json.scanner
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from lcattn.engine.sampling.constraints import json_rule
+from lcattn.protocol.logprobs import Span
 
 type Marker = Callable[[str], str]
 """Gives the Lark for a marker, which may be a special token."""
 
-_JSON = json.JSONDecoder(strict=False)  # Models put real line breaks in strings.
+
+class _Object(dict):
+    text: str  # as the model wrote it
+
+
+def _parse_object(place: tuple[str, int], *options: Any) -> tuple[_Object, int]:
+    fields, end = json.decoder.JSONObject(place, *options)  # type: ignore[attr-defined]
+    found = _Object(fields)
+    found.text = place[0][place[1] - 1 : end]
+    return found, end
+
+
+_JSON: Any = json.JSONDecoder(strict=False)  # Models put real line breaks in strings.
+_JSON.parse_object = _parse_object
+_JSON.scan_once = json.scanner.py_make_scanner(_JSON)  # type: ignore[attr-defined]
 
 
 class Call(NamedTuple):
@@ -29,36 +46,40 @@ class CallFormat:
     layout: str  # the Lark for what follows the opener, with {more} and the markers to fill in
     more: str = ""  # the Lark for further calls
 
-    def read(self, text: str, names: Collection[str]) -> tuple[list[Call], str]:
-        """The valid calls to those tools, and the rest of the text."""
-        calls, rest, at = list[Call](), "", 0
+    def read(self, text: str, names: Collection[str]) -> tuple[list[Call], list[Span]]:
+        """The valid calls to those tools, and where the rest of the text lies."""
+        calls, rest, at = list[Call](), [], 0
         start, end = re.compile(self.start), re.compile(rf"\s*(?:{self.end})?\s*")
         while match := start.search(text, at):
             try:
                 value, after = _JSON.raw_decode(text, match.end() - 1)
                 found = _calls_in(value, match.groupdict().get("name"), names)
             except (ValueError, RecursionError):
-                rest, at = rest + text[at : match.end()], match.end()
+                rest.append((at, at := match.end()))
                 continue
             closing = end.match(text, after)
             assert closing is not None
             calls += found
-            rest, at = rest + text[at : match.start()], closing.end()
-        return calls, rest + text[at:]
+            rest.append((at, match.start()))
+            at = closing.end()
+        return calls, [*rest, (at, len(text))]
 
-    def rules(self, schemas: Mapping[str, Any], marker: Marker, *, parallel: bool) -> list[str]:
+    def rules(
+        self, schemas: Mapping[str, Any], marker: Marker, *, parallel: bool, strict: Collection[str]
+    ) -> list[str]:
         """The Lark rules of `calls`, which follows the opener, for tools with those arguments."""
         markers = list(map(marker, self.markers))
         rest = self.layout.format(*markers, more=self.more.format(*markers) * parallel)
         choices = []
         for name, schema in schemas.items():
+            rule = functools.partial(json_rule, lenient=name not in strict)
             if self.arguments_key is None:
-                choices.append(f"{json.dumps(name)} {markers[-1]} {json_rule(schema)}")
+                choices.append(f"{json.dumps(name)} {markers[-1]} {rule(schema)}")
                 continue
             # With an id of its own, the schema's references still start from it.
             fields = {"name": {"const": name}, self.arguments_key: {"$id": "arguments", **schema}}
             closed = {"required": list(fields), "additionalProperties": False}
-            choices.append(json_rule({"type": "object", "properties": fields} | closed))
+            choices.append(rule({"type": "object", "properties": fields} | closed))
         return [f"calls: {rest}", f"call: {' | '.join(choices)}"]
 
 
@@ -115,5 +136,15 @@ def _calls_in(value: Any, name: str | None, names: Collection[str]) -> list[Call
             arguments = _JSON.decode(arguments)
         if not isinstance(arguments, dict):
             raise ValueError("the arguments are not an object")
-        calls.append(Call(entry["name"], json.dumps(arguments, allow_nan=False)))
+        calls.append(Call(entry["name"], _own_text(arguments)))
     return calls
+
+
+def _own_text(arguments: dict[str, Any]) -> str:
+    """The model's own digits and characters, unless they are not strict JSON."""
+    written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    try:
+        json.loads(text := getattr(arguments, "text", written))
+    except ValueError:
+        return written
+    return text

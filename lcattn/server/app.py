@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
+import signal
 import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import prometheus_client
@@ -23,7 +25,7 @@ from lcattn.protocol.requests import CHAT_URL, COMPLETION_URL, Object
 from lcattn.server.errors import Refusal
 from lcattn.server.guard import Guard
 from lcattn.server.metrics import Metrics
-from lcattn.server.preprocessor import PreparedRequest, Preprocessor
+from lcattn.server.preprocessor import PreparedRequest, Preprocessor, Sender
 from lcattn.server.quota import Quota
 from lcattn.server.replies import Reply
 from lcattn.server.worker import Worker
@@ -37,7 +39,9 @@ _IDLE_SECONDS = 75  # Longer than clients and proxies keep a connection, so that
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     names: Sequence[str]
-    api_key: str | None = dataclasses.field(default=None, repr=False)
+    api_keys: Sequence[str] = dataclasses.field(default=(), repr=False)
+    share_cache_across_users: bool = False
+    shutdown_timeout: int = 60
     chat: ChatOptions = dataclasses.field(default_factory=ChatOptions)
     reasoning_parser: str | None = None
     tool_call_parser: str = "auto"
@@ -51,12 +55,13 @@ class Server(uvicorn.Server):
         prompts, metrics = engine.processor.prompts, Metrics()
         prompts.tokenizer("the server")
         parsers = Parsers.choose(prompts, settings.reasoning_parser, settings.tool_call_parser)
-        preprocessor = Preprocessor(
+        self.preprocessor = preprocessor = Preprocessor(
             processor=engine.processor,
             encoder=ChatEncoder(prompts=prompts, chat=settings.chat, parsers=parsers),
             names=settings.names,
             max_model_len=engine.config.max_model_len,
             chat_max_tokens=engine.checkpoint.generation_config.get("max_new_tokens"),
+            shares_across_users=settings.share_cache_across_users,
         )
         self.worker = Worker(engine, metrics, self._stop)
         app = _make_app(preprocessor, self.worker, metrics)
@@ -64,12 +69,13 @@ class Server(uvicorn.Server):
             app=app,
             routes=[getattr(route, "path", "") for route in app.routes],
             metrics=metrics,
-            api_key=settings.api_key,
+            api_keys=settings.api_keys,
             max_body_bytes=max(_MIN_BODY_BYTES, _BODY_BYTES_PER_TOKEN * preprocessor.max_model_len),
             open_requests=Quota(MAX_OPEN_REQUESTS, "open requests"),
             open_bytes=Quota(MAX_OPEN_BYTES, "bytes in open requests"),
         )
         options: dict[str, Any] = {"log_config": None, "access_log": False, "ws": "none"}
+        options["timeout_graceful_shutdown"] = settings.shutdown_timeout
         super().__init__(uvicorn.Config(guard, timeout_keep_alive=_IDLE_SECONDS, **options))
 
     def run_on(self, listener: socket.socket) -> None:
@@ -85,6 +91,12 @@ class Server(uvicorn.Server):
         if self.worker.error is not None and not self.worker.is_ready:
             raise self.worker.error
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:  # A second signal ends the process at once.
+            signal.signal(sig, signal.SIG_DFL)
+            signal.raise_signal(sig)
+        super().handle_exit(sig, frame)
+
     def _stop(self) -> None:
         self.should_exit = True
 
@@ -98,8 +110,10 @@ def _make_app(preprocessor: Preprocessor, worker: Worker, metrics: Metrics) -> F
 
     app, started = FastAPI(lifespan=lifespan, openapi_url=None), int(time.time())
 
-    async def answer(request: Request, take: Callable[[bytes], PreparedRequest]) -> Response:
-        prepared = await run_in_threadpool(take, request.state.body)
+    async def answer(
+        request: Request, take: Callable[[bytes, Sender], PreparedRequest]
+    ) -> Response:
+        prepared = await run_in_threadpool(take, request.state.body, request.state.sender)
         request.state.body = None
         return await Reply(prepared, worker, metrics).send(request.state.cleanup)
 

@@ -3,14 +3,22 @@
 A whole answer is one such read, after the end. So it cannot differ from the streamed one.
 """
 
+import collections
 import dataclasses
 from typing import NamedTuple
 
 import numpy as np
 
 from lcattn.engine.request import Request
-from lcattn.protocol.answers import Reading, Splitter
-from lcattn.protocol.logprobs import ChatLogprobs, CompletionLogprobs, Offsets, Step, TokenBytes
+from lcattn.protocol.answers import Parts, Reading, Splitter
+from lcattn.protocol.logprobs import (
+    ChatLogprobs,
+    CompletionLogprobs,
+    Offsets,
+    Step,
+    TokenBytes,
+    touches,
+)
 from lcattn.protocol.responses import (
     ChatChoice,
     ChunkChoice,
@@ -54,17 +62,38 @@ class ChatWriter:
         self._index, self._name, self._token_bytes = index, f"{name} {index}", token_bytes
         self._reader, self._splitter = _Reader(sample), Splitter(reading)
         self._has_begun = self.has_ended = False
+        self._sample, self._content = sample, list[tuple[int, int]]()
+        self._undecided = collections.deque[Step]()
+        self._num_decided = 0
 
     def whole(self) -> ChatChoice:
         text, steps, reason = self._reader.read()
         parts = self._splitter.feed(text, final=reason is not None)
         self.has_ended = reason is not None
+        steps = None if steps is None else self._of_content(steps, parts)
         return ChatChoice(
             index=self._index,
             message=Message.of(parts, self._name),
             logprobs=None if steps is None else ChatLogprobs.of(steps, self._token_bytes),
             finish_reason=finish_reason(reason, parts),
         )
+
+    def _of_content(self, steps: list[Step], parts: Parts) -> list[Step]:
+        """The tokens that wrote the content. One waits as long as its text is held back."""
+        assert self._sample.text is not None
+        spans, found = self._sample.text.spans, []
+        self._undecided += steps
+        self._content += [(start, end) for start, end in parts.spans if start < end]
+        while self._undecided and self._num_decided < len(spans):
+            start, end = span = spans[self._num_decided]
+            self._content = [x for x in self._content if x[1] > start]
+            if touches(span, self._content):
+                found.append(self._undecided[0])
+            elif end > self._splitter.decided and not self.has_ended:
+                break
+            self._undecided.popleft()
+            self._num_decided += 1
+        return found
 
     def news(self) -> ChunkChoice | None:
         choice = self.whole()

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lcattn.server.errors import Refusal, logger
 from lcattn.server.metrics import Metrics
+from lcattn.server.preprocessor import Sender
 from lcattn.server.quota import Quota
 
 _CLIENT_CLOSED = 499  # as nginx logs it
@@ -20,7 +21,7 @@ _BODY_SECONDS = 300
 
 @dataclasses.dataclass(kw_only=True)
 class Guard:
-    """An ASGI middleware. A handler finds the body in `request.state.body`.
+    """An ASGI middleware. A handler finds `request.state.body` and `.sender`.
 
     What it enters on `request.state.cleanup` ends with the response, or when the client leaves.
     """
@@ -28,7 +29,7 @@ class Guard:
     app: ASGIApp
     routes: Collection[str]
     metrics: Metrics
-    api_key: str | None = dataclasses.field(repr=False)
+    api_keys: Collection[str] = dataclasses.field(repr=False)
     max_body_bytes: int
     open_requests: Quota
     open_bytes: Quota
@@ -61,9 +62,12 @@ class Guard:
             logger.info("%s %s in %.2f s", route, status, time.perf_counter() - started)
 
     def _admit(self, request: Request, cleanup: contextlib.ExitStack) -> None:
-        if self.api_key is not None and request.scope["path"] != "/health":
-            scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            is_right = secrets.compare_digest(key.strip().encode("latin-1"), self.api_key.encode())
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        # A key that the server does not check still keeps its holder's cached pages apart.
+        request.state.sender = Sender(key.strip(), request.client.host if request.client else None)
+        if self.api_keys and request.scope["path"] != "/health":
+            given = key.strip().encode("latin-1")
+            is_right = sum(secrets.compare_digest(given, own.encode()) for own in self.api_keys)
             if scheme.lower() != "bearer" or not is_right:
                 message = "the API key is wrong or missing; send it as 'Authorization: Bearer KEY'"
                 raise Refusal(401, message, "invalid_api_key")

@@ -11,6 +11,7 @@ from fastapi.responses import Response, StreamingResponse
 
 from lcattn.protocol import responses
 from lcattn.protocol.requests import ChatRequest
+from lcattn.server.choices import ChatWriter, CompletionWriter
 from lcattn.server.errors import Refusal
 from lcattn.server.metrics import Metrics
 from lcattn.server.preprocessor import PreparedRequest
@@ -53,11 +54,16 @@ class Reply:
         try:
             while True:
                 self._catch_up()
-                news = [choice for writer in writers if (choice := writer.news()) is not None]
+                # Prompts and log-probabilities can take long to write.
+                text = (
+                    await run_in_threadpool(self._news, writers)
+                    if self._prepared.is_bulky
+                    else self._news(writers)
+                )
                 writers = [writer for writer in writers if not writer.has_ended]
-                if news or time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
+                if text or time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
                     last_sent = time.monotonic()
-                    yield "".join(_event(self._json([x])) for x in news) or ": keep-alive\n\n"
+                    yield text or ": keep-alive\n\n"
                 if not writers:
                     break
                 with contextlib.suppress(TimeoutError):
@@ -69,6 +75,13 @@ class Reply:
         except Exception as error:  # The status has been sent.
             yield _event(Refusal.of(error).body())
         yield _event("[DONE]")
+
+    def _news(self, writers: list[ChatWriter | CompletionWriter]) -> str:
+        news = [choice for writer in writers if (choice := writer.news()) is not None]
+        options = self._prepared.body.stream_options
+        counts = options.include_usage and options.continuous_usage_stats
+        totals = {"usage": self._prepared.usage()} if news and counts else {}
+        return "".join(_event(self._json([choice], **totals)) for choice in news)
 
     def _totals(self) -> dict[str, Any]:
         """What is known only at the end."""
@@ -85,14 +98,16 @@ class Reply:
         response = (
             responses.EstimatedResponse if "estimated_recall" in totals else responses.Response
         )
-        return response(
-            id=prepared.id,
-            object=kind,
-            created=self._created,
-            model=prepared.model,
-            choices=choices,
-            **totals,
-        ).model_dump_json()
+        return responses.to_json(
+            response(
+                id=prepared.id,
+                object=kind,
+                created=self._created,
+                model=prepared.model,
+                choices=choices,
+                **totals,
+            )
+        )
 
 
 def _event(data: str) -> str:

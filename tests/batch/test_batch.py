@@ -8,7 +8,7 @@ import filelock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ALPHABET, edit_json, greedy, load, read_lines, write_lines
+from support import ALPHABET, chain_of_references, edit_json, greedy, load, read_lines, write_lines
 
 import lcattn
 from lcattn.batch import lines
@@ -74,6 +74,16 @@ def test_openai_lines_get_openai_results(job, model):
     assert c["body"]["error"]["message"] == "line 3: best_of=2 is not supported; leave it out"
 
 
+def test_openai_lines_sample_by_default_and_plain_lines_follow_the_checkpoint(job):
+    body = {"prompt": "Hi:", "n": 3, "top_p": 0.9, "seed": 1}
+    lines = [{"custom_id": "a", "url": "/v1/completions", "body": body}, {"id": "b"} | body]
+    by_id = {
+        x.get("custom_id", x["id"]): x for x in job(lines, lcattn.SamplingParams(max_tokens=6))[1]
+    }
+    assert len({x["text"] for x in by_id["a"]["response"]["body"]["choices"]}) == 3
+    assert len({x["text"] for x in by_id["b"]["samples"]}) == 1
+
+
 def test_samples_and_logprobs_come_in_openais_shapes(job, model):
     messages = [{"role": "user", "content": "Hi"}]
     fields = {
@@ -113,12 +123,12 @@ def test_samples_and_logprobs_come_in_openais_shapes(job, model):
         choice = chat["choices"][n]
         content = choice["logprobs"]["content"]
         assert (choice["index"], choice["message"]["content"]) == (n, sample.text)
-        assert [(x["token"], bytes(x["bytes"]).decode()) for x in content] == [
-            (x, x) for x in pieces
+        shown = [at for at, token in enumerate(sample.token_ids) if token < len(ALPHABET)]
+        assert [(x["token"], bytes(x["bytes"]).decode(), x["logprob"]) for x in content] == [
+            (pieces[at], pieces[at], pytest.approx(sample.logprobs[at], abs=1e-4)) for at in shown
         ]
-        assert [x["logprob"] for x in content] == logprobs
         assert [x["token"] for x in content[0]["top_logprobs"]] == [
-            names[x] for x in sample.top_logprobs[0]
+            names[x] for x in sample.top_logprobs[shown[0]]
         ]
         legacy = text["choices"][n]["logprobs"]
         assert (legacy["tokens"], legacy["token_logprobs"]) == (pieces, logprobs)
@@ -150,10 +160,12 @@ def test_bad_lines_get_one_error_each_without_the_weights(job, model, monkeypatc
         ({"prompt": {"a": 1}}, "must be a string or a list of token ids"),
         ({"prompt": "\ud800"}, "not valid Unicode"),
         ({"messages": [{"role": "user"}]}, "must be like"),
+        ({"prompt": "a", "json_schema": chain_of_references(3000)}, "nested too deeply"),
         ({"prompt": "a", "temperature": "hot"}, "temperature='hot'"),
         ({"prompt": "a", "context_file": "absent.txt"}, "absent.txt is not a file"),
     ]
     drop_weights(model)
+    edit_json(model / "generation_config.json", eos_token_id=63)
     summary, records = job([line for line, _ in cases])
     assert (summary.failed, summary.answered) == (len(cases), 0)
     for number, (record, (_, message)) in enumerate(zip(records, cases, strict=True), 1):

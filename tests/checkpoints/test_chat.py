@@ -53,7 +53,8 @@ def render(tmp_path):
         (CALLS, [{"role": "assistant", "content": "x", "tool_calls": None}], "x"),
         (CALLS, [{"role": "assistant", "content": None, "tool_calls": [CALL]}], "1"),
         (CALLS, [ChatCompletionMessage(role="assistant", content="x")], "x"),
-        ("{{ messages[0].content }}.", [{"role": "assistant", "content": None}], "."),
+        ("{{ messages[0].content }}.", [{"role": "assistant", "content": None}], "None."),
+        (CALLS, [{"role": "assistant", "content": "x", "tool_calls": []}], "x"),
         ("{{ messages[0].reasoning_content }}", [HI[0] | {"reasoning": "hm"}], "hm"),
         ("{% for x in messages[0].content %}[{{ x.text }}]{% endfor %}", PARTS, "[A][B]"),
     ],
@@ -72,6 +73,22 @@ def test_templates_render_as_in_transformers(render, template, messages, text):
 )
 def test_parts_are_joined_for_a_template_that_knows_only_strings(render, template):
     assert render(template, PARTS) == "A\nB"
+
+
+def test_a_call_reaches_a_template_that_never_reads_calls(render):
+    call = {"function": {"name": "f", "arguments": {"a": "é"}}}
+    history = [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    want = '<tool_call>\n{"name": "f", "arguments": {"a": "é"}}\n</tool_call>'
+    assert render("{# <tool_call> #}{{ messages[0].content }}", history) == want
+    with pytest.raises(ValueError, match="cannot write them"):
+        render(TURNS, history)
+
+
+def test_the_last_message_can_be_continued(render):
+    messages = [*HI, {"role": "assistant", "content": "Hi "}]
+    template = TURNS + "{{ '>' if add_generation_prompt }}"
+    want = "<|start|>user:Hi<|end|><|start|>assistant:Hi "
+    assert render(template, messages, continue_final_message=True) == want
 
 
 def test_the_date_is_todays(render):

@@ -143,9 +143,10 @@ def test_inspects_settings_for_a_small_card_fit_it(run, tmp_path, card, gib, lay
 
 
 @pytest.mark.parametrize(
-    ("sizes_gib", "fraction"), [([], 0.97), ([79.1], 0.97), ([79.1, 11.6], 0.87), ([23.5], 0.93)]
+    ("sizes_gib", "shares_memory", "fraction"),
+    [([], 0, 0.97), ([79.1], 0, 0.97), ([79.1, 11.6], 0, 0.87), ([23.5], 0, 0.93), ([128], 1, 0.7)],
 )
-def test_commands_leave_cuda_room_on_a_small_card(monkeypatch, sizes_gib, fraction):
+def test_commands_leave_cuda_and_the_host_room(monkeypatch, sizes_gib, shares_memory, fraction):
     def give(pointer, value):
         pointer._obj.value = value
         return 0
@@ -154,6 +155,7 @@ def test_commands_leave_cuda_room_on_a_small_card(monkeypatch, sizes_gib, fracti
         cuInit=lambda flags: 0,
         cuDeviceGetCount=lambda count: give(count, len(sizes_gib)),
         cuDeviceGet=give,
+        cuDeviceGetAttribute=lambda is_integrated, *_: give(is_integrated, shares_memory),
         cuDeviceTotalMem_v2=lambda size, n: give(size, int(sizes_gib[n.value] * 2**30)),
     )
     monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)

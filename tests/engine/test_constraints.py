@@ -156,3 +156,8 @@ def test_answers_of_the_default_model_fit_their_schemas():
         for sample in result.samples:
             assert sample.finish_reason == "stop"
             jsonschema.validate(json.loads(sample.text), schema)
+
+
+def test_a_prompt_that_ends_inside_a_character_leaves_the_answer_whole(byte_model):
+    (result,) = shared_llm(byte_model).generate([0xC3], greedy(9, json_schema={"const": 1}))
+    assert result.text == "1"

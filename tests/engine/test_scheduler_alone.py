@@ -1,6 +1,7 @@
 """The scheduler with no model: a stand-in for the device stores token ids as keys."""
 
 import dataclasses
+import gc
 import random
 import zlib
 
@@ -169,8 +170,9 @@ def random_job(seed, devices):
         windows=(windows := [(None,), (None, 300), (40,), (600, 40, None)][seed % 4]),
     )
     if seed % 3 == 0:
-        scheduler.memory = dataclasses.replace(scheduler.memory, serving=True, mlp_slice=256)
+        scheduler = Scheduler(dataclasses.replace(scheduler.memory, serving=True, mlp_slice=256))
     device, requests, aborted, call = Device(scheduler), [], [], object()
+    calls = []
     patterns = rng.sample(PATTERNS, rng.choice([1, 1, 4]))
     if seed % 10 in (0, 4):  # These outgrow the pool, and one is preempted.
         requests += make_requests([1], 1100, n=4, step=step)
@@ -178,8 +180,9 @@ def random_job(seed, devices):
     for number in range(rng.randint(4, 10)):
         prompt = rng.choice(DOCUMENTS)[: rng.choice([0, 0, 256, 700, 1500])]
         prompt += random_prompt(rng.choice([1, 20, 255, 300]), number)
-        call = rng.choice([call, object()])
+        calls.append(call := rng.choice([call, object()]))
         options = {"n": rng.choice([1, 1, 3, 9]), "pattern": rng.choice(patterns), "call": call}
+        options["client"] = calls.index(call) % 2
         count, stops = rng.choice([1, 2, 30, 300, 600]), rng.random() < 0.5
         scheduler.add(new := make_requests(prompt, count, step=step, stops=stops, **options))
         requests += new
@@ -303,3 +306,39 @@ def test_when_serving_a_long_prompt_holds_up_no_stream_and_no_shorter_prompt():
     assert max(chunk.end - chunk.start for batch in batches for chunk in batch.chunks) == 256
     ends = [chunk.running.request for batch in batches for chunk in batch.chunks if chunk.samples]
     assert ends == [stream, short, long]
+
+
+def serving_scheduler(num_pages, **options):
+    return Scheduler(dataclasses.replace(make_scheduler(num_pages, **options).memory, serving=True))
+
+
+@pytest.mark.parametrize("num_pages", [100, 6], ids=["no slot is free", "no page is free"])
+def test_clients_get_equal_shares_and_so_do_a_clients_calls(num_pages):
+    device = Device(scheduler := serving_scheduler(num_pages, max_running=6))
+    owners = [("a", "a1"), ("b", "b1"), ("b", "b2"), ("b", "b3")]
+    calls = [make_requests([5, 6], 60, n=8, client=x, call=y) for x, y in owners]
+    for call in calls:
+        scheduler.add(call)
+        for _ in range(6):
+            device.step()
+    assert sorted(x.call for x in scheduler.running) == ["a1"] * 3 + ["b1", "b2", "b3"]
+    device.finish()
+    assert all(x.tokens == solo(x) for call in calls for x in call)
+
+
+def test_thousands_wait_for_a_full_cache_and_all_are_answered_in_flat_memory():
+    device, rng = Device(scheduler := serving_scheduler(8)), random.Random(0)
+    requests = [
+        make_requests(DOCUMENTS[n % 2][: rng.randint(1, 600)], 3, client=n % 50)[0]
+        for n in range(2000)
+    ]
+    scheduler.add(requests)
+    sizes = []
+    while scheduler.running or scheduler.waiting:
+        device.step()
+        if len(device.batches) == 300:
+            device.batches.clear()
+            gc.collect()
+            sizes.append(len(gc.get_objects()))
+    assert all(x.tokens == solo(x) for x in requests)
+    assert len(sizes) > 3 and max(sizes) - sizes[0] < 4 * len(requests)  # their page hashes

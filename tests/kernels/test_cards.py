@@ -22,7 +22,6 @@ from lcattn.analysis.kernel_checks import FEATURE_CHECKS
 from lcattn.attn import backends
 from lcattn.attn.backends import first_use
 from lcattn.attn.backends.xla import XlaBackend
-from lcattn.engine.memory import card_memory
 from lcattn.models import Decoder
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.primitives import private_jax
@@ -239,19 +238,3 @@ def test_kernels_are_checked_once_on_a_new_card(tmp_path, monkeypatch):
     count = len(calls)
     kernels(1.1)(0)
     assert len(calls) == count == 12
-
-
-def test_a_card_that_shares_the_hosts_memory_leaves_it_room(monkeypatch):
-    def writes(value):
-        return lambda target, *_: setattr(target._obj, "value", value) or 0
-
-    for is_integrated, want in ((0, 0.97), (1, 0.7)):
-        driver = types.SimpleNamespace(
-            cuInit=lambda _: 0,
-            cuDeviceGetCount=writes(1),
-            cuDeviceGet=writes(0),
-            cuDeviceTotalMem_v2=writes(128 * 2**30),
-            cuDeviceGetAttribute=writes(is_integrated),
-        )
-        monkeypatch.setattr("ctypes.CDLL", lambda _, driver=driver: driver)
-        assert card_memory.fraction_to_take() == want

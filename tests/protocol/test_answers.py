@@ -60,9 +60,16 @@ def test_an_answer_splits_alike_however_it_arrives(case):
         cuts = sorted(rng.sample(range(len(text)), min(count, len(text))))
         splitter, ends = Splitter(reading), zip([0, *cuts], [*cuts, None], strict=True)
         parts = [splitter.feed(text[a:b], final=b is None) for a, b in ends]
-        reasoning, content, calls = zip(*parts, strict=True)
+        reasoning, content, calls, spans = zip(*parts, strict=True)
+        assert "".join(text[a:b] for some in spans for a, b in some if a < b) == want[1]
         found = [(call.name, json.loads(call.arguments)) for some in calls for call in some]
         assert ["".join(reasoning), "".join(content), found] == want
+
+
+def test_arguments_keep_the_models_own_text():
+    own = '{"city":"Málaga", "n": 98765432109876543210.5}'
+    text = f'<tool_call>{{"name": "f", "arguments": {own}}}</tool_call>'
+    assert Reading(call_format="hermes", tools=["f"]).split(text).calls[0].arguments == own
 
 
 def test_plain_words_are_not_held_back():
@@ -130,7 +137,7 @@ def test_any_walk_through_a_forced_grammar_is_read_as_valid_calls(vocabulary, fo
         while (token := int(rng.choice(allowed(constraint, tokens)))) != EOS:
             tokens.append(token)
             text.add(token)
-        _, content, calls = reading.split("".join(text.pieces))
+        _, content, calls, _ = reading.split("".join(text.pieces))
         assert calls and not content
         seen += [(call.name, json.loads(call.arguments)) for call in calls]
     assert all(call in (F, G, ("f", {"city": "Rome"})) for call in seen) and F in seen and G in seen
@@ -146,7 +153,7 @@ def test_what_each_choice_of_tools_allows(vocabulary, form):
     def accepts(text, choice=None, parallel=True, schema=None, **fields):
         rules = ToolRules.of(TOOLS, choice, parallel)
         reading = Reading(call_format=form, tools=list(rules.schemas), **fields)
-        grammar = chat_grammar(reading, rules, answer_rule(schema, None), grammars.marker)
+        grammar = chat_grammar(reading, rules, answer_rule(schema, None, None), grammars.marker)
         constraint, ids = grammars.constraint(grammar), [*tokenizer.encode(text), EOS]
         return all(token in allowed(constraint, ids[:n]) for n, token in enumerate(ids))
 

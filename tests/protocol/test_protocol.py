@@ -11,6 +11,7 @@ from support import greedy, read_lines, write_lines
 
 import lcattn
 from lcattn.protocol.grammar import ToolRules
+from lcattn.protocol.logprobs import CompletionLogprobs, Offsets, Step
 from lcattn.protocol.requests import ChatRequest, CompletionRequest
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -107,7 +108,9 @@ def test_sampling_as_clients_spell_it(fields, sampling):
     ("fields", "message"),
     [
         ({"max_token": 1}, "unknown field 'max_token'; did you mean max_tokens"),
-        ({"audoi": 1}, "unknown field 'audoi'; use (?!.*audio)"),
+        ({"audoi": 1}, "unknown field 'audoi'; it is not supported; use (?!.*audio)"),
+        ({"return_token_ids": True}, "return_token_ids=True is not supported"),
+        ({"truncate_prompt_tokens": 9}, "truncate_prompt_tokens=9 is not supported"),
         ({"max_tokens": 1.5}, "max_tokens=1.5 must be an integer"),
         ({"n": True}, "n=True must be an integer"),
         ({"messages": "Hi"}, "messages='Hi' must be a list"),
@@ -158,3 +161,10 @@ def test_the_client_reads_our_responses(model, tmp_path):
     chat, text = ChatCompletion.model_validate(chat), Completion.model_validate(text)
     assert chat.choices[0].message.content == text.choices[0].text
     assert chat.usage.total_tokens == text.usage.total_tokens == 6
+
+
+def test_of_two_tokens_with_one_text_the_likelier_gives_its_logprob():
+    step = Step(2, -3.0, {0: -1.0, 1: -2.0, 2: -3.0})
+    spelling = [b" ", b"a", b" "].__getitem__
+    (top,) = CompletionLogprobs.of([step], Offsets(spelling)).top_logprobs
+    assert top == {" ": -1.0, "a": -2.0}

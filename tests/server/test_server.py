@@ -1,12 +1,8 @@
 """The server, through the `openai` client on loopback. Its answers are held to `LLM`'s."""
 
-import contextlib
-import itertools
 import json
-import random
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,67 +10,17 @@ import pytest
 
 pytest.importorskip("fastapi")  # A machine that runs only the GPU tests may lack it.
 
-import httpx
+import functools
+
 import openai
 import pydantic
+from serving import CHAT, CHAT_URL, ENDLESS, HI, KEY, URL, Served, wait_until
 from support import greedy, load, needs_devices, random_prompt, shared_llm
 
 import lcattn
-from lcattn.engine.config import EngineArgs
-from lcattn.engine.engine import Engine
-from lcattn.engine.runner.model_runner import ModelRunner
-from lcattn.protocol.requests import ChatRequest, CompletionRequest
-from lcattn.server import app, replies
+from lcattn.server import replies
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on /v1/completions
-
-KEY = "sesame-key"
-HI = [{"role": "user", "content": "Hi <|end|> é"}]
-CHAT = {"model": "tiny", "messages": HI}
-ENDLESS = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "n": 4}
-CHAT_URL, URL = "/v1/chat/completions", "/v1/completions"
-
-
-class Served:
-    """A server in a thread of this process, which compiles as it goes."""
-
-    def __init__(self, model, **options):
-        args = EngineArgs(**{"backend": "xla", "progress": False, "max_model_len": 2048} | options)
-        self.engine = Engine(model, args)
-        settings = app.Settings(names=["tiny", "org/tiny"], api_key=KEY, reasoning_parser="think")
-        self.server, self._socket = (
-            app.Server(self.engine, settings),
-            socket.create_server(("127.0.0.1", 0)),
-        )
-        self.address = self._socket.getsockname()
-        url = "http://{}:{}".format(*self.address)
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0)
-        self.http = httpx.Client(
-            base_url=url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120
-        )
-
-    @contextlib.contextmanager
-    def running(self, compile_ahead=lambda *_: None):
-        thread = threading.Thread(target=self.server.run_on, args=[self._socket])
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ModelRunner, "compile_ahead", compile_ahead)
-            thread.start()
-            try:
-                yield self
-            finally:
-                self.server.should_exit = True
-                thread.join()
-
-    def metric(self, name):
-        lines = self.http.get("/metrics").text.splitlines()
-        return sum(float(x.split()[-1]) for x in lines if x.startswith(f"lcattn_{name}"))
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +57,12 @@ def test_chat_whole_and_streamed_equals_the_llm(served, llm):
                 sample.finish_reason,
             )
             steps = choice.logprobs.content
-            np.testing.assert_allclose([x.logprob for x in steps], sample.logprobs, atol=1e-4)
+            shown = [
+                x for x, token in zip(sample.logprobs, sample.token_ids, strict=True) if token < 256
+            ]
+            np.testing.assert_allclose([x.logprob for x in steps], shown[: len(steps)], atol=1e-4)
+            written = bytes(byte for x in steps for byte in x.bytes).decode(errors="replace")
+            assert written in (sample.text, sample.text + "\ufffd")  # A cut character ends it.
             assert choice.message.role == "assistant" and len(steps[0].top_logprobs) == 2
         assert got.usage.prompt_tokens == want.prompt_tokens
         assert got.usage.completion_tokens == sum(len(x.token_ids) for x in want.samples)
@@ -154,7 +105,10 @@ class Mood(pydantic.BaseModel):
 
 
 def test_the_clients_own_schemas_and_tools(served):
-    client, fields = served.client, CHAT | {"temperature": 0, "logit_bias": {"60": -100}}
+    client, fields = (
+        served.client,
+        CHAT | {"temperature": 0, "logit_bias": {"60": -100, "104": -200}},
+    )  # not <think>
     message = client.chat.completions.parse(**fields, response_format=Mood).choices[0].message
     assert isinstance(message.parsed, Mood)
     fields["tools"] = [
@@ -186,6 +140,86 @@ def test_reasoning_has_its_own_field(served):
             "aaa",
             "",
         )
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_chat_logprobs_are_those_of_the_content(served, streams):
+    fields = CHAT | {"logprobs": True, "stop": "ST", "seed": 0}
+    fields["extra_body"] = {"regex": "héSTOP", "logit_bias": {"104": 100}}
+    ask = (
+        functools.partial(streamed_chat, served.client)
+        if streams
+        else served.client.chat.completions.create
+    )
+    (choice,) = ask(**fields).choices
+    assert choice.message.content == "hé"
+    assert bytes(byte for x in choice.logprobs.content for byte in x.bytes) == "hé".encode()
+    thinking = {"chat_template_kwargs": {"opening": "<think>"}, "logit_bias": {"97": 100}}
+    (choice,) = ask(**CHAT, logprobs=True, max_tokens=3, extra_body=thinking).choices
+    assert choice.message.reasoning_content == "aaa"
+    assert not (choice.logprobs and choice.logprobs.content)
+
+
+def test_bodies_with_no_temperature_are_sampled(served, llm):
+    fields = {"n": 3, "top_p": 0.9, "seed": 0, "max_tokens": 8}
+    (want,) = llm.generate("Hi", lcattn.SamplingParams(temperature=1, **fields))
+    got = served.client.completions.create(model="tiny", prompt="Hi", **fields).choices
+    assert [x.text for x in got] == [x.text for x in want.samples] and got[0].text != got[1].text
+
+
+def test_the_fields_that_vllms_clients_send(served, llm):
+    def ask(url=URL, **fields):
+        least = {"prompt": "a"} if url == URL else CHAT
+        return served.http.post(url, json=least | {"max_tokens": 9, "seed": 0} | fields).json()
+
+    assert ask(min_tokens=5, logit_bias={"257": 100})["usage"]["completion_tokens"] == 6
+    assert ask(min_tokens=5, logit_bias={"97": 100}, stop="a")["usage"]["completion_tokens"] == 5
+    assert ask(structured_outputs={"choice": ["yes", "é"]})["choices"][0]["text"] in ("yes", "é")
+    assert ask(structured_outputs={"json": {"const": 7}})["choices"][0]["text"] == "7"
+    for skips, want in ((True, ""), (False, "<s>" * 9)):
+        assert ask(skip_special_tokens=skips, logit_bias={"256": 100})["choices"][0]["text"] == want
+    (want,) = llm.chat(HI, greedy(9), continue_final_message=True)
+    got = ask(CHAT_URL, continue_final_message=True, add_generation_prompt=False, temperature=0)
+    assert got["choices"][0]["message"]["content"] == want.text
+    assert want.prompt_tokens == len(llm.tokenizer.apply_chat_template(HI)) - 1
+
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    events = served.client.completions.create(
+        model="tiny",
+        prompt="a",
+        max_tokens=9,
+        logit_bias={"97": 100},
+        stream=True,
+        stream_options=options,
+    )
+    counts = [event.usage.completion_tokens for event in events]
+    assert counts == sorted(counts) and counts[-1] == 9 and len(counts) > 1
+
+
+def tool(name, strict=False, **properties):
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    return {"type": "function", "function": {"name": name, "parameters": schema, "strict": strict}}
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"type": "array", "uniqueItems": True},
+        {"propertyNames": {"maxLength": 3}},
+        {"format": "path"},
+    ],
+    ids=str,
+)
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(served, rule):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "g"}}]}
+    body = CHAT | {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+    body |= {"logit_bias": {"125": 100, "60": -50}, "parallel_tool_calls": False, "temperature": 0}
+    loose, strict = (
+        served.http.post(CHAT_URL, json=body | {"tools": [tool("f"), tool("g", x, a=rule)]})
+        for x in (False, True)
+    )
+    (call,) = loose.json()["choices"][0]["message"]["tool_calls"]
+    assert call["function"] == {"name": "g", "arguments": "{}"} and strict.status_code == 400
 
 
 def test_the_small_routes(served, llm):
@@ -271,37 +305,6 @@ def test_a_fault_of_ours_is_a_500_that_keeps_the_prompt_out_of_the_log(served, c
     response = served.http.post(URL, json={"prompt": "my diary"})
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
     assert "KeyError" in caplog.text and "diary" not in caplog.text
-
-
-ODD = [0, -1, 1, 0.5, 1e-45, 1e-320, 3e38, 1e300, 2**31 - 1, 2**31, 2**64, 10**400, True, "", "\0"]
-ODD += [
-    [],
-    {},
-    [[]],
-    [None],
-    [2**40],
-    {"1": 1e38},
-    {"type": {}},
-    [{}],
-    [{"function": []}],
-    "9" * 5000,
-]
-
-
-@pytest.mark.parametrize(
-    "share", [0.1, pytest.param(1, marks=pytest.mark.slow)], ids=["some", "all"]
-)
-def test_no_value_of_any_field_is_a_fault_of_the_server(served, share):
-    rng = random.Random(0)
-    for url, kind, least in (
-        (URL, CompletionRequest, {"prompt": "a"}),
-        (CHAT_URL, ChatRequest, CHAT),
-    ):
-        for name, value in itertools.product(kind.model_fields, ODD):
-            if rng.random() < share:
-                body = least | {"max_tokens": 2, "temperature": 1, "top_k": 2, name: value}
-                response = served.http.post(url, json=body)
-                assert response.status_code in (200, 400, 404), (name, value, response.text)
 
 
 @pytest.mark.parametrize("stream", [True, False])

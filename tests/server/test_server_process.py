@@ -4,12 +4,14 @@ import json
 import signal
 import socket
 import subprocess
+import time
 
 import numpy as np
 import pytest
 
 pytest.importorskip("fastapi")  # A machine that runs only the GPU tests may lack it.
 
+import httpx
 import openai
 from support import ROOT, greedy, needs_devices, process, random_prompt, shared_llm
 
@@ -44,7 +46,9 @@ def test_a_port_in_use_is_refused(run, byte_model):
     assert status == 2 and "choose another --host or --port" in error
 
 
-def test_an_open_address_with_no_key_warns_and_a_failed_load_ends_it(run, byte_model, monkeypatch):
+def test_an_open_address_with_no_key_is_refused_and_a_failed_load_ends_it(
+    run, byte_model, monkeypatch
+):
     def fail(_):
         raise OSError("a torn file")
 
@@ -54,8 +58,10 @@ def test_an_open_address_with_no_key_warns_and_a_failed_load_ends_it(run, byte_m
     # This socket is never bound, so nothing listens beyond loopback.
     monkeypatch.setattr(serve, "_listen", lambda *_: socket.socket())
     monkeypatch.setattr(Server, "run", lambda *_: None)
-    with pytest.warns(UserWarning, match="anyone who can reach 0.0.0.0"):
-        assert run("serve", byte_model)[0] == 0
+    status, _, error = run("serve", byte_model)
+    assert status == 2 and "anyone who can reach 0.0.0.0" in error and "--allow-anyone" in error
+    for flags in (["--allow-anyone"], ["--api-key=a", "--api-key=b"]):
+        assert run("serve", byte_model, *flags)[0] == 0
 
 
 @pytest.mark.slow
@@ -108,6 +114,26 @@ def test_a_sharded_process_answers_the_client_and_drains_on_sigterm(byte_model, 
             server.kill()
     assert server.returncode == -signal.SIGTERM and "Ready after" in log
     assert not any(word in log for word in ("diary", "sesame", "Traceback"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds", "signals"), [(1, 1), (600, 2)])
+def test_a_client_that_stops_reading_cannot_keep_it_alive(byte_model, tmp_path, seconds, signals):
+    command = ["-m", "lcattn", "serve", byte_model, "--port=0", f"--shutdown-timeout={seconds}"]
+    started = process(*command, cache=tmp_path)
+    body = {"prompt": "a", "n": 1024, "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    with subprocess.Popen(**started, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        try:
+            url = server.stdout.readline().split()[-1].rstrip("/")
+            with httpx.stream("POST", f"{url}/completions", json=body, timeout=60) as response:
+                lines = response.iter_lines()
+                next(x for x in lines if x.startswith("data"))
+                for _ in range(signals):
+                    server.send_signal(signal.SIGTERM)
+                    time.sleep(0.5)
+                assert server.wait(20) == -signal.SIGTERM
+        finally:
+            server.kill()
 
 
 @pytest.mark.slow

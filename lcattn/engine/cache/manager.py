@@ -46,8 +46,11 @@ class CacheManager:
         `waiting` has each with the tokens to prefill. A window takes its pages as it moves, so
         those are only kept free.
         """
-        claims = sum((x.claims() for x in running), np.zeros((2, len(self.pools)), int))
+        claims = None
         for request, prefill_end in waiting:
+            if claims is None:
+                nothing = [[0] * len(self.pools)] * 2
+                claims = np.sum([nothing, *(x.claims() for x in running)], axis=0)
             new = SequenceCache(request, self)
             ends = [0 if table.window else prefill_end for table in new.tables]
             costs = [table.cost(end) for table, end in zip(new.tables, ends, strict=True)]
@@ -66,24 +69,26 @@ class SequenceCache:
 
     def __init__(self, request: Request, manager: CacheManager) -> None:
         self._plan, memory = request.plan, manager.memory
-        self._cp, self._manager, self._request = memory.config.cp, manager, request
+        self.request, self._cp = request, memory.config.cp
+        between_steps = memory.most_pages(request, step=1)
+        self._between_steps = between_steps.tolist()
+        self._in_step = (memory.most_pages(request) - between_steps).tolist()
         self.tables = [
             PageTable(pool, window, self._plan.page_hashes, request.max_length)
             for pool, window in zip(manager.pools, memory.windows(request), strict=True)
         ]
 
-    def claims(self, prefill_end: int = 0) -> np.ndarray:
+    def claims(self, prefill_end: int = 0) -> list[list[int]]:
         """The pages to keep free in each group: for it alone, and for a chunk while it runs.
 
         For it alone that is its next page, or all of a window.
         """
-        memory, own = self._manager.memory, []
-        between_steps = memory.most_pages(self._request, step=1)
-        for table, most in zip(self.tables, between_steps, strict=True):
+        own = []
+        for table, most in zip(self.tables, self._between_steps, strict=True):
             held = max(table.num_held, 0 if table.window else pages_for(prefill_end))
             more = max(most - self._cp.most_held(held, PAGE_SIZE), 0)
             own.append(more if table.window else min(more, 1))
-        return np.array([own, memory.most_pages(self._request) - between_steps])
+        return [own, self._in_step]
 
     def holds(self, token: int) -> bool:
         return all(table.pages[token // PAGE_SIZE] for table in self.tables)

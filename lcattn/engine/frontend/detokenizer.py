@@ -22,15 +22,23 @@ class Detokenizer:
         before: Sequence[int],
         stop: Sequence[str],
         shown: Collection[str] = (),
+        min_tokens: int = 0,
     ) -> None:
         """The text continues that of the tokens `before`, which are none for a chat answer.
 
-        It leaves out special tokens, apart from those `shown`.
+        It leaves out special tokens, apart from those `shown`. No stop string ends it before
+        `min_tokens`.
         """
         self._tokenizer, self._stop, self._shown = tokenizer, stop, shown
+        self._min_tokens = min_tokens
         last = [x for x in before[-_MAX_CHARACTER_BYTES:] if x not in tokenizer.special_tokens]
         self._bytes_before = b"".join(map(tokenizer.token_bytes, last))
         self._continues = any(token not in tokenizer.special_tokens for token in before)
+        self.restart()
+
+    def drop_unfinished_character(self) -> None:
+        """A grammar describes the answer alone, so the prompt's last bytes must not join it."""
+        self._bytes_before = b""
         self.restart()
 
     def restart(self) -> None:
@@ -39,14 +47,19 @@ class Detokenizer:
         self._at_start = not self._continues
         self._held = ""
         self._is_shown: list[bool] = []  # for each character held
+        self._length = 0
+        self.spans: list[tuple[int, int]] = []  # the characters that each token wrote, or began
         self.pieces: list[str] = []
         self.stopped = False
 
     def add(self, token: int) -> None:
+        start = self._length
         if (special := self._tokenizer.special_tokens.get(token)) is None:
             self._hold(self._utf8.decode(self._bytes_of(token)), is_shown=True)
         elif special in self._shown or any(special in stop for stop in self._stop):
             self._hold(special, is_shown=special in self._shown)
+        is_partial = special is None and bool(self._utf8.getstate()[0])
+        self.spans.append((start, self._length + is_partial))
         self._release(final=False)
 
     def close(self) -> None:
@@ -64,17 +77,20 @@ class Detokenizer:
 
     def _hold(self, text: str, *, is_shown: bool) -> None:
         self._held += text
+        self._length += len(text) * is_shown
         self._is_shown += [is_shown] * len(text)
 
     def _release(self, *, final: bool) -> None:
         text = self._held
-        if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
+        can_stop = len(self.spans) >= self._min_tokens
+        if found := [at for stop in self._stop if can_stop and (at := text.find(stop)) >= 0]:
             self.stopped, end = True, min(found)
         elif final or not self._stop:
             end = len(text)
         else:
+            ends = (text[n:] for n in range(len(text)))
             starts = (
-                n for n in range(len(text)) if any(s.startswith(text[n:]) for s in self._stop)
+                n for n, x in enumerate(ends) if any(s.startswith(x) and s != x for s in self._stop)
             )
             end = next(starts, len(text))
         if piece := "".join(itertools.compress(text[:end], self._is_shown)):

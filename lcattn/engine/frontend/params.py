@@ -37,8 +37,15 @@ _NOT_IMPLEMENTED = {  # Fields of generation_config.json that change the text, a
 def _stop_strings(name: str, stop: Any) -> tuple[str, ...]:
     strings = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
     if not all(isinstance(string, str) and string for string in strings):
-        raise ValueError(f"{name}={stop!r} must be a non-empty string, or a list of them")
+        raise ValueError(f"{name}={stop!r:.60} must be a non-empty string, or a list of them")
     return strings
+
+
+def _choices(name: str, choices: Any) -> tuple[str, ...]:
+    is_list = isinstance(choices, list | tuple) and all(isinstance(x, str) for x in choices)
+    if not is_list or not choices:
+        raise ValueError(f"{name}={choices!r:.60} must be a list of strings, like ['yes', 'no']")
+    return tuple(choices)
 
 
 def _logit_bias(name: str, bias: Any) -> dict[int, float]:
@@ -145,13 +152,19 @@ class SamplingParams:
     regex: str | None = _field(
         _regex, None, "A regular expression that the whole answer must match."
     )
+    choice: Sequence[str] | None = _field(_choices, None, "The texts that the answer may be.")
+    min_tokens: int = _field(_whole(0), 0, "Nothing ends the answer before this many.", default=0)
+    skip_special_tokens: bool = _field(
+        _flag, True, "Leave special tokens out of the text.", default=True
+    )
 
     def __post_init__(self) -> None:
         for field in SAMPLING_FIELDS:
             if (value := getattr(self, field.name)) is not None:
                 set_fields(self, **{field.name: field.metadata["check"](field.name, value)})
-        if self.json_schema is not None and self.regex is not None:
-            raise ValueError("json_schema and regex both constrain the answer; give one")
+        rules = [x for x in ("json_schema", "regex", "choice") if getattr(self, x) is not None]
+        if len(rules := rules + ["min_tokens"] * bool(self.min_tokens)) > 1:
+            raise ValueError(f"{rules[0]} and {rules[1]} both constrain the answer; give one")
 
 
 SAMPLING_FIELDS = dataclasses.fields(SamplingParams)
@@ -190,7 +203,15 @@ class Result:
     estimated_recall: float | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    _token_spans: Sequence[tuple[int, int]] = dataclasses.field(
+        default=(), repr=False, compare=False
+    )
     _other_samples: tuple["Result", ...] = dataclasses.field(default=(), repr=False)
+
+    @property
+    def token_spans(self) -> Sequence[tuple[int, int]]:
+        """Internal. The characters of `text` that each token wrote."""
+        return self._token_spans
 
     @property
     def samples(self) -> list["Result"]:
@@ -227,19 +248,27 @@ _Decided: Any = dataclasses.make_dataclass(
 class Sampling(_Decided):
     """`SamplingParams` with every field decided."""
 
+    @property
+    def constrains(self) -> bool:
+        return bool(self.min_tokens) or (self.json_schema, self.regex, self.choice) != (None,) * 3
+
     @functools.cached_property
     def penalizes(self) -> bool:
         """Whether anything changes the logits before the temperature does."""
         additive = self.presence_penalty or self.frequency_penalty or self.logit_bias
         return self.repetition_penalty != 1 or bool(additive)
 
-    def check_vocabulary(self, vocab_size: int) -> None:
+    def check(self, vocab_size: int) -> None:
         for name, ids in (("logit_bias", self.logit_bias), ("stop_token_ids", self.stop_token_ids)):
             if max(ids, default=0) >= vocab_size:
                 raise ValueError(
                     f"{name} has token id {max(ids)}, which is outside the vocabulary; ids run "
                     f"from 0 to {vocab_size - 1:,}"
                 )
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens={self.min_tokens:,} is past max_tokens={self.max_tokens:,}; raise that"
+            )
         if (self.logprobs or 0) > vocab_size:
             raise ValueError(
                 f"logprobs={self.logprobs} must be {vocab_size:,} or less, the vocabulary's size"
@@ -270,7 +299,7 @@ class Sampling(_Decided):
 
     def for_request(self, params: SamplingParams, room: int, seed: int) -> "Sampling":
         """These defaults under a request's own fields. A default length shrinks to fit `room`."""
-        max_tokens = max(1, min(self.max_tokens, room))
+        max_tokens = max(1, min(max(self.max_tokens, params.min_tokens or 0), room))
         return dataclasses.replace(self, max_tokens=max_tokens, seed=seed)._under(params)
 
     def _under(self, params: SamplingParams) -> "Sampling":

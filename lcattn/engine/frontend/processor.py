@@ -15,11 +15,12 @@ from lcattn import distributed
 from lcattn.attn.patterns import ModelPattern
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.engine.config import EngineConfig
+from lcattn.engine.frontend.detokenizer import Detokenizer
 from lcattn.engine.frontend.params import Result, Sampling, SamplingParams
-from lcattn.engine.frontend.prompts import Prompts
+from lcattn.engine.frontend.prompts import CONTEXT_TOKENS, Prompts
 from lcattn.engine.memory.sizing import MemoryPlanner
 from lcattn.engine.request import Request
-from lcattn.engine.sampling.constraints import Grammars, answer_rule
+from lcattn.engine.sampling.constraints import Constraint, Grammars, MinTokens, answer_rule
 from lcattn.engine.scheduler.policy import Policy
 from lcattn.engine.scheduler.prefill_plan import PrefillPlan
 
@@ -36,6 +37,10 @@ class Processor:
         self._eos_ids = frozenset(checkpoint.eos_ids if checkpoint else ())
         fields = checkpoint.generation_config if checkpoint else {}
         self.defaults = Sampling.from_generation_config(fields)
+        self.openai_temperature = SamplingParams(
+            temperature=fields.get("temperature") or 1
+        ).temperature
+        """For OpenAI's bodies, which sample whatever the checkpoint's `do_sample` says."""
         self._seeds = random.Random(distributed.from_all(secrets.randbits(64))[0])
 
     def policy(self, pattern: ModelPattern | str | None = None) -> Policy:
@@ -65,7 +70,7 @@ class Processor:
         seed = config.batching.default_seed(prompt, self._seeds)
         room = self.room(prompt, policy)
         sampling = self.defaults.for_request(params or SamplingParams(), room, seed)
-        sampling.check_vocabulary(self._vocab_size)
+        sampling.check(self._vocab_size)
         if sampling.stop:
             self.prompts.tokenizer("a stop string")
         what = f"a prompt of {len(prompt):,} tokens plus max_tokens={sampling.max_tokens:,}"
@@ -74,11 +79,15 @@ class Processor:
 
     def grammar(self, sampling: Sampling, given: str | None = None) -> str | None:
         """`given`, or else that of the sampling fields. Raises ValueError if it is wrong."""
-        if given is None and (rule := answer_rule(sampling.json_schema, sampling.regex)):
+        if given is None and (
+            rule := answer_rule(sampling.json_schema, sampling.regex, sampling.choice)
+        ):
             given = f"start: {rule}"
         if given is not None:
             if sampling.ignore_eos:
                 raise ValueError("a constrained answer must be able to end; leave out ignore_eos")
+            if sampling.min_tokens:
+                raise ValueError("a constrained answer must be able to end; leave out min_tokens")
             self.grammars.constraint(given)
         return given
 
@@ -91,23 +100,44 @@ class Processor:
         is_chat: bool = False,
         grammar: str | None = None,
         shown: Collection[str] = (),
+        namespace: bytes = b"",
     ) -> list[Request]:
         """A request for each sample. They share a plan, and so the prompt's prefill.
 
-        The special tokens `shown` are kept in their text.
+        The special tokens `shown` are kept in their text. Cached pages are shared only within a
+        `namespace`.
         """
         policy = policy or self._config.policy
         sampling = self.sampling(prompt, params, policy)
-        plan, call = self._plan(prompt, policy, shares=True), object()
+        plan, call = self._plan(prompt, policy, shares=True, namespace=namespace), object()
         grammar = self.grammar(sampling, grammar)
-        eos_ids = frozenset() if sampling.ignore_eos else self._eos_ids
+        stop_ids = frozenset(sampling.stop_token_ids).union(
+            () if sampling.ignore_eos else self._eos_ids
+        )
+
+        def text() -> Detokenizer:
+            tokenizer, before = (
+                self.prompts.tokenizer("text"),
+                [] if is_chat else prompt[-CONTEXT_TOKENS:].tolist(),
+            )
+            specials = shown if sampling.skip_special_tokens else tokenizer.special_tokens.values()
+            text = Detokenizer(tokenizer, before, sampling.stop, specials, sampling.min_tokens)
+            if grammar is not None:
+                text.drop_unfinished_character()
+            return text
+
+        def constraint() -> Constraint | None:
+            if sampling.min_tokens:
+                return MinTokens(sampling.min_tokens, stop_ids, self._vocab_size)
+            return None if grammar is None else self.grammars.constraint(grammar)
+
         return [
             Request(
                 plan=plan,
                 sampling=dataclasses.replace(sampling, seed=_seed_of_sample(sampling.seed, n)),
-                stop_ids=eos_ids.union(sampling.stop_token_ids),
-                text=self.prompts.detokenizer(prompt, sampling.stop, is_chat, shown),
-                constraint=None if grammar is None else self.grammars.constraint(grammar),
+                stop_ids=stop_ids,
+                text=text() if self.prompts.has_tokenizer else None,
+                constraint=constraint(),
                 call=call,
             )
             for n in range(sampling.n)
@@ -118,10 +148,13 @@ class Processor:
     ) -> Request:
         """A request for every token after the first, and the `num_top` likeliest in its place."""
         policy = policy or self._config.policy
-        what = f"a prompt of {len(prompt):,} tokens"
-        policy.check_length(len(prompt), what, self._config.max_model_len)
+        self.check_prompt(prompt, policy)
         plan = self._plan(prompt, policy, shares=False)
         return Request(plan=plan, first_scored=1, num_top=min(num_top, self._vocab_size))
+
+    def check_prompt(self, prompt: np.ndarray, policy: Policy | None = None) -> None:
+        what, policy = f"a prompt of {len(prompt):,} tokens", policy or self._config.policy
+        policy.check_length(len(prompt), what, self._config.max_model_len)
 
     def to_score_continuations(
         self, context: np.ndarray, continuations: Sequence[np.ndarray], policy: Policy
@@ -159,11 +192,11 @@ class Processor:
             "deterministic": self._config.deterministic,
         }
 
-    def _plan(self, prompt: np.ndarray, policy: Policy, *, shares: bool) -> PrefillPlan:
-        step = self._planner.prefill_step(policy)
-        return PrefillPlan(
-            prompt, policy, step, shares=shares, exact=self._config.batching.is_invariant
-        )
+    def _plan(
+        self, prompt: np.ndarray, policy: Policy, *, shares: bool, namespace: bytes = b""
+    ) -> PrefillPlan:
+        step, exact = self._planner.prefill_step(policy), self._config.batching.is_invariant
+        return PrefillPlan(prompt, policy, step, shares=shares, exact=exact, namespace=namespace)
 
     def _result(self, request: Request) -> Result:
         request.raise_if_failed()
@@ -181,6 +214,7 @@ class Processor:
             estimated_recall=estimated_recall(request),
             logprobs=[own for own, _ in request.logprobs] if asked else None,
             top_logprobs=[top for _, top in request.logprobs] if asked else None,
+            _token_spans=request.text.spans if request.text and asked else (),
         )
 
 

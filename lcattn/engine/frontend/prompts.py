@@ -1,7 +1,7 @@
 """Checks prompts in the forms that users pass them."""
 
 import numbers
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,11 +10,12 @@ import numpy as np
 from lcattn.checkpoints.chat_template import ChatOptions, Conversation
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.checkpoints.tokenizer_files import HOW_TO_CONVERT
-from lcattn.engine.frontend.detokenizer import Detokenizer
 
 type Prompt = str | Sequence[int] | np.ndarray | jax.Array
 
-_CONTEXT_TOKENS = 16
+
+CONTEXT_TOKENS = 16
+"""Of a prompt's end, enough to say how the text that follows is spelled."""
 
 
 class Prompts:
@@ -26,6 +27,10 @@ class Prompts:
     @property
     def can_chat(self) -> bool:
         return self._tokenizer is not None and bool(self._tokenizer.templates.sources)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
 
     def template_reads(self, variable: str) -> bool:
         return self._tokenizer is not None and self._tokenizer.templates.reads(variable)
@@ -66,7 +71,7 @@ class Prompts:
         """The tokens of what follows `context`."""
         if isinstance(continuation, str):
             tokenizer = self.tokenizer("a text continuation")
-            before = tokenizer.decode(context[-_CONTEXT_TOKENS:])
+            before = tokenizer.decode(context[-CONTEXT_TOKENS:])
             own = tokenizer.encode(before, add_special_tokens=False)
             joined = tokenizer.encode(before + continuation, add_special_tokens=False)
             # Some tokenizers start every text with a space, which a continuation must not gain.
@@ -81,14 +86,6 @@ class Prompts:
         if self._tokenizer is None:
             return f"token_id:{token}".encode()
         return self._tokenizer.token_bytes(token)
-
-    def detokenizer(
-        self, prompt: np.ndarray, stop: Sequence[str], is_chat: bool, shown: Collection[str] = ()
-    ) -> Detokenizer | None:
-        if self._tokenizer is None:
-            return None
-        before = [] if is_chat else prompt[-_CONTEXT_TOKENS:].tolist()
-        return Detokenizer(self._tokenizer, before, stop, shown)
 
 
 def as_list(prompts: Any) -> list[Prompt]:
@@ -106,7 +103,11 @@ def as_list(prompts: Any) -> list[Prompt]:
 def _token_ids(prompt: Any, vocab_size: int, what: str = "prompt") -> np.ndarray:
     """The prompt as int32 [n], if it is a non-empty list of ids in the vocabulary."""
     try:
-        ids = np.asarray(prompt)
+        # NumPy would widen every entry to the longest string, or list, among them.
+        is_flat = not isinstance(prompt, list | tuple) or not {str, bytes, list} & set(
+            map(type, prompt)
+        )
+        ids = np.asarray(prompt if is_flat else None)
     except ValueError:
         ids = np.asarray(None)
     if ids.shape == (0,):

@@ -116,7 +116,7 @@ def expected_sampling(requests: Sequence[Sampling], size: int) -> SampleInputs:
     """Inputs like those of `size` rows, if each kind of request is among them."""
     rows, zeros = [_IDLE] * size, _padded([], size)
     penalizes = any(request.penalizes for request in requests)
-    constrains = any(x.json_schema is not None or x.regex is not None for x in requests)
+    constrains = any(x.constrains for x in requests)
     penalties = PenaltyMetadata.stack(rows, []) if penalizes else None
     settings = Bundle.of((SamplingMetadata.stack(rows, zeros), penalties))
     return SampleInputs(zeros, Needs.of(requests), penalizes, constrains, settings)

@@ -6,7 +6,7 @@ Grammars are in llguidance's dialect of Lark.
 import functools
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.engine.sampling import grammar_trial
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 
+MAX_PROPERTIES = 2048
 _MASK_BITS = 32
 # The model chooses how to spell fixed text, since a tokenizer would find special tokens in it.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
@@ -24,13 +26,28 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def json_rule(schema: Any) -> str:
-    """The Lark for a value that fits `schema`."""
-    return f"%json {json.dumps({'x-guidance': _JSON_LAYOUT, **schema})}"
+_LENIENT = '"lenient": true'
 
 
-def answer_rule(json_schema: Any, regex: str | None) -> str | None:
+def json_rule(schema: Any, *, lenient: bool = False) -> str:
+    """The Lark for a value that fits `schema`. `lenient` lets pass what cannot be enforced."""
+    parts = [schema]
+    for part in parts:
+        parts += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
+        properties = part.get("properties") if isinstance(part, dict) else None
+        if isinstance(properties, dict) and len(properties) > MAX_PROPERTIES:
+            raise ValueError(
+                f"an object of the schema has {len(properties):,} properties, and may have "
+                f"{MAX_PROPERTIES:,}; split it"
+            )
+    options = _JSON_LAYOUT | ({"lenient": True} if lenient else {})
+    return f"%json {json.dumps({'x-guidance': options, **schema})}"
+
+
+def answer_rule(json_schema: Any, regex: str | None, choice: Sequence[str] | None) -> str | None:
     """The Lark for what the sampling fields ask of an answer, if anything."""
+    if choice is not None:
+        return " | ".join(json.dumps(text, ensure_ascii=False) for text in choice)
     if regex is not None:
         import llguidance
 
@@ -71,6 +88,19 @@ class Constraint:
             f"the answer could not be held to its schema or regex after {count:,} tokens "
             f"({_reason(self._failure[1])}); simplify it"
         )
+
+
+class MinTokens(Constraint):
+    """Keeps the tokens that would end an answer from its first `count` places."""
+
+    def __init__(self, count: int, stop_ids: Collection[int], vocab_size: int) -> None:
+        self._count, self._stop_ids, self._vocab_size = count, stop_ids, vocab_size
+        self.restart()
+
+    def allowed_after(self, tokens: list[int]) -> np.ndarray:
+        allowed = np.ones(mask_shape(1, self._vocab_size)[1] * _MASK_BITS, bool)
+        allowed[[x for x in self._stop_ids if x < self._vocab_size]] = len(tokens) >= self._count
+        return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
 class _Vocabulary:
@@ -116,19 +146,16 @@ class Grammars:
         return json.dumps(text) if token is None else f"<[{token}]>"
 
     def _compile_once(self, grammar: str) -> Any:
-        import llguidance
-
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
             raise ValueError(
                 f"the schema or regex has {len(grammar):,} characters, and may have "
                 f"{MAX_GRAMMAR_CHARACTERS:,}; shorten it"
             )
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(
-            self._tokenizer, _OPTIONS + grammar, log_level=0, limits=limits
-        )
-        matcher.compute_bitmask()
-        if problems := [matcher.get_error()] * matcher.is_error() + matcher.get_grammar_warnings():
+        # A special token's number may lie outside the trial's vocabulary, and end it early.
+        grammar_trial.check(_OPTIONS + re.sub(r"<\[\d+\]>", "<[256]>", grammar))
+        matcher = grammar_trial.new_matcher(self._tokenizer, _OPTIONS + grammar)
+        warnings = [] if _LENIENT in grammar else matcher.get_grammar_warnings()
+        if problems := [matcher.get_error()] * matcher.is_error() + warnings:
             raise ValueError(
                 f"the schema or regex cannot be enforced ({_reason(problems[0])}); change or "
                 "leave out that part"

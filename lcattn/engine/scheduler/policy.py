@@ -15,6 +15,8 @@ from lcattn.models.config import ModelConfig, trained_length, with_dual_chunk
 
 MAX_LENGTH = 2**29
 """Keeps sums of token indices within int32."""
+TOO_LONG = "maximum context length"
+"""Agents look for these words in an error, and then shorten their history."""
 
 _PATTERN_NAMES: dict[str, Callable[..., Pattern]] = {
     "dense": Dense,
@@ -95,13 +97,13 @@ class Policy:
         if length > self.max_length:
             extend = f", or extend the model with {self._suggested_chunks()}"
             raise ValueError(
-                f"{what} is past the model's limit of {self.max_length:,} tokens; shorten it"
-                + (extend if self.max_length < MAX_LENGTH else "")
+                f"{what} is past the model's limit of {self.max_length:,} tokens, its "
+                f"{TOO_LONG}; shorten it" + (extend if self.max_length < MAX_LENGTH else "")
             )
         if max_model_len is not None and length > max_model_len:
             raise ValueError(
-                f"{what} is past max_model_len={max_model_len:,}; shorten it, or raise "
-                f"max_model_len (--max-model-len) to {length}"
+                f"{what} is past max_model_len={max_model_len:,}, the {TOO_LONG}; shorten it, "
+                f"or raise max_model_len (--max-model-len) to {length}"
             )
 
     def _suggested_chunks(self) -> str:

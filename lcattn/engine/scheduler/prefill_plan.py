@@ -32,14 +32,21 @@ class PrefillPlan:
     """
 
     def __init__(
-        self, prompt: np.ndarray, policy: Policy, step: int, *, shares: bool, exact: bool
+        self,
+        prompt: np.ndarray,
+        policy: Policy,
+        step: int,
+        *,
+        shares: bool,
+        exact: bool,
+        namespace: bytes = b"",
     ) -> None:
-        """`exact` is for pages that are the same to the last bit."""
+        """`exact` is for pages that are the same to the last bit. Only one `namespace` shares."""
         length = len(prompt)
         self.prompt, self.policy, self.step = prompt, policy, step
         self.pattern = policy.for_prompt(length)
         self.decode_pattern = self.pattern.decode_pattern
-        self._shares, self._exact = shares, exact
+        self._shares, self._exact, self._namespace = shares, exact, namespace
 
         self.last_page = _round_down(length - 1, PAGE_SIZE) if shares else length
         """The first token of the last page."""
@@ -112,7 +119,8 @@ class PrefillPlan:
             scale_length = self.scale_length
         if self._exact and self.pattern.is_sparse:
             table_width = self.sparse_width
-        return f"{scale_length} {table_width} {self.pattern.definition} ".encode()
+        parts = (scale_length, table_width, self.pattern.definition, self._namespace.hex())
+        return "{} {} {} {} ".format(*parts).encode()
 
     def _end_of_shared_unit(self, start: int) -> int:
         if not self.depends_on_step(self.pattern_at(start)):

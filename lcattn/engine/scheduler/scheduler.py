@@ -5,11 +5,9 @@ It runs one step ahead of the device. `schedule` moves each request on as if its
 whose result is dropped.
 """
 
-import collections
 import dataclasses
 import heapq
-import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -25,6 +23,7 @@ from lcattn.engine.scheduler.batch import (
     ScheduledBatch,
     StepOutput,
 )
+from lcattn.engine.scheduler.fair_queue import FairQueue
 from lcattn.engine.scheduler.token_budget import TokenBudget, wanted_tokens
 
 _ADMISSION_WAVE = 16
@@ -37,7 +36,7 @@ class Scheduler:
         self.memory = memory
         self.cache = CacheManager(memory)
         self._batching = memory.config.batching
-        self.waiting: collections.deque[Request] = collections.deque()
+        self.waiting = FairQueue(is_fair=memory.serving)
         self.running: dict[Request, RunningRequest] = {}  # oldest first
         self.num_preemptions = 0
         self._free_slots = list(range(memory.config.batching.max_running))
@@ -117,19 +116,35 @@ class Scheduler:
         return changed
 
     def _admit(self) -> None:
-        """Starts waiting requests in order, each with the pages of its prompt."""
-        if not self.waiting or (self.running and self._ends_before_admitting > 0):
-            return
-        room = self.memory.max_running - len(self.running)
-        candidates = [(x, self._prefill_end(x)) for x in itertools.islice(self.waiting, room)]
-        caches = self.cache.admit([x.cache for x in self.running.values()], candidates)
-        for cache, (request, prefill_end) in zip(caches, candidates, strict=False):
+        """Starts waiting requests in their order, and makes room for one that lacks its share."""
+        if self.waiting and (not self.running or self._ends_before_admitting <= 0):
+            self._start(self.memory.max_running)
+            if not self.running:
+                raise self._stuck(self.waiting.first())
+            if self.waiting:
+                self._pause_admission()
+        preempted = set()  # Their last tokens are in flight, so they cannot start again yet.
+        while (
+            victim := self.waiting.to_preempt(self.running)
+        ) and self.waiting.first() not in preempted:
+            if not self._start(1):
+                self._preempt(self.running[victim])
+                preempted.add(victim)
+
+    def _start(self, most: int) -> int:
+        """Returns how many it has started, each with the pages of its prompt."""
+        room = min(most, self.memory.max_running - len(self.running))
+
+        def candidates() -> Iterator[tuple[Request, int]]:
+            for _ in range(min(room, len(self.waiting))):
+                yield (request := self.waiting.first()), self._prefill_end(request)
+
+        before = len(self.running)
+        for cache in self.cache.admit([x.cache for x in self.running.values()], candidates()):
+            self.waiting.start(request := cache.request)
             slot = heapq.heappop(self._free_slots)
-            self.running[self.waiting.popleft()] = RunningRequest(request, cache, prefill_end, slot)
-        if not self.running:
-            raise self._stuck(self.waiting[0])
-        if self.waiting:
-            self._pause_admission()
+            self.running[request] = RunningRequest(request, cache, self._prefill_end(request), slot)
+        return len(self.running) - before
 
     def _prefill_end(self, request: Request) -> int:
         if request.sampling is None and request.tokens:
@@ -254,12 +269,13 @@ class Scheduler:
     def _preempt(self, running: RunningRequest) -> None:
         """The request keeps its tokens, and computes their keys and values again later."""
         self._release(running)
-        self.waiting.appendleft(running.request)
+        self.waiting.put_back(running.request)
         self.num_preemptions += 1
         self._pause_admission()
 
     def _release(self, running: RunningRequest) -> None:
         del self.running[running.request]
+        self.waiting.stop(running.request)
         running.cache.release()
         heapq.heappush(self._free_slots, running.slot)
 
