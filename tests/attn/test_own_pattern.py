@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_state, draw, gradients, quadratic
-from support import FIXTURES, greedy, load, needs_devices, random_prompt, write_lines
+from support import FIXTURES, greedy, load, needs_devices, random_prompt, shared_llm, write_lines
 
 import lcattn
 from lcattn import Band
@@ -212,3 +212,14 @@ def test_a_class_that_is_already_a_pytree():
             return [Band(farthest=3)]
 
     assert lcattn.attention_mask(*draw(0, 1, 1, 9)[:2], Window(), backend="xla")[0, 0].sum() == 3
+
+
+def test_a_pattern_for_each_layer_is_followed_by_the_decoder_as_by_the_llm():
+    class ByLayer(Shape):
+        def for_layer(self, layer):
+            return lcattn.AShape(1, 2) if layer else lcattn.Dense()
+
+    llm, prompt, pattern = shared_llm("qwen3"), random_prompt(40), ByLayer(1, 99)
+    own = llm.model.score(np.array([prompt]), pattern=pattern, backend="xla")[0]
+    np.testing.assert_allclose(own, llm.score(prompt, pattern=pattern), atol=1e-4)
+    assert np.abs(own - llm.score(prompt)).max() > 0.01

@@ -7,7 +7,7 @@ whose result is dropped.
 
 import dataclasses
 import heapq
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -124,20 +124,23 @@ class Scheduler:
             if self.waiting:
                 self._pause_admission()
         preempted = set()  # Their last tokens are in flight, so they cannot start again yet.
-        while (
-            victim := self.waiting.to_preempt(self.running)
-        ) and self.waiting.first() not in preempted:
+        while victim := self.waiting.to_preempt(self.running):
+            if self.waiting.first() in preempted:
+                break
             if not self._start(1):
                 self._preempt(self.running[victim])
                 preempted.add(victim)
+                self._start(1, preempted)
 
-    def _start(self, most: int) -> int:
+    def _start(self, most: int, held_back: Container[Request] = ()) -> int:
         """Returns how many it has started, each with the pages of its prompt."""
         room = min(most, self.memory.max_running - len(self.running))
 
         def candidates() -> Iterator[tuple[Request, int]]:
             for _ in range(min(room, len(self.waiting))):
-                yield (request := self.waiting.first()), self._prefill_end(request)
+                if (request := self.waiting.first()) in held_back:
+                    return
+                yield request, self._prefill_end(request)
 
         before = len(self.running)
         for cache in self.cache.admit([x.cache for x in self.running.values()], candidates()):
