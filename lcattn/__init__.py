@@ -22,6 +22,7 @@ from lcattn.attn.patterns import (
 )
 from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.attn.positions.rope import Rope
+from lcattn.attn.recurrent.api import gated_delta_rule
 from lcattn.batch.api import run_batch
 from lcattn.batch.summary import BatchSummary
 from lcattn.engine.frontend.params import Result, SamplingParams
@@ -51,6 +52,7 @@ __all__ = [
     "attention_mask",
     "choose_backend",
     "flax_attention",
+    "gated_delta_rule",
     "load_patterns",
     "merge_states",
     "models",

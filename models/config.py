@@ -9,16 +9,16 @@ from flax.core import FrozenDict
 from jax.typing import DTypeLike
 
 from lcattn.attn.positions.dual_chunk import DualChunk
-from lcattn.attn.positions.rope import Rope
+from lcattn.attn.positions.rope import QueryScale, Rope
 from lcattn.checks import DTYPES, real_number, set_fields, whole_number
 from lcattn.fp8 import FP8
 from lcattn.models import saved_config
 from lcattn.models.families.hf_config import Family
-from lcattn.models.families.registry import find_family
-from lcattn.models.names import HEAD, has_experts, linear_modules
+from lcattn.models.families.registry import find_family, text_config
+from lcattn.models.names import has_experts, is_recurrent, linear_modules, stays_exact
 from lcattn.models.quantization import hf_quantization
 from lcattn.models.quantization.formats import WeightFormat, WeightFormats
-from lcattn.models.variants import ExpertConfig, LatentConfig
+from lcattn.models.variants import DeltaNetConfig, ExpertConfig, LatentConfig
 
 _SIZES = (
     "vocab_size",
@@ -51,6 +51,10 @@ class ModelConfig:
     out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    gated_attention: bool = False
+    """Whether each query head has a sigmoid gate on its output."""
+    zero_centred_norms: bool = False
+    """Whether a norm multiplies by one plus its weight."""
     tied_embeddings: bool = False
     windows: tuple[int | None, ...] = ()
     """Each layer's sliding window, or None for full attention. Empty means no windows."""
@@ -73,6 +77,10 @@ class ModelConfig:
     experts: ExpertConfig | None = dataclasses.field(default=None, repr=False)
     """Internal."""
     latent: LatentConfig | None = dataclasses.field(default=None, repr=False)
+    """Internal."""
+    recurrent: DeltaNetConfig | None = dataclasses.field(default=None, repr=False)
+    """Internal."""
+    query_scale: QueryScale | None = dataclasses.field(default=None, repr=False)
     """Internal."""
 
     def __post_init__(self) -> None:
@@ -99,6 +107,9 @@ class ModelConfig:
             )
         if self.head_dim % 2:
             raise ValueError(f"head_dim={self.head_dim} must be even, since RoPE rotates pairs")
+        self.rope.rotated(self.head_dim)
+        if all(is_recurrent(self, n) for n in range(self.num_layers)):
+            raise ValueError("every layer is linear_attention; at least one must be full_attention")
         if self.latent and self.dual_chunk and self.dual_chunk.original_max_position:
             raise ValueError(
                 f"{self.dual_chunk} scales the keys, and latent attention caches keys and values "
@@ -111,7 +122,8 @@ class ModelConfig:
     def from_dict(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Reads the content of a `config.json`. Raises ValueError for anything unsupported."""
         is_own = config.get("model_type") == saved_config.MODEL_TYPE
-        result = None if is_own else cls(**find_family(config.get("model_type")).translate(config))
+        text = text_config(config)
+        result = None if is_own else cls(**find_family(text.get("model_type")).translate(text))
         if result and (schemes := hf_quantization.read(config)):
             formats = hf_quantization.formats(schemes.expected, result)
             result = dataclasses.replace(result, weight_formats=formats)
@@ -139,7 +151,8 @@ class ModelConfig:
     def num_parameters(self) -> int:
         hidden = self.hidden_size
         if self.latent is None:
-            qkv = (self.num_q_heads + 2 * self.num_kv_heads) * self.head_dim
+            q_heads = self.num_q_heads * (1 + self.gated_attention)
+            qkv = (q_heads + 2 * self.num_kv_heads) * self.head_dim
             attention = (hidden + self.qkv_bias) * qkv + self.qk_norm * 2 * self.head_dim
         else:
             sizes = (hidden, self.num_q_heads, self.head_dim)
@@ -149,7 +162,11 @@ class ModelConfig:
         mixture = self.experts.num_parameters(hidden, self.mlp_bias) if self.experts else 0
         mlps = sum(mixture if has_experts(self, n) else dense for n in range(self.num_layers))
         embeddings = (2 - self.tied_embeddings) * self.vocab_size * hidden
-        return self.num_layers * (attention + 2 * hidden) + mlps + embeddings + hidden
+        delta_net = self.recurrent.num_parameters(hidden) if self.recurrent else 0
+        mixers = sum(
+            delta_net if is_recurrent(self, n) else attention for n in range(self.num_layers)
+        )
+        return mixers + mlps + embeddings + (2 * self.num_layers + 1) * hidden
 
 
 def _frozen(name: str, value: Any) -> Any:
@@ -212,7 +229,7 @@ def with_quantization(config: ModelConfig, quantization: str) -> ModelConfig:
             f"quantization='fp8' takes unquantized weights, and these are {others[0]}; "
             "leave it at 'auto'"
         )
-    modules = (module for module in linear_modules(config) if module != HEAD)
+    modules = (module for module in linear_modules(config) if not stays_exact(module))
     formats = config.weight_formats or tuple((module, WeightFormat(FP8)) for module in modules)
     return dataclasses.replace(config, weight_formats=formats)
 

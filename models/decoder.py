@@ -18,12 +18,13 @@ from lcattn.attn.api import Lengths
 from lcattn.attn.context import WholeSequences
 from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.models import module_tree
 from lcattn.models.config import ModelConfig, formats_under
 from lcattn.models.layers.decoder_layer import DecoderLayer, attention_of
 from lcattn.models.layers.linear import Linear, Vocabulary
 from lcattn.models.layers.norm import RMSNorm
-from lcattn.models.names import HEAD, has_experts
+from lcattn.models.names import HEAD, has_experts, is_recurrent
 from lcattn.models.quantization import quantized_matmul
 from lcattn.models.sharding import Shards, axes_of
 from lcattn.shapes import pad_axis, round_up
@@ -181,7 +182,7 @@ def dequantized_bytes(shards: Shards) -> int:
     return most * jnp.dtype(shards.config.dtype).itemsize // shards.count
 
 
-def cache_specs(model: Decoder | ModelConfig) -> tuple[CacheSpec, ...]:
+def cache_specs(model: Decoder | ModelConfig) -> tuple[CacheSpec | StateSpec, ...]:
     """What each layer declares."""
     if isinstance(model, ModelConfig):
         model = _abstract_decoder(Shards(model))
@@ -234,6 +235,7 @@ def _abstract_decoder(shards: Shards) -> Decoder:
             window,
             n in config.no_rope_layers,
             has_experts(config, n),
+            is_recurrent(config, n),
             formats_under(config, f"layers.{n}"),
         )
         for n, window in enumerate(config.windows)

@@ -4,9 +4,13 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from lcattn.models.families.hf_config import Family
-from lcattn.models.variants import ExpertConfig, LatentConfig
+from lcattn.models.variants import DeltaNetConfig, ExpertConfig, LatentConfig
 
 HEAD = "lm_head"
+WRAPPED_PREFIXES = ("model.language_model.", "language_model.model.")
+VISION = tuple(
+    f"{x}{y}." for x in ("", "model.") for y in ("visual", "vision_tower", "multi_modal_projector")
+)
 MLP_MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -25,11 +29,22 @@ class Architecture(Protocol):
     @property
     def latent(self) -> LatentConfig | None: ...
     @property
+    def recurrent(self) -> DeltaNetConfig | None: ...
+    @property
     def family(self) -> Family | None: ...
 
 
 def has_experts(config: Architecture, layer: int) -> bool:
     return config.experts is not None and layer not in config.experts.dense_layers
+
+
+def is_recurrent(config: Architecture, layer: int) -> bool:
+    return config.recurrent is not None and layer in config.recurrent.layers
+
+
+def stays_exact(module: str) -> bool:
+    """Whether quantizing at load passes a matrix over: the head, and a recurrent layer's gates."""
+    return module == HEAD or module.endswith(("in_proj_a", "in_proj_b", "in_proj_ba"))
 
 
 def linear_modules(config: Architecture) -> Iterator[str]:
@@ -42,11 +57,30 @@ def linear_modules(config: Architecture) -> Iterator[str]:
     if config.experts is not None and config.experts.shared_width:
         mixture.append("mlp.shared_experts")
     for layer in range(config.num_layers):
-        yield from (f"layers.{layer}.self_attn.{name}" for name in attention)
+        if config.recurrent is not None and is_recurrent(config, layer):
+            names = [*config.recurrent.inputs, "out_proj"]
+            yield from (f"layers.{layer}.linear_attn.{name}" for name in names)
+        else:
+            yield from (f"layers.{layer}.self_attn.{name}" for name in attention)
         for mlp in mixture if has_experts(config, layer) else ["mlp"]:
             yield from (f"layers.{layer}.{mlp}.{name}" for name in MLP_MATRICES)
     if not config.tied_embeddings:
         yield HEAD
+
+
+def without_wrapper(name: str) -> str:
+    """A tensor's name in a model that takes images too, as a model of text alone has it."""
+    for prefix in WRAPPED_PREFIXES:
+        if name.startswith(prefix):
+            return f"model.{name.removeprefix(prefix)}"
+    return name.removeprefix("language_model.")
+
+
+def with_wrapper(name: str, prefix: str) -> str:
+    """The inverse, for one of `WRAPPED_PREFIXES`."""
+    if name.startswith(HEAD):
+        return prefix.removesuffix("model.") + name if prefix.startswith("language") else name
+    return prefix + name.removeprefix("model.") if name.startswith("model.") else name
 
 
 def is_stacked(path: str) -> bool:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from lcattn.attn.positions.dual_chunk import DualChunk
-from lcattn.attn.positions.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from lcattn.attn.positions.rope import LinearScaling, Llama3Scaling, QueryScale, Rope, YarnScaling
 from lcattn.models.families.registry import find_family, is_built_in
 from lcattn.models.quantization.formats import WeightFormat, WeightFormats
-from lcattn.models.variants import ExpertConfig, LatentConfig
+from lcattn.models.variants import DeltaNetConfig, ExpertConfig, LatentConfig
 
 MODEL_TYPE = "lcattn"
 DUAL_CHUNK = "lcattn_dual_chunk"
@@ -16,7 +16,13 @@ DUAL_CHUNK = "lcattn_dual_chunk"
 WEIGHT_FORMATS = "lcattn_weight_formats"
 """Likewise for the formats of quantized weights, which replace those of `quantization_config`."""
 _SCALINGS = {"linear": LinearScaling, "llama3": Llama3Scaling, "yarn": YarnScaling}
-_VARIANTS = {"experts": ExpertConfig, "latent": LatentConfig}
+_VARIANTS = {
+    "experts": ExpertConfig,
+    "latent": LatentConfig,
+    "recurrent": DeltaNetConfig,
+    "query_scale": QueryScale,
+}
+_SWITCHES = ("gated_attention", "zero_centred_norms")
 
 
 def describe(config: Any) -> dict[str, Any]:
@@ -26,8 +32,11 @@ def describe(config: Any) -> dict[str, Any]:
         if isinstance(config.rope.scaling, kind):
             fields["rope"]["scaling"] = {name: fields["rope"]["scaling"]}
     # A batch output holds a hash of this, so a model without them must be described as ever.
-    for name in ("weight_formats", "family", "extras", *(x for x in _VARIANTS if not fields[x])):
+    unused = [name for name in (*_VARIANTS, *_SWITCHES) if not fields[name]]
+    for name in ("weight_formats", "family", "extras", *unused):
         del fields[name]
+    if config.rope.rotary_dim is None:
+        del fields["rope"]["rotary_dim"]
     model_type = config.family and config.family.model_type
     if config.experts is not None:
         fields["experts"]["mixtral_names"] = model_type == "mixtral"
@@ -38,6 +47,13 @@ def describe(config: Any) -> dict[str, Any]:
 
 def has_own_family(config: Any) -> bool:
     return bool(config.extras) or (config.family is not None and not is_built_in(config.family))
+
+
+def is_past_version_2(config: Any) -> bool:
+    """Whether it has a family or a setting that readers of older folders do not know."""
+    names = ("recurrent", "query_scale", *_SWITCHES)
+    settings = [config.rope.rotary_dim, *(getattr(config, name) for name in names)]
+    return has_own_family(config) or any(settings)
 
 
 def describe_formats(formats: WeightFormats) -> dict[str, Any]:
@@ -67,7 +83,9 @@ def translate(content: Mapping[str, Any]) -> dict[str, Any]:
             model_type = model_type or "qwen2_moe"
     return fields | {
         "family": model_type and find_family(model_type),
-        "rope": Rope(rope["theta"], scaling=next(scalings, None)),
+        "rope": Rope(
+            rope["theta"], scaling=next(scalings, None), rotary_dim=rope.get("rotary_dim")
+        ),
         "dual_chunk": chunks and DualChunk(**chunks),
         **{name: kind(**fields[name]) for name, kind in _VARIANTS.items() if name in fields},
     }

@@ -17,8 +17,10 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from lcattn.attn.parallel.context_parallel import CONTEXT_AXIS
+from lcattn.attn.parallel.head_split import PADDING, HeadSplit
 from lcattn.attn.parallel.shard_map_rules import HEAD_AXIS, on_mesh
 from lcattn.models.config import ModelConfig, value_dim
+from lcattn.models.variants import DeltaNetConfig
 from lcattn.shapes import round_up
 
 MESH_AXES: dict[str | None, str | None] = {
@@ -26,6 +28,8 @@ MESH_AXES: dict[str | None, str | None] = {
     "heads": HEAD_AXIS,  # the features that its query heads put out
     "q": HEAD_AXIS,  # under MLA, its heads' queries
     "kv": HEAD_AXIS,  # and their keys and values, head by head
+    # A recurrent layer's projections. The last two are Qwen3-Next's, in the order of its key heads.
+    **{f"delta_{name}": HEAD_AXIS for name in ("qkv", "z", "heads", "out", "qkvz", "ba")},
     "mlp": HEAD_AXIS,
     "experts": HEAD_AXIS,
     "expert_mlp": HEAD_AXIS,
@@ -34,7 +38,6 @@ MESH_AXES: dict[str | None, str | None] = {
     "devices": HEAD_AXIS,  # an entry for each
     None: None,
 }
-PADDING = -1
 
 
 class Groups(NamedTuple):
@@ -80,11 +83,10 @@ class Shards:
     def local(self) -> ModelConfig:
         """The sizes that one device holds, padding included."""
         config = self.config
-        num_kv_heads = -(-config.num_kv_heads // self.count)
         return dataclasses.replace(
             config,
-            num_kv_heads=num_kv_heads,
-            num_q_heads=num_kv_heads * -(-self._group_size // self._replicas),
+            num_kv_heads=self.attention.local_groups,
+            num_q_heads=self.attention.local_heads,
             mlp_size=self._share(config.mlp_size),
             vocab_size=self._share(config.vocab_size),
         )
@@ -101,29 +103,16 @@ class Shards:
         return experts.num_experts % self.count == 0 and experts.width % (128 * self.count) != 0
 
     @functools.cached_property
-    def kv_heads(self) -> np.ndarray:
-        """The model's KV head in each of the devices' places: [count, local KV heads]."""
-        places = np.arange(self.count * self.local.num_kv_heads).reshape(self.count, -1)
-        return np.minimum(places // self._replicas, self.config.num_kv_heads - 1)
+    def attention(self) -> HeadSplit:
+        """The query heads, by their KV heads."""
+        return HeadSplit(self.config.num_q_heads, self.config.num_kv_heads, self.count)
 
     @functools.cached_property
-    def q_heads(self) -> np.ndarray:
-        """Likewise [count, local query heads], with PADDING in the places left over."""
-        size = self.local.num_q_heads // self.local.num_kv_heads
-        kv_head, replica = np.divmod(np.arange(self.kv_heads.size)[:, None], self._replicas)
-        member = replica * size + np.arange(size)
-        real = (kv_head < self.config.num_kv_heads) & (member < self._group_size)
-        return np.where(real, kv_head * self._group_size + member, PADDING).reshape(self.count, -1)
-
-    @functools.cached_property
-    def computed_heads(self) -> np.ndarray:
-        """`q_heads`, with padding that repeats a real head, whose output is then dropped.
-
-        A head of zeros would attend evenly, which is the costliest case for an estimated pattern.
-        """
-        size = self.local.num_q_heads // self.local.num_kv_heads
-        first_of_group = np.repeat(self.kv_heads, size, axis=1) * self._group_size
-        return np.where(self.q_heads == PADDING, first_of_group, self.q_heads)
+    def delta_net(self) -> HeadSplit:
+        """A recurrent layer's value heads, by their key heads."""
+        spec = self.config.recurrent
+        assert spec is not None
+        return HeadSplit(spec.num_value_heads, spec.num_key_heads, self.count)
 
     def sources(self, axis: str | Groups) -> np.ndarray:
         """Where each device's entries along a logical axis come from: [count, local size].
@@ -149,15 +138,38 @@ class Shards:
             sizes |= {"expert_mlp": experts.width, "shared_mlp": experts.shared_width}
         sources = {axis: self._in_runs(size) for axis, size in sizes.items()}
 
-        keys = self.kv_heads + config.num_q_heads
-        qkv = np.hstack([self.computed_heads, keys, keys + config.num_kv_heads])
-        sources["qkv"] = _features(qkv, config.head_dim)
-        sources["heads"] = _features(self.q_heads, value_dim(config))
+        size, heads = config.head_dim, self.attention
+        q = (heads.computed, size * (1 + config.gated_attention))
+        sources["qkv"] = _end_to_end(q, (heads.groups, size), (heads.groups, size))
+        sources["heads"] = _features(self.attention.heads, value_dim(config))
         if (latent := config.latent) is not None:
             size = config.head_dim - latent.rope_dim + latent.value_dim
-            sources["q"] = _features(self.computed_heads, config.head_dim)
-            sources["kv"] = _features(self.computed_heads, size)
-        return sources
+            sources["q"] = _features(self.attention.computed, config.head_dim)
+            sources["kv"] = _features(self.attention.computed, size)
+        return sources | ({} if config.recurrent is None else self._delta_sources(config.recurrent))
+
+    def _delta_sources(self, config: DeltaNetConfig) -> dict[str, np.ndarray]:
+        heads, key_dim, value_dim = self.delta_net, config.key_dim, config.value_dim
+        keys, values = (heads.groups, key_dim), (heads.computed, value_dim)
+        group_size = config.num_value_heads // config.num_key_heads
+        members = (heads.computed % group_size).reshape(*heads.groups.shape, -1)
+
+        def by_key_head(num_shared: int, size: int) -> np.ndarray:
+            """Each key head's own features, and then two parts with `size` for each value head."""
+            own = (members[..., None] * size + np.arange(size)).reshape(*heads.groups.shape, -1)
+            shared = np.broadcast_to(np.arange(num_shared), (*heads.groups.shape, num_shared))
+            parts = [shared, num_shared + own, num_shared + group_size * size + own]
+            starts = heads.groups[..., None] * (num_shared + 2 * group_size * size)
+            return (starts + np.concatenate(parts, axis=2)).reshape(self.count, -1)
+
+        return {
+            "delta_qkv": _end_to_end(keys, keys, values),
+            "delta_z": _features(*values),
+            "delta_heads": heads.computed,
+            "delta_out": _features(heads.heads, value_dim),
+            "delta_qkvz": by_key_head(2 * key_dim, value_dim),
+            "delta_ba": by_key_head(0, 1),
+        }
 
     def _in_runs(self, size: int) -> np.ndarray:
         index = np.arange(self.count * self._share(size)).reshape(self.count, self._share(size))
@@ -255,15 +267,6 @@ class Shards:
         """Within `on_each`, the devices' parts side by side."""
         return x if self.mesh is None else lax.all_gather(x, HEAD_AXIS, axis=axis, tiled=True)
 
-    @property
-    def _group_size(self) -> int:
-        return self.config.num_q_heads // self.config.num_kv_heads
-
-    @property
-    def _replicas(self) -> int:
-        """The devices that hold each KV head, and share its query heads between them."""
-        return max(1, self.count // self.config.num_kv_heads)
-
 
 def axes_of(parameter: Any) -> tuple[Axis, ...]:
     """A parameter that a user has added has none, and lies whole on every device."""
@@ -273,6 +276,15 @@ def axes_of(parameter: Any) -> tuple[Axis, ...]:
 def _features(heads: np.ndarray, size: int) -> np.ndarray:
     features = heads[..., None] * size + np.arange(size)
     return np.maximum(features, PADDING).reshape(len(heads), -1)
+
+
+def _end_to_end(*parts: tuple[np.ndarray, int]) -> np.ndarray:
+    """The features of a matrix that has several kinds of heads, each with its size."""
+    columns, start = [], 0
+    for heads, size in parts:
+        columns.append(start + _features(heads, size))
+        start += (int(heads.max()) + 1) * size
+    return np.hstack(columns)
 
 
 def _is_variable(node: Any) -> bool:

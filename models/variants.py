@@ -1,8 +1,8 @@
-"""The settings of the parts that only some families have: MoE, and MLA."""
+"""The settings of the parts that only some families have: MoE, MLA and recurrent layers."""
 
 import dataclasses
 
-from lcattn.checks import set_fields
+from lcattn.checks import set_fields, whole_number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,3 +69,44 @@ class LatentConfig:
         q = (q_rank or hidden_size) * head_dim
         kv = self.rank * (head_dim - self.rope_dim + self.value_dim)
         return down + num_heads * (q + kv) + q_rank + self.rank
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig:
+    """Gated DeltaNet, in place of the attention of some `layers`."""
+
+    layers: tuple[int, ...]
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int = 4
+    by_key_head: bool = False  # whether two projections, grouped so, take the place of four
+
+    def __post_init__(self) -> None:
+        set_fields(self, layers=tuple(self.layers))
+        whole_number("linear_conv_kernel_dim", self.conv_size, 2)
+        if self.num_value_heads % self.num_key_heads:
+            raise ValueError(
+                f"linear_num_value_heads={self.num_value_heads} must be a multiple of "
+                f"linear_num_key_heads={self.num_key_heads}"
+            )
+
+    @property
+    def num_channels(self) -> int:
+        """Those of q, k and v."""
+        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The projections of the hidden states, with the logical axis of each one's rows."""
+        if self.by_key_head:
+            return {"in_proj_qkvz": "delta_qkvz", "in_proj_ba": "delta_ba"}
+        axes = {"in_proj_qkv": "delta_qkv", "in_proj_z": "delta_z"}
+        return axes | dict.fromkeys(["in_proj_b", "in_proj_a"], "delta_heads")
+
+    def num_parameters(self, hidden_size: int) -> int:
+        """In one layer."""
+        heads, channels = self.num_value_heads, self.num_channels
+        matrices = hidden_size * (channels + 2 * heads * (self.value_dim + 1))
+        return matrices + channels * self.conv_size + 2 * heads + self.value_dim

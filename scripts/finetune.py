@@ -30,6 +30,7 @@ PATTERNS = {
 }
 WRAPPED = (
     *("qkv_proj", "q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"),
+    *("in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj"),
     *("gate_proj", "up_proj", "down_proj"),
 )
 FREE_TO_CHANGE = ("text_files", "output", "steps", "save_every", "tensor_parallel")
@@ -38,7 +39,8 @@ FREE_TO_CHANGE = ("text_files", "output", "steps", "save_every", "tensor_paralle
 def add_lora(model: Decoder, rank: int, rngs: nnx.Rngs) -> None:
     """Wraps those of the matrices that the model has. Experts stay as they are."""
     for layer in model.layers:
-        for owner, name in itertools.product((layer.self_attn, layer.mlp), WRAPPED):
+        attention = layer.linear_attn if hasattr(layer, "linear_attn") else layer.self_attn
+        for owner, name in itertools.product((attention, layer.mlp), WRAPPED):
             if (base := getattr(owner, name, None)) is not None:
                 sizes = (base.in_features, rank, base.out_features)
                 setattr(owner, name, nnx.LoRA(*sizes, base_module=base, rngs=rngs))

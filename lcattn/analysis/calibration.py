@@ -30,8 +30,12 @@ def measure(layer: layers.Layer, budgets: np.ndarray) -> layers.Measured:
 def calibrate(engine: Engine, prompt: np.ndarray, recall: float) -> PatternSet:
     """Each entry's score is the recall that its head reached on `prompt`."""
     budgets = ladders(len(prompt))
-    found = [_layer(x, budgets, recall) for x in layers.walk(engine, prompt, "Calibrating")]
-    return PatternSet(found, name="calibrated")
+    found = {
+        x.number: _layer(x, budgets, recall) for x in layers.walk(engine, prompt, "Calibrating")
+    }
+    # A file has an entry for every layer, and a recurrent one ignores its own.
+    unused, numbers = found[min(found)], range(len(engine.config.cache_specs))
+    return PatternSet([found.get(n, unused) for n in numbers], name="calibrated")
 
 
 def _layer(layer: layers.Layer, budgets: np.ndarray, target: float) -> dict[str, HeadPattern]:

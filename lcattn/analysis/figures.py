@@ -31,18 +31,20 @@ def canvas(title: str, width: float, height: float, columns: int = 1) -> tuple[F
     return picture, picture.subplots(1, columns, squeeze=False)[0]
 
 
-def heads(title: str, recall: np.ndarray, density: np.ndarray) -> Figure:
+def heads(title: str, layers: list[int], recall: np.ndarray, density: np.ndarray) -> Figure:
     picture, panels = canvas(title, 9, 6, columns=2)
     for axes, name, values in zip(panels, ("recall", "density"), (recall, density), strict=True):
         picture.colorbar(axes.imshow(values, aspect="auto"))
         axes.set(title=name, xlabel="head", ylabel="layer")
         axes.locator_params(integer=True)
+        rows = range(0, len(layers), -(-len(layers) // 12))
+        axes.set_yticks(rows, [str(layers[row]) for row in rows])
     return picture
 
 
-def tradeoff(title: str, recall: np.ndarray, density: np.ndarray) -> Figure:
+def tradeoff(title: str, layers: list[int], recall: np.ndarray, density: np.ndarray) -> Figure:
     picture, (axes,) = canvas(title, 7, 5)
-    layer = np.indices(recall.shape)[0]
+    layer = np.repeat(layers, recall.shape[1])
     dots = axes.scatter(density, recall, c=layer, s=16)
     picture.colorbar(dots, label="layer", ticks=ticker.MaxNLocator(integer=True))
     axes.set(xlabel="density", ylabel="recall", xlim=0, title="one dot for each head")

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,8 @@ import numpy as np
 from lcattn.attn.api import whole_inputs
 from lcattn.attn.attend import Attended, attend
 from lcattn.attn.backends.protocol import Backend
-from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
+from lcattn.attn.context import QKV, AttentionOutput, LayerAttention, WholeSequences
+from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.parallel.shard_map_rules import HEAD_AXIS, ArraySharding, per_shard
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.planning.inputs import AttentionInputs
@@ -73,8 +74,8 @@ class Measured(NamedTuple):
 
 
 class Layer:
-    def __init__(self, inputs: Inputs) -> None:
-        self.inputs = inputs
+    def __init__(self, number: int, inputs: Inputs) -> None:
+        self.number, self.inputs = number, inputs
 
     @functools.cached_property
     def dense(self) -> tuple[Attended, float]:
@@ -115,7 +116,7 @@ def check(engine: Engine, length: int) -> None:
 
 
 def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
-    """Each layer in turn, fed by dense attention in the layers before it."""
+    """Each layer that is not recurrent, fed by dense attention in the layers before it."""
     check(engine, len(prompt))
     if engine.config.cache_dtype is not None:
         warnings.warn(
@@ -128,8 +129,13 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
     size = min(bucket(len(prompt)), engine.config.tuning.mlp_slice)
     tokens = np.pad(prompt, (0, round_up(len(prompt), size) - len(prompt)))
     x, lens = _embed(without_layers(model), tokens[None]), np.full(1, len(prompt), np.int32)
-    for module in progress_bar(engine.config.progress, list(model.layers), desc=title):
+    for n, module in enumerate(
+        progress_bar(engine.config.progress, list(model.layers), desc=title)
+    ):
         with quantized_matmul.backend(engine.config.backend.name):
+            if n not in attending(engine):
+                x = _recur(module, x, size)
+                continue
             attention, qkv = attention_of(module), _project(module, x)
         inputs = Inputs(
             qkv=qkv,
@@ -141,14 +147,27 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
             backend=engine.config.backend,
             mesh=mesh,
         )
-        yield (layer := Layer(inputs))
+        yield (layer := Layer(n, inputs))
         with quantized_matmul.backend(engine.config.backend.name):
             x = _finish(module, x, layer.dense[0].out, size)
 
 
+def attending(engine: Engine) -> list[int]:
+    """The numbers of the layers that have keys to attend."""
+    return [n for n, spec in enumerate(engine.config.cache_specs) if isinstance(spec, CacheSpec)]
+
+
 def inputs_of(engine: Engine, prompt: np.ndarray, layer: int) -> Inputs:
-    layer = whole_number("layer", layer, 0, engine.config.policy.config.num_layers - 1)
-    return next(x for n, x in enumerate(walk(engine, prompt, "Layers")) if n == layer).inputs
+    layer = check_layer("layer", layer, attending(engine))
+    return next(x for x in walk(engine, prompt, "Layers") if x.number == layer).inputs
+
+
+def check_layer(name: str, layer: Any, attending: Sequence[int]) -> int:
+    if (layer := whole_number(name, layer, 0, attending[-1])) not in attending:
+        raise ValueError(
+            f"{name}={layer} is recurrent, and has no keys; use one of {list(attending)}"
+        )
+    return layer
 
 
 def _timed(program: Any, *arguments: Any) -> tuple[Any, float]:
@@ -170,7 +189,9 @@ class _Projections:
         self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerAttention
     ) -> AttentionOutput:
         q, k, v = layer.expanded(qkv)
-        return AttentionOutput(out=jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype), report=(q, k, v))
+        return AttentionOutput(
+            out=jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype), report=(layer.scaled(q), k, v)
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -201,15 +222,20 @@ def _project(layer: DecoderLayer, x: jax.Array) -> QKV:
         raise ValueError(f"{type(layer).__name__} skips its attention, so there is none to analyze")
     q, k, v = report
     return (
-        in_order(q, shards.computed_heads),
-        in_order(k, shards.kv_heads),
-        in_order(v, shards.kv_heads),
+        in_order(q, shards.attention.computed),
+        in_order(k, shards.attention.groups),
+        in_order(v, shards.attention.groups),
     )
 
 
 @functools.partial(programs.program, static_argnums=3, donate_argnums=1)
 def _finish(layer: DecoderLayer, x: jax.Array, out: jax.Array, mlp_slice: int) -> jax.Array:
     return run_layer(layer, x, None, _Given(out), mlp_slice=mlp_slice).hidden
+
+
+@functools.partial(programs.program, static_argnums=2, donate_argnums=1)
+def _recur(layer: DecoderLayer, x: jax.Array, mlp_slice: int) -> jax.Array:
+    return run_layer(layer, x, None, WholeSequences(None, None, "auto"), mlp_slice=mlp_slice).hidden
 
 
 @programs.program

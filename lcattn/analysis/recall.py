@@ -22,12 +22,12 @@ def chosen(engine: Engine, pattern: ModelPattern | str | None) -> ModelPattern:
 
 def analyze(engine: Engine, prompt: np.ndarray, pattern: ModelPattern) -> Analysis:
     measured, dense_seconds, lowest = [], [], np.inf
-    for n, layer in enumerate(layers.walk(engine, prompt, "Analyzing")):
-        measured.append(found := layer.measure(pattern.for_layer(n)))
+    for layer in layers.walk(engine, prompt, "Analyzing"):
+        measured.append(found := layer.measure(pattern.for_layer(layer.number)))
         dense_seconds.append(layer.dense[1])
         if found.recall.min() < lowest:  # This is the head that is pictured by default.
             lowest, head = found.recall.min(), int(found.recall.argmin())
-            at_hand = {(n, head): pooling.one_head(layer.inputs, head)}
+            at_hand = {(layer.number, head): pooling.one_head(layer.inputs, head)}
 
     def pool(layer: int, head: int) -> pooling.Pooled:
         inputs = at_hand.get((layer, head))
@@ -39,6 +39,7 @@ def analyze(engine: Engine, prompt: np.ndarray, pattern: ModelPattern) -> Analys
         pattern=str(pattern),
         backend=engine.config.backend.name,
         prompt_tokens=len(prompt),
+        layers=layers.attending(engine),
         recall=recall,
         density=density,
         error=error,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lcattn.analysis.layers import check_layer
 from lcattn.analysis.pooling import Pooled
 from lcattn.checks import whole_number
 from lcattn.files import local_path, writing
@@ -52,6 +53,7 @@ class Analysis:
         pattern: the pattern that was measured.
         backend: "pallas", "pallas-portable" or "xla".
         prompt_tokens: the length of the prompt.
+        layers: the numbers of the layers in these arrays: all but the recurrent ones.
         recall: [layers, heads]: the mean over queries of `exp(lse_sparse - lse_dense)`.
         density: [layers, heads]: the share of dense causal attention's tiles that were computed.
         error: [layers, heads]: the norm of the output's error, over the norm of the dense output.
@@ -62,6 +64,7 @@ class Analysis:
     pattern: str
     backend: str
     prompt_tokens: int
+    layers: list[int]
     recall: np.ndarray
     density: np.ndarray
     error: np.ndarray
@@ -71,11 +74,11 @@ class Analysis:
 
     def plot_heads(self) -> Any:
         """A matplotlib figure of recall and density, by layer and head."""
-        return plots().heads(self._title(), self.recall, self.density)
+        return plots().heads(self._title(), self.layers, self.recall, self.density)
 
     def plot_tradeoff(self) -> Any:
         """A figure of each head's recall against its density."""
-        return plots().tradeoff(self._title(), self.recall, self.density)
+        return plots().tradeoff(self._title(), self.layers, self.recall, self.density)
 
     def plot_attention(self, layer: int | None = None, head: int | None = None) -> Any:
         """A figure of one head's pooled attention under its kept tiles.
@@ -83,13 +86,15 @@ class Analysis:
         What is left unset is chosen for the lowest recall. Any other head than the lowest of all
         runs the model again, up to its layer.
         """
-        draw, (num_layers, num_heads) = plots().attention, self.recall.shape
+        draw, num_heads = plots().attention, self.recall.shape[1]
         head = None if head is None else whole_number("head", head, 0, num_heads - 1)
         if layer is None:
-            layer = int((self.recall.min(1) if head is None else self.recall[:, head]).argmin())
-        layer = whole_number("layer", layer, 0, num_layers - 1)
-        head = int(self.recall[layer].argmin()) if head is None else head
-        recall, density = self.recall[layer, head], self.density[layer, head]
+            layer = self.layers[
+                (self.recall.min(1) if head is None else self.recall[:, head]).argmin()
+            ]
+        row = self.layers.index(layer := check_layer("layer", layer, self.layers))
+        head = int(self.recall[row].argmin()) if head is None else head
+        recall, density = self.recall[row, head], self.density[row, head]
         subtitle = f"layer {layer}, head {head}: recall {recall:.3f} at density {density:.2f}"
         return draw(self._title(), subtitle, self._pool(layer, head))
 
@@ -118,7 +123,7 @@ class Analysis:
         for at in [*range(len(self.recall)), slice(None)]:
             shares = (self.recall[at].mean(), self.recall[at].min(), self.density[at].mean())
             rows.append(
-                [str(at) if isinstance(at, int) else "all"]
+                [str(self.layers[at]) if isinstance(at, int) else "all"]
                 + [f"{x:.3f}" for x in (*shares, self.error[at].mean())]
                 + [f"{1e3 * x[at].sum():,.1f}" for x in (self.seconds, self.dense_seconds)]
             )

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from lcattn.attn.api import Lengths, check_kind, check_lengths, check_segment_ids, self_attention
@@ -11,7 +12,8 @@ from lcattn.attn.mla import Expansion
 from lcattn.attn.paged.fp8_cache import KeyStatistics
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.positions.dual_chunk import DualChunk
-from lcattn.attn.positions.rope import Rope
+from lcattn.attn.positions.rope import QueryScale, Rope, positions_in_segments
+from lcattn.attn.recurrent.delta_net import DeltaInputs, DeltaNet
 from lcattn.shapes import static
 
 type QKV = tuple[jax.Array, jax.Array, jax.Array]
@@ -33,6 +35,13 @@ class LayerAttention(NamedTuple):
     scale: float | None = None  # `D ** -0.5` by default
     expansion: Expansion | None = None
     key_statistics: KeyStatistics | None = None
+    query_scale: QueryScale | None = None
+
+    def scaled(self, q: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+        """For q [B, T, H, D], at `positions` or else from 0 on."""
+        if self.query_scale is None:
+            return q
+        return self.query_scale(q, jnp.arange(q.shape[1]) if positions is None else positions)
 
     def expanded(self, qkv: QKV) -> QKV:
         """With keys and values in place of any latents."""
@@ -55,6 +64,13 @@ class AttentionContext(Protocol):
     def attend(
         self, qkv: QKV, cache: Any, pattern: Pattern | None, layer: LayerAttention
     ) -> AttentionOutput: ...
+
+
+class RecurrentContext(AttentionContext, Protocol):
+    """One that also serves recurrent layers."""
+
+    def recur(self, inputs: DeltaInputs, cache: Any, net: DeltaNet) -> AttentionOutput:
+        """For `inputs` [B, T, ...]."""
 
 
 @jax.tree_util.register_dataclass
@@ -84,8 +100,11 @@ class WholeSequences:
     def attend(
         self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerAttention
     ) -> AttentionOutput:
+        q, k, v = layer.expanded(qkv)
         out = self_attention(
-            *layer.expanded(qkv),
+            layer.scaled(q, self._positions),
+            k,
+            v,
             pattern,
             rope=layer.rope,
             dual_chunk=layer.dual_chunk,
@@ -98,3 +117,10 @@ class WholeSequences:
             all_heads=layer.all_heads,
         )
         return AttentionOutput(out)
+
+    def recur(self, inputs: DeltaInputs, cache: None, net: DeltaNet) -> AttentionOutput:
+        return AttentionOutput(jax.vmap(net.whole)(inputs, self.lens, self._positions))
+
+    @property
+    def _positions(self) -> jax.Array | None:
+        return None if self.segment_ids is None else positions_in_segments(self.segment_ids)

@@ -13,6 +13,7 @@ import numpy as np
 from lcattn.attn.patterns import PatternSet, load_patterns
 from lcattn.attn.patterns.pattern_set import as_vllm_runs, to_json
 from lcattn.checkpoints import (
+    fused_experts,
     orbax_folder,
     packed,
     peft,
@@ -30,13 +31,16 @@ from lcattn.files import read_json
 from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig
 from lcattn.models.families import hf_config
-from lcattn.models.families.registry import find_family
+from lcattn.models.families.mistral import with_native_settings
+from lcattn.models.families.registry import find_family, is_wrapped, text_config
 from lcattn.models.module_tree import Adapters
+from lcattn.models.names import VISION, without_wrapper
 from lcattn.models.quantization import hf_quantization
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 PATTERNS = "sparse_attention_config.json"
 _GPTQ_CONFIG = "quantize_config.json"  # Old GPTQ models have this for a quantization_config.
+_NATIVE_CONFIG = "params.json"
 _REMARKS = ("transformers_version", "_name_or_path", "use_cache")  # These change no answer.
 
 
@@ -78,6 +82,8 @@ class Checkpoint:
             gptq = read_json(source.folder / _GPTQ_CONFIG)
             fields["quantization_config"] = {"quant_method": "gptq"} | gptq
         try:
+            if (source.folder / _NATIVE_CONFIG).exists():
+                fields = with_native_settings(fields, read_json(source.folder / _NATIVE_CONFIG))
             config = ModelConfig.from_dict(fields)
         except ValueError as error:
             raise ValueError(f"{source.name}: {error}") from None
@@ -140,7 +146,7 @@ class Checkpoint:
     def eos_ids(self) -> tuple[int, ...]:
         """Every token that the config, the generation config or the tokenizer says ends a text."""
         ids = set() if self.tokenizer is None else set(self.tokenizer.eos_ids)
-        for fields in (self.fields, self.generation_config):
+        for fields in (self.fields, text_config(self.fields), self.generation_config):
             value = fields.get("eos_token_id")
             named = [] if value is None else value if isinstance(value, list) else [value]
             if not all(isinstance(token, int) for token in named):
@@ -151,13 +157,28 @@ class Checkpoint:
         return tuple(sorted(ids))
 
     def as_stored(self, progress: bool) -> "Checkpoint":
-        """With the formats that its tensors have. Only quantized weights are fetched for that."""
-        if self.manifest is not None or (schemes := hf_quantization.read(self.fields)) is None:
+        """With the head and the formats that its tensors have, which may have to be fetched."""
+        if self.manifest is not None:
             return self
-        stored, _ = safetensors_files.contents(self.weight_files(progress))
-        formats = packed.formats_of(stored, schemes, self.config)
-        config = dataclasses.replace(self.config, weight_formats=formats)
-        return self if config == self.config else dataclasses.replace(self, config=config)
+        own = self._with_stored_head(progress) if is_wrapped(self.fields) else self
+        if (schemes := hf_quantization.read(own.fields)) is None:
+            return own
+        stored = safetensors_files.contents(own.weight_files(progress)).stored
+        stored = {name: x.stored for name, x in fused_experts.pieces(stored, own.config).items()}
+        formats = packed.formats_of(stored, schemes, own.config)
+        config = dataclasses.replace(own.config, weight_formats=formats)
+        return own if config == own.config else dataclasses.replace(own, config=config)
+
+    def _with_stored_head(self, progress: bool) -> "Checkpoint":
+        """A wrapper's config says at two levels whether the head is tied, and often wrongly."""
+        names = (
+            self._weight_map(INDEX)
+            or safetensors_files.contents(self.weight_files(progress)).stored
+        )
+        is_tied = not any(without_wrapper(name).startswith("lm_head.") for name in names)
+        fields = with_text_fields(self.fields, tie_word_embeddings=is_tied)
+        config = dataclasses.replace(self.config, tied_embeddings=is_tied)
+        return dataclasses.replace(self, fields=fields, config=config)._with_adapter(self.adapter)
 
     def reader(self, target: ModelConfig, progress: bool) -> Read:
         """Fetches the weights if need be, checks them, and opens them as those of `target`."""
@@ -165,7 +186,7 @@ class Checkpoint:
         stored = dataclasses.replace(self.config, tied_embeddings=is_tied)
         if self.manifest is None:
             files, schemes = self.weight_files(progress), hf_quantization.read(self.fields)
-            read = safetensors_files.reader(files, stored, schemes, self._draft_layers)
+            read = safetensors_files.reader(files, stored, schemes, self._unused)
         else:
             self.source.fetch([f"{orbax_folder.WEIGHTS}/*"], progress)
             read = self.manifest.reader(stored)
@@ -180,17 +201,25 @@ class Checkpoint:
         """What the adapter wraps the matrices of `reader` in."""
         return {} if self.adapter is None else self.adapter.modules(target)
 
-    def draft_tensors(self, progress: bool) -> safetensors_files.Others:
-        if self.manifest is not None or self.fields["model_type"] == saved_config.MODEL_TYPE:
-            return {}
-        if not self._draft_layers:
-            return {}
+    def for_export(self, progress: bool) -> tuple[safetensors_files.Others, str]:
+        """The tensors that loading passes over, and what the files have in place of `model.`."""
+        if self.manifest is not None:
+            if is_wrapped(self.fields):
+                raise ValueError(
+                    f"{self.name} has only the text model, and Transformers needs the vision tower "
+                    "too; export from the original checkpoint"
+                )
+            return {}, "model."
         files, schemes = self.weight_files(progress), hf_quantization.read(self.fields)
-        return safetensors_files.draft_tensors(files, schemes, self._draft_layers)
+        others = safetensors_files.unused_tensors(files, schemes, self._unused)
+        return others, safetensors_files.contents(files).prefix
 
     @property
-    def _draft_layers(self) -> range:
-        return find_family(self.fields["model_type"]).draft_layers(self.fields)
+    def _unused(self) -> tuple[str, ...]:
+        """How the names start of the layers that predict further tokens, and of a vision tower."""
+        text = text_config(self.fields)
+        drafts = find_family(text["model_type"]).draft_layers(text)
+        return ("mtp.", *(f"model.layers.{n}." for n in drafts), *VISION * is_wrapped(self.fields))
 
     def companions(self) -> dict[str, bytes]:
         """The generation config, tokenizer and pattern files, as a saved folder holds them."""
@@ -239,12 +268,15 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
     def _listed_in(self, index: str) -> list[str]:
+        return sorted(set(map(str, self._weight_map(index).values())))
+
+    def _weight_map(self, index: str) -> dict[str, Any]:
         if not (self.folder / index).exists():
-            return []
+            return {}
         weight_map = read_json(self.folder / index).get("weight_map")
         if not isinstance(weight_map, dict):
             raise ValueError(f"{self.folder / index} has no weight_map")
-        return sorted(set(map(str, weight_map.values())))
+        return weight_map
 
     def _pattern_file(self) -> PatternSet:
         """A folder that lcattn saved holds the budgets as they are run."""
@@ -252,11 +284,17 @@ class Checkpoint:
         return as_vllm_runs(patterns) if self.manifest is None else patterns
 
 
+def with_text_fields(config: dict[str, Any], **fields: Any) -> dict[str, Any]:
+    """Sets fields that a wrapper's config has both for itself and for its text model."""
+    inner = {"text_config": config["text_config"] | fields} if config.get("text_config") else {}
+    return config | fields | inner
+
+
 def _find_model(model: str | os.PathLike[str], revision: str | None) -> Source:
     files = [CONFIG, GENERATION_CONFIG, PATTERNS, INDEX, orbax_folder.MANIFEST, peft.CONFIG]
     files += tokenizer_files.PATTERNS
     try:
-        return Source.find("model", model, revision, [*files, _GPTQ_CONFIG])
+        return Source.find("model", model, revision, [*files, _GPTQ_CONFIG, _NATIVE_CONFIG])
     except ValueError:  # Offline, a cache that Transformers filled lacks what it did not need.
         return Source.find("model", model, revision, files)
 
@@ -264,7 +302,7 @@ def _find_model(model: str | os.PathLike[str], revision: str | None) -> Source:
 def _refuse_other_formats(source: Source) -> None:
     if (source.folder / CONFIG).exists():
         return
-    if (source.folder / "params.json").exists():
+    if (source.folder / _NATIVE_CONFIG).exists():
         raise ValueError(
             f"{source.name} is in Mistral's or Meta's own format, with params.json; use the "
             "model's Hugging Face release, or convert it with Transformers' script"

@@ -1,4 +1,4 @@
-"""Reads experts that Transformers saved as stacks, with `save_original_format=False`."""
+"""Reads experts that are saved as stacks, with the gate and up projections in one."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from lcattn.checkpoints.tensors import Stored
 from lcattn.models.config import ModelConfig
 from lcattn.models.names import checkpoint_names
 
-_STACK = re.compile(r"model\.(layers\.\d+\.mlp)\.experts\.(gate_up_proj|down_proj)")
+_STACK = re.compile(r"model\.(layers\.\d+\.mlp)\.experts\.(gate_up|down)_proj(_\w*scale\w*)?")
 
 
 class Piece(NamedTuple):
@@ -16,7 +16,8 @@ class Piece(NamedTuple):
 
     name: str
     stored: Stored
-    part: tuple[int, slice] | None = None
+    part: tuple[int | slice, ...] | None = None
+    is_transposed: bool = False
 
 
 def pieces(stored: Mapping[str, Stored], config: ModelConfig) -> dict[str, Piece]:
@@ -26,21 +27,27 @@ def pieces(stored: Mapping[str, Stored], config: ModelConfig) -> dict[str, Piece
         return found
     count, width, hidden = config.experts.num_experts, config.experts.width, config.hidden_size
     for match in filter(None, map(_STACK.fullmatch, stored)):
-        name, mlp, tensor = match[0], match[1], stored[match[0]]
-        matrices, shape = ["gate_proj", "up_proj"], (width, hidden)
-        if match[2] == "down_proj":
-            matrices, shape = ["down_proj"], (hidden, width)
-        if tensor.shape != (wanted := (count, len(matrices) * shape[0], shape[1])):
+        name, (mlp, kind, suffix), tensor = match[0], match.groups(), stored[match[0]]
+        del found[name]
+        if suffix == "_activation_scale":  # Activations take no scales from a checkpoint.
+            continue
+        matrices = kind.split("_")
+        wanted = (count, hidden, width) if kind == "down" else (count, 2 * width, hidden)
+        if suffix and len(tensor.shape) == 3:  # Scales are checked by the matrix.
+            wanted = (count, *tensor.shape[1:])
+        is_transposed = tensor.shape != wanted  # Qwen3-VL has the inputs first.
+        if is_transposed and tensor.shape != (count, wanted[2], wanted[1]):
             raise ValueError(
                 f"the weights do not match config.json: {name} has shape {list(tensor.shape)}, "
                 f"not {list(wanted)}"
             )
-        del found[name]
-        for n, matrix in enumerate(matrices):
-            rows = slice(n * shape[0], (n + 1) * shape[0])
-            names = checkpoint_names(f"{mlp}.experts.{matrix}.weight", config)
+        size = -(-wanted[1] // len(matrices))  # One scale may serve both matrices.
+        own = Stored((size, wanted[2]), tensor.dtype)
+        for matrix, first in zip(matrices, (0, wanted[1] - size), strict=False):
+            part = (slice(None),) * is_transposed + (slice(first, first + size),)
+            names = checkpoint_names(f"{mlp}.experts.{matrix}_proj.weight{suffix or ''}", config)
             for expert, own_name in enumerate(names):
-                found[own_name] = Piece(name, Stored(shape, tensor.dtype), (expert, rows))
+                found[own_name] = Piece(name, own, (expert, *part), is_transposed)
         if router := found.pop(f"model.{mlp}.gate.weight", None):  # Mixtral's has another name.
             found[checkpoint_names(f"{mlp}.gate.weight", config)[0]] = router
     return found

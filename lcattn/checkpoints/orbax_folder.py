@@ -28,7 +28,8 @@ from lcattn.progress import progress_bar
 
 MANIFEST, WEIGHTS = "lcattn.json", "orbax"
 FORMAT_VERSION = 3
-"""Version 2 adds quantized tensors, and 3 a registered family. A folder gets the lowest it can."""
+"""Version 2 adds quantized tensors, and 3 hybrids and registered families. A folder gets the
+lowest that it can."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +101,7 @@ def write(
         for name, x in arrays.items():
             entries[name] = {"shape": x.shape, "dtype": x.dtype.name, "crc32": _checksum(x)}
         _save(folder / WEIGHTS / group, arrays)
-    version = 3 if saved_config.has_own_family(config) else 2 if config.weight_formats else 1
+    version = 3 if saved_config.is_past_version_2(config) else 2 if config.weight_formats else 1
     manifest = {"version": version, "files": sorted(files), "tensors": entries}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 

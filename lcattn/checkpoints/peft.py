@@ -22,7 +22,14 @@ from lcattn.checks import real_number, whole_number
 from lcattn.files import read_json
 from lcattn.models.config import ModelConfig
 from lcattn.models.module_tree import Adapters
-from lcattn.models.names import checkpoint_names, is_stacked, linear_modules
+from lcattn.models.names import (
+    VISION,
+    checkpoint_names,
+    is_stacked,
+    linear_modules,
+    with_wrapper,
+    without_wrapper,
+)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -129,11 +136,15 @@ class Adapter:
         halves: dict[str, dict[str, np.ndarray]] = {}
         replaced = {}
         for name, tensor in safetensors.numpy.load_file(path).items():
-            if match := _FACTOR.fullmatch(name := name.removeprefix(_PREFIX)):
+            if (name := name.removeprefix(_PREFIX)).startswith(VISION):
+                continue
+            if match := _FACTOR.fullmatch(name):
                 halves.setdefault(match[1], {})[match[2] or match[3]] = tensor.astype(np.float32)
             else:
-                replaced[name.replace(".base_layer.", ".")] = tensor
-        return {name: self._factors(name, x) for name, x in halves.items()}, replaced
+                replaced[without_wrapper(name).replace(".base_layer.", ".")] = tensor
+        return {
+            without_wrapper(name): self._factors(name, x) for name, x in halves.items()
+        }, replaced
 
     def _factors(self, name: str, halves: Mapping[str, np.ndarray]) -> _Factors:
         rank = whole_number("the adapter's r", self._setting(name, "rank_pattern", "r"), 1)
@@ -143,8 +154,9 @@ class Adapter:
                 f"adapter {self.source.name} lacks A and B of rank {rank} for {name}; save it again"
             )
         scale = alpha / (math.sqrt(rank) if self.fields.get("use_rslora") else rank)
+        is_table = f"{without_wrapper(name)}.weight" == EMBEDDING  # Its rows are its inputs.
         a, b = halves["A"].T, halves["B"].T * scale
-        return (b.T, a.T) if f"{name}.weight" == EMBEDDING else (a, b)  # Its rows are its inputs.
+        return (b.T, a.T) if is_table else (a, b)
 
     def _setting(self, name: str, by_pattern: str, default: str) -> Any:
         for pattern, value in (self.fields.get(by_pattern) or {}).items():
@@ -153,13 +165,15 @@ class Adapter:
         return self.fields.get(default, 8)
 
 
-def write(folder: Path, adapters: Adapters, config: ModelConfig, base: str | None) -> None:
+def write(
+    folder: Path, adapters: Adapters, config: ModelConfig, base: str | None, prefix: str
+) -> None:
     """q, k and v get the same A, each with its own columns of B."""
     arrays, ranks = {}, {}
     for path, adapter in adapters.items():
         a, b = (np.asarray(x[...], np.float32) for x in (adapter.lora_a, adapter.lora_b))
         for weight, rows in tensors.parts_of(f"{path}.weight", config).items():
-            name = weight.removesuffix(".weight")
+            name = with_wrapper(weight.removesuffix(".weight"), prefix)
             ranks[name] = len(b)
             arrays[f"{_PREFIX}{name}.lora_A.weight"] = np.ascontiguousarray(a.T)
             arrays[f"{_PREFIX}{name}.lora_B.weight"] = np.ascontiguousarray(b[:, rows].T)

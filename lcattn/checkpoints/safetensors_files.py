@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors
@@ -18,6 +19,7 @@ from lcattn.checkpoints.fused_experts import Piece
 from lcattn.checkpoints.tensors import EMBEDDING, HEAD, Read, Stored
 from lcattn.fp8 import FP8
 from lcattn.models.config import ModelConfig
+from lcattn.models.names import WRAPPED_PREFIXES, with_wrapper, without_wrapper
 from lcattn.models.quantization.hf_quantization import Schemes
 from lcattn.models.quantization.known_fields import HARMLESS_TENSORS
 from lcattn.progress import progress_bar
@@ -30,29 +32,43 @@ type Others = Mapping[str, tuple[Stored, Callable[[], np.ndarray]]]
 """Tensors that are no part of the decoder, each with a function that reads it as floats."""
 
 
-def contents(files: Sequence[Path]) -> tuple[dict[str, Stored], dict[str, Path]]:
-    """Each tensor's shape and type, and its file."""
-    paths: dict[str, Path] = {}
-    stored: dict[str, Stored] = {}
+class Contents(NamedTuple):
+    """The tensors of some files, under the names that a model of text alone has."""
+
+    stored: dict[str, Stored]
+    places: dict[str, tuple[Path, str]]  # each one's file, and its name there
+
+    @property
+    def prefix(self) -> str:
+        """What the files have in place of `model.`."""
+        names = [name for _, name in self.places.values()]
+        found = (x for x in WRAPPED_PREFIXES if any(name.startswith(x) for name in names))
+        return next(found, "model.")
+
+
+def contents(files: Sequence[Path]) -> Contents:
+    found = Contents({}, {})
     for path in files:
         try:
             with safetensors.safe_open(path, framework="numpy") as file:
-                for name in file.keys():  # noqa: SIM118
-                    if paths.setdefault(name, path) != path:
-                        raise ValueError(f"{name} is in both {paths[name]} and {path}")
-                    header = file.get_slice(name)
-                    stored[name] = Stored(tuple(header.get_shape()), header.get_dtype())
+                for own in file.keys():  # noqa: SIM118
+                    name, header = without_wrapper(own), file.get_slice(own)
+                    if (first := found.places.setdefault(name, (path, own))) != (path, own):
+                        raise ValueError(f"{own} is in both {first[0]} and {path}")
+                    found.stored[name] = Stored(tuple(header.get_shape()), header.get_dtype())
         except safetensors.SafetensorError as error:
             raise _damaged(path, error) from None
-    return stored, paths
+    return found
 
 
 def reader(
-    files: Sequence[Path], config: ModelConfig, schemes: Schemes | None, unused_layers: range
+    files: Sequence[Path], config: ModelConfig, schemes: Schemes | None, unused: tuple[str, ...]
 ) -> Read:
-    """Checks every tensor's name, shape and type against `config` before any is read."""
-    in_files, paths = contents(files)
-    unused = tuple(f"model.layers.{n}." for n in unused_layers)
+    """Checks every tensor's name, shape and type against `config` before any is read.
+
+    Those whose names start with one of `unused` are passed over.
+    """
+    in_files, places = contents(files)
     used = {name: x for name, x in in_files.items() if not name.startswith(unused)}
     pieces = fused_experts.pieces(used, config)
     if config.tied_embeddings and HEAD in pieces and EMBEDDING not in pieces:
@@ -60,7 +76,7 @@ def reader(
     of_head = {name for name in pieces if name.startswith("lm_head.")}
     if config.tied_embeddings and schemes is not None and of_head - {HEAD, "lm_head.bias"}:
         pieces = {name: x for name, x in pieces.items() if name not in of_head}  # a quantized copy
-    stored, read = {name: piece.stored for name, piece in pieces.items()}, _reader(pieces, paths)
+    stored, read = {name: piece.stored for name, piece in pieces.items()}, _reader(pieces, places)
     if schemes is None:
         tensors.check(stored, tensors.layout(config))
     unpacked = read if schemes is None else packed.reader(read, stored, schemes, config)
@@ -73,11 +89,13 @@ def reader(
     return unpacked
 
 
-def draft_tensors(files: Sequence[Path], schemes: Schemes | None, layers: range) -> Others:
-    """The tensors of the layers that loading skips."""
-    stored, paths = contents(files)
-    read = _reader({name: Piece(name, x) for name, x in stored.items()}, paths)
-    found, prefixes = {}, tuple(f"model.layers.{n}." for n in layers)
+def unused_tensors(
+    files: Sequence[Path], schemes: Schemes | None, prefixes: tuple[str, ...]
+) -> Others:
+    """Those that loading passes over."""
+    stored, places = contents(files)
+    read = _reader({name: Piece(name, x) for name, x in stored.items()}, places)
+    found = {}
     for name, tensor in stored.items():
         if not name.startswith(prefixes) or name.endswith((*_SCALES, *HARMLESS_TENSORS)):
             continue
@@ -91,21 +109,24 @@ def draft_tensors(files: Sequence[Path], schemes: Schemes | None, layers: range)
                 f"{name} is {tensor.dtype}, in a layer that lcattn does not load, and an export "
                 "would lose it; export the model's 16-bit or fp8 checkpoint"
             )
-        found[name] = tensor, fetch
+        found[places[name][1]] = tensor, fetch
     return found
 
 
-def _reader(pieces: Mapping[str, Piece], paths: Mapping[str, Path]) -> Read:
+def _reader(pieces: Mapping[str, Piece], places: Mapping[str, tuple[Path, str]]) -> Read:
     byte_ranges = functools.cache(_byte_ranges)
 
     def read(wanted: str) -> np.ndarray:
-        name, (shape, dtype), part = pieces[wanted]
-        if dtype == "F8_E4M3":  # The library has no NumPy type for it.
-            first, last = byte_ranges(paths[name])[name]
-            quantized = np.fromfile(paths[name], np.uint8, last - first, offset=first)
-            return quantized.view(FP8).reshape(shape)
-        with safetensors.safe_open(paths[name], framework="numpy") as file:
-            return file.get_tensor(name) if part is None else file.get_slice(name)[part]
+        piece = pieces[wanted]
+        path, name = places[piece.name]
+        with safetensors.safe_open(path, framework="numpy") as file:
+            if piece.stored.dtype == "F8_E4M3":  # The library has no NumPy type for it.
+                shape, (first, _) = file.get_slice(name).get_shape(), byte_ranges(path)[name]
+                mapped = np.memmap(path, np.uint8, "r", first, tuple(shape))
+                tensor = np.array(mapped[piece.part or ()]).view(FP8)
+            else:
+                tensor = file.get_slice(name)[piece.part] if piece.part else file.get_tensor(name)
+        return tensor.T if piece.is_transposed else tensor
 
     return read
 
@@ -119,9 +140,12 @@ def _byte_ranges(path: Path) -> dict[str, tuple[int, int]]:
     return {name: (start + first, start + last) for name, (first, last) in offsets.items()}
 
 
-def write(folder: Path, read: Read, config: ModelConfig, others: Others, progress: bool) -> None:
+def write(
+    folder: Path, read: Read, config: ModelConfig, others: Others, prefix: str, progress: bool
+) -> None:
     """Writes the weights in shards with an index, as Transformers does, one shard at a time."""
-    layout, shards, total = tensors.layout(config), list[list[str]](), 0
+    layout = {with_wrapper(name, prefix): x for name, x in tensors.layout(config).items()}
+    shards, total = list[list[str]](), 0
     for name, (tensor, _) in others.items():
         layout[name] = Stored(tensor.shape, "float32" if tensor.dtype == "F32" else config.dtype)
     for name, tensor in layout.items():
@@ -133,7 +157,9 @@ def write(folder: Path, read: Read, config: ModelConfig, others: Others, progres
     for number, names in enumerate(progress_bar(progress, shards, desc="Saving weights"), 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
         arrays = {
-            x: np.ascontiguousarray(others[x][1]() if x in others else read(x), layout[x].dtype)
+            x: np.ascontiguousarray(
+                others[x][1]() if x in others else read(without_wrapper(x)), layout[x].dtype
+            )
             for x in names
         }
         # Written here, since the library's own writing hides the system's error.

@@ -8,6 +8,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 from flax import nnx
@@ -15,14 +16,16 @@ from flax import nnx
 from lcattn.attn.patterns import PatternSet
 from lcattn.attn.patterns.pattern_set import to_json
 from lcattn.checkpoints import orbax_folder, peft, safetensors_files, tensors
-from lcattn.checkpoints.checkpoint import CONFIG, PATTERNS, Checkpoint
+from lcattn.checkpoints.checkpoint import CONFIG, PATTERNS, Checkpoint, with_text_fields
 from lcattn.checkpoints.tensors import Read
 from lcattn.files import writing
 from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
 from lcattn.models.families import hf_config
+from lcattn.models.families.registry import is_wrapped
 from lcattn.models.module_tree import Adapters
+from lcattn.models.names import WRAPPED_PREFIXES
 from lcattn.models.quantization import hf_quantization
 
 _SETTINGS = ("window", "rope", "scale", "eps")
@@ -98,8 +101,9 @@ def save(
             orbax_folder.write(folder, read, config, files, progress)
         else:
             assert checkpoint is not None
-            drafts = checkpoint.draft_tensors(progress)
-            safetensors_files.write(folder, read, config, drafts, progress)
+            safetensors_files.write(
+                folder, read, config, *checkpoint.for_export(progress), progress
+            )
 
 
 def _save_adapter(
@@ -115,9 +119,10 @@ def _save_adapter(
     base = checkpoint and (
         checkpoint.name if checkpoint.source.on_hub else checkpoint.folder.resolve()
     )
+    prefix = WRAPPED_PREFIXES[0] if checkpoint and is_wrapped(checkpoint.fields) else "model."
     if not jax.process_index():
         with _new_folder(target, "peft") as folder:
-            peft.write(folder, adapters, config, None if base is None else str(base))
+            peft.write(folder, adapters, config, None if base is None else str(base), prefix)
 
 
 @contextlib.contextmanager
@@ -154,13 +159,20 @@ def _companions(
         )
         fields = {name: x for name, x in checkpoint.fields.items() if name not in outdated}
         fields |= saved_config.describe_formats(config.weight_formats)
-        if fields.get("rope_parameters") and fields.get("rope_scaling"):
-            # Transformers would read the second in place of the first, and lose its theta.
-            fields["rope_parameters"] = hf_config.rope_fields(fields)
-            del fields["rope_scaling"]
+        fields = _with_one_rope(fields)
+        if fields.get("text_config"):
+            fields["text_config"] = _with_one_rope(fields["text_config"])
         if checkpoint.adapter is not None and fields["model_type"] != saved_config.MODEL_TYPE:
-            fields["tie_word_embeddings"] = config.tied_embeddings
+            fields = with_text_fields(fields, tie_word_embeddings=config.tied_embeddings)
         if config.dual_chunk != checkpoint.config.dual_chunk:
             fields |= saved_config.describe_dual_chunk(config.dual_chunk)
-    files[CONFIG] = json.dumps(fields | {"dtype": config.dtype}, indent=2).encode()
+    files[CONFIG] = json.dumps(with_text_fields(fields, dtype=config.dtype), indent=2).encode()
     return files | ({} if patterns is None else {PATTERNS: to_json(patterns).encode()})
+
+
+def _with_one_rope(fields: dict[str, Any]) -> dict[str, Any]:
+    """Transformers would read `rope_scaling` in place of `rope_parameters`, and lose its theta."""
+    if not (fields.get("rope_parameters") and fields.get("rope_scaling")):
+        return fields
+    others = {name: x for name, x in fields.items() if name != "rope_scaling"}
+    return others | {"rope_parameters": hf_config.rope_fields(fields)}

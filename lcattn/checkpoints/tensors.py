@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from lcattn.attn.parallel.head_split import PADDING
 from lcattn.distributed import to_host
 from lcattn.fp8 import FP8, FP8_MAX
 from lcattn.models import module_tree
@@ -19,7 +20,7 @@ from lcattn.models.layers.linear import Linear
 from lcattn.models.module_tree import Adapters
 from lcattn.models.names import checkpoint_names, is_stacked
 from lcattn.models.quantization.formats import WeightFormat
-from lcattn.models.sharding import PADDING, Shards, axes_of
+from lcattn.models.sharding import Shards, axes_of
 from lcattn.progress import progress_bar
 
 type Shape = tuple[int, ...]
@@ -226,7 +227,12 @@ def parts_of(path: str, config: ModelConfig) -> Parts:
         return {name: expert for expert, name in enumerate(names)}
     if len(names) == 1:
         return {names[0]: slice(None)}
-    heads = [0, config.num_q_heads, config.num_kv_heads, config.num_kv_heads]
+    heads = [
+        0,
+        config.num_q_heads * (1 + config.gated_attention),
+        config.num_kv_heads,
+        config.num_kv_heads,
+    ]
     edges = [n * config.head_dim for n in itertools.accumulate(heads)]
     return dict(zip(names, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
 

@@ -95,6 +95,6 @@ def _head(text: str, engine: Engine) -> tuple[int, int]:
     if not (layer.strip().isdecimal() and head.strip().isdecimal()):
         raise ValueError(f"--head {text} must be LAYER,HEAD, as in 3,0")
     return (
-        whole_number("--head's layer", int(layer), 0, config.num_layers - 1),
+        layers.check_layer("--head's layer", int(layer), layers.attending(engine)),
         whole_number("--head's head", int(head), 0, config.num_q_heads - 1),
     )

@@ -84,7 +84,7 @@ def inspect(
         longest[target] = prediction.longest_fit(settings, room)
         settings = dataclasses.replace(settings, prefill_step=prefill_step or _LONG_STEP)
         longest_in_long_steps[target] = prediction.longest_fit(settings, room)
-    even = [n for n in valid_counts(config) if (Shards(config, n).q_heads >= 0).all()]
+    even = [n for n in valid_counts(config) if (Shards(config, n).attention.heads >= 0).all()]
     report = {
         "model": model.model,
         "dtype": config.dtype,
@@ -98,6 +98,7 @@ def inspect(
         "num_experts": config.experts and config.experts.num_experts,
         "experts_per_token": config.experts and config.experts.top_k,
         "latent_dim": config.latent and cached_head_dim(config),
+        "recurrent_layers": config.recurrent.layers if config.recurrent else (),
         "windows": config.windows,
         "rope": dataclasses.asdict(config.rope),
         "no_rope_layers": config.no_rope_layers,
@@ -109,6 +110,7 @@ def inspect(
         "unpadded_tensor_parallel": even,
         "weight_bytes": plan.weight_bytes,
         "cache_bytes_per_token": sum(engine.cache_bytes_per_token) // shards.context_count,
+        "state_bytes_per_sequence": engine.state_bytes,
         "max_model_len": length,
         "prefill_step": plan.prefill_step,
         "cache_bytes": plan.cache_bytes,
@@ -164,6 +166,9 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
             + report["device"]
         ),
     }
+    if layers := report["recurrent_layers"]:
+        size = report["state_bytes_per_sequence"] / 2**20
+        rows["Recurrent state"] = f"{size:,.1f} MiB a sequence{each}, in {len(layers)} layers"
     if report["ways_to_fit"]:
         rows["To make it fit"] = ", or ".join(report["ways_to_fit"])
     for device, tokens in report["longest_sequence"].items():

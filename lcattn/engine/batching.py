@@ -25,6 +25,7 @@ class Tuning:
     max_running: int  # requests
     decode_layers: int  # to a compiled program; more cost compilation, and fewer cost dispatches
     worth_cascade: int  # the key reads that cascade attention must save
+    snapshot_bytes: int  # for the recurrent states that prefix reuse keeps
     # In deterministic mode each kind of step has one shape, whatever the work:
     exact_step: int
     exact_last_pages: int  # the tokens of a step of prompts' last pages
@@ -44,6 +45,7 @@ GPU_TUNING = Tuning(  # Measured on an H100.
     max_running=512,
     decode_layers=8,
     worth_cascade=32768,
+    snapshot_bytes=2**31,
     exact_step=4096,
     exact_last_pages=1024,
     exact_running=32,
@@ -58,6 +60,7 @@ CPU_TUNING = Tuning(
     max_running=64,
     decode_layers=1,
     worth_cascade=1024,
+    snapshot_bytes=2**28,
     exact_step=512,
     exact_last_pages=256,
     exact_running=8,

@@ -18,6 +18,8 @@ from lcattn.attn.paged.spec import CacheSpec, LayerCache
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.patterns import ModelPattern
 from lcattn.attn.positions.dual_chunk import DualChunk
+from lcattn.attn.recurrent.delta_net import State
+from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.checks import whole_number
 from lcattn.distributed import is_first
 from lcattn.engine.batching import CPU_TUNING, GPU_TUNING, Batching, InvariantBatching, Tuning
@@ -51,6 +53,7 @@ class EngineArgs:
     progress: bool = True
 
 
+_MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 8, 64
 GPU_STRIPE, CPU_STRIPE = 6144, 256
 """The keys in a stripe of context parallelism. Every kernel's tile divides the GPU's."""
 
@@ -74,7 +77,7 @@ class EngineConfig:
 
     policy: Policy
     shards: Shards  # of one replica; at first, of this process's first
-    cache_specs: tuple[CacheSpec, ...]  # of each layer
+    cache_specs: tuple[CacheSpec | StateSpec, ...]  # of each layer
     replicas: tuple[Shards, ...] = ()
     on_gpu: bool
     chosen: Chosen = Chosen(XLA, "the default")  # noqa: RUF009
@@ -135,22 +138,34 @@ class EngineConfig:
 
     @functools.cached_property
     def cache_groups(self) -> tuple[CacheSpec, ...]:
-        """The distinct specs. Whatever is kept for each group of layers is in this order."""
-        return tuple(dict.fromkeys(self.cache_specs))
+        """The distinct specs of pages. What is kept for each group of layers is in this order."""
+        return tuple(dict.fromkeys(x for x in self.cache_specs if isinstance(x, CacheSpec)))
 
     @functools.cached_property
     def cache_bytes_per_token(self) -> tuple[int, ...]:
         """For each group, what a device keeps of a token that it holds."""
+        return tuple(self.slot_bytes(x) * self.cache_specs.count(x) for x in self.cache_groups)
 
-        def of_layer(spec: CacheSpec) -> int:
-            arrays = jax.tree.leaves(self.cache_shapes(spec, 1))
-            return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        """What a device keeps of a sequence for the recurrent layers; 0 if there are none."""
+        return sum(self.slot_bytes(x) for x in self.cache_specs if isinstance(x, StateSpec))
 
-        return tuple(of_layer(spec) * self.cache_specs.count(spec) for spec in self.cache_groups)
+    @property
+    def num_snapshots(self) -> int:
+        """The states that are kept for prefix reuse."""
+        fitting = self.state_bytes and self.tuning.snapshot_bytes // self.state_bytes
+        return min(max(fitting, _MIN_SNAPSHOTS), _MAX_SNAPSHOTS) if self.state_bytes else 0
+
+    def slot_bytes(self, spec: CacheSpec | StateSpec) -> int:
+        arrays = jax.tree.leaves(self.cache_shapes(spec, 1))
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
 
     def cache_shapes(
-        self, spec: CacheSpec, num_slots: int, sharding: NamedSharding | None = None
-    ) -> LayerCache:
+        self, spec: CacheSpec | StateSpec, num_slots: int, sharding: NamedSharding | None = None
+    ) -> LayerCache | State:
+        if isinstance(spec, StateSpec):
+            return spec.shapes(num_slots, self.policy.config.dtype, self.shards.count, sharding)
         dtype = self.cache_dtype or self.policy.config.dtype
         return spec.shapes(num_slots, self.backend, dtype, self.shards.count, sharding)
 

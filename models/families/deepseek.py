@@ -23,20 +23,22 @@ def _v2(config: Fields) -> dict[str, Any]:
     refuse_other(config, "topk_method", "greedy", "group_limited_greedy")
     refuse_other(config, "norm_topk_prob", False)  # Transformers ignores it, and vLLM does not.
     has_groups = config.get("topk_method") == "group_limited_greedy"
-    return _mla(config, interleaved=True) | {
+    return read_mla(config, interleaved=True) | {
         "mlp_bias": read_switch(config, "mlp_bias"),
-        "experts": _experts(config, has_groups=has_groups, sigmoid_scores=False),
+        "experts": read_deepseek_experts(config, has_groups=has_groups, sigmoid_scores=False),
     }
 
 
 def _v3(config: Fields) -> dict[str, Any]:
     refuse_other(config, "scoring_func", "sigmoid")
     refuse_other(config, "topk_method", "noaux_tc")
-    experts = _experts(config, has_groups=True, sigmoid_scores=True)
-    return _mla(config, interleaved=read_switch(config, "rope_interleave")) | {"experts": experts}
+    experts = read_deepseek_experts(config, has_groups=True, sigmoid_scores=True)
+    return read_mla(config, interleaved=read_switch(config, "rope_interleave")) | {
+        "experts": experts
+    }
 
 
-def _mla(config: Fields, *, interleaved: bool) -> dict[str, Any]:
+def read_mla(config: Fields, *, interleaved: bool) -> dict[str, Any]:
     refuse_other(config, "num_key_value_heads", config["num_attention_heads"])
     scaling = rope_fields(config)
     (rope, _), gain = read_rope(config), 1.0
@@ -55,7 +57,9 @@ def _mla(config: Fields, *, interleaved: bool) -> dict[str, Any]:
     return read_attention_bias(config) | {"latent": latent, "head_dim": head_dim}
 
 
-def _experts(config: Fields, *, has_groups: bool, sigmoid_scores: bool) -> ExpertConfig:
+def read_deepseek_experts(
+    config: Fields, *, has_groups: bool, sigmoid_scores: bool
+) -> ExpertConfig:
     refuse_other(config, "moe_layer_freq", 1)
     width = read_size(config, "moe_intermediate_size")
     num_dense = whole_number("first_k_dense_replace", config.get("first_k_dense_replace") or 0, 0)

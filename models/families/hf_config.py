@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from flax.core import FrozenDict
 
@@ -87,11 +87,14 @@ class Family:
     decoder: Any = None
     draft_layers: Callable[[Fields], range] = lambda _: range(0)
     """The layers that predict further tokens, which a checkpoint may also hold."""
+    rope_keys: tuple[str, ...] = ()
+    """Beyond the usual ones, the RoPE settings that it reads, or knows not to affect text."""
 
     def translate(self, config: Fields) -> dict[str, Any]:
         """The keyword arguments of `ModelConfig`."""
         _refuse_unsupported(config)
         config = {**self.defaults, **config}
+        _check_rope(config, self.rope_keys)
         fields = _shared_fields(config) | self.read_config(config)
         if "windows" not in fields:
             fields["windows"] = read_windows(config, None)
@@ -101,6 +104,33 @@ class Family:
                 f"{self.model_type!r} has none; use an MoE family, such as qwen3_moe or mixtral"
             )
         return fields | {"family": self if self.names or self.layer or self.decoder else None}
+
+
+class Wrapper(NamedTuple):
+    """A model that takes images too. Its text model is loaded, which is `text_type` by default."""
+
+    model_type: str
+    text_type: str
+    ties_by_default: bool = False
+
+    def text_config(self, config: Fields) -> dict[str, Any]:
+        _check_architectures(config, "ForConditionalGeneration", "ForCausalLM")
+        own = config.get("text_config") or {**config, "model_type": None}
+        if not isinstance(own, dict):
+            raise ValueError(f"text_config={own!r:.60} must be an object")
+        if (outer := rope_fields(config)["rope_type"]) not in (
+            "default",
+            rope_fields(own)["rope_type"],
+        ):
+            raise ValueError(f"{outer} RoPE is set beside text_config; move it into that section")
+        ties = [x["tie_word_embeddings"] for x in (config, own) if "tie_word_embeddings" in x]
+        dtypes = (x.get(key) for x in (config, own) for key in ("dtype", "torch_dtype"))
+        return own | {
+            "model_type": own.get("model_type") or self.text_type,
+            "architectures": None,
+            "tie_word_embeddings": any(ties) if ties else self.ties_by_default,
+            "dtype": next(filter(None, dtypes), None),
+        }
 
 
 def _shared_fields(config: Fields) -> dict[str, Any]:
@@ -140,12 +170,16 @@ def _key_of_experts(config: Fields) -> str | None:
     return next((key for key in _EXPERT_COUNTS if config.get(key)), None)
 
 
-def _refuse_unsupported(config: Fields) -> None:
+def _check_architectures(config: Fields, *endings: str) -> None:
     for name in config.get("architectures") or ():
-        if not str(name).endswith("ForCausalLM"):
+        if not str(name).endswith(endings):
             raise ValueError(
-                f"architecture {name} is not supported; use a ...ForCausalLM checkpoint"
+                f"architecture {name} is not supported; use a ...{endings[0]} checkpoint"
             )
+
+
+def _refuse_unsupported(config: Fields) -> None:
+    _check_architectures(config, "ForCausalLM")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ValueError(f"hidden_act={config['hidden_act']!r} is not supported; only silu is")
     for key in ("use_mrope", "rope_interleaved", "attn_logit_softcapping"):
@@ -157,20 +191,35 @@ def rope_fields(config: Fields) -> dict[str, Any]:
     """Model cards tell users to add `rope_scaling` to a config, so that block has the last word."""
     current, legacy = read_section(config, "rope_parameters"), read_section(config, "rope_scaling")
     named = legacy or current
-    fields = current | legacy | {"rope_type": named.get("rope_type", named.get("type", "default"))}
+    kind = named.get("rope_type", named.get("type", "default"))
+    # Multimodal RoPE gives text one position on all of its axes.
+    kind = "default" if kind == "mrope" and "mrope_section" in named else kind
+    fields = current | legacy | {"rope_type": kind}
     return {key: value for key, value in fields.items() if key != "type"}
+
+
+def rope_setting(config: Fields, key: str) -> Any:
+    """One that may also stand beside the RoPE section."""
+    return rope_fields(config).get(key, config.get(key))
+
+
+def _check_rope(config: Fields, own_keys: tuple[str, ...]) -> None:
+    kind = (fields := rope_fields(config))["rope_type"]
+    if not isinstance(kind, str) or kind not in _ROPE_KEYS:
+        raise ValueError(f"rope_type={kind!r} is not supported; use one of {', '.join(_ROPE_KEYS)}")
+    refuse_unknown(
+        f"the config's {kind} RoPE", fields, _ANY_ROPE_KEYS + _ROPE_KEYS[kind] + own_keys
+    )
+    key = "partial_rotary_factor"
+    if key not in own_keys and (partial := rope_setting(config, key)) not in (None, 1):
+        raise ValueError(
+            f"{key}={partial!r} is not supported for {config['model_type']}; only 1 is"
+        )
 
 
 def read_rope(config: Fields) -> tuple[Rope, int]:
     """The rotation, and the longest sequence that it is meant for."""
     kind = (fields := rope_fields(config))["rope_type"]
-    if not isinstance(kind, str) or kind not in _ROPE_KEYS:
-        raise ValueError(f"rope_type={kind!r} is not supported; use one of {', '.join(_ROPE_KEYS)}")
-    refuse_unknown(f"the config's {kind} RoPE", fields, _ANY_ROPE_KEYS + _ROPE_KEYS[kind])
-    if (
-        partial := fields.get("partial_rotary_factor", config.get("partial_rotary_factor"))
-    ) not in (None, 1):
-        raise ValueError(f"partial_rotary_factor={partial!r} is not supported; only 1 is")
     theta: Any = fields.get("rope_theta", config.get("rope_theta", 10000.0))
     length = read_size(config, "max_position_embeddings")
     if kind == "default":
@@ -205,21 +254,25 @@ def read_rope(config: Fields) -> tuple[Rope, int]:
     return Rope(theta, scaling=scaling), max(length, int(trained * factor))
 
 
+def read_layer_types(config: Fields, other: str) -> list[str] | None:
+    """Each is full_attention or `other`."""
+    kinds, num_layers = config.get("layer_types"), read_size(config, "num_hidden_layers")
+    if kinds is not None and (not isinstance(kinds, list) or len(kinds) != num_layers):
+        raise ValueError(f"layer_types must list one type for each of the {num_layers} layers")
+    for kind in kinds or ():
+        if kind not in ("full_attention", other):
+            raise ValueError(f"layer type {kind!r} is not supported; use full_attention or {other}")
+    return kinds
+
+
 def read_windows(
     config: Fields, window: int | None, windowed: Container[int] | None = None
 ) -> tuple[int | None, ...]:
     """`window` for the layers that `layer_types` names, or else for those `windowed`, or all."""
     num_layers = read_size(config, "num_hidden_layers")
     windowed = range(num_layers) if windowed is None else windowed
-    if (kinds := config.get("layer_types")) is None:
+    if (kinds := read_layer_types(config, "sliding_attention")) is None:
         return tuple(window if layer in windowed else None for layer in range(num_layers))
-    if not isinstance(kinds, list) or len(kinds) != num_layers:
-        raise ValueError(f"layer_types must list one type for each of the {num_layers} layers")
-    for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise ValueError(
-                f"layer type {kind!r} is not supported; use full_attention or sliding_attention"
-            )
     if window is None and "sliding_attention" in kinds:
         raise ValueError(
             "layer_types has sliding_attention, but no window is in force; "

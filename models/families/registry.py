@@ -7,22 +7,33 @@ from typing import Any
 from flax import nnx
 from flax.core import FrozenDict
 
-from lcattn.models.families import deepseek, llama, mistral, qwen
+from lcattn.models.families import deepseek, llama, mistral, qwen, qwen_hybrid
 from lcattn.models.families.hf_config import Family, Fields
 
 _BUILT_IN = {
     family.model_type: family
-    for module in (qwen, mistral, llama, deepseek)
+    for module in (qwen, qwen_hybrid, mistral, llama, deepseek)
     for family in module.FAMILIES
 }
 _families = dict(_BUILT_IN)
+_WRAPPERS = {x.model_type: x for module in (qwen, qwen_hybrid, mistral) for x in module.WRAPPERS}
+
+
+def is_wrapped(config: Fields) -> bool:
+    """Whether it is the config of a model that takes images too."""
+    return isinstance(name := config.get("model_type"), str) and name in _WRAPPERS
+
+
+def text_config(config: Fields) -> Fields:
+    """The config of the text model alone."""
+    return _WRAPPERS[config["model_type"]].text_config(config) if is_wrapped(config) else config
 
 
 def find_family(model_type: Any) -> Family:
     if not isinstance(model_type, str) or model_type not in _families:
         raise ValueError(
-            f"model_type={model_type!r} is not supported; use one of {', '.join(_families)}, or "
-            "add it with lcattn.models.register_family"
+            f"model_type={model_type!r} is not supported; use one of "
+            f"{', '.join([*_families, *_WRAPPERS])}, or add it with lcattn.models.register_family"
         )
     return _families[model_type]
 
@@ -50,7 +61,7 @@ def register_family(
         layer: a subclass of `DecoderLayer`, built as `layer(config, number, rngs=rngs)`.
         decoder: a subclass of `Decoder`, which may override `embed` and `logits`.
     """
-    if not isinstance(model_type, str) or model_type in (*_BUILT_IN, "lcattn"):
+    if not isinstance(model_type, str) or model_type in (*_BUILT_IN, *_WRAPPERS, "lcattn"):
         raise ValueError(f"model_type={model_type!r} must be a string that lcattn does not use")
     for name, kind in (("layer", layer), ("decoder", decoder)):
         if kind is not None and not (isinstance(kind, type) and issubclass(kind, nnx.Module)):

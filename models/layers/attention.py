@@ -19,12 +19,14 @@ from lcattn.attn.context import (
 from lcattn.attn.mla import Expansion
 from lcattn.attn.paged.fp8_cache import KeyStatistics
 from lcattn.attn.paged.spec import CacheSpec
+from lcattn.attn.parallel.head_split import PADDING
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.models.config import ModelConfig, cached_head_dim, cached_heads, formats_under
 from lcattn.models.layers.linear import Linear, Size, project
 from lcattn.models.layers.norm import RMSNorm
 from lcattn.models.quantization import quantized_matmul
-from lcattn.models.sharding import PADDING, Shards, spec
+from lcattn.models.sharding import Shards, spec
 from lcattn.shapes import static
 
 
@@ -59,16 +61,10 @@ class Attention(nnx.Module):
         self.window = config.windows[layer]
         self.rope = None if layer in config.no_rope_layers else config.rope
         self.scale: float | None = None
-        self.shards = shards = Shards(config)
+        self.shards = Shards(config)
         self.cache_scales = (1.0, 1.0)  # what keys and values are divided by, for an fp8 cache
         self.binding: Binding | None = nnx.data(None)
-        formats = formats_under(config, f"layers.{layer}.self_attn")
-
-        def linear(name: str, *sizes: Size, bias: bool = False) -> Linear:
-            return Linear(sizes, shards, rngs, formats.get(name), bias=bias)
-
-        self._add_inputs(linear)
-        self.o_proj = linear("o_proj", config.hidden_size, "heads", bias=config.out_bias)
+        self._add_modules(layer, rngs)
 
     def __call__(
         self,
@@ -100,7 +96,7 @@ class Attention(nnx.Module):
 
         cached = self.shards.cache_partition
         in_specs, out_specs = (spec(), cached, spec(), spec()), (spec(), cached, spec("devices"))
-        local = self.shards.on_each(Attention._local, self, in_specs, out_specs)
+        local = self.shards.on_each(type(self)._local, self, in_specs, out_specs)
         with quantized_matmul.backend(
             quantized_matmul.backend.value if backend == "auto" else backend
         ):
@@ -110,7 +106,7 @@ class Attention(nnx.Module):
         return out
 
     @property
-    def cache_spec(self) -> CacheSpec:
+    def cache_spec(self) -> CacheSpec | StateSpec:
         """What the engine keeps for this layer."""
         return CacheSpec(
             num_heads=cached_heads(self.config),
@@ -127,22 +123,34 @@ class Attention(nnx.Module):
             rope=self.rope,
             dual_chunk=config.dual_chunk,
             window=self.window,
-            heads=shards.mine(shards.computed_heads),
-            is_real_head=shards.mine(shards.q_heads != PADDING),
+            heads=shards.mine(shards.attention.computed),
+            is_real_head=shards.mine(shards.attention.heads != PADDING),
             all_heads=config.num_q_heads,
             scale=self.scale,
             expansion=self._expansion(),
             key_statistics=self._key_statistics(),
+            query_scale=config.query_scale,
         )
-        (q, k, v), (key_scale, value_scale) = self._project(x), self.cache_scales
+        ((q, k, v), gate), (key_scale, value_scale) = self._project(x), self.cache_scales
         if self.cache_scales != (1, 1):
             q, k, v = q * key_scale, k / key_scale, v / value_scale
             origin = layer.key_statistics
             layer = layer._replace(key_statistics=origin and origin.over(key_scale))
         out, cache, report = context.attend((q, k, v), cache, pattern, layer)
         out = out if value_scale == 1 else out * value_scale
+        out = out if gate is None else out * jax.nn.sigmoid(gate)
         out = project(self.o_proj, out.reshape(*out.shape[:2], -1), shards, columns="heads")
         return out, cache, jax.tree.map(lambda part: part[None], report)
+
+    def _add_modules(self, layer: int, rngs: nnx.Rngs) -> None:
+        config = self.config
+        formats = formats_under(config, f"layers.{layer}.self_attn")
+
+        def linear(name: str, *sizes: Size, bias: bool = False) -> Linear:
+            return Linear(sizes, self.shards, rngs, formats.get(name), bias=bias)
+
+        self._add_inputs(linear)
+        self.o_proj = linear("o_proj", config.hidden_size, "heads", bias=config.out_bias)
 
     def _add_inputs(self, linear: Callable[..., Linear]) -> None:
         """Adds the modules that lead to q, k and v."""
@@ -163,17 +171,21 @@ class Attention(nnx.Module):
         local, origin = self.shards.local, KeyStatistics(self.config.max_position)
         if self.k_norm is not None:
             is_rms = isinstance(self.k_norm, RMSNorm)
-            return origin._replace(norm_weight=self.k_norm.weight[...]) if is_rms else None
+            return origin._replace(norm_weight=self.k_norm.factors()) if is_rms else None
         linears = [x for _, x in nnx.iter_graph(self.qkv_proj) if isinstance(x, Linear)]
         if not linears or (bias := linears[0].bias) is None:
             return None
-        by_head = bias[...].reshape(-1, local.head_dim)[local.num_q_heads :]
+        by_head = bias[...].reshape(-1, local.head_dim)[-2 * local.num_kv_heads :]
         return origin._replace(bias=by_head[: local.num_kv_heads])
 
-    def _project(self, x: jax.Array) -> QKV:
-        local = self.shards.local
+    def _project(self, x: jax.Array) -> tuple[QKV, jax.Array | None]:
+        """Also gives the output's gate, which follows each head's query."""
+        local, gate = self.shards.local, None
         heads = project(self.qkv_proj, x, self.shards, "qkv")
         heads = heads.reshape(*x.shape[:2], -1, local.head_dim)
-        q, k, v = jnp.split(heads, [local.num_q_heads, local.num_q_heads + local.num_kv_heads], 2)
+        first_key = heads.shape[2] - 2 * local.num_kv_heads
+        q, k, v = jnp.split(heads, [first_key, first_key + local.num_kv_heads], 2)
+        if self.config.gated_attention:
+            q, gate = q[:, :, ::2], q[:, :, 1::2]
         q = q if self.q_norm is None else self.q_norm(q).astype(v.dtype)
-        return q, k if self.k_norm is None else self.k_norm(k).astype(v.dtype), v
+        return (q, k if self.k_norm is None else self.k_norm(k).astype(v.dtype), v), gate

@@ -11,11 +11,12 @@ from lcattn.attn.context import AttentionContext
 from lcattn.attn.patterns import Pattern
 from lcattn.models.config import ModelConfig
 from lcattn.models.layers.attention import Attention, Binding, CallCount
+from lcattn.models.layers.gated_delta_net import GatedDeltaNet
 from lcattn.models.layers.mla import MLA
 from lcattn.models.layers.mlp import MLP
 from lcattn.models.layers.moe import MoE
 from lcattn.models.layers.norm import RMSNorm
-from lcattn.models.names import has_experts
+from lcattn.models.names import has_experts, is_recurrent
 from lcattn.shapes import static
 
 
@@ -34,7 +35,10 @@ class DecoderLayer(nnx.Module):
     def __init__(self, config: ModelConfig, layer: int, *, rngs: nnx.Rngs) -> None:
         self.config = config
         self.input_layernorm = RMSNorm(config.hidden_size, config)
-        self.self_attn = (Attention if config.latent is None else MLA)(config, layer, rngs=rngs)
+        if is_recurrent(config, layer):
+            self.linear_attn = GatedDeltaNet(config, layer, rngs=rngs)
+        else:
+            self.self_attn = (Attention if config.latent is None else MLA)(config, layer, rngs=rngs)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config)
         mlp = MoE if has_experts(config, layer) else MLP
         self.mlp = mlp(config, rngs=rngs, path=f"layers.{layer}.mlp")
@@ -42,8 +46,9 @@ class DecoderLayer(nnx.Module):
 
     def __call__(self, x: jax.Array, **options: Any) -> jax.Array:
         """For x [B, T, hidden], with any of the keyword arguments of `Attention`."""
+        attention = self.linear_attn if hasattr(self, "linear_attn") else self.self_attn
         with jax.named_scope("attention"):
-            x = self.add_residual(x, self.self_attn(self.input_layernorm(x), **options))
+            x = self.add_residual(x, attention(self.input_layernorm(x), **options))
         with jax.named_scope("mlp"):
             return self._add_mlp_in_slices(x)
 

@@ -10,9 +10,10 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from lcattn.attn.parallel.head_split import PADDING
 from lcattn.models.quantization import quantized_matmul
 from lcattn.models.quantization.formats import WeightFormat
-from lcattn.models.sharding import PADDING, Groups, Shards
+from lcattn.models.sharding import Groups, Shards
 from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
 
 type Size = str | int

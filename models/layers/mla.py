@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from lcattn.attn.context import QKV
 from lcattn.attn.mla import Expansion
-from lcattn.attn.positions.rope import PartialRope
+from lcattn.attn.positions.rope import LatentRope
 from lcattn.models.layers.attention import Attention
 from lcattn.models.layers.linear import Linear, project, unwrapped
 from lcattn.models.layers.norm import RMSNorm
@@ -25,9 +25,8 @@ class MLA(Attention):
         self.latent, hidden, bias = latent, config.hidden_size, config.qkv_bias
         self.scale = latent.score_gain * config.head_dim**-0.5
         if self.rope is not None:
-            self.rope = PartialRope(
-                self.rope.theta, scaling=self.rope.scaling, size=latent.rope_dim
-            )
+            theta, scaling = self.rope.theta, self.rope.scaling
+            self.rope = LatentRope(theta, scaling=scaling, rotary_dim=latent.rope_dim)
         if latent.q_rank is None:
             self.q_proj = linear("q_proj", "q", hidden)
         else:
@@ -39,7 +38,7 @@ class MLA(Attention):
         self.kv_a_layernorm = RMSNorm(latent.rank, config, _NORM_EPS)
         self.kv_b_proj = linear("kv_b_proj", "kv", latent.rank)
 
-    def _project(self, x: jax.Array) -> QKV:
+    def _project(self, x: jax.Array) -> tuple[QKV, None]:
         latent, shards, local = self.latent, self.shards, self.shards.local
         if latent.q_rank is None:
             q = project(self.q_proj, x, shards, "q")
@@ -51,7 +50,7 @@ class MLA(Attention):
         latents = jnp.concatenate([self.kv_a_layernorm(c), k_rope], axis=-1)[:, :, None]
         if latent.interleaved:
             q, latents = (_evens_then_odds(part, latent.rope_dim) for part in (q, latents))
-        return q, latents, latents
+        return (q, latents, latents), None
 
     def _key_statistics(self) -> None:
         """Latents are values too, so they get no centre and no scale."""

@@ -8,13 +8,36 @@ from lcattn.models.config import ModelConfig
 
 
 class RMSNorm(nnx.Module):
-    """Rounds to the input's type before the weight is applied, as the checkpoints were trained."""
+    """Rounds to the input's type where the checkpoints were trained to: before a plain weight is
+    applied, and after a zero-centred one."""
 
     def __init__(self, size: int, config: ModelConfig, eps: float | None = None) -> None:
-        self.weight = nnx.Param(jnp.ones(size, config.dtype), axes=(None,))
+        self.zero_centred = config.zero_centred_norms
+        self.weight = nnx.Param(jnp.full(size, not self.zero_centred, config.dtype), axes=(None,))
         self.eps = eps or config.rms_norm_eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return wide.astype(x.dtype) * self.weight[...]
+        wide = _normalized(x, self.eps)
+        if self.zero_centred:
+            return (wide * self.factors()).astype(x.dtype)
+        return wide.astype(x.dtype) * self.factors()
+
+    def factors(self) -> jax.Array:
+        return 1 + self.weight[...].astype(jnp.float32) if self.zero_centred else self.weight[...]
+
+
+class GatedRMSNorm(nnx.Module):
+    """Its weight is plain in every model, and float32 in some."""
+
+    def __init__(self, size: int, config: ModelConfig) -> None:
+        self.weight = nnx.Param(jnp.ones(size, jnp.float32), axes=(None,))
+        self.eps = config.rms_norm_eps
+
+    def __call__(self, x: jax.Array, gate: jax.Array) -> jax.Array:
+        gated = _normalized(x, self.eps) * self.weight[...] * jax.nn.silu(gate.astype(jnp.float32))
+        return gated.astype(x.dtype)
+
+
+def _normalized(x: jax.Array, eps: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)

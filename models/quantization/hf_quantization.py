@@ -5,7 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from lcattn.fp8 import FP8
-from lcattn.models.names import HEAD, Architecture, checkpoint_names, linear_modules
+from lcattn.models.names import (
+    HEAD,
+    WRAPPED_PREFIXES,
+    Architecture,
+    checkpoint_names,
+    linear_modules,
+    with_wrapper,
+)
 from lcattn.models.quantization.formats import WeightFormat, WeightFormats
 from lcattn.models.quantization.known_fields import check_fields
 
@@ -78,7 +85,7 @@ def _fp8(fields: _Fields) -> Schemes:
         rows, columns = _block("weight_block_size", block)
         scheme = Scheme("fp8", WeightFormat(FP8, columns), rows)
     skipped = [*_names(fields, "modules_to_not_convert"), *_names(fields, "ignored_layers"), HEAD]
-    return Schemes(lambda _: scheme, lambda name: any(part in name for part in skipped))
+    return Schemes(lambda _: scheme, lambda name: _holds_any(name, skipped))
 
 
 def _awq(fields: _Fields) -> Schemes:
@@ -91,7 +98,7 @@ def _awq(fields: _Fields) -> Schemes:
     _one_of("zero_point", fields.get("zero_point", True), True)
     scheme = Scheme("awq", WeightFormat("int4", _group_size(fields), has_zeros=True))
     skipped = [*_names(fields, "modules_to_not_convert"), HEAD]
-    return Schemes(lambda _: scheme, lambda name: any(part in name for part in skipped))
+    return Schemes(lambda _: scheme, lambda name: _holds_any(name, skipped))
 
 
 def _gptq(fields: _Fields) -> Schemes:
@@ -106,7 +113,7 @@ def _gptq(fields: _Fields) -> Schemes:
             _one_of(f"a dynamic rule's {key}", changes[key], version, "int32")
 
     def scheme_of(name: str) -> Scheme:
-        changes = (x for rule, x in rules.items() if re.match(rule.removeprefix("+:"), name))
+        changes = (x for rule, x in rules.items() if _matches(rule.removeprefix("+:"), name))
         own = {**fields, **next(changes, {})}
         bits, group_size = _one_of("bits", own.get("bits"), 4, 8), _group_size(own)
         has_order = bool(own.get("desc_act")) and group_size is not None
@@ -114,7 +121,7 @@ def _gptq(fields: _Fields) -> Schemes:
         return Scheme(layout, WeightFormat(f"int{bits}", group_size, has_zeros, has_order))
 
     def skips(name: str) -> bool:
-        excluded = any(re.match(rule[2:], name) for rule in rules if rule.startswith("-:"))
+        excluded = any(_matches(rule[2:], name) for rule in rules if rule.startswith("-:"))
         return excluded or (name == HEAD and not fields.get("lm_head"))
 
     return Schemes(scheme_of, skips)
@@ -134,7 +141,10 @@ def _compressed_tensors(fields: _Fields) -> Schemes:
     targets = sorted(by_target, key=lambda target: ("re:" in target, target))
 
     def names_it(patterns: list[str], name: str) -> bool:
-        return any(re.match(x[3:], name) if x.startswith("re:") else x == name for x in patterns)
+        return any(
+            _matches(x[3:], name) if x.startswith("re:") else x in _spellings(name)
+            for x in patterns
+        )
 
     def scheme_of(name: str) -> Scheme | None:
         return by_target.get(next((x for x in targets if names_it([x], name)), "Linear"))
@@ -170,6 +180,21 @@ def _compressed_group(group: _Fields, default_format: Any) -> Scheme:
     if format.dtype == FP8 and format.has_zeros:
         _refuse("fp8 weights' symmetric", False, "True")
     return Scheme("packed" if is_packed else "plain", format, rows)
+
+
+def _spellings(name: str) -> list[str]:
+    """A config may name a matrix with a wrapper's prefix, and not the one that its files have."""
+    return [name, *(with_wrapper(name, prefix) for prefix in WRAPPED_PREFIXES)]
+
+
+def _matches(pattern: str, name: str) -> bool:
+    return any(re.match(pattern, spelling) for spelling in _spellings(name))
+
+
+def _holds_any(name: str, parts: list[str]) -> bool:
+    """Whether it has one of them as whole words: `mlp.gate` is not in `mlp.gate_proj`."""
+    spellings = [f".{spelling}." for spelling in _spellings(name)]
+    return any(f".{part.strip('.')}." in spelling for part in parts for spelling in spellings)
 
 
 def _group_size(fields: _Fields) -> int | None:

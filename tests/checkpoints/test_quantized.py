@@ -24,12 +24,13 @@ from support import (
 )
 
 import lcattn
+from lcattn.attn.parallel.head_split import PADDING
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.models import ModelConfig
 from lcattn.models.config import with_quantization
 from lcattn.models.quantization import hf_quantization
-from lcattn.models.sharding import PADDING, Groups, Shards
+from lcattn.models.sharding import Groups, Shards
 
 QUANTIZED = FIXTURES / "quantized"
 NAMES = sorted(path.name for path in QUANTIZED.iterdir())

@@ -90,6 +90,8 @@ def _mean_rotated(x: jax.Array, rope: Rope | None, num_positions: int) -> jax.Ar
 
 
 def _shrinking(head_dim: int, rope: Rope | None, num_positions: int) -> np.ndarray:
-    if rope is None:
-        return np.ones(head_dim)
-    return np.tile(np.sinc(rope.frequencies(head_dim) * num_positions / (2 * np.pi)), 2)
+    factors = np.ones(head_dim)
+    if rope is not None:
+        turns = rope.frequencies(head_dim) * num_positions / (2 * np.pi)
+        factors[rope.rotated(head_dim)] = np.tile(np.sinc(turns), 2)
+    return factors

@@ -18,6 +18,8 @@ from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
 from lcattn.attn.positions.dual_chunk import DualChunk, Positions
+from lcattn.attn.recurrent.delta_net import DeltaInputs, DeltaNet, State
+from lcattn.attn.recurrent.state_cache import StateRows
 from lcattn.fp8 import FP8_BITS
 from lcattn.pallas_kernels.plan import PagedKV
 from lcattn.pallas_kernels.scores import Scoring
@@ -52,6 +54,11 @@ class Rows:
         """Padding included."""
         return len(self.q_lens) * self.row_len if self.packing is None else len(self.packing.places)
 
+    @property
+    def positions(self) -> jax.Array:
+        """Each token's place in its sequence: [B, row_len]."""
+        return (self.kv_lens - self.q_lens)[:, None] + jnp.arange(self.row_len, dtype=jnp.int32)
+
     def gather(self, x: jax.Array) -> jax.Array:
         """Tokens [N, ...] as rows [B, row_len, ...]."""
         if self.packing is None:
@@ -77,6 +84,7 @@ class AttentionMetadata:
     decodes: Rows | None = None
     prefills: Rows | None = None
     shared: SharedPrefixes | None = None  # the decode rows that start with the same pages
+    states: StateRows | None = None  # for the recurrent layers, in the first group's
     decode_pattern: Pattern = dataclasses.field(default_factory=Dense)
     backend: Backend = static()
     dual_chunk: DualChunk | None = static(default=None)
@@ -135,12 +143,23 @@ class AttentionMetadata:
         out, _ = (self.cp.merge_and_split if self.splits_tokens else self.cp.merge)(out, lse)
         return AttentionOutput(out.reshape(*qkv[0].shape[:3], -1), cache, counts)
 
+    def recur(self, inputs: DeltaInputs, cache: State, net: DeltaNet) -> AttentionOutput:
+        """Devices that share the keys each keep the whole state, and run all the tokens."""
+        assert self.states is not None
+        tokens = DeltaInputs(*(x.reshape(-1, x.shape[-1]) for x in inputs))
+        num_own = len(tokens.g)
+        if self.splits_tokens:
+            tokens = DeltaInputs(*map(self.cp.join, tokens))
+        out, cache = self.states.run(net, tokens, cache)
+        if self.splits_tokens:
+            out = jax.lax.dynamic_slice_in_dim(out, self.cp.device() * num_own, num_own)
+        return AttentionOutput(out.reshape(*inputs.g.shape, -1), cache)
+
     def write(
         self, cache: LayerCache, rows: Rows, k: jax.Array, v: jax.Array, layer: LayerAttention
     ) -> LayerCache:
         """Stores un-rotated k and v [B, row_len, K, D]."""
-        index = (rows.kv_lens - rows.q_lens)[:, None] + jnp.arange(rows.row_len, dtype=jnp.int32)
-        fp8 = self._fp8_scaling(cache, layer, k.dtype)
+        index, fp8 = rows.positions, self._fp8_scaling(cache, layer, k.dtype)
         slots = self._paged(cache, rows, fp8).slots(jnp.arange(len(index))[:, None], index)
         # Padding goes past the end to be dropped; -1 would wrap around to the last slot. With no
         # two slots alike, a GPU needs no atomic writes.
@@ -162,6 +181,7 @@ class AttentionMetadata:
     ) -> AttentionInputs:
         """For un-rotated q [B, row_len, H, D], over this device's part of the cache."""
         fp8, head_dim = self._fp8_scaling(cache, layer, q.dtype), q.shape[-1]
+        q = layer.scaled(q, rows.positions)
         q = q if fp8 is None else fp8.scaled_queries(q)
         return AttentionInputs(
             q=pad_axis(q, -1, self.backend.padded_head_dim(head_dim)),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcattn.checks import real_number, set_fields
+from lcattn.checks import real_number, set_fields, whole_number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,24 +61,39 @@ class YarnScaling:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Rotates features `f` and `f + D/2` together by the angle `position * theta ** (-2f / D)`."""
+    """Rotates features `f` and `f + D/2` together by the angle `position * theta ** (-2f / D)`.
+
+    With `rotary_dim`, only that many of a head's first features are rotated, and D is that number.
+    """
 
     theta: float = 10000.0
     scaling: LinearScaling | Llama3Scaling | YarnScaling | None = dataclasses.field(
         default=None, kw_only=True
     )
+    rotary_dim: int | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         set_fields(self, theta=real_number("theta", self.theta, above=1))
+        if self.rotary_dim is not None:
+            set_fields(self, rotary_dim=(size := whole_number("rotary_dim", self.rotary_dim, 2)))
+            if size % 2:
+                raise ValueError(f"rotary_dim={size} must be even, since RoPE rotates pairs")
 
     @property
     def gain(self) -> float:
         """The factor on both q and k."""
         return self.scaling.gain if isinstance(self.scaling, YarnScaling) else 1.0
 
+    def rotated(self, head_dim: int) -> slice:
+        """The features that it turns."""
+        if (self.rotary_dim or 0) > head_dim:
+            raise ValueError(f"rotary_dim={self.rotary_dim} is past the head's {head_dim} features")
+        return slice(0, self.rotary_dim or head_dim)
+
     def frequencies(self, head_dim: int) -> np.ndarray:
         """Radians per position, [D / 2] in float64."""
-        plain = self.theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        size = self.rotary_dim or head_dim
+        plain = self.theta ** (-np.arange(0, size, 2) / size)
         if self.scaling is None:
             return plain
         slowed = self.scaling.slowed(plain, self.theta)
@@ -86,18 +101,40 @@ class Rope:
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PartialRope(Rope):
-    """Rotates only the last `size` features of a head."""
+@dataclasses.dataclass(frozen=True)
+class LatentRope(Rope):
+    """Rotates a head's last `rotary_dim` features, as MLA does."""
 
-    size: int
+    def rotated(self, head_dim: int) -> slice:
+        return slice(head_dim - (self.rotary_dim or head_dim), head_dim)
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryScale:
+    """Multiplies the query at position p by `1 + beta * ln(1 + p // period)`, as Mistral does."""
+
+    beta: float
+    period: int
+
+    def __call__(self, q: jax.Array, positions: jax.Array) -> jax.Array:
+        """For q [..., heads, D] and `positions` [...]."""
+        scale = 1 + self.beta * jnp.log1p((positions // self.period).astype(jnp.float32))
+        return (q * scale[..., None, None]).astype(q.dtype)
+
+
+def positions_in_segments(ids: jax.Array) -> jax.Array:
+    """Each token's place in its run of equal `ids` [..., T]."""
+    index = jnp.arange(ids.shape[-1], dtype=jnp.int32)
+    firsts = jnp.where(ids != jnp.roll(ids, 1, axis=-1), index, 0)
+    return index - jax.lax.cummax(firsts, axis=ids.ndim - 1)
 
 
 def rotate(x: jax.Array, positions: jax.Array, rope: Rope, gain: jax.Array | float) -> jax.Array:
     """Rotates x [..., heads, D] to int32 `positions` [...], and scales it by `gain` [...]."""
-    if isinstance(rope, PartialRope) and x.shape[-1] > rope.size:
-        kept, turned = jnp.split(x, [x.shape[-1] - rope.size], axis=-1)
-        return jnp.concatenate([kept, rotate(turned, positions, rope, gain)], axis=-1)
+    if (part := rope.rotated(x.shape[-1])) != slice(0, x.shape[-1]):
+        turned = rotate(x[..., part], positions, rope, gain)
+        x = (x * jnp.asarray(gain, jnp.float32)[..., None, None]).astype(x.dtype)
+        return jnp.concatenate([x[..., : part.start], turned, x[..., part.stop :]], axis=-1)
     angles = _angles(positions, rope.frequencies(x.shape[-1]))
     gain = jnp.asarray(gain * rope.gain, jnp.float32)[..., None]
     cos, sin = ((f(angles) * gain)[..., None, :] for f in (jnp.cos, jnp.sin))

@@ -1,6 +1,7 @@
 """The KV cache manager: a pool for each group of layers, and each request's pages in all of them.
 
-The scheduler speaks of tokens. Which pages those take is decided here, from the layers' specs.
+The scheduler speaks of tokens. Which pages those take is decided here, from the layers' specs,
+and which snapshots if some layers are recurrent.
 """
 
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ import numpy as np
 
 from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.engine.cache.page_pool import CountChain, Origin, PagePool, PageTable, pages_for
+from lcattn.engine.cache.snapshots import SequenceSnapshots, SnapshotPool
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.request import Request
 
@@ -20,6 +22,7 @@ class CacheManager:
     def __init__(self, memory: MemoryPlan) -> None:
         self.memory = memory
         self.pools = [PagePool(count, memory.config.cp) for count in memory.num_pages]
+        self.snapshots = SnapshotPool(memory.config.num_snapshots)
 
     @property
     def usage(self) -> float:
@@ -32,6 +35,7 @@ class CacheManager:
             pool.grow(count)
 
     def evict_idle(self) -> None:
+        self.snapshots.evict_idle()
         for pool in self.pools:
             pool.evict_idle()
 
@@ -77,6 +81,8 @@ class SequenceCache:
             PageTable(pool, window, self._plan.page_hashes, request.max_length)
             for pool, window in zip(manager.pools, memory.windows(request), strict=True)
         ]
+        pool = manager.snapshots
+        self.snapshots = SequenceSnapshots(self._plan, pool) if pool.size else None
 
     def claims(self, prefill_end: int = 0) -> list[list[int]]:
         """The pages to keep free in each group: for it alone, and for a chunk while it runs.
@@ -107,6 +113,8 @@ class SequenceCache:
             table.release_outside_window(start)
 
     def release(self) -> None:
+        if self.snapshots is not None:
+            self.snapshots.release()
         for table in self.tables:
             table.release()
 
@@ -126,6 +134,9 @@ class SequenceCache:
     def skip_cached(self, position: int) -> tuple[int, CountChain] | None:
         """Takes over at the furthest token for which every group has all that is still read."""
         points = [position, *self._resume_points(position)]
+        if self.snapshots is not None and points[1:]:
+            self.snapshots.want(points[-1])  # The prompts part here, and later ones may too.
+            points[1:] = filter(self.snapshots.has, points[1:])
         end = points[-1]
         if end > position and (start := self._start_of_evicted_chunk(end)) in points:
             end = start
@@ -133,6 +144,8 @@ class SequenceCache:
         if end == position or not all(table.has_room(end, end) for table in self.tables):
             return None
         self.hold(end, end)
+        if self.snapshots is not None:
+            self.snapshots.take_over(end)
         return end, self._origin_before(end).counts
 
     def _resume_points(self, position: int) -> Iterator[int]:

@@ -13,6 +13,7 @@ from lcattn.attn import backends
 from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.patterns.base import Window
 from lcattn.attn.planning.inputs import Workload
+from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.engine.batching import MIN_STEP
 from lcattn.engine.cache import page_pool
 from lcattn.engine.cache.page_pool import most_pages, pages_for
@@ -103,12 +104,18 @@ class MemoryPlan:
         return tuple((count + page_pool.RESERVED) * PAGE_SIZE for count in self.num_pages)
 
     @property
+    def num_state_slots(self) -> int:
+        """One of zeros, the snapshots, and one for each running request."""
+        return 1 + self.config.num_snapshots + self.max_running
+
+    @property
     def weight_bytes(self) -> int:
         return weight_bytes(self.config.shards)
 
     @property
     def cache_bytes(self) -> int:
-        return int(np.dot(self.num_slots, self.config.cache_bytes_per_token))
+        states = self.num_state_slots * self.config.state_bytes
+        return int(np.dot(self.num_slots, self.config.cache_bytes_per_token)) + states
 
     @property
     def working_bytes(self) -> int:
@@ -126,7 +133,8 @@ class MemoryPlan:
             rotations *= 2
 
         def attention(tokens: int, row_tokens: int) -> int:
-            projected = tokens * (model.num_q_heads + 2 * model.num_kv_heads)
+            num_heads = model.num_q_heads * (1 + model.gated_attention) + 2 * model.num_kv_heads
+            projected = tokens * num_heads
             outputs = 1 if shards.context_count == 1 else 3  # as sent and as received too
             return (projected + row_tokens * (rotations + outputs) * model.num_q_heads) * head_bytes
 
@@ -138,6 +146,7 @@ class MemoryPlan:
         largest = max(
             attention(step, step) + estimation,
             attention(packed, 2 * packed),
+            self._recurrent_bytes(max(step, packed)),
             (packed + self.max_running) * mlp_token,
             moe.workspace_bytes(shards, packed + self.max_running),
             min(step, SCORE_SLICE) * vocab_size * 8,
@@ -149,6 +158,15 @@ class MemoryPlan:
         total = hidden + largest + penalties + dequantized_bytes(shards)
         return max(total, self.min_working_bytes)
 
+    def _recurrent_bytes(self, num_tokens: int) -> int:
+        """A layer's projections, as they come and padded, and two copies of each decode's state."""
+        config = self.config
+        if not (specs := [x for x in config.cache_specs if isinstance(x, StateSpec)]):
+            return 0
+        features = sum(config.shards.sources(x).shape[1] for x in ("delta_qkv", "delta_z"))
+        tokens = 2 * num_tokens * features * jnp.dtype(config.policy.config.dtype).itemsize
+        return tokens + 2 * self.max_running * config.slot_bytes(specs[0])
+
     @property
     def peak_bytes(self) -> int:
         return self.weight_bytes + self.cache_bytes + self.working_bytes
@@ -158,13 +176,16 @@ def plans(config: EngineConfig, max_length: int) -> Iterator[MemoryPlan]:
     """Plans for one sequence of `max_length` tokens, from the fastest to the smallest."""
     batching, windows = config.batching, list(map(config.policy.window, config.cache_groups))
     steps = batching.prefill_steps(config.policy.pattern)
+    # A recurrent state is large, so fewer are kept at first, unless their number must not change.
+    starts_small = config.state_bytes and not batching.is_invariant
+    max_running = min(_FIRST_RUNNING // (4 if starts_small else 1), batching.max_running)
     for step in steps if config.prefill_step is None else [config.prefill_step]:
         for mlp_slice in batching.mlp_slices(step):
             yield MemoryPlan(
                 config=config,
                 max_length=max_length,
                 num_pages=tuple(most_pages(max_length, x, step, config.cp) for x in windows),
-                max_running=min(_FIRST_RUNNING, batching.max_running),
+                max_running=max_running,
                 prefill_step=step,
                 mlp_slice=mlp_slice,
             )

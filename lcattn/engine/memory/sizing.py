@@ -124,9 +124,12 @@ class MemoryPlanner:
         if gains_little and (wanted > plan.num_pages).any():
             needed = current.with_pages(np.max(list(map(plan.most_pages, new)), 0))
             plan = dataclasses.replace(plan, num_pages=needed.num_pages)
-        only_grows = np.greater_equal(plan.num_pages, current.num_pages).all()
+        sizes, before = (
+            (*x.num_pages, x.num_state_slots * x.config.state_bytes) for x in (plan, current)
+        )
+        only_grows = np.greater_equal(sizes, before).all()
         grows_beside = bool(only_grows) and plan.peak_bytes <= prediction.usable(beside_cache)
-        return Resize(plan, keep=plan.num_pages == current.num_pages or grows_beside)
+        return Resize(plan, keep=sizes == before or grows_beside)
 
     def _refit(
         self, current: MemoryPlan, policy: Policy, longest: int, busy: bool, budget: int
@@ -184,10 +187,14 @@ def _widened(plan: MemoryPlan, num_pages: ArrayLike, num_running: int, budget: i
     def bytes_to_reach(num_pages: ArrayLike) -> int:
         return plan.with_pages(num_pages).cache_bytes - plan.cache_bytes
 
+    for_states = (room - plan.peak_bytes) // 2  # The rest is for pages.
+    for_states += plan.max_running * config.state_bytes
     while plan.max_running < num_running:
         wider = dataclasses.replace(plan, max_running=2 * plan.max_running)
         # More rows help only if they get a page each.
         if wider.peak_bytes + bytes_to_reach(plan.max_running) > room:
+            break
+        if config.state_bytes and wider.max_running * config.state_bytes > for_states:
             break
         plan = wider
     spare = max(room - plan.peak_bytes, 0)

@@ -6,6 +6,7 @@ It leaves out the vocabulary, and what sparse patterns exchange to estimate.
 import jax.numpy as jnp
 
 from lcattn.models.config import cached_head_dim, cached_heads, value_dim
+from lcattn.models.names import is_recurrent
 from lcattn.models.sharding import Shards
 
 _LSE_BYTES = 4
@@ -16,14 +17,22 @@ def prefill_bytes(shards: Shards, num_tokens: int) -> int:
     local, count = shards.local, shards.context_count
     kv = cached_heads(local) * cached_head_dim(local) * (1 if local.latent else 2)
     qkv = (local.num_q_heads * local.head_dim + kv) * _itemsize(shards)
-    per_token = (count - 1) * (qkv + _state_bytes(shards)) + _all_reduce_bytes(shards)
-    return local.num_layers * per_token * num_tokens // count
+    exchanged = _num_attending(shards) * (qkv + _state_bytes(shards))
+    if local.recurrent is not None:  # Its inputs go to all, and each keeps its own outputs.
+        inputs = shards.sources("delta_qkv").shape[1] * _itemsize(shards)
+        exchanged += len(local.recurrent.layers) * inputs
+    per_token = (count - 1) * exchanged + local.num_layers * _all_reduce_bytes(shards)
+    return per_token * num_tokens // count
 
 
 def decode_bytes(shards: Shards) -> int:
     """For one token, whatever the length."""
     states = (shards.context_count - 1) * _state_bytes(shards)
-    return shards.config.num_layers * (states + _all_reduce_bytes(shards))
+    return _num_attending(shards) * states + shards.config.num_layers * _all_reduce_bytes(shards)
+
+
+def _num_attending(shards: Shards) -> int:
+    return sum(not is_recurrent(shards.config, n) for n in range(shards.config.num_layers))
 
 
 def _state_bytes(shards: Shards) -> int:

@@ -14,6 +14,7 @@ from flax import nnx
 from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
 from lcattn.attn.paged.fp8_cache import uncentred_bias
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.distributed import to_host
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.runner import programs
@@ -36,6 +37,8 @@ def with_cache_scales(model: Decoder, config: EngineConfig) -> Decoder:
     model, shape = nnx.clone(model), (1, _NUM_TOKENS, model.config.hidden_size)
     x = np.random.default_rng(0).standard_normal(shape).astype(model.config.dtype)
     for n, layer in enumerate(model.layers):
+        if isinstance(config.cache_specs[n], StateSpec):
+            continue
         with jax.set_mesh(config.shards.mesh), quantized_matmul.backend(config.backend.name):
             if (report := _measure(layer, x)) is None:
                 continue

@@ -11,7 +11,6 @@ import numpy as np
 from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 
-from lcattn.attn.paged.spec import LayerCache
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern
 from lcattn.attn.planning.planner import NUM_COUNTS
 from lcattn.engine.frontend.params import Sampling
@@ -60,12 +59,14 @@ class ModelRunner:
 
     def __init__(self, model: Decoder, memory: MemoryPlan) -> None:
         self.memory = memory
-        self.cache: list[LayerCache] = []
+        self.cache: list[Any] = []  # for each layer, a tree of arrays
         self._replicated = memory.config.shards.sharding()
         assert memory.config.shards.mesh is not None
         config = memory.config
         self._compiler = Compiler(memory.config.shards.mesh, config.backend.name, config.progress)
-        self._groups = tuple(map(config.cache_groups.index, config.cache_specs))  # of each layer
+        # Each layer's group of pages; None for a recurrent layer.
+        numbers: dict[Any, int] = {spec: n for n, spec in enumerate(config.cache_groups)}
+        self._groups = tuple(map(numbers.get, config.cache_specs))
         self._forwards: dict[Hashable, _Forward] = {}
         self._copies_decode = memory.config.on_gpu and jax.process_count() == 1
         # Simulated devices share a few threads, and deadlock with many collectives queued.
@@ -92,7 +93,8 @@ class ModelRunner:
             self._replicated.update(spec=memory.config.shards.cache_partition),
         )
         for spec, group in zip(config.cache_specs, self._groups, strict=True):
-            shapes = config.cache_shapes(spec, memory.num_slots[group], sharding)
+            num_slots = memory.num_state_slots if group is None else memory.num_slots[group]
+            shapes = config.cache_shapes(spec, num_slots, sharding)
             self.cache.append(self._enlarged(old.pop(0) if old else None, shapes))
         self._spacers = self._leave_gaps() if memory.config.on_gpu else ()
         if not keep:
@@ -192,11 +194,12 @@ class ModelRunner:
         return x, counts
 
     def _copy_forked_pages(self, batch: ScheduledBatch) -> None:
-        copies = {group: step_inputs.for_forks(batch, group) for group in set(self._groups)}
+        copies = {x: step_inputs.for_forks(batch, x, self.memory) for x in set(self._groups)}
         for n, group in enumerate(self._groups):
+            program = programs.copy_states if group is None else programs.copy_pages
             for sources, targets in copies[group]:
                 self.cache[n] = self._compiler.run(
-                    programs.copy_pages, self.memory.config.shards, self.cache[n], sources, targets
+                    program, self.memory.config.shards, self.cache[n], sources, targets
                 )
 
     def _gather(self, hidden: jax.Array, rows: np.ndarray) -> jax.Array:
@@ -238,7 +241,8 @@ class ModelRunner:
         self, inputs: ForwardInputs, bundle: Bundle, pattern: ModelPattern
     ) -> _Forward:
         memory, has_chunks = self.memory, inputs.metadata[0].prefills is not None
-        key = (bundle.structure, bundle.shapes, pattern, memory.num_slots, memory.mlp_slice)
+        sizes = (memory.num_slots, memory.config.state_bytes and memory.num_state_slots)
+        key = (bundle.structure, bundle.shapes, pattern, sizes, memory.mlp_slice)
         if key in self._forwards and not any(map(_has_failed, self._forwards[key].blocks)):
             return self._forwards[key]
 
@@ -252,7 +256,8 @@ class ModelRunner:
         mlp_slice = memory.mlp_slice if has_chunks else None
         for n, block in enumerate(blocks):
             layers = slice(n * size, (n + 1) * size)
-            static = programs.Layers(block.structure, self._groups[layers], mlp_slice)
+            groups = tuple(group or 0 for group in self._groups[layers])
+            static = programs.Layers(block.structure, groups, mlp_slice)
             arguments = (block.arrays, x, self.cache[layers], inputs.metadata, patterns[n], counts)
             copy = n if self._copies_decode and not has_chunks else 0
             compiled.append(self._compiler.start(program, static, *arguments, copy=copy))

@@ -21,6 +21,7 @@ from lcattn.attn.paged.spec import PAGE_SIZE, LayerCache
 from lcattn.attn.parallel.context_parallel import CONTEXT_AXIS
 from lcattn.attn.parallel.shard_map_rules import on_mesh
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.recurrent.delta_net import State
 from lcattn.engine.request import BROKEN, Scores
 from lcattn.engine.sampling import constraints, penalties, sampler
 from lcattn.engine.sampling.penalties import PenaltyTables
@@ -102,7 +103,7 @@ def embed(
 
 class Layers(NamedTuple):
     structure: PyTreeDef  # of a list of layers
-    groups: tuple[int, ...]  # the cache group of each
+    groups: tuple[int, ...]  # whose metadata each takes
     mlp_slice: int | None
 
 
@@ -238,6 +239,15 @@ def copy_pages(
         shards.mesh, local, (shards.cache_partition, jax.P(), jax.P()), shards.cache_partition
     )
     return jax.tree.map(lambda slots: copy(slots, sources, targets), cache)
+
+
+@program(static_argnums=0, donate_argnums=1)
+def copy_states(shards: Shards, cache: State, sources: jax.Array, targets: jax.Array) -> State:
+    def copy(slots: jax.Array) -> jax.Array:
+        slots = slots.at[targets].set(lax.optimization_barrier(slots[sources]), mode="drop")
+        return lax.with_sharding_constraint(slots, shards.cache_partition)
+
+    return jax.tree.map(copy, cache)
 
 
 @program(static_argnums=0)

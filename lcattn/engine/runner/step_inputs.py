@@ -11,6 +11,7 @@ from lcattn.attn.paged.metadata import AttentionMetadata, Packing, Rows
 from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.patterns.base import QUERY_TILE
+from lcattn.attn.recurrent.state_cache import Pieces, StateRows
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.runner import cascade
@@ -19,7 +20,7 @@ from lcattn.engine.sampling.penalties import PenaltyMetadata
 from lcattn.engine.sampling.sampler import Needs, SamplingMetadata
 from lcattn.engine.scheduler.batch import PrefillShape, RunningRequest, Scheduled, ScheduledBatch
 from lcattn.engine.scheduler.token_budget import row_bucket, table_width
-from lcattn.shapes import UNBOUNDED, bucket
+from lcattn.shapes import UNBOUNDED, bucket, round_up
 
 _IDLE = Sampling()
 _MIN_MIXED_ROWS = 16
@@ -67,6 +68,10 @@ def for_chunks(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) 
         sample_rows = np.concatenate([first.sample_rows[:, 0], sample_rows])
     rows = zip(metadata, _prefill_rows(batch.chunks, shape, memory), strict=True)
     metadata = tuple(dataclasses.replace(x, prefills=prefills) for x, prefills in rows)
+    if memory.config.state_bytes:
+        piece_len = min(shape.row_len, PAGE_SIZE)
+        pieces = _pieces(batch.chunks, shape, piece_len, memory)
+        metadata = _with_states(metadata, pieces=pieces, piece_len=piece_len)
     size = memory.config.cp.padded(len(ids))
     tokens = StepTokens(_padded(ids, size)[None], _padded(sample_rows, size, -1)[None])
     return ForwardInputs(tokens, metadata)
@@ -91,7 +96,10 @@ def for_decode(
         metadata.append(
             dataclasses.replace(empty, decodes=rows, shared=shared, decode_pattern=pattern)
         )
-    return ForwardInputs(tokens, tuple(metadata))
+    if not memory.config.state_bytes:
+        return ForwardInputs(tokens, tuple(metadata))
+    slots = _padded([_state_slot(x, memory) for x in decodes], num_rows, UNBOUNDED)
+    return ForwardInputs(tokens, _with_states(metadata, decode_slots=slots))
 
 
 def for_sampling(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) -> SampleInputs:
@@ -153,10 +161,14 @@ def for_scoring(
     return _padded(np.concatenate(hidden_rows), size), _padded(np.concatenate(targets), size)
 
 
-def for_forks(batch: ScheduledBatch, group: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The pages to copy from and to, in lists of one length."""
+def for_forks(
+    batch: ScheduledBatch, group: int | None, memory: MemoryPlan
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """A group's pages to copy from and to, or for None the states, in lists of one length."""
 
     def page(chunk: Scheduled) -> int:
+        if group is None:
+            return _state_slot(chunk, memory)
         return chunk.running.cache.tables[group].pages[chunk.start // PAGE_SIZE]
 
     size, copies = 16, []
@@ -195,6 +207,37 @@ def _prefill_rows(
         dataclasses.replace(rows, packing=packing, row_len=shape.row_len, aligned=aligned)
         for rows in _rows(spans, shape.num_rows, shape.table_width, memory)
     ]
+
+
+def _state_slot(scheduled: Scheduled, memory: MemoryPlan) -> int:
+    return 1 + memory.config.num_snapshots + scheduled.running.slot
+
+
+def _pieces(
+    chunks: Sequence[Scheduled], shape: PrefillShape, size: int, memory: MemoryPlan
+) -> Pieces:
+    """Cut at multiples of `size` in each sequence, so a state rounds alike whatever the chunks."""
+    found = []
+    for chunk in chunks:
+        assert chunk.states is not None
+        (source, snapshots), own = chunk.states, _state_slot(chunk, memory)
+        cuts = [chunk.start, *range(round_up(chunk.start + 1, size), chunk.end, size), chunk.end]
+        for start, end in itertools.pairwise(cuts):
+            slots = (own if source is None else source, own, snapshots.get(end, own))
+            found.append((chunk.offset + start - chunk.start, end - start, *slots))
+            source = None
+    table: Any = np.zeros(
+        (shape.num_tokens // size + 2 * shape.num_rows, len(Pieces._fields)), np.int32
+    )
+    table[: len(found)] = np.reshape(found, (-1, table.shape[1]))
+    return Pieces(*table.T)
+
+
+def _with_states(
+    metadata: Sequence[AttentionMetadata], **fields: Any
+) -> tuple[AttentionMetadata, ...]:
+    states = dataclasses.replace(metadata[0].states or StateRows(), **fields)
+    return (dataclasses.replace(metadata[0], states=states), *metadata[1:])
 
 
 def _metadata(memory: MemoryPlan) -> tuple[AttentionMetadata, ...]:

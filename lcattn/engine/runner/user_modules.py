@@ -14,6 +14,7 @@ import numpy as np
 
 from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.recurrent.delta_net import DeltaInputs, DeltaNet
 from lcattn.distributed import to_host
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.runner import programs
@@ -93,6 +94,11 @@ class _OwnValues:
     ) -> AttentionOutput:
         q, k, v = layer.expanded(qkv)
         return AttentionOutput(jnp.repeat(v + k[..., :1], q.shape[2] // v.shape[2], 2) + q[..., :1])
+
+    def recur(self, inputs: DeltaInputs, cache: None, net: DeltaNet) -> AttentionOutput:
+        values = inputs.qkv[..., 2 * net.num_key_heads * net.key_dim :]
+        gates = (inputs.g + inputs.beta).astype(values.dtype)
+        return AttentionOutput(values.reshape(*gates.shape, -1) + gates[..., None])
 
 
 @programs.program

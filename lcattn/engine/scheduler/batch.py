@@ -9,6 +9,7 @@ import numpy as np
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern
 from lcattn.engine.cache.manager import SequenceCache
 from lcattn.engine.cache.page_pool import CountChain
+from lcattn.engine.cache.snapshots import StateMoves
 from lcattn.engine.request import Logprobs, Request, Scores
 
 
@@ -58,6 +59,7 @@ class Scheduled(NamedTuple):
     pending_row: int  # where the step before is sampling that token; -1 if it is known
     samples: bool  # whether the token after `end` is new
     counts: np.ndarray | None  # of a prompt's tokens, for the step's results
+    states: StateMoves | None = None  # of a chunk, if the model has recurrent layers
 
     @property
     def scored(self) -> range:

@@ -246,7 +246,9 @@ class Scheduler:
         length = request.length
         pending_row = running.sample_row if start >= length else -1
         samples = request.sampling is not None and end >= length
-        scheduled = Scheduled(running, start, end, offset, pending_row, samples, counts)
+        snapshots = running.cache.snapshots if start < running.prefill_end else None
+        states = None if snapshots is None else snapshots.advance(start, end)
+        scheduled = Scheduled(running, start, end, offset, pending_row, samples, counts, states)
         if samples or start >= running.prefill_end:
             running.sample_row = len(batch.sample_rows)
             batch.sample_rows.append(scheduled)
