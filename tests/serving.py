@@ -42,10 +42,10 @@ class Served:
         )
 
     @contextlib.contextmanager
-    def running(self, compile_ahead=lambda *_: None):
+    def running(self):
         thread = threading.Thread(target=self.server.run_on, args=[self._socket])
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ModelRunner, "compile_ahead", compile_ahead)
+            patch.setattr(ModelRunner, "compile_ahead", lambda *_: None)
             thread.start()
             try:
                 yield self

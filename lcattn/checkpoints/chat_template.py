@@ -99,12 +99,19 @@ class ChatTemplates:
         variables = {"documents": None, "add_generation_prompt": starts_turn, **variables}
 
         def fill(turns: list[Message]) -> str:
-            return self.fill(source, variables | {"messages": turns}, options.now)
+            try:
+                return self.fill(source, variables | {"messages": turns}, options.now)
+            except ValueError:  # Ministral's template fails on the null that clients send back.
+                if all(turn.get("content", "") is not None for turn in turns):
+                    raise
+            return fill([turn | {"content": turn.get("content") or ""} for turn in turns])
 
         turns = _checked(given := _plain(messages, as_text))
         if options.rewrites_calls:
             turns = [_with_calls(*pair, source) for pair in zip(turns, given, strict=True)]
         turns = turns if _takes_parts(fill, turns) else list(map(join_parts, turns))
+        if "[THINK]" in source and "reasoning_content" not in source:
+            turns = list(map(_with_thinking_part, turns))
         return _left_open(fill, turns) if options.continue_final_message else fill(turns)
 
     def fill(self, source: str, variables: dict[str, Any], now: datetime.datetime | None) -> str:
@@ -169,11 +176,22 @@ def _with_calls(turn: Message, given: Message, source: str) -> Message:
     return turn | {"content": "\n".join(filter(None, lines))}
 
 
+def _with_thinking_part(turn: Message) -> Message:
+    """Mistral's templates find a thought among the parts of the content."""
+    if not (thought := turn.get("reasoning_content")):
+        return turn
+    text = [{"type": "text", "text": join_parts(turn).get("content") or ""}]
+    return turn | {"content": [{"type": "thinking", "thinking": thought}, *text]}
+
+
 def _left_open(fill: Callable[[list[Message]], str], turns: list[Message]) -> str:
     """The conversation, up to the end of its last message's text."""
-    last, end = join_parts(turns[-1]), secrets.token_hex(16)
-    content: Any = (last.get("content") or "") + end
-    content = [{"type": "text", "text": content}] if _has_parts(turns[-1]) else content
+    last, end = turns[-1], secrets.token_hex(16)
+    if _has_parts(last):
+        *parts, final = last["content"] or [{"type": "text", "text": ""}]
+        content: Any = [*parts, final | {"text": final["text"] + end}]
+    else:
+        content = (last.get("content") or "") + end
     text, found, _ = fill([*turns[:-1], last | {"content": content}]).partition(end)
     if not found:
         raise ValueError("the chat template leaves out the last message, so it cannot be continued")
@@ -230,7 +248,10 @@ def _checked(messages: Any) -> list[Message]:
             )
         if isinstance(content, list):
             if not all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
-                raise ValueError(f"content {content!r:.60} must hold only text parts")
+                raise ValueError(
+                    f"content {content!r:.60} must hold only text parts; lcattn runs a model's "
+                    "text alone, so leave out images, video and audio"
+                )
             turn["content"] = [part | {"type": "text"} for part in content]
         if reasoning := [turn[key] for key in _REASONING_KEYS if key in turn]:
             turn = {"thinking": reasoning[0], **turn, "reasoning_content": reasoning[0]}

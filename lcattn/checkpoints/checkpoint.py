@@ -73,7 +73,7 @@ class Checkpoint:
                 raise ValueError(
                     f"{source.name} names no base model; give one, with this as adapter="
                 )
-            if tokenizer is None and (source.folder / tokenizer_files.VOCABULARY).exists():
+            if tokenizer is None and tokenizer_files.vocabulary_in(source.folder):
                 tokenizer = source.folder
             source = _find_model(base, own.fields.get("revision"))
         _refuse_other_formats(source)
@@ -116,7 +116,7 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        has_one = (self.tokenizer_folder / tokenizer_files.VOCABULARY).exists()
+        has_one = tokenizer_files.vocabulary_in(self.tokenizer_folder)
         return Tokenizer(self.tokenizer_folder) if has_one else None
 
     @functools.cached_property
@@ -224,7 +224,9 @@ class Checkpoint:
     def companions(self) -> dict[str, bytes]:
         """The generation config, tokenizer and pattern files, as a saved folder holds them."""
         wanted = {GENERATION_CONFIG: self.folder}
-        wanted |= dict.fromkeys(tokenizer_files.PATTERNS, self.tokenizer_folder)
+        wanted |= dict.fromkeys(
+            tokenizer_files.PATTERNS + tokenizer_files.FALLBACKS, self.tokenizer_folder
+        )
         files = {
             path.relative_to(folder).as_posix(): path.read_bytes()
             for pattern, folder in wanted.items()
@@ -293,10 +295,16 @@ def with_text_fields(config: dict[str, Any], **fields: Any) -> dict[str, Any]:
 def _find_model(model: str | os.PathLike[str], revision: str | None) -> Source:
     files = [CONFIG, GENERATION_CONFIG, PATTERNS, INDEX, orbax_folder.MANIFEST, peft.CONFIG]
     files += tokenizer_files.PATTERNS
+    return _find("model", model, revision, files, _GPTQ_CONFIG, _NATIVE_CONFIG)
+
+
+def _find(
+    what: str, given: str | os.PathLike[str], revision: str | None, files: list[str], *more: str
+) -> Source:
     try:
-        return Source.find("model", model, revision, [*files, _GPTQ_CONFIG, _NATIVE_CONFIG])
+        return Source.find(what, given, revision, [*files, *more, *tokenizer_files.FALLBACKS])
     except ValueError:  # Offline, a cache that Transformers filled lacks what it did not need.
-        return Source.find("model", model, revision, files)
+        return Source.find(what, given, revision, files)
 
 
 def _refuse_other_formats(source: Source) -> None:
@@ -313,7 +321,7 @@ def _refuse_other_formats(source: Source) -> None:
 
 def _find_tokenizer(tokenizer: str | os.PathLike[str]) -> Source:
     files = [*tokenizer_files.PATTERNS, GENERATION_CONFIG]
-    source = Source.find("tokenizer", tokenizer, None, files)
-    if not (source.folder / tokenizer_files.VOCABULARY).exists():
+    source = _find("tokenizer", tokenizer, None, files)
+    if not tokenizer_files.vocabulary_in(source.folder):
         raise ValueError(f"{source.name} has no tokenizer.json; {tokenizer_files.HOW_TO_CONVERT}")
     return source

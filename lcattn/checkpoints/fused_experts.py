@@ -1,12 +1,15 @@
-"""Reads experts that are saved as stacks, with the gate and up projections in one."""
+"""Reads and writes experts that are saved as stacks, with the gate and up projections in one."""
 
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from lcattn.checkpoints.tensors import Stored
+import numpy as np
+
+from lcattn.checkpoints.tensors import Read, Stored
 from lcattn.models.config import ModelConfig
-from lcattn.models.names import checkpoint_names
+from lcattn.models.names import checkpoint_names, has_experts
 
 _STACK = re.compile(r"model\.(layers\.\d+\.mlp)\.experts\.(gate_up|down)_proj(_\w*scale\w*)?")
 
@@ -51,3 +54,26 @@ def pieces(stored: Mapping[str, Stored], config: ModelConfig) -> dict[str, Piece
         if router := found.pop(f"model.{mlp}.gate.weight", None):  # Mixtral's has another name.
             found[checkpoint_names(f"{mlp}.gate.weight", config)[0]] = router
     return found
+
+
+def stacks(read: Read, config: ModelConfig) -> dict[str, tuple[Stored, Callable[[], np.ndarray]]]:
+    """The inverse of `pieces` for float weights: each stack, with a function that builds it."""
+    assert config.experts is not None
+    count, width, hidden = config.experts.num_experts, config.experts.width, config.hidden_size
+
+    def build(mlp: str, kind: str) -> np.ndarray:
+        names = (
+            checkpoint_names(f"{mlp}.experts.{x}_proj.weight", config) for x in kind.split("_")
+        )
+        return np.concatenate([np.stack(list(map(read, each))) for each in names], axis=1)
+
+    shapes = {"gate_up": (count, 2 * width, hidden), "down": (count, hidden, width)}
+    mlps = [f"layers.{n}.mlp" for n in range(config.num_layers) if has_experts(config, n)]
+    return {
+        f"model.{mlp}.experts.{kind}_proj": (
+            Stored(shape, config.dtype),
+            functools.partial(build, mlp, kind),
+        )
+        for mlp in mlps
+        for kind, shape in shapes.items()
+    }

@@ -19,7 +19,7 @@ from lcattn.checkpoints.fused_experts import Piece
 from lcattn.checkpoints.tensors import EMBEDDING, HEAD, Read, Stored
 from lcattn.fp8 import FP8
 from lcattn.models.config import ModelConfig
-from lcattn.models.names import WRAPPED_PREFIXES, with_wrapper, without_wrapper
+from lcattn.models.names import WRAPPED_PREFIXES, is_stacked, with_wrapper, without_wrapper
 from lcattn.models.quantization.hf_quantization import Schemes
 from lcattn.models.quantization.known_fields import HARMLESS_TENSORS
 from lcattn.progress import progress_bar
@@ -146,6 +146,10 @@ def write(
     """Writes the weights in shards with an index, as Transformers does, one shard at a time."""
     layout = {with_wrapper(name, prefix): x for name, x in tensors.layout(config).items()}
     shards, total = list[list[str]](), 0
+    if config.family is not None and config.family.stacks_experts:
+        layout = {name: x for name, x in layout.items() if not is_stacked(name)}
+        stacks = fused_experts.stacks(read, config)
+        others = {**others, **{with_wrapper(name, prefix): x for name, x in stacks.items()}}
     for name, (tensor, _) in others.items():
         layout[name] = Stored(tensor.shape, "float32" if tensor.dtype == "F32" else config.dtype)
     for name, tensor in layout.items():

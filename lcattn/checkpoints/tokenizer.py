@@ -14,13 +14,9 @@ from jax.typing import ArrayLike
 
 from lcattn.checkpoints import tokenizer_files
 from lcattn.checkpoints.chat_template import ChatOptions, ChatTemplates, Conversation, Tools
+from lcattn.checkpoints.tekken import CHARACTER_OF_BYTE
 
-# Byte-level vocabularies write a printable byte as itself, and the others in order from U+0100.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + n): byte for n, byte in enumerate(_UNPRINTABLE)
-}
+_BYTE_OF_CHARACTER = {character: byte for byte, character in CHARACTER_OF_BYTE.items()}
 
 _BREAK = str(10**30 + secrets.randbelow(10**30))
 """Put inside a special token that must stay text. Digits pass through any filter of a template."""
@@ -31,7 +27,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path, _add_listed_tokens: bool = True) -> None:
         files = tokenizer_files.read(folder, add_listed_tokens=_add_listed_tokens)
-        self._path = folder / tokenizer_files.VOCABULARY
+        self._path = tokenizer_files.vocabulary_in(folder)
         self._definition = json.dumps(files.definition)
         self._tokenizer = self._build(self._definition)
         self._roles = files.special_tokens

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lcattn.checkpoints import tekken
 from lcattn.files import read_json, read_text
 
 VOCABULARY = "tokenizer.json"
@@ -10,6 +11,9 @@ _CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", 
 _TEMPLATE, _NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
 PATTERNS = (VOCABULARY, _CONFIG, _SPECIAL, _ADDED, _TEMPLATE, _NAMED_TEMPLATES)
 
+_TEKKEN, _PROCESSOR_TEMPLATE = "tekken.json", "chat_template.json"
+FALLBACKS = (_TEKKEN, _PROCESSOR_TEMPLATE)
+"""These are read only where the others have no vocabulary, or no template."""
 HOW_TO_CONVERT = (
     "to make one from vocab.json and merges.txt, or from tokenizer.model, run "
     "transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER), and pass "
@@ -27,10 +31,20 @@ class TokenizerFiles(NamedTuple):
     chat_templates: dict[str, str]
 
 
+def vocabulary_in(folder: Path) -> Path | None:
+    return next((folder / x for x in (VOCABULARY, _TEKKEN) if (folder / x).exists()), None)
+
+
 def read(folder: Path, *, add_listed_tokens: bool = True) -> TokenizerFiles:
-    # A file saved after training can carry settings that would cut or pad a prompt.
-    definition = read_json(folder / VOCABULARY) | {"truncation": None, "padding": None}
     settings = _optional(folder / _SPECIAL) | _optional(folder / _CONFIG)
+    if vocabulary_in(folder) == folder / _TEKKEN:
+        definition, defaults = tekken.read(folder / _TEKKEN)
+    else:
+        definition, defaults = read_json(folder / VOCABULARY), {}
+    # A file saved after training can carry settings that would cut or pad a prompt.
+    definition |= {"truncation": None, "padding": None}
+    defaults |= _optional(folder / _PROCESSOR_TEMPLATE)
+    settings = defaults | {name: value for name, value in settings.items() if value is not None}
     try:
         named = {
             name: _token(value, special=True)

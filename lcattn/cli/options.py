@@ -170,10 +170,11 @@ class Chat:
 @dataclasses.dataclass(frozen=True)
 class Parsers:
     reasoning_parser: Annotated[
-        str | None, Option(help="think, to move <think> text to reasoning_content.")
+        str | None, Option(help="think, to move a thought to reasoning_content.")
     ] = None
     tool_call_parser: Annotated[
-        str, Option(help="auto (from the chat template), hermes, mistral or llama3_json.")
+        str,
+        Option(help="auto (from the chat template), hermes, mistral, llama3_json or qwen3_xml."),
     ] = "auto"
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from lcattn.protocol.logprobs import Span
-from lcattn.protocol.tool_calls import FORMATS, Call, CallFormat
+from lcattn.protocol.tool_calls import FORMATS, Call, CallFormat, Tools
 
-THINK, END_THINK = "<think>", "</think>"
+THINK, MISTRAL_THINK = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 
 
 class Parts(NamedTuple):
@@ -22,8 +22,9 @@ class Reading:
     """What to look for in an answer."""
 
     call_format: str | None = None
-    tools: Sequence[str] = ()
+    tools: Tools = dataclasses.field(default_factory=dict)
     thinks: bool = False
+    think_tags: Sequence[str] = THINK
     in_thought: bool = False  # whether the prompt has opened the thought
 
     @property
@@ -33,7 +34,7 @@ class Reading:
     @property
     def markers(self) -> tuple[str, ...]:
         """The text must keep these, even if they are special tokens."""
-        return (self.form.markers if self.form else ()) + (THINK, END_THINK) * self.thinks
+        return (self.form.markers if self.form else ()) + tuple(self.think_tags) * self.thinks
 
     def split(self, text: str) -> Parts:
         return Splitter(self).feed(text, final=True)
@@ -74,19 +75,19 @@ class Splitter:
         return Parts(reasoning, content + rest, calls, spans)
 
     def _look_for_thought(self, final: bool) -> None:
-        start = self._held.lstrip()
-        if start != THINK and THINK.startswith(start) and not final:
+        start, tag = self._held.lstrip(), self._reading.think_tags[0]
+        if start != tag and tag.startswith(start) and not final:
             return
         self._place = "content"
-        if start.startswith(THINK) or self._reading.in_thought:
-            self._held = start.removeprefix(THINK)
+        if start.startswith(tag) or self._reading.in_thought:
+            self._held = start.removeprefix(tag)
             self._place, self._follows_marker = "thought", True
 
     def _take_thought(self, final: bool) -> str:
         self._trim()
-        thought, found, rest = self._held.partition(END_THINK)
+        thought, found, rest = self._held.partition(tag := self._reading.think_tags[1])
         if not found:
-            return self._take_up_to(END_THINK, final)
+            return self._take_up_to(tag, final)
         self._held, self._place, self._follows_marker = rest, "content", True
         return thought.rstrip()
 

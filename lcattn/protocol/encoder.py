@@ -11,8 +11,8 @@ from lcattn.engine.frontend.params import SamplingParams
 from lcattn.engine.frontend.processor import Processor
 from lcattn.engine.frontend.prompts import Prompts
 from lcattn.engine.sampling.constraints import answer_rule
-from lcattn.protocol import tool_calls
-from lcattn.protocol.answers import THINK, Reading
+from lcattn.protocol import tool_calls, xml_calls
+from lcattn.protocol.answers import MISTRAL_THINK, THINK, Reading
 from lcattn.protocol.grammar import ToolRules, chat_grammar
 from lcattn.protocol.requests import ChatRequest, Object
 
@@ -52,13 +52,18 @@ class Parsers:
 
     reasoning: str | None = None
     call_format: str | None = None
+    think_tags: tuple[str, str] = THINK
 
     @classmethod
     def choose(cls, prompts: Prompts, reasoning: str | None, tool_call: str) -> "Parsers":
         if reasoning not in (None, "think"):
             raise ValueError(f"reasoning_parser={reasoning!r} must be 'think', or left out")
         sources = prompts.tokenizer("").templates.sources.values() if prompts.can_chat else ()
-        return cls(reasoning=reasoning, call_format=tool_calls.format_of(sources, tool_call))
+        return cls(
+            reasoning=reasoning,
+            call_format=tool_calls.format_of(sources, tool_call),
+            think_tags=MISTRAL_THINK if MISTRAL_THINK[0] in "".join(sources) else THINK,
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,9 +111,13 @@ class ChatEncoder:
     def reading(self, prompt: np.ndarray, tools: ToolRules) -> Reading:
         thinks = self.parsers.reasoning is not None
         end = self.prompts.tokenizer("a conversation").decode(prompt[-_PROMPT_END:])
+        is_xml = self.parsers.call_format == "qwen3_xml"
         return Reading(
             call_format=self.parsers.call_format if tools.schemas else None,
-            tools=list(tools.schemas) if self.parsers.call_format else (),
+            tools={
+                name: xml_calls.types_of(x) if is_xml else {} for name, x in tools.schemas.items()
+            },
             thinks=thinks,
-            in_thought=thinks and end.rstrip().endswith(THINK),
+            think_tags=self.parsers.think_tags,
+            in_thought=thinks and end.rstrip().endswith(self.parsers.think_tags[0]),
         )

@@ -1,11 +1,12 @@
 """The grammar of a chat answer that has a schema, or tools that it must call rightly."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from lcattn.checkpoints.chat_template import Tools
-from lcattn.protocol.answers import END_THINK, THINK, Reading
+from lcattn.protocol.answers import Reading
 from lcattn.protocol.fields import unsupported
 from lcattn.protocol.tool_calls import Marker
 
@@ -65,7 +66,8 @@ class ToolRules:
 
 def chat_grammar(reading: Reading, tools: ToolRules, content: str | None, marker: Marker) -> str:
     """`content` is the Lark for an answer that calls no tool; None allows any text."""
-    not_thought = rf" & ~/\s*{THINK}{_ANY}/" * reading.thinks
+    think, end_think = reading.think_tags
+    not_thought = rf" & ~/\s*{re.escape(think)}{_ANY}/" * reading.thinks
     rules, choices = [f"THOUGHT: /{_ANY}/", f"TEXT: /{_ANY}/{not_thought}"], []
     if (form := reading.form) is not None:
         rules += form.rules(tools.schemas, marker, parallel=tools.parallel, strict=tools.strict)
@@ -82,9 +84,9 @@ def chat_grammar(reading: Reading, tools: ToolRules, content: str | None, marker
         choices.append("content")
     thought = ""
     if reading.thinks:
-        rules.append(_text_through("thought", "THOUGHT", marker(END_THINK)))
+        rules.append(_text_through("thought", "THOUGHT", marker(end_think)))
         thought = r'thought "\n"{0,2}'
-        thought = thought if reading.in_thought else f"({marker(THINK)} {thought})?"
+        thought = thought if reading.in_thought else f"({marker(think)} {thought})?"
     return "\n".join([f"start: {thought} ({' | '.join(choices)})", *rules])
 
 

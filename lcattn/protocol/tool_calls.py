@@ -9,10 +9,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from lcattn.engine.sampling.constraints import json_rule
+from lcattn.protocol import xml_calls
 from lcattn.protocol.logprobs import Span
 
 type Marker = Callable[[str], str]
 """Gives the Lark for a marker, which may be a special token."""
+type Tools = Mapping[str, xml_calls.Types]
+"""Those that may be called. Only the XML form needs their parameters' types."""
 
 
 class _Object(dict):
@@ -46,14 +49,13 @@ class CallFormat:
     layout: str  # the Lark for what follows the opener, with {more} and the markers to fill in
     more: str = ""  # the Lark for further calls
 
-    def read(self, text: str, names: Collection[str]) -> tuple[list[Call], list[Span]]:
+    def read(self, text: str, tools: Tools) -> tuple[list[Call], list[Span]]:
         """The valid calls to those tools, and where the rest of the text lies."""
         calls, rest, at = list[Call](), [], 0
         start, end = re.compile(self.start), re.compile(rf"\s*(?:{self.end})?\s*")
         while match := start.search(text, at):
             try:
-                value, after = _JSON.raw_decode(text, match.end() - 1)
-                found = _calls_in(value, match.groupdict().get("name"), names)
+                found, after = self._read_at(match, tools)
             except (ValueError, RecursionError):
                 rest.append((at, at := match.end()))
                 continue
@@ -70,6 +72,15 @@ class CallFormat:
         """The Lark rules of `calls`, which follows the opener, for tools with those arguments."""
         markers = list(map(marker, self.markers))
         rest = self.layout.format(*markers, more=self.more.format(*markers) * parallel)
+        return [f"calls: {rest}", *self._call_rules(schemas, markers, strict)]
+
+    def _read_at(self, match: re.Match[str], tools: Tools) -> tuple[list[Call], int]:
+        value, after = _JSON.raw_decode(match.string, match.end() - 1)
+        return _calls_in(value, match.groupdict().get("name"), tools), after
+
+    def _call_rules(
+        self, schemas: Mapping[str, Any], markers: list[str], strict: Collection[str]
+    ) -> list[str]:
         choices = []
         for name, schema in schemas.items():
             rule = functools.partial(json_rule, lenient=name not in strict)
@@ -80,7 +91,25 @@ class CallFormat:
             fields = {"name": {"const": name}, self.arguments_key: {"$id": "arguments", **schema}}
             closed = {"required": list(fields), "additionalProperties": False}
             choices.append(rule({"type": "object", "properties": fields} | closed))
-        return [f"calls: {rest}", f"call: {' | '.join(choices)}"]
+        return [f"call: {' | '.join(choices)}"]
+
+
+class XmlFormat(CallFormat):
+    def _read_at(self, match: re.Match[str], tools: Tools) -> tuple[list[Call], int]:
+        if (name := match["name"]) not in tools:
+            raise ValueError("no such tool")
+        arguments, after = xml_calls.read(match.string, match.end(), tools[name])
+        return [Call(name, arguments)], after
+
+    def _call_rules(
+        self, schemas: Mapping[str, Any], markers: list[str], strict: Collection[str]
+    ) -> list[str]:
+        choices, rules = [], []
+        for n, (name, schema) in enumerate(schemas.items()):
+            opening = json.dumps(f"<function={name}>\n", ensure_ascii=False)
+            choices.append(f'{opening} arguments_{n} "</function>"')
+            rules += xml_calls.rules(f"arguments_{n}", schema, is_strict=name in strict)
+        return [f"call: {' | '.join(choices)}", *rules]
 
 
 _MISTRAL = CallFormat(
@@ -90,15 +119,16 @@ _MISTRAL = CallFormat(
     layout='" "? "[" call {more} "]"',
     more='(", " call)*',
 )
+_TAGGED: dict[str, Any] = {
+    "opener": "<tool_call>",
+    "end": "</tool_call>",
+    "markers": ("<tool_call>", "</tool_call>"),
+    "layout": r'"\n" call "\n" {1} {more}',
+    "more": r'("\n" {0} "\n" call "\n" {1})*',
+}
 FORMATS = {
-    "hermes": CallFormat(
-        opener="<tool_call>",
-        start=r"<tool_call>\s*\{",
-        end="</tool_call>",
-        markers=("<tool_call>", "</tool_call>"),
-        layout=r'"\n" call "\n" {1} {more}',
-        more=r'("\n" {0} "\n" call "\n" {1})*',
-    ),
+    "hermes": CallFormat(start=r"<tool_call>\s*\{", **_TAGGED),
+    "qwen3_xml": XmlFormat(start=r"<tool_call>\s*<function=(?P<name>[^<>\n]+)>", **_TAGGED),
     "mistral": _MISTRAL,
     "mistral_args": dataclasses.replace(
         _MISTRAL, arguments_key=None, layout="call {more}", more="({0} call)*"
@@ -113,11 +143,11 @@ def format_of(templates: Iterable[str], name: str) -> str | None:
     """The key in `FORMATS` for `--tool-call-parser NAME`. "auto" goes by what templates write."""
     source = "".join(templates)
     if name == "auto":
-        if "<tool_call>" in source and not re.search("<function=|<arg_key>", source):
-            return "hermes"
+        if "<tool_call>" in source and "<arg_key>" not in source:
+            return "qwen3_xml" if "<function=" in source else "hermes"
         if "[TOOL_CALLS]" not in source:
             return "llama3_json" if '"parameters": ' in source and "ipython" in source else None
-    elif name not in (known := ("hermes", "mistral", "llama3_json")):
+    elif name not in (known := ("hermes", "mistral", "llama3_json", "qwen3_xml")):
         raise ValueError(f"tool_call_parser={name!r} must be auto, {', '.join(known)}")
     elif name != "mistral":
         return name

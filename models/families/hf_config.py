@@ -89,6 +89,8 @@ class Family:
     """The layers that predict further tokens, which a checkpoint may also hold."""
     rope_keys: tuple[str, ...] = ()
     """Beyond the usual ones, the RoPE settings that it reads, or knows not to affect text."""
+    stacks_experts: bool = False
+    """Whether Transformers reads its experts only as stacks."""
 
     def translate(self, config: Fields) -> dict[str, Any]:
         """The keyword arguments of `ModelConfig`."""
@@ -103,7 +105,8 @@ class Family:
                 f"{key}={config[key]!r} makes a mixture of experts, and model_type="
                 f"{self.model_type!r} has none; use an MoE family, such as qwen3_moe or mixtral"
             )
-        return fields | {"family": self if self.names or self.layer or self.decoder else None}
+        is_special = self.names or self.layer or self.decoder or self.stacks_experts
+        return fields | {"family": self if is_special else None}
 
 
 class Wrapper(NamedTuple):

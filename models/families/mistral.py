@@ -95,7 +95,13 @@ FAMILIES = (
     Family("mistral", _mistral, _DEFAULTS | {"sliding_window": 4096}),
     Family("ministral", _mistral, _DEFAULTS | {"sliding_window": 4096}),
     Family("ministral3", _ministral3, _MINISTRAL_3, rope_keys=_ROPE_KEYS),
-    Family("mistral4", _mistral4, _MISTRAL_4, rope_keys=(*_ROPE_KEYS, "partial_rotary_factor")),
+    Family(
+        "mistral4",
+        _mistral4,
+        _MISTRAL_4,
+        rope_keys=(*_ROPE_KEYS, "partial_rotary_factor"),
+        stacks_experts=True,
+    ),
     Family(
         "mixtral",
         _mixtral,

@@ -96,6 +96,6 @@ FAMILIES = (
     Family("qwen3_moe", _qwen3_moe, _DEFAULTS | {"num_key_value_heads": 4}),
     Family("qwen2_5_vl_text", _qwen2, _VL_2_5, rope_keys=MROPE_KEYS),
     Family("qwen3_vl_text", _qwen3, _VL_3 | {"head_dim": 128}, rope_keys=MROPE_KEYS),
-    Family("qwen3_vl_moe_text", _qwen3_vl_moe, _VL_3, rope_keys=MROPE_KEYS),
+    Family("qwen3_vl_moe_text", _qwen3_vl_moe, _VL_3, rope_keys=MROPE_KEYS, stacks_experts=True),
 )
 WRAPPERS = tuple(Wrapper(x, f"{x}_text") for x in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"))

@@ -93,7 +93,7 @@ def test_the_walk_through_the_layers_is_the_models_own(name):
     x = llm.model.embed_tokens.embed(np.array([prompt]))
     x += first.self_attn(first.input_layernorm(x), backend="xla")
     x += first.mlp(first.post_attention_layernorm(x))
-    want = second.self_attn._project(second.input_layernorm(x))
+    want, _ = second.self_attn._project(second.input_layernorm(x))
     for got, exact in zip(llm.qkv(prompt, 1), want, strict=True):
         np.testing.assert_allclose(got, exact, atol=1e-4)
 

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
@@ -140,3 +141,16 @@ def test_sinks_equal_a_cache_that_renumbers_its_keys(backend, dtype):
         np.testing.assert_allclose(
             np.asarray(out[:, i], float), want[:, 0], atol=oracle.TOLERANCE[dtype]
         )
+
+
+def test_partial_rope_turns_only_the_first_features():
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 40, 2, 16)).astype(np.float32)
+    turned = [
+        np.concatenate([oracle.rotate(x[0, ..., :4], np.arange(40), 100), x[0, ..., 4:]], -1)[None]
+        for x in (q, k)
+    ]
+    got = lcattn.attention(q, k, v, rope=lcattn.Rope(100, rotary_dim=4), backend="xla")
+    want = jax.nn.dot_product_attention(*map(np.float32, turned), v, is_causal=True)
+    np.testing.assert_allclose(got, want, atol=1e-5)
+    with pytest.raises(ValueError, match="rotary_dim=18 is past"):
+        lcattn.attention(q, k, v, rope=lcattn.Rope(rotary_dim=18))

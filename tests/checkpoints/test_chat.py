@@ -84,6 +84,22 @@ def test_a_call_reaches_a_template_that_never_reads_calls(render):
         render(TURNS, history)
 
 
+def test_what_mistrals_templates_need(render):
+    template = (
+        "{% for m in messages %}{% if m.content | length and m.content is not string %}"
+        "[THINK]{{ m.content[0].thinking }}[/THINK]{{ m.content[1].text }}{% endif %}{% endfor %}"
+    )
+    thought = {"role": "assistant", "content": "b", "reasoning_content": "a"}
+    assert (
+        render(template, [{"role": "assistant", "content": None}, thought]) == "[THINK]a[/THINK]b"
+    )
+
+
+def test_a_processors_template_serves_where_there_is_no_other(render, tmp_path):
+    edit_json(tmp_path / "chat_template.json", chat_template="of the processor")
+    assert (render(None), render("own")) == ("of the processor", "own")
+
+
 def test_the_last_message_can_be_continued(render):
     messages = [*HI, {"role": "assistant", "content": "Hi "}]
     template = TURNS + "{{ '>' if add_generation_prompt }}"

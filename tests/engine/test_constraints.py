@@ -122,7 +122,7 @@ def test_a_batch_constrains_and_reads_calls_and_reasoning_and_resumes(byte_model
         {"id": "bad", "prompt": "Hi", "regex": "("},
     ]
     job = (write_lines(tmp_path / "in", lines), tmp_path / "out", byte_model)
-    no_thought = lcattn.SamplingParams(logit_bias={ord("<"): -100})
+    no_thought = lcattn.SamplingParams(temperature=0, logit_bias={ord("<"): -100})
     options = {"params": no_thought, "backend": "xla", "reasoning_parser": "think"}
     assert lcattn.run_batch(*job, **options).failed == 1
     got = {x.get("custom_id", x["id"]): x for x in read_lines(tmp_path / "out")}

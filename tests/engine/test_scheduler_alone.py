@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import random
 import zlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,10 +13,12 @@ from support import WIDE, random_prompt
 import lcattn
 from lcattn.attn.paged.spec import PAGE_SIZE, CacheSpec
 from lcattn.attn.patterns.base import Window
+from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.request import Request, Scores
+from lcattn.engine.runner import step_inputs
 from lcattn.engine.scheduler.batch import StepOutput
 from lcattn.engine.scheduler.policy import Policy
 from lcattn.engine.scheduler.prefill_plan import PrefillPlan
@@ -30,6 +33,8 @@ PATTERNS = [
     lcattn.VerticalSlash(),
 ]
 STOP = 0
+STATE = StateSpec(num_key_heads=1, num_value_heads=1, key_dim=4096, value_dim=4096, conv_size=2)
+"""So large that only the fewest snapshots are kept."""
 
 
 def policy(pattern):
@@ -37,16 +42,25 @@ def policy(pattern):
 
 
 def make_scheduler(
-    num_pages, *, max_running=8, step=512, deterministic=False, devices=1, windows=(None,)
+    num_pages,
+    *,
+    max_running=8,
+    step=512,
+    deterministic=False,
+    devices=1,
+    windows=(None,),
+    recurs=False,
+    length=4096,
 ):
     config = EngineConfig(
         policy=policy(None),
         shards=Shards(WIDE, context_count=devices),
-        cache_specs=tuple(CacheSpec(num_heads=1, head_dim=8, window=x) for x in windows),
+        cache_specs=tuple(CacheSpec(num_heads=1, head_dim=8, window=x) for x in windows)
+        + (STATE,) * recurs,
         on_gpu=False,
         deterministic=deterministic,
     )
-    sizes = {"max_length": 4096, "prefill_step": step, "mlp_slice": 512}
+    sizes = {"max_length": length, "prefill_step": step, "mlp_slice": 512}
     return Scheduler(
         MemoryPlan(
             config=config, num_pages=(num_pages,) * len(windows), max_running=max_running, **sizes
@@ -100,6 +114,7 @@ class Device:
         )
         self.caches = [np.full(slots * self.count, -1) for slots in scheduler.memory.num_slots]
         self.in_flight, self.sampled = None, []
+        self.states = {0: b""}  # by slot, the tokens that have led to it
 
     def step(self):
         scheduler = self.scheduler
@@ -127,7 +142,38 @@ class Device:
             for n, spec in enumerate(self.groups)
         ]
 
+    def recur(self, batch):
+        """Each state must hold just the tokens before those that continue it."""
+        memory, states = self.scheduler.memory, self.states
+        with mock.patch.object(step_inputs.cascade, "shared_prefixes", lambda *_: None):
+            rows = step_inputs.for_forward(batch, memory).metadata[0].states
+
+        def tokens(x, start, end):
+            return np.int32(x.running.request.token_ids(start, end)).tobytes()
+
+        for x, slot in zip(batch.decodes, rows.decode_slots if batch.decodes else (), strict=False):
+            assert states[slot] == tokens(x, 0, x.start)
+            is_known = x.pending_row < 0
+            states[slot] += (
+                tokens(x, x.start, x.end)
+                if is_known
+                else np.int32(self.sampled[x.pending_row]).tobytes()
+            )
+        pieces = zip(*rows.pieces, strict=True) if batch.chunks else ()
+        for offset, length, source, target, snapshot in (x for x in pieces if x[1]):
+            x = next(x for x in reversed(batch.chunks) if x.offset <= offset)
+            start = x.start + offset - x.offset
+            assert (
+                states[source] == tokens(x, 0, start)
+                and 0 < snapshot <= target < memory.num_state_slots
+            )
+            states[target] = states[snapshot] = tokens(x, 0, start + length)
+        for sources, targets in step_inputs.for_forks(batch, None, memory):
+            states.update((b, states[a]) for a, b in zip(sources, targets, strict=True))
+
     def run(self, batch):
+        if self.scheduler.memory.config.state_bytes and not batch.is_empty:
+            self.recur(batch)
         for group, cache in enumerate(self.caches):
             for x in batch.decodes + batch.chunks:
                 ids = x.running.request.token_ids(x.start, x.end)
@@ -168,6 +214,7 @@ def random_job(seed, devices):
         deterministic=deterministic,
         devices=devices,
         windows=(windows := [(None,), (None, 300), (40,), (600, 40, None)][seed % 4]),
+        recurs=seed % 7 < 4,
     )
     if seed % 3 == 0:
         scheduler = Scheduler(dataclasses.replace(scheduler.memory, serving=True, mlp_slice=256))
@@ -198,6 +245,7 @@ def random_job(seed, devices):
         want = solo(request, windows)
         assert request.tokens == (want[: len(request.tokens)] if request in aborted else want), seed
     scheduler.cache.evict_idle()
+    assert not scheduler.cache.snapshots.by_hash, seed
     for pool in scheduler.cache.pools:
         free = sorted(page for of_one in pool._free for page in of_one)
         assert free == list(range(devices, (pool.num_pages + 1) * devices)), seed
@@ -342,3 +390,24 @@ def test_thousands_wait_for_a_full_cache_and_all_are_answered_in_flat_memory():
             sizes.append(len(gc.get_objects()))
     assert all(x.tokens == solo(x) for x in requests)
     assert len(sizes) > 3 and max(sizes) - sizes[0] < 4 * len(requests)  # their page hashes
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_questions_in_any_order_read_a_hybrids_document_once(at_once):
+    scheduler = make_scheduler(2000, max_running=64, step=4096, recurs=True, length=2**16)
+    document, rng, computed = random_prompt(50_000), random.Random(0), 0
+    lengths = [rng.choice([5, 40, 300, 1000]) for _ in range(64)]
+    calls = [
+        make_requests(document + random_prompt(n, seed), 2, step=4096)
+        for seed, n in enumerate(lengths, 1)
+    ]
+    device = Device(scheduler)
+    for n, requests in enumerate([[x for call in calls for x in call]] if at_once else calls):
+        scheduler.add(requests)
+        device.batches.clear()
+        device.finish()
+        computed += sum(x.end - x.start for batch in device.batches for x in batch.chunks)
+        for seed in range(10):  # These take more snapshots than there is room for.
+            scheduler.add(make_requests(random_prompt(600, 100 + 10 * n + seed), 1))
+        device.finish()
+    assert computed < len(document) + sum(lengths) + 64 * PAGE_SIZE + 4 * max(lengths)

@@ -10,15 +10,19 @@ import vocabularies
 from lcattn.checkpoints.tokenizer import Tokenizer
 from lcattn.engine.frontend.detokenizer import Detokenizer
 from lcattn.engine.sampling.constraints import Grammars, answer_rule
-from lcattn.protocol.answers import THINK, Reading, Splitter
+from lcattn.protocol import xml_calls
+from lcattn.protocol.answers import MISTRAL_THINK, THINK, Reading, Splitter
 from lcattn.protocol.grammar import ToolRules, chat_grammar
 from lcattn.protocol.tool_calls import format_of
 
 F, G = ("f", {"city": "北京 </tool_call>"}), ("g", {})
 ARGUMENTS = json.dumps(F[1], ensure_ascii=False)
 F_JSON, G_JSON = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name": "g", "arguments": {}}'
+F_XML = f"<function=f>\n<parameter=city>\n{F[1]['city']}\n</parameter>\n</function>"
+G_XML = "<function=g>\n</function>"
 TWO_CALLS = {
     "hermes": f"<tool_call>\n{F_JSON}\n</tool_call>\n<tool_call>\n{G_JSON}\n</tool_call>",
+    "qwen3_xml": f"<tool_call>\n{F_XML}\n</tool_call>\n<tool_call>\n{G_XML}\n</tool_call>",
     "mistral": f"[TOOL_CALLS] [{F_JSON}, {G_JSON}]",
     "mistral_args": f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g[ARGS]{{}}",
     "llama3_json": f"{F_JSON}; {G_JSON}".replace("arguments", "parameters"),
@@ -44,6 +48,11 @@ CASES = [  # the reading, the text, and its reasoning, content and calls
     ),
     (THINKS, "<think>cut sh", "cut sh", "", []),
     (THINKS, " <thing> <think>", "", " <thing> <think>", []),
+    (THINKS | {"think_tags": MISTRAL_THINK}, "[THINK]A[/THINK]<think>", "A", "<think>", []),
+    *(
+        ({"call_format": "qwen3_xml"}, x, "", x, [])
+        for x in (f"<tool_call>{F_XML[:-9]}", "<tool_call><function=h></function>")
+    ),
     (THINKS, "<thi", "", "<thi", []),
     (THINKS | {"in_thought": True}, "A\n</think>B", "A", "B", []),
 ]
@@ -53,7 +62,7 @@ CASES = [  # the reading, the text, and its reasoning, content and calls
 def test_an_answer_splits_alike_however_it_arrives(case):
     fields, text, *want = case
     reading, rng = (
-        Reading(**{"call_format": "hermes", "tools": ["f", "g"]} | fields),
+        Reading(**{"call_format": "hermes", "tools": {"f": {}, "g": {}}} | fields),
         random.Random(0),
     )
     for count in (0, 1, 2, 5, 20, 200):
@@ -69,11 +78,11 @@ def test_an_answer_splits_alike_however_it_arrives(case):
 def test_arguments_keep_the_models_own_text():
     own = '{"city":"Málaga", "n": 98765432109876543210.5}'
     text = f'<tool_call>{{"name": "f", "arguments": {own}}}</tool_call>'
-    assert Reading(call_format="hermes", tools=["f"]).split(text).calls[0].arguments == own
+    assert Reading(call_format="hermes", tools={"f": {}}).split(text).calls[0].arguments == own
 
 
 def test_plain_words_are_not_held_back():
-    splitter = Splitter(Reading(call_format="hermes", tools=["f"], thinks=True))
+    splitter = Splitter(Reading(call_format="hermes", tools={"f": {}}, thinks=True))
     assert splitter.feed("<think>a b", final=False).reasoning == "a b"
     assert splitter.feed("</think>c d <", final=False).content == "c d"
 
@@ -82,7 +91,8 @@ def test_plain_words_are_not_held_back():
     ("template", "name", "want"),
     [
         ("<tool_call>", "auto", "hermes"),
-        ("<tool_call>\n<function=", "auto", None),
+        ("<tool_call>\n<function=", "auto", "qwen3_xml"),
+        ("<tool_call><arg_key>", "auto", None),
         ("[TOOL_CALLS]", "auto", "mistral"),
         ("[TOOL_CALLS] [ARGS]", "mistral", "mistral_args"),
         ('ipython "parameters": ', "auto", "llama3_json"),
@@ -129,7 +139,7 @@ def allowed(constraint, tokens):
 @pytest.mark.parametrize("form", TWO_CALLS)
 def test_any_walk_through_a_forced_grammar_is_read_as_valid_calls(vocabulary, form):
     (tokenizer, grammars), rng = vocabulary, random.Random(0)
-    reading, seen = Reading(call_format=form, tools=["f", "g"]), []
+    reading, seen = Reading(call_format=form, tools={"f": {}, "g": {}}), []
     grammar = chat_grammar(reading, ToolRules.of(TOOLS, "required"), None, grammars.marker)
     for _ in range(20):
         constraint, tokens = grammars.constraint(grammar), []
@@ -147,12 +157,12 @@ def test_any_walk_through_a_forced_grammar_is_read_as_valid_calls(vocabulary, fo
 def test_what_each_choice_of_tools_allows(vocabulary, form):
     tokenizer, grammars = vocabulary
     two = TWO_CALLS[form].replace(F[1]["city"], "Rome")
-    one = two[: two.index("}}") + 2] if form != "mistral_args" else two[: two.index("}") + 1]
-    one += {"hermes": "\n</tool_call>", "mistral": "]"}.get(form, "")
+    end = {"mistral_args": "}", "qwen3_xml": "</tool_call>"}.get(form, "}}")
+    one = two[: two.index(end)] + end + {"hermes": "\n</tool_call>", "mistral": "]"}.get(form, "")
 
     def accepts(text, choice=None, parallel=True, schema=None, **fields):
         rules = ToolRules.of(TOOLS, choice, parallel)
-        reading = Reading(call_format=form, tools=list(rules.schemas), **fields)
+        reading = Reading(call_format=form, tools=rules.schemas, **fields)
         grammar = chat_grammar(reading, rules, answer_rule(schema, None, None), grammars.marker)
         constraint, ids = grammars.constraint(grammar), [*tokenizer.encode(text), EOS]
         return all(token in allowed(constraint, ids[:n]) for n, token in enumerate(ids))
@@ -168,7 +178,63 @@ def test_what_each_choice_of_tools_allows(vocabulary, form):
     assert accepts("Hm.</think>12", thinks=True, in_thought=True, **number)
     person = {"schema": {"properties": {"name": {"type": "string"}}, "required": ["name"]}}
     assert accepts('{"name": "Al"}', **person) and accepts(one, **person)
-    if THINK not in tokenizer.special_tokens.values():  # A thought holds no special token.
+    if THINK[0] not in tokenizer.special_tokens.values():  # A thought holds no special token.
         assert accepts(f"<think>Is it {one}?</think>No.", thinks=True)
     assert not accepts(f"<think>a</think>{one.replace('Rome', 'Oslo')}", thinks=True)
     assert not accepts("<think>a</think>b</think>12", thinks=True, **number)
+
+
+TYPED = {
+    "$defs": {"n": {"type": "integer", "minimum": 0, "maximum": 9}},
+    "type": "object",
+    "properties": {
+        "text": {"type": "string", "maxLength": 3},
+        "n": {"$ref": "#/$defs/n"},
+        "maybe": {"anyOf": [{"enum": ["a", "1"]}, {"type": "null"}]},
+        "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+        "on": {"type": "boolean"},
+    },
+    "required": ["text", "n"],
+}
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "want"),
+    [
+        ("text", "007", '"007"'),
+        ("text", "null", '"null"'),
+        ("text", "\n  a\n", '"\\n  a\\n"'),
+        ("n", "98765432109876543210", "98765432109876543210"),
+        ("n", "many", '"many"'),
+        ("maybe", "1", '"1"'),
+        ("maybe", "None", "null"),
+        ("flags", "[true]", "[true]"),
+        ("on", "True", "true"),
+        ("unknown", "NaN", '"NaN"'),
+    ],
+)
+def test_an_xml_argument_is_typed_by_its_schema(key, text, want):
+    reading = Reading(call_format="qwen3_xml", tools={"f": xml_calls.types_of(TYPED)})
+    call = f"<tool_call>\n<function=f>\n<parameter={key}>\n{text}\n</parameter>\n</function>"
+    assert reading.split(call).calls == [("f", f'{{"{key}": {want}}}')]
+
+
+def test_a_strict_xml_call_fits_its_schema_or_is_refused(vocabulary):
+    jsonschema = pytest.importorskip("jsonschema")
+    (tokenizer, grammars), rng, keys = vocabulary, random.Random(0), set()
+    reading = Reading(call_format="qwen3_xml", tools={"f": xml_calls.types_of(TYPED)})
+
+    def grammar(schema):
+        tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+        return chat_grammar(reading, ToolRules.of(tools, "required", False), None, grammars.marker)
+
+    for _ in range(30):
+        constraint, tokens = grammars.constraint(grammar(TYPED)), []
+        while (token := int(rng.choice(allowed(constraint, tokens)))) != EOS:
+            tokens.append(token)
+        (call,) = reading.split(tokenizer.decode(tokens)).calls
+        jsonschema.validate(arguments := json.loads(call.arguments), TYPED)
+        keys |= arguments.keys()
+    assert keys == TYPED["properties"].keys()
+    with pytest.raises(ValueError, match="pattern cannot be enforced"):
+        grammar({"properties": {"a": {"type": "string", "pattern": "b"}}})

@@ -18,6 +18,7 @@ from serving import CHAT, CHAT_URL, ENDLESS, HI, KEY, URL, Served, wait_until
 from support import greedy, load, needs_devices, random_prompt, shared_llm
 
 import lcattn
+from lcattn.engine.engine import Engine
 from lcattn.server import replies
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on /v1/completions
@@ -338,8 +339,10 @@ def test_requests_wait_for_the_model_and_a_stream_stays_alive_meanwhile(
 ):
     monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.05)
     loaded, body = threading.Event(), {"prompt": "Hi", "max_tokens": 4, "temperature": 0}
+    load = Engine.load_to_serve
+    monkeypatch.setattr(Engine, "load_to_serve", lambda self: loaded.wait(60) and load(self))
     with (
-        Served(byte_model).running(lambda *_: loaded.wait(60)) as served,
+        Served(byte_model).running() as served,
         ThreadPoolExecutor() as pool,
     ):
         whole = pool.submit(served.http.post, URL, json=body)

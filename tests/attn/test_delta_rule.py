@@ -1,0 +1,130 @@
+"""The gated delta rule, against its definition a token at a time."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import lcattn
+
+
+def draw(length, batch=1, key_heads=2, value_heads=4, sizes=(16, 8), seed=0):
+    rng = np.random.default_rng(seed)
+    q, k = rng.normal(size=(2, batch, length, key_heads, sizes[0]))
+    q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
+    v = rng.normal(size=(batch, length, value_heads, sizes[1]))
+    g = -rng.random(v.shape[:3]) * np.geomspace(1e-4, 20, value_heads)
+    return [np.float32(x) for x in (q, k, v, g, rng.random(v.shape[:3]))]
+
+
+def by_token(q, k, v, g, beta, state=None, xp=np):
+    """One sequence. With NumPy it is in float64."""
+    q, k = (
+        xp.repeat(x, v.shape[1] // k.shape[1], 1).astype(float if xp is np else "f4")
+        for x in (q, k)
+    )
+    state, outs = xp.zeros((v.shape[1], k.shape[2], v.shape[2])) if state is None else state, []
+    for t in range(len(q)):
+        state = state * xp.exp(g[t].astype(q.dtype))[:, None, None]
+        correction = beta[t, :, None] * (v[t] - xp.einsum("hk,hkv->hv", k[t], state))
+        state = state + k[t, :, :, None] * correction[:, None]
+        outs.append(xp.einsum("hk,hkv->hv", q[t], state) / k.shape[2] ** 0.5)
+    return xp.stack(outs), state
+
+
+@pytest.mark.parametrize("kind", ["random", "no decay", "equal keys", "forgets at once"])
+@pytest.mark.parametrize("length", [2100, pytest.param(2**17, marks=pytest.mark.slow)])
+def test_it_follows_the_recurrence(length, kind):
+    q, k, v, g, beta = arrays = draw(length)
+    if kind != "random":
+        g[:] = 0
+    if kind == "equal keys":
+        k[:], beta[:] = np.repeat(k[:, ::64], 64, 1)[:, :length], 1
+    if kind == "forgets at once":
+        g[:, ::50] = -np.inf
+    out, state = lcattn.gated_delta_rule(q, k, v, g, beta, return_state=True)
+    want = by_token(*(x[0] for x in arrays))
+    np.testing.assert_allclose(out[0], want[0], atol=5e-5)
+    np.testing.assert_allclose(state[0], want[1], atol=2e-4)
+
+
+def test_a_state_carries_on_through_any_cuts():
+    arrays, state, outs = draw(130), None, []
+    for part in (slice(0, 1), slice(1, 30), slice(30, 129), slice(129, 130)):
+        out, state = lcattn.gated_delta_rule(
+            *(x[:, part] for x in arrays), initial_state=state, return_state=True
+        )
+        outs.append(out[0])
+    np.testing.assert_allclose(
+        np.concatenate(outs), by_token(*(x[0] for x in arrays))[0], atol=1e-5
+    )
+
+
+def test_packed_and_padded_sequences_get_what_they_would_alone():
+    arrays, cuts = draw(200, batch=2), [[0, 1, 64, 70, 200], [0, 130, 150]]
+    ids = np.stack([np.searchsorted(row, np.arange(200), "right") for row in cuts])
+    for x in arrays:
+        x[1, 150:] = np.nan
+    out, states = lcattn.gated_delta_rule(
+        *arrays, segment_ids=ids, lens=[200, 150], return_state=True
+    )
+    for n, row in enumerate(cuts):
+        alone = [by_token(*(x[n, a:b] for x in arrays)) for a, b in itertools.pairwise(row)]
+        np.testing.assert_allclose(
+            out[n, : row[-1]], np.concatenate([x for x, _ in alone]), atol=1e-5
+        )
+        np.testing.assert_allclose(states[n], alone[-1][1], atol=1e-5)
+    assert not out[1, 150:].any()
+
+
+def test_sixteen_bits_with_keys_of_any_length():
+    q, k, v, g, beta = draw(300)
+    narrow = [jnp.bfloat16(x) for x in (7 * q, 30 * k, v)]
+    out = lcattn.gated_delta_rule(*narrow, g, beta, normalize_qk=True)
+    assert out.dtype == jnp.bfloat16
+    np.testing.assert_allclose(
+        np.float32(out[0]), by_token(q[0], k[0], v[0], g[0], beta[0])[0], atol=1e-2
+    )
+
+
+def test_gradients_are_those_of_the_recurrence():
+    arrays = [*draw(70), np.float32(np.random.default_rng(1).normal(size=(1, 4, 16, 8)))]
+
+    def ours(*xs):
+        return lcattn.gated_delta_rule(*xs[:5], initial_state=xs[5], return_state=True)
+
+    def defined(*xs):
+        def step(state, token):
+            return by_token(*(x[None] for x in token), state, jnp)[::-1]
+
+        return jax.lax.scan(step, xs[5][0], [x[0] for x in xs[:5]])
+
+    got, want = (
+        jax.jit(jax.grad(lambda xs, f=f: sum(jnp.sin(y).sum() for y in f(*xs))))(arrays)
+        for f in (ours, defined)
+    )
+    for x, y in zip(got, want, strict=True):
+        np.testing.assert_allclose(x, y, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_backward_pass_keeps_no_state_for_each_token():
+    def workspace(length):
+        shapes = [
+            jax.ShapeDtypeStruct((1, length, *x.shape[2:]), "f4") for x in draw(1, sizes=(128, 128))
+        ]
+        gradient = jax.jit(jax.grad(lambda xs: lcattn.gated_delta_rule(*xs).sum()))
+        return gradient.lower(shapes).compile().memory_analysis().temp_size_in_bytes
+
+    input_bytes = (2 * 2 + 4) * 128 * 4
+    assert (workspace(2**17) - workspace(2**16)) / 2**16 < 3 * input_bytes
+
+
+def test_shapes_that_disagree_are_named():
+    q, k, v, g, beta = draw(4)
+    with pytest.raises(ValueError, match=r"g \[1, 4, 3\]"):
+        lcattn.gated_delta_rule(q, k, v, g[..., :3], beta)
+    with pytest.raises(ValueError, match=r"must be \[1, 4, 16, 8\]"):
+        lcattn.gated_delta_rule(q, k, v, g, beta, initial_state=np.zeros((1, 4, 8, 16)))
