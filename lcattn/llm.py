@@ -18,9 +18,9 @@ from lcattn.attn.backends import BackendChoice
 from lcattn.attn.patterns import Pattern, PatternSet
 from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.checkpoints import saving, tensors
-from lcattn.checkpoints.chat_template import ChatOptions, Conversation, Tools
 from lcattn.checkpoints.hub import DEFAULT_MODEL
-from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.text.chat_template import ChatOptions, Conversation, Tools
+from lcattn.checkpoints.text.tokenizer import Tokenizer
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
 from lcattn.engine.frontend.calls import Stream, run_to_end

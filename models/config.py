@@ -18,7 +18,14 @@ from lcattn.models.families.registry import find_family, text_config
 from lcattn.models.names import has_experts, is_recurrent, linear_modules, stays_exact
 from lcattn.models.quantization import hf_quantization
 from lcattn.models.quantization.formats import WeightFormat, WeightFormats
-from lcattn.models.variants import DeltaNetConfig, ExpertConfig, LatentConfig
+from lcattn.models.variants import (
+    DeltaNetConfig,
+    ExpertConfig,
+    IndexerConfig,
+    LatentConfig,
+    NgramConfig,
+    StreamConfig,
+)
 
 _SIZES = (
     "vocab_size",
@@ -82,6 +89,12 @@ class ModelConfig:
     """Internal."""
     query_scale: QueryScale | None = dataclasses.field(default=None, repr=False)
     """Internal."""
+    streams: StreamConfig | None = dataclasses.field(default=None, repr=False)
+    """Internal."""
+    indexer: IndexerConfig | None = dataclasses.field(default=None, repr=False)
+    """Internal."""
+    ngrams: NgramConfig | None = dataclasses.field(default=None, repr=False)
+    """Internal."""
 
     def __post_init__(self) -> None:
         set_fields(self, **{name: whole_number(name, getattr(self, name), 1) for name in _SIZES})
@@ -110,6 +123,10 @@ class ModelConfig:
         self.rope.rotated(self.head_dim)
         if all(is_recurrent(self, n) for n in range(self.num_layers)):
             raise ValueError("every layer is linear_attention; at least one must be full_attention")
+        if self.indexer and self.dual_chunk:
+            raise ValueError(
+                "this model's indexer was trained on true positions; turn dual_chunk off"
+            )
         if self.latent and self.dual_chunk and self.dual_chunk.original_max_position:
             raise ValueError(
                 f"{self.dual_chunk} scales the keys, and latent attention caches keys and values "
@@ -158,6 +175,7 @@ class ModelConfig:
             sizes = (hidden, self.num_q_heads, self.head_dim)
             attention = self.latent.num_parameters(*sizes, self.qkv_bias)
         attention += (self.num_q_heads * value_dim(self) + self.out_bias) * hidden
+        attention += self.indexer.num_parameters(hidden) if self.indexer else 0
         dense = 3 * hidden * self.mlp_size + self.mlp_bias * (2 * self.mlp_size + hidden)
         mixture = self.experts.num_parameters(hidden, self.mlp_bias) if self.experts else 0
         mlps = sum(mixture if has_experts(self, n) else dense for n in range(self.num_layers))
@@ -166,7 +184,13 @@ class ModelConfig:
         mixers = sum(
             delta_net if is_recurrent(self, n) else attention for n in range(self.num_layers)
         )
-        return mixers + mlps + embeddings + (2 * self.num_layers + 1) * hidden
+        others = (2 * self.num_layers + 1) * hidden  # the norms, or what takes their place
+        if (streams := self.streams) is not None:
+            others = 2 * self.num_layers * streams.num_parameters(hidden, injects=True)
+            others += streams.num_parameters(hidden, injects=False)
+            if (ngrams := self.ngrams) is not None:
+                others += len(ngrams.layers) * ngrams.num_parameters(hidden, streams.count)
+        return mixers + mlps + embeddings + others
 
 
 def _frozen(name: str, value: Any) -> Any:
@@ -177,6 +201,11 @@ def _frozen(name: str, value: Any) -> Any:
             f"extras[{name!r}]={value!r} must be a number, a string, or a list of them"
         )
     return value
+
+
+def residual_size(config: ModelConfig) -> int:
+    """The features that pass from layer to layer."""
+    return config.hidden_size * (config.streams.count if config.streams else 1)
 
 
 def value_dim(config: ModelConfig) -> int:

@@ -18,13 +18,20 @@ from lcattn.attn.api import Lengths
 from lcattn.attn.context import WholeSequences
 from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.positions.rope import positions_in_segments
 from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.models import module_tree
 from lcattn.models.config import ModelConfig, formats_under
-from lcattn.models.layers.decoder_layer import DecoderLayer, attention_of
+from lcattn.models.layers.decoder_layer import (
+    DecoderLayer,
+    cache_spec_of,
+    layer_class,
+)
+from lcattn.models.layers.hyper_connection import StreamMixer
 from lcattn.models.layers.linear import Linear, Vocabulary
 from lcattn.models.layers.norm import RMSNorm
-from lcattn.models.names import HEAD, has_experts, is_recurrent
+from lcattn.models.names import HEAD, has_experts, has_ngrams, is_recurrent
+from lcattn.models.ngram_table import NO_TOKEN, NgramTable
 from lcattn.models.quantization import quantized_matmul
 from lcattn.models.sharding import Shards, axes_of
 from lcattn.shapes import pad_axis, round_up
@@ -61,11 +68,18 @@ class Decoder(nnx.Module):
         self.origin = Origin()
         self.shards = shards = Shards(config)
         self.embed_tokens = Vocabulary(shards, rngs)
+        self.ngram_tables: tuple[NgramTable, ...] = ()  # for each of `config.ngrams.layers`
         if _layers is None:
-            kind = (config.family and config.family.layer) or DecoderLayer
-            _layers = [kind(config, n, rngs=rngs) for n in range(config.num_layers)]
+            if (ngrams := config.ngrams) is not None:
+                self.ngram_tables = tuple(
+                    NgramTable.random(ngrams, n, config.dtype) for n in ngrams.layers
+                )
+            _layers = [layer_class(config)(config, n, rngs=rngs) for n in range(config.num_layers)]
         self.layers = nnx.List(_layers)
-        self.norm = RMSNorm(config.hidden_size, config)
+        if config.streams is None:
+            self.norm = RMSNorm(config.hidden_size, config)
+        else:
+            self.hyper_connection_mixer = StreamMixer(config, "hyper_connection_mixer", rngs)
         head_format = dict(config.weight_formats).get(HEAD)
         self.lm_head = None if config.tied_embeddings else Vocabulary(shards, rngs, head_format)
 
@@ -86,11 +100,13 @@ class Decoder(nnx.Module):
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         """What the first layer takes: [..., hidden] for tokens [...]."""
-        return self.embed_tokens.embed(tokens)
+        x = self.embed_tokens.embed(tokens)
+        return x if self.config.streams is None else jnp.tile(x, self.config.streams.count)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Float32 logits [..., vocab] for what the last layer gives, [..., hidden]."""
-        return (self.lm_head or self.embed_tokens).logits(self.norm(hidden))
+        norm = self.norm if self.config.streams is None else self.hyper_connection_mixer
+        return (self.lm_head or self.embed_tokens).logits(norm(hidden))
 
     def score(
         self,
@@ -141,8 +157,11 @@ class Decoder(nnx.Module):
         }
         options |= {} if context.backend == "auto" else {"backend": context.backend}
 
+        rows = self._ngram_rows(tokens, context.segment_ids)
+
         def run(layer: DecoderLayer, x: jax.Array, n: int) -> jax.Array:
-            own = {} if pattern is None else {"pattern": pattern.for_layer(n)}
+            own: dict[str, Any] = {} if pattern is None else {"pattern": pattern.for_layer(n)}
+            own |= {"ngram_rows": rows[n]} if n in rows else {}
             return layer(x, **options, **own).astype(x.dtype)
 
         with quantized_matmul.backend(context.backend):
@@ -150,6 +169,24 @@ class Decoder(nnx.Module):
             for n, layer in enumerate(module_tree.with_matching_shards(self, self.shards).layers):
                 x = (jax.checkpoint(run, static_argnums=2) if remat else run)(layer, x, n)
         return x
+
+    def _ngram_rows(self, tokens: jax.Array, segment_ids: jax.Array | None) -> dict[int, jax.Array]:
+        """By layer. The host looks them up, so the tables get no gradient."""
+        if (ngrams := self.config.ngrams) is None:
+            return {}
+        positions = positions_in_segments(
+            jnp.zeros_like(tokens) if segment_ids is None else segment_ids
+        )
+        lags = reversed(range(ngrams.size))
+        windows = jnp.stack(
+            [jnp.where(positions < n, NO_TOKEN, jnp.roll(tokens, n, 1)) for n in lags], -1
+        )
+        shape = jax.ShapeDtypeStruct((*tokens.shape, ngrams.embed_dim), self.config.dtype)
+        pairs = zip(ngrams.layers, self.ngram_tables, strict=True)
+        return {
+            n: jax.pure_callback(x.rows, shape, windows, vmap_method="expand_dims")
+            for n, x in pairs
+        }
 
 
 def abstract_decoder(shards: Shards) -> Decoder:
@@ -189,7 +226,7 @@ def cache_specs(model: Decoder | ModelConfig) -> tuple[CacheSpec | StateSpec, ..
     specs = []
     for n, layer in enumerate(model.layers):
         with naming(f"layers.{n}", layer):
-            specs.append(attention_of(layer).cache_spec)
+            specs.append(cache_spec_of(layer))
     return tuple(specs)
 
 
@@ -207,7 +244,7 @@ def naming(path: str, module: Any) -> Iterator[None]:
 def without_layers(model: Decoder) -> Decoder:
     """All that `embed` and `logits` need, on the same weights."""
     ends = copy.copy(model)
-    ends.layers = nnx.List([])
+    ends.layers, ends.ngram_tables = nnx.List([]), ()
     return ends
 
 
@@ -227,7 +264,7 @@ def _abstract_decoder(shards: Shards) -> Decoder:
 
     @functools.cache
     def layer(number: int) -> DecoderLayer:
-        return split(nnx.eval_shape(lambda: DecoderLayer(config, number, rngs=nnx.Rngs(0))))
+        return split(nnx.eval_shape(lambda: layer_class(config)(config, number, rngs=nnx.Rngs(0))))
 
     model = split(nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0), _layers=[])))
     kinds = [
@@ -236,6 +273,7 @@ def _abstract_decoder(shards: Shards) -> Decoder:
             n in config.no_rope_layers,
             has_experts(config, n),
             is_recurrent(config, n),
+            has_ngrams(config, n),
             formats_under(config, f"layers.{n}"),
         )
         for n, window in enumerate(config.windows)

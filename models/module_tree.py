@@ -15,7 +15,7 @@ from lcattn.models.sharding import Shards
 
 _SIZES = (
     *("hidden_size", "mlp_size", "vocab_size", "num_q_heads", "num_kv_heads", "head_dim"),
-    *("experts", "latent", "recurrent", "gated_attention", "dtype"),
+    *("experts", "latent", "recurrent", "streams", "indexer", "ngrams", "gated_attention", "dtype"),
 )
 
 

@@ -4,13 +4,21 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from lcattn.models.families.hf_config import Family
-from lcattn.models.variants import DeltaNetConfig, ExpertConfig, LatentConfig
+from lcattn.models.variants import (
+    DeltaNetConfig,
+    ExpertConfig,
+    IndexerConfig,
+    LatentConfig,
+    NgramConfig,
+    StreamConfig,
+)
 
 HEAD = "lm_head"
 WRAPPED_PREFIXES = ("model.language_model.", "language_model.model.")
 VISION = tuple(
     f"{x}{y}." for x in ("", "model.") for y in ("visual", "vision_tower", "multi_modal_projector")
 )
+STREAM_MATRICES = ("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight")
 MLP_MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -31,6 +39,12 @@ class Architecture(Protocol):
     @property
     def recurrent(self) -> DeltaNetConfig | None: ...
     @property
+    def streams(self) -> StreamConfig | None: ...
+    @property
+    def indexer(self) -> IndexerConfig | None: ...
+    @property
+    def ngrams(self) -> NgramConfig | None: ...
+    @property
     def family(self) -> Family | None: ...
 
 
@@ -42,9 +56,14 @@ def is_recurrent(config: Architecture, layer: int) -> bool:
     return config.recurrent is not None and layer in config.recurrent.layers
 
 
+def has_ngrams(config: Architecture, layer: int) -> bool:
+    return config.ngrams is not None and layer in config.ngrams.layers
+
+
 def stays_exact(module: str) -> bool:
-    """Whether quantizing at load passes a matrix over: the head, and a recurrent layer's gates."""
-    return module == HEAD or module.endswith(("in_proj_a", "in_proj_b", "in_proj_ba"))
+    """Whether quantizing at load passes a matrix over: the head, and those that gate or select."""
+    gates = ("in_proj_a", "in_proj_b", "in_proj_ba", "index_qk_proj", "key_proj", *STREAM_MATRICES)
+    return module == HEAD or module.endswith(gates)
 
 
 def linear_modules(config: Architecture) -> Iterator[str]:
@@ -53,6 +72,7 @@ def linear_modules(config: Architecture) -> Iterator[str]:
     if config.latent is not None:
         queries = ["q_a_proj", "q_b_proj"] if config.latent.q_rank else ["q_proj"]
         attention = [*queries, "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+    attention += ["indexer.index_qk_proj"] * (config.indexer is not None)
     mixture = ["mlp.experts"]
     if config.experts is not None and config.experts.shared_width:
         mixture.append("mlp.shared_experts")
@@ -64,6 +84,12 @@ def linear_modules(config: Architecture) -> Iterator[str]:
             yield from (f"layers.{layer}.self_attn.{name}" for name in attention)
         for mlp in mixture if has_experts(config, layer) else ["mlp"]:
             yield from (f"layers.{layer}.{mlp}.{name}" for name in MLP_MATRICES)
+        for part in ("attn", "mlp") if config.streams else ():
+            yield from (f"layers.{layer}.{part}_hyper_connection.{x}" for x in STREAM_MATRICES)
+        if has_ngrams(config, layer):
+            yield from (f"layers.{layer}.ple.{name}" for name in ("key_proj", "value_proj"))
+    if config.streams is not None:
+        yield from (f"hyper_connection_mixer.{name}" for name in STREAM_MATRICES[:2])
     if not config.tied_embeddings:
         yield HEAD
 

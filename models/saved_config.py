@@ -8,7 +8,14 @@ from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.attn.positions.rope import LinearScaling, Llama3Scaling, QueryScale, Rope, YarnScaling
 from lcattn.models.families.registry import find_family, is_built_in
 from lcattn.models.quantization.formats import WeightFormat, WeightFormats
-from lcattn.models.variants import DeltaNetConfig, ExpertConfig, LatentConfig
+from lcattn.models.variants import (
+    DeltaNetConfig,
+    ExpertConfig,
+    IndexerConfig,
+    LatentConfig,
+    NgramConfig,
+    StreamConfig,
+)
 
 MODEL_TYPE = "lcattn"
 DUAL_CHUNK = "lcattn_dual_chunk"
@@ -21,6 +28,9 @@ _VARIANTS = {
     "latent": LatentConfig,
     "recurrent": DeltaNetConfig,
     "query_scale": QueryScale,
+    "streams": StreamConfig,
+    "indexer": IndexerConfig,
+    "ngrams": NgramConfig,
 }
 _SWITCHES = ("gated_attention", "zero_centred_norms")
 

@@ -1,8 +1,13 @@
-"""The settings of the parts that only some families have: MoE, MLA and recurrent layers."""
+"""The settings of the parts that only some families have: MoE, MLA, recurrence and Qwen4's."""
 
 import dataclasses
+import functools
+import itertools
+import math
 
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.checks import set_fields, whole_number
+from lcattn.shapes import round_up
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,6 +87,7 @@ class DeltaNetConfig:
     value_dim: int
     conv_size: int = 4
     by_key_head: bool = False  # whether two projections, grouped so, take the place of four
+    sigmoid_gate: bool = False  # on the output, for SiLU
 
     def __post_init__(self) -> None:
         set_fields(self, layers=tuple(self.layers))
@@ -110,3 +116,86 @@ class DeltaNetConfig:
         heads, channels = self.num_value_heads, self.num_channels
         matrices = hidden_size * (channels + 2 * heads * (self.value_dim + 1))
         return matrices + channels * self.conv_size + 2 * heads + self.value_dim
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StreamConfig:
+    """Hyper-connections: the residual is `count` streams, mixed through gates of low `rank`."""
+
+    count: int
+    rank: int
+
+    def num_parameters(self, hidden_size: int, *, injects: bool) -> int:
+        return self.count * hidden_size * (1 + 2 * self.rank + injects * self.count)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    """Each query attends the `budget` keys of its best blocks, and the block that it stands in."""
+
+    num_heads: int
+    head_dim: int
+    block_size: int
+    budget: int
+
+    def __post_init__(self) -> None:
+        if PAGE_SIZE % self.block_size or self.block_size > 128 or self.budget % self.block_size:
+            raise ValueError(
+                f"indexer_compress_ratio={self.block_size} must be a power of two up to 128 that "
+                f"divides indexer_budget={self.budget}"
+            )
+
+    def num_parameters(self, hidden_size: int) -> int:
+        return (hidden_size * (self.num_heads + 1) + 2) * self.head_dim
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NgramConfig:
+    """Embeddings of the last 2 to `size` tokens, which some `layers` add to their input."""
+
+    layers: tuple[int, ...]
+    size: int
+    heads_per_ngram: int
+    embed_dim: int
+    conv_size: int
+    end_token: int  # No n-gram reaches back past one.
+    least_rows: int  # of a head; each has the next prime number of them
+    row_multiple: int
+    num_shards: int
+
+    def __post_init__(self) -> None:
+        set_fields(self, layers=tuple(self.layers))
+        whole_number("ngram_size", self.size, 2)
+        whole_number("ple_conv_kernel_size", self.conv_size, 2)
+        if self.embed_dim % self.num_heads:
+            raise ValueError(
+                f"ple_embed_dim={self.embed_dim} must be a multiple of its {self.num_heads} heads"
+            )
+
+    @property
+    def num_heads(self) -> int:
+        return (self.size - 1) * self.heads_per_ngram
+
+    def head_rows(self, layer: int) -> list[int]:
+        first = self.layers.index(layer) * self.num_heads
+        return _primes_from(self.least_rows, first + self.num_heads)[first:]
+
+    def shard_shapes(self, layer: int) -> list[tuple[int, int]]:
+        """The pieces that a layer's table is saved in."""
+        total = round_up(sum(self.head_rows(layer)), self.row_multiple)
+        size = -(-total // self.num_shards)
+        return [
+            (min(size, total - x), self.embed_dim // self.num_heads) for x in range(0, total, size)
+        ]
+
+    def num_parameters(self, hidden_size: int, num_streams: int) -> int:
+        """In one layer, apart from its table."""
+        width = num_streams * hidden_size
+        return self.embed_dim * (width + hidden_size) + width * (3 + self.conv_size)
+
+
+@functools.cache
+def _primes_from(least: int, count: int) -> list[int]:
+    numbers = itertools.count(max(least, 2))
+    primes = (n for n in numbers if all(n % x for x in range(2, math.isqrt(n) + 1)))
+    return list(itertools.islice(primes, count))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lcattn.checkpoints.chat_template import ChatOptions
+from lcattn.checkpoints.text.chat_template import ChatOptions
 from lcattn.engine.frontend.prompts import Prompts
 
 type Hidden = Sequence[tuple[float, str]]

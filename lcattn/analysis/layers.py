@@ -100,6 +100,11 @@ def check(engine: Engine, length: int) -> None:
         length, f"a prompt of {length:,} tokens", engine.config.max_model_len
     )
     config = engine.config.policy.config
+    if config.streams is not None:
+        raise ValueError(
+            "analysis holds a pattern to dense attention, and this model picks its own keys; use "
+            "`lcattn eval` to measure it"
+        )
     # q, its rotations and two outputs; k and v twice; the hidden states twice.
     heads = (
         8 if engine.config.policy.dual_chunk else 5

@@ -20,6 +20,7 @@ from lcattn.attn.parallel import ring_attention
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.parallel.shard_map_rules import ArraySharding, array_sharding, per_shard
 from lcattn.attn.patterns import Dense, Pattern
+from lcattn.attn.patterns.query_blocks import QueryBlocks
 from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
 from lcattn.attn.planning.planner import make_plan, plan_mask
 from lcattn.attn.positions.dual_chunk import DualChunk, Positions
@@ -93,7 +94,9 @@ def check_call(
                 f"got {q_len} queries and {k.shape[1]} keys; with segment_ids the queries take "
                 "the ids of the last keys, so there must be no more of them"
             )
-    chosen = backends.for_arrays(backend, [q, k, v])
+    chosen, sharded = backends.for_arrays(backend, [q, k, v]), array_sharding(q, k)
+    if sharded is not None and isinstance(pattern, QueryBlocks):  # Every device gets all its lists.
+        sharded = sharded._replace(batch=(), tokens=())
     check_at_first_use(backend, chosen, q.dtype.name, head_dim)
     return (q, k, v, *lens, ids), {
         "pattern": pattern,
@@ -103,7 +106,7 @@ def check_call(
         "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
         "soft_cap": None if soft_cap is None else real_number("soft_cap", soft_cap),
         "backend": chosen,
-        "sharded": array_sharding(q, k),
+        "sharded": sharded,
     }
 
 
@@ -361,7 +364,12 @@ def _attention_mask(
     def local(q: jax.Array, *arguments: Any) -> jax.Array:
         inputs = _inputs_of((q, *arguments[:-1]), options)
         mask = jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
-        for selection in arguments[-1].select(inputs):
+        if isinstance(pattern := arguments[-1], QueryBlocks):
+            keys, seen = pattern.visible(*pattern.keys_of(inputs), inputs.window)
+            keys = jnp.where(seen, keys, k.shape[1])
+            own = jnp.put_along_axis(mask[:, 0], keys, True, axis=2, inplace=False, mode="drop")
+            return (mask | own[:, None]).swapaxes(1, 2)
+        for selection in pattern.select(inputs):
             _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
             mask |= plan_mask(plan, selection.column_keys, q.shape[1], k.shape[1])
         return mask.swapaxes(1, 2)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from lcattn.attn.backends.protocol import Backend, Tile
 from lcattn.attn.parallel.shard_selection import shard_selection
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.patterns.query_blocks import QueryBlocks
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.planning.planner import Selection, count, make_plan, split_keys
 from lcattn.distributed import default_device
@@ -26,6 +27,8 @@ class Attended(NamedTuple):
 
 def attend(inputs: AttentionInputs, pattern: Pattern | Selection) -> Attended:
     """Walks this device's part of each selection of `pattern`. The counts are of all parts."""
+    if isinstance(pattern, QueryBlocks):
+        return Attended(*pattern.attend(inputs))
     result, backend, kv = None, inputs.backend, inputs.kv
     for selection in [pattern] if isinstance(pattern, Selection) else pattern.select(inputs):
         q, plan = shard_plan(inputs, selection)

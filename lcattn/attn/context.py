@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from lcattn.attn.api import Lengths, check_kind, check_lengths, check_segment_ids, self_attention
+from lcattn.attn.indexer import Index
 from lcattn.attn.mla import Expansion
 from lcattn.attn.paged.fp8_cache import KeyStatistics
-from lcattn.attn.patterns import Pattern
+from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.attn.positions.rope import QueryScale, Rope, positions_in_segments
-from lcattn.attn.recurrent.delta_net import DeltaInputs, DeltaNet
+from lcattn.attn.recurrent.state_cache import Recurrence
 from lcattn.shapes import static
 
 type QKV = tuple[jax.Array, jax.Array, jax.Array]
@@ -36,6 +37,7 @@ class LayerAttention(NamedTuple):
     expansion: Expansion | None = None
     key_statistics: KeyStatistics | None = None
     query_scale: QueryScale | None = None
+    indexer: Index | None = None  # If there is one, it selects the keys.
 
     def scaled(self, q: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         """For q [B, T, H, D], at `positions` or else from 0 on."""
@@ -55,7 +57,10 @@ class AttentionOutput(NamedTuple):
 
 
 class AttentionContext(Protocol):
-    """Where the tokens of a forward pass stand, and what they attend. It is a pytree."""
+    """Where the tokens of a forward pass stand, and what they attend. It is a pytree.
+
+    One that serves recurrent layers also has `recur`, as `WholeSequences` does.
+    """
 
     @property
     def num_tokens(self) -> jax.Array | None:
@@ -64,13 +69,6 @@ class AttentionContext(Protocol):
     def attend(
         self, qkv: QKV, cache: Any, pattern: Pattern | None, layer: LayerAttention
     ) -> AttentionOutput: ...
-
-
-class RecurrentContext(AttentionContext, Protocol):
-    """One that also serves recurrent layers."""
-
-    def recur(self, inputs: DeltaInputs, cache: Any, net: DeltaNet) -> AttentionOutput:
-        """For `inputs` [B, T, ...]."""
 
 
 @jax.tree_util.register_dataclass
@@ -101,6 +99,13 @@ class WholeSequences:
         self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerAttention
     ) -> AttentionOutput:
         q, k, v = layer.expanded(qkv)
+        if layer.indexer is not None:
+            if pattern not in (None, Dense()) or self.segment_ids is not None:
+                raise ValueError(
+                    "this model's indexer picks its keys, in blocks from the start of a row; leave "
+                    "out pattern and segment_ids"
+                )
+            pattern = layer.indexer.of_whole_sequences()
         out = self_attention(
             layer.scaled(q, self._positions),
             k,
@@ -118,8 +123,12 @@ class WholeSequences:
         )
         return AttentionOutput(out)
 
-    def recur(self, inputs: DeltaInputs, cache: None, net: DeltaNet) -> AttentionOutput:
-        return AttentionOutput(jax.vmap(net.whole)(inputs, self.lens, self._positions))
+    def recur(self, inputs: Any, cache: None, net: Recurrence) -> AttentionOutput:
+        def of_row(inputs: Any, length: Any, positions: jax.Array | None) -> jax.Array:
+            length = len(jax.tree.leaves(inputs)[0]) if length is None else length
+            return net.extend(net.empty(inputs), inputs, length, positions)[0]
+
+        return AttentionOutput(jax.vmap(of_row)(inputs, self.lens, self._positions))
 
     @property
     def _positions(self) -> jax.Array | None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from lcattn import distributed
 from lcattn.batch.summary import BatchSummary
-from lcattn.checkpoints.chat_template import ChatOptions, Tools
 from lcattn.checkpoints.hub import DEFAULT_MODEL
+from lcattn.checkpoints.text.chat_template import ChatOptions, Tools
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
 from lcattn.engine.frontend.params import SamplingParams

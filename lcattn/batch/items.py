@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import pydantic
 
-from lcattn.checkpoints.chat_template import ChatOptions
+from lcattn.checkpoints.text.chat_template import ChatOptions
 from lcattn.files import local_path, read_text
 from lcattn.protocol.encoder import ChatEncoder, Item
 from lcattn.protocol.fields import Fields, NoEffect, SamplingFields, unsupported

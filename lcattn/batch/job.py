@@ -22,7 +22,7 @@ from lcattn.batch.output import Output
 from lcattn.batch.records import digest
 from lcattn.batch.summary import BatchSummary
 from lcattn.batch.version_1 import Version1
-from lcattn.checkpoints.chat_template import ChatOptions
+from lcattn.checkpoints.text.chat_template import ChatOptions
 from lcattn.engine.engine import Engine
 from lcattn.engine.frontend.params import SamplingParams
 from lcattn.engine.request import Request

@@ -19,9 +19,9 @@ import numpy as np
 from lcattn.attn.patterns import load_patterns
 from lcattn.batch.items import Encoder
 from lcattn.checkpoints import checkpoint as names
-from lcattn.checkpoints.chat_template import ChatOptions, Conversation, join_parts
 from lcattn.checkpoints.checkpoint import Checkpoint
-from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.text.chat_template import ChatOptions, Conversation, join_parts
+from lcattn.checkpoints.text.tokenizer import Tokenizer
 from lcattn.engine.frontend.params import Sampling, SamplingParams
 from lcattn.engine.frontend.processor import Processor
 from lcattn.engine.frontend.prompts import Prompts

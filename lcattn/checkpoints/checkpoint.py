@@ -12,21 +12,14 @@ import numpy as np
 
 from lcattn.attn.patterns import PatternSet, load_patterns
 from lcattn.attn.patterns.pattern_set import as_vllm_runs, to_json
-from lcattn.checkpoints import (
-    fused_experts,
-    orbax_folder,
-    packed,
-    peft,
-    safetensors_files,
-    tensors,
-    tokenizer_files,
-)
+from lcattn.checkpoints import fused_experts, orbax_folder, packed, peft, safetensors_files, tensors
 from lcattn.checkpoints.hub import NO_GGUF, Source
 from lcattn.checkpoints.orbax_folder import Manifest
 from lcattn.checkpoints.peft import Adapter
 from lcattn.checkpoints.safetensors_files import INDEX, WEIGHTS
 from lcattn.checkpoints.tensors import Read
-from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.text import tokenizer_files
+from lcattn.checkpoints.text.tokenizer import Tokenizer
 from lcattn.files import read_json
 from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig

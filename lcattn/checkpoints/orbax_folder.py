@@ -24,6 +24,7 @@ from lcattn.checkpoints.tensors import Read, Stored
 from lcattn.files import read_json
 from lcattn.models import saved_config
 from lcattn.models.config import ModelConfig
+from lcattn.models.ngram_table import TABLE
 from lcattn.progress import progress_bar
 
 MANIFEST, WEIGHTS = "lcattn.json", "orbax"
@@ -97,7 +98,7 @@ def write(
     groups = [(group, list(members)) for group, members in itertools.groupby(layout, _group)]
     (folder / WEIGHTS).mkdir()
     for group, members in progress_bar(progress, groups, desc="Saving weights"):
-        arrays = {name: read(name).astype(layout[name].dtype, copy=False) for name in members}
+        arrays = {name: np.asarray(read(name), layout[name].dtype) for name in members}
         for name, x in arrays.items():
             entries[name] = {"shape": x.shape, "dtype": x.dtype.name, "crc32": _checksum(x)}
         _save(folder / WEIGHTS / group, arrays)
@@ -138,7 +139,7 @@ def _checkpointer() -> Any:
 
 
 def _group(name: str) -> str:
-    layer = re.match(r"model\.layers\.\d+", name)
+    layer = None if TABLE in name else re.match(r"model\.layers\.\d+", name)
     return (layer[0] if layer else tensors.split_name(name)[0]).removeprefix("model.")
 
 

@@ -1,5 +1,6 @@
 """Reads a checkpoint's safetensors files."""
 
+import dataclasses
 import functools
 import json
 import math
@@ -8,7 +9,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import safetensors
@@ -20,12 +21,15 @@ from lcattn.checkpoints.tensors import EMBEDDING, HEAD, Read, Stored
 from lcattn.fp8 import FP8
 from lcattn.models.config import ModelConfig
 from lcattn.models.names import WRAPPED_PREFIXES, is_stacked, with_wrapper, without_wrapper
+from lcattn.models.ngram_table import TABLE
 from lcattn.models.quantization.hf_quantization import Schemes
 from lcattn.models.quantization.known_fields import HARMLESS_TENSORS
 from lcattn.progress import progress_bar
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD_BYTES = 2**31
+_SHARDS = f"{TABLE}ngram_embedding."
+_NUMPY_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F8_E4M3": FP8}
 _SCALES = (".weight_scale", ".weight_scale_inv")
 
 type Others = Mapping[str, tuple[Stored, Callable[[], np.ndarray]]]
@@ -70,13 +74,15 @@ def reader(
     """
     in_files, places = contents(files)
     used = {name: x for name, x in in_files.items() if not name.startswith(unused)}
-    pieces = fused_experts.pieces(used, config)
+    pieces, tables = fused_experts.pieces(used, config), _ngram_shards(used, places, config)
+    pieces = {name: x for name, x in pieces.items() if _SHARDS not in name}
     if config.tied_embeddings and HEAD in pieces and EMBEDDING not in pieces:
         pieces[EMBEDDING] = pieces.pop(HEAD)  # A tied matrix may be saved under either name.
     of_head = {name for name in pieces if name.startswith("lm_head.")}
     if config.tied_embeddings and schemes is not None and of_head - {HEAD, "lm_head.bias"}:
         pieces = {name: x for name, x in pieces.items() if name not in of_head}  # a quantized copy
     stored, read = {name: piece.stored for name, piece in pieces.items()}, _reader(pieces, places)
+    stored |= {name: Stored(x.rows.shape, "F32") for name, x in tables.items()}
     if schemes is None:
         tensors.check(stored, tensors.layout(config))
     unpacked = read if schemes is None else packed.reader(read, stored, schemes, config)
@@ -86,7 +92,63 @@ def reader(
             f"the config ties the embeddings, but {HEAD} differs from {EMBEDDING}; "
             "set tie_word_embeddings to false"
         )
-    return unpacked
+    return lambda name: cast(np.ndarray, tables[name]) if name in tables else unpacked(name)
+
+
+@dataclasses.dataclass(frozen=True)
+class _MappedRows:
+    """A shard of an n-gram table, of which only the rows that are used are ever read."""
+
+    rows: np.ndarray
+    scale: float | None  # for fp8
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows = np.asarray(self.rows[index])
+        return rows if self.scale is None else rows.astype(np.float32) * self.scale
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+
+def _ngram_shards(
+    stored: Mapping[str, Stored], places: Mapping[str, tuple[Path, str]], config: ModelConfig
+) -> dict[str, _MappedRows]:
+    """A table that was saved whole is cut as the config says."""
+    found, byte_ranges = {}, functools.cache(_byte_ranges)
+
+    def mapped(name: str) -> np.ndarray:
+        (path, own), (shape, dtype) = places[name], stored[name]
+        if dtype not in _NUMPY_TYPES:
+            raise ValueError(
+                f"{own} is {dtype}; use a checkpoint whose n-gram table has 16 bits, or fp8"
+            )
+        first, last = byte_ranges(path)[own]
+        return (
+            np.memmap(path, np.uint8, "r", first, last - first)
+            .view(_NUMPY_TYPES[dtype])
+            .reshape(shape)
+        )
+
+    for name in (x for x in stored if _SHARDS in x and not x.endswith(".weight_scale")):
+        table, _, part = name.partition(_SHARDS)
+        rows, scale = mapped(name), None
+        if rows.dtype == FP8:
+            scales = [x for x in (f"{name}_scale", f"{table}{_SHARDS}weight_scale") if x in stored]
+            if not scales or math.prod(stored[scales[0]].shape) != 1:
+                raise ValueError(f"{name} is fp8, and needs one weight_scale; download it again")
+            scale = float(mapped(scales[0]).ravel()[0])
+        if part != "weight" or config.ngrams is None:
+            found[name] = _MappedRows(rows, scale)
+            continue
+        size = -(-len(rows) // config.ngrams.num_shards)
+        for n, first in enumerate(range(0, len(rows), size)):
+            found[f"{table}{_SHARDS}shard_{n}.weight"] = _MappedRows(
+                rows[first : first + size], scale
+            )
+    return found
 
 
 def unused_tensors(

@@ -13,12 +13,13 @@ from flax import nnx
 from lcattn.attn.parallel.head_split import PADDING
 from lcattn.distributed import to_host
 from lcattn.fp8 import FP8, FP8_MAX
-from lcattn.models import module_tree
+from lcattn.models import module_tree, ngram_table
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
 from lcattn.models.layers.linear import Linear
 from lcattn.models.module_tree import Adapters
 from lcattn.models.names import checkpoint_names, is_stacked
+from lcattn.models.ngram_table import NgramTable
 from lcattn.models.quantization.formats import WeightFormat
 from lcattn.models.sharding import Shards, axes_of
 from lcattn.progress import progress_bar
@@ -30,6 +31,7 @@ type Read = Callable[[str], np.ndarray]
 """Fetches one whole tensor by name."""
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_SPELLINGS = {"I64": "int64"}
 _FLOAT_TYPES = ("bf16", "f16", "f32", "f64", "bfloat16", "float16", "float32")
 
 
@@ -52,6 +54,12 @@ def layout(config: ModelConfig) -> dict[str, Stored]:
         for name, place in parts.items():
             rows = [] if isinstance(place, int) else [len(range(shape[0])[place])]
             found[name] = Stored((*rows, *shape[1:]), dtype)
+    if (ngrams := config.ngrams) is not None:
+        for layer in ngrams.layers:
+            found |= {
+                name: Stored(*x)
+                for name, x in ngram_table.layout(ngrams, layer, config.dtype).items()
+            }
     return found
 
 
@@ -75,7 +83,10 @@ def check(stored: Mapping[str, Stored], expected: Mapping[str, Stored]) -> None:
             problems.append(
                 f"{name} is {found.dtype}, and quantized weights are not expected there"
             )
-        elif not is_float(expected[name].dtype) and found.dtype != expected[name].dtype:
+        elif (
+            not is_float(expected[name].dtype)
+            and _SPELLINGS.get(found.dtype, found.dtype) != expected[name].dtype
+        ):
             problems.append(f"{name} is {found.dtype}, not {expected[name].dtype}")
         elif found.shape != expected[name].shape:
             problems.append(
@@ -96,6 +107,9 @@ def shard_weights(read: Read, shards: Shards, progress: bool) -> Decoder:
         arrays = [read(x)[None] if isinstance(at, int) else read(x) for x, at in parts.items()]
         _distribute(np.concatenate(arrays) if len(arrays) > 1 else arrays[0], parameter, shards)
         del arrays
+    if (ngrams := shards.config.ngrams) is not None:
+        dtype = shards.config.dtype
+        model.ngram_tables = tuple(NgramTable.read(ngrams, n, dtype, read) for n in ngrams.layers)
     return model
 
 
@@ -209,7 +223,11 @@ def reader(model: Decoder) -> Read:
 
     fetch_stack = functools.lru_cache(maxsize=4)(fetch)  # weights, scales, zeros and groups
 
+    on_host = {name: x for table in model.ngram_tables for name, x in table.tensors.items()}
+
     def read(name: str) -> np.ndarray:
+        if name in on_host:
+            return on_host[name]
         place = parameters[holders[name]][1][name]
         return (fetch_stack if isinstance(place, int) else fetch)(holders[name])[place]
 

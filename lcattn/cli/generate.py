@@ -12,8 +12,8 @@ import jax
 from typer import Option
 
 from lcattn import distributed
-from lcattn.checkpoints.chat_template import ChatOptions
-from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.text.chat_template import ChatOptions
+from lcattn.checkpoints.text.tokenizer import Tokenizer
 from lcattn.cli import options
 from lcattn.engine.engine import Engine
 from lcattn.engine.frontend.calls import Stream

@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import math
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Option
 
 from lcattn import distributed
@@ -15,7 +17,7 @@ from lcattn.engine.layout import MAX_DEVICES, Layout
 from lcattn.engine.memory import card_memory, prediction
 from lcattn.engine.memory.prediction import gib
 from lcattn.engine.scheduler.policy import MAX_LENGTH, Policy
-from lcattn.models.config import cached_head_dim, head_sizes
+from lcattn.models.config import ModelConfig, cached_head_dim, head_sizes
 from lcattn.models.decoder import cache_specs
 from lcattn.models.sharding import Shards, valid_counts
 
@@ -111,6 +113,8 @@ def inspect(
         "weight_bytes": plan.weight_bytes,
         "cache_bytes_per_token": sum(engine.cache_bytes_per_token) // shards.context_count,
         "state_bytes_per_sequence": engine.state_bytes,
+        "indexer": config.indexer and dataclasses.asdict(config.indexer),
+        "ngram_table_bytes": _table_bytes(config),
         "max_model_len": length,
         "prefill_step": plan.prefill_step,
         "cache_bytes": plan.cache_bytes,
@@ -126,6 +130,13 @@ def inspect(
         count = whole_number("--devices", devices, 1, MAX_DEVICES)
         report["layouts"] = layouts.compare(engine, count, length, budget)
     print(json.dumps(report, indent=2) if as_json else _as_table(report, policy))
+
+
+def _table_bytes(config: ModelConfig) -> int:
+    if (ngrams := config.ngrams) is None:
+        return 0
+    sizes = (math.prod(shape) for n in ngrams.layers for shape in ngrams.shard_shapes(n))
+    return sum(sizes) * np.dtype(config.dtype).itemsize
 
 
 def _share_of(card_gib: float) -> int:
@@ -169,6 +180,12 @@ def _as_table(report: dict[str, Any], policy: Policy) -> str:
     if layers := report["recurrent_layers"]:
         size = report["state_bytes_per_sequence"] / 2**20
         rows["Recurrent state"] = f"{size:,.1f} MiB a sequence{each}, in {len(layers)} layers"
+    if config.indexer is not None:
+        rows["Pattern"] = "its own indexer's {budget:,} keys, in blocks of {block_size}".format(
+            **report["indexer"]
+        )
+    if size := report["ngram_table_bytes"]:
+        rows["N-gram table"] = f"{gib(size)} in {config.dtype}, mapped on the host"
     if report["ways_to_fit"]:
         rows["To make it fit"] = ", or ".join(report["ways_to_fit"])
     for device, tokens in report["longest_sequence"].items():

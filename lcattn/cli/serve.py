@@ -12,7 +12,7 @@ from typing import Annotated
 
 from typer import Option
 
-from lcattn.checkpoints.chat_template import ChatOptions
+from lcattn.checkpoints.text.chat_template import ChatOptions
 from lcattn.checks import whole_number
 from lcattn.cli import options
 from lcattn.engine.engine import Engine

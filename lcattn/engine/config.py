@@ -14,7 +14,7 @@ from lcattn.attn.api import check_at_first_use
 from lcattn.attn.backends import Chosen
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
-from lcattn.attn.paged.spec import CacheSpec, LayerCache
+from lcattn.attn.paged.spec import PAGE_SIZE, CacheSpec, LayerCache
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.patterns import ModelPattern
 from lcattn.attn.positions.dual_chunk import DualChunk
@@ -158,8 +158,8 @@ class EngineConfig:
         return min(max(fitting, _MIN_SNAPSHOTS), _MAX_SNAPSHOTS) if self.state_bytes else 0
 
     def slot_bytes(self, spec: CacheSpec | StateSpec) -> int:
-        arrays = jax.tree.leaves(self.cache_shapes(spec, 1))
-        return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays)
+        arrays = jax.tree.leaves(self.cache_shapes(spec, PAGE_SIZE))
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays) // PAGE_SIZE
 
     def cache_shapes(
         self, spec: CacheSpec | StateSpec, num_slots: int, sharding: NamedSharding | None = None
@@ -167,7 +167,9 @@ class EngineConfig:
         if isinstance(spec, StateSpec):
             return spec.shapes(num_slots, self.policy.config.dtype, self.shards.count, sharding)
         dtype = self.cache_dtype or self.policy.config.dtype
-        return spec.shapes(num_slots, self.backend, dtype, self.shards.count, sharding)
+        return spec.shapes(
+            num_slots, self.backend, dtype, self.shards.count, sharding, self.policy.config.dtype
+        )
 
     @property
     def cp(self) -> ContextParallel:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lcattn.checkpoints.chat_template import ChatOptions, Tools
+from lcattn.checkpoints.text.chat_template import ChatOptions, Tools
 from lcattn.engine.frontend.params import SamplingParams
 from lcattn.engine.frontend.processor import Processor
 from lcattn.engine.frontend.prompts import Prompts

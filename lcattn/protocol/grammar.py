@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lcattn.checkpoints.chat_template import Tools
+from lcattn.checkpoints.text.chat_template import Tools
 from lcattn.protocol.answers import Reading
 from lcattn.protocol.fields import unsupported
 from lcattn.protocol.tool_calls import Marker

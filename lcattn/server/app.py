@@ -18,7 +18,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 
-from lcattn.checkpoints.chat_template import ChatOptions
+from lcattn.checkpoints.text.chat_template import ChatOptions
 from lcattn.engine.engine import Engine
 from lcattn.protocol.encoder import ChatEncoder, Parsers
 from lcattn.protocol.requests import CHAT_URL, COMPLETION_URL, Object

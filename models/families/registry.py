@@ -7,16 +7,18 @@ from typing import Any
 from flax import nnx
 from flax.core import FrozenDict
 
-from lcattn.models.families import deepseek, llama, mistral, qwen, qwen_hybrid
+from lcattn.models.families import deepseek, llama, mistral, qwen, qwen4, qwen_hybrid
 from lcattn.models.families.hf_config import Family, Fields
 
 _BUILT_IN = {
     family.model_type: family
-    for module in (qwen, qwen_hybrid, mistral, llama, deepseek)
+    for module in (qwen, qwen_hybrid, qwen4, mistral, llama, deepseek)
     for family in module.FAMILIES
 }
 _families = dict(_BUILT_IN)
-_WRAPPERS = {x.model_type: x for module in (qwen, qwen_hybrid, mistral) for x in module.WRAPPERS}
+_WRAPPERS = {
+    x.model_type: x for module in (qwen, qwen_hybrid, qwen4, mistral) for x in module.WRAPPERS
+}
 
 
 def is_wrapped(config: Fields) -> bool:

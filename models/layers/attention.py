@@ -22,8 +22,9 @@ from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.parallel.head_split import PADDING
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.recurrent.state_cache import StateSpec
-from lcattn.models.config import ModelConfig, cached_head_dim, cached_heads, formats_under
-from lcattn.models.layers.linear import Linear, Size, project
+from lcattn.models.config import ModelConfig, cached_head_dim, cached_heads
+from lcattn.models.layers.indexer import Indexer
+from lcattn.models.layers.linear import Linear, matrices_under, project
 from lcattn.models.layers.norm import RMSNorm
 from lcattn.models.quantization import quantized_matmul
 from lcattn.models.sharding import Shards, spec
@@ -61,6 +62,7 @@ class Attention(nnx.Module):
         self.window = config.windows[layer]
         self.rope = None if layer in config.no_rope_layers else config.rope
         self.scale: float | None = None
+        self.query_scale = config.query_scale
         self.shards = Shards(config)
         self.cache_scales = (1.0, 1.0)  # what keys and values are divided by, for an fp8 cache
         self.binding: Binding | None = nnx.data(None)
@@ -108,11 +110,13 @@ class Attention(nnx.Module):
     @property
     def cache_spec(self) -> CacheSpec | StateSpec:
         """What the engine keeps for this layer."""
+        indexer = self.config.indexer
         return CacheSpec(
             num_heads=cached_heads(self.config),
             head_dim=cached_head_dim(self.config),
             has_values=self.config.latent is None,
             window=self.window,
+            index=None if indexer is None else (indexer.head_dim, indexer.block_size),
         )
 
     def _local(
@@ -129,7 +133,8 @@ class Attention(nnx.Module):
             scale=self.scale,
             expansion=self._expansion(),
             key_statistics=self._key_statistics(),
-            query_scale=config.query_scale,
+            query_scale=self.query_scale,
+            indexer=None if self.indexer is None else self.indexer(x),
         )
         ((q, k, v), gate), (key_scale, value_scale) = self._project(x), self.cache_scales
         if self.cache_scales != (1, 1):
@@ -143,14 +148,11 @@ class Attention(nnx.Module):
         return out, cache, jax.tree.map(lambda part: part[None], report)
 
     def _add_modules(self, layer: int, rngs: nnx.Rngs) -> None:
-        config = self.config
-        formats = formats_under(config, f"layers.{layer}.self_attn")
-
-        def linear(name: str, *sizes: Size, bias: bool = False) -> Linear:
-            return Linear(sizes, self.shards, rngs, formats.get(name), bias=bias)
-
-        self._add_inputs(linear)
+        config, path = self.config, f"layers.{layer}.self_attn"
+        self._add_inputs(linear := matrices_under(path, self.shards, rngs))
         self.o_proj = linear("o_proj", config.hidden_size, "heads", bias=config.out_bias)
+        has_indexer = config.indexer is not None
+        self.indexer = Indexer(self.shards, f"{path}.indexer", rngs) if has_indexer else None
 
     def _add_inputs(self, linear: Callable[..., Linear]) -> None:
         """Adds the modules that lead to q, k and v."""

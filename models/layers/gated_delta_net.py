@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.recurrent.convolution import CausalConv
 from lcattn.attn.recurrent.delta_net import DeltaInputs, DeltaNet
 from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.distributed import default_device
-from lcattn.models.config import formats_under
 from lcattn.models.layers.attention import Attention
-from lcattn.models.layers.linear import Linear, Size, project
+from lcattn.models.layers.linear import matrices_under, project
 from lcattn.models.layers.norm import GatedRMSNorm
-from lcattn.models.names import stays_exact
 from lcattn.models.quantization import quantized_matmul
 
 
@@ -44,18 +43,13 @@ class GatedDeltaNet(Attention):
     def _add_modules(self, layer: int, rngs: nnx.Rngs) -> None:
         config, sizes = self.config, self.config.recurrent
         assert sizes is not None
-        formats, self.sizes = formats_under(config, f"layers.{layer}.linear_attn"), sizes
-
-        def linear(name: str, *shape: Size) -> Linear:
-            quantizable = not stays_exact(name)
-            return Linear(shape, self.shards, rngs, formats.get(name), quantizable=quantizable)
-
+        self.sizes, linear = sizes, matrices_under(f"layers.{layer}.linear_attn", self.shards, rngs)
         for name, axis in sizes.inputs.items():
             setattr(self, name, linear(name, axis, config.hidden_size))
         self.conv1d = Convolution(sizes.num_channels, sizes.conv_size, config.dtype, rngs)
         self.A_log = nnx.Param(jnp.linspace(-8, 0, sizes.num_value_heads, dtype=jnp.float32))
         self.dt_bias = nnx.Param(jnp.zeros(sizes.num_value_heads, jnp.float32))
-        self.norm = GatedRMSNorm(sizes.value_dim, config)
+        self.norm = GatedRMSNorm(sizes.value_dim, config, sigmoid_gate=sizes.sigmoid_gate)
         self.out_proj = linear("out_proj", config.hidden_size, "delta_out")
 
     def _local(
@@ -71,7 +65,7 @@ class GatedDeltaNet(Attention):
         rate = jax.nn.softplus(a.astype(jnp.float32) + own(self.dt_bias, "delta_heads"))
         g = -jnp.exp(own(self.A_log, "delta_heads")) * rate
         filters = own(self.conv1d.weight, "delta_qkv")[:, 0].T
-        net = DeltaNet(filters, shards.delta_net.local_groups, self.sizes.key_dim)
+        net = DeltaNet(CausalConv(filters), shards.delta_net.local_groups, self.sizes.key_dim)
         out, cache, _ = context.recur(DeltaInputs(qkv, g, jax.nn.sigmoid(b)), cache, net)
         out = self.norm(out, z.reshape(out.shape)).reshape(z.shape)
         return project(self.out_proj, out, shards, columns="delta_out"), cache, None

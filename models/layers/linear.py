@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from lcattn.attn.parallel.head_split import PADDING
+from lcattn.models.config import formats_under
+from lcattn.models.names import stays_exact
 from lcattn.models.quantization import quantized_matmul
 from lcattn.models.quantization.formats import WeightFormat
 from lcattn.models.sharding import Groups, Shards
@@ -282,3 +285,14 @@ class Vocabulary(Linear):
         else:
             scores = self.local(x, jnp.float32)
         return self.shards.join(scores, x.ndim - 1)
+
+
+def matrices_under(path: str, shards: Shards, rngs: nnx.Rngs) -> Callable[..., Linear]:
+    """Builds the matrices of the module at `path` by name and sizes, as the config has them."""
+    formats = formats_under(shards.config, path)
+
+    def linear(name: str, *sizes: Size, bias: bool = False) -> Linear:
+        quantizable = not stays_exact(name)
+        return Linear(sizes, shards, rngs, formats.get(name), bias=bias, quantizable=quantizable)
+
+    return linear

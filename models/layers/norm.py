@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from lcattn.models.config import ModelConfig
+from lcattn.models.config import ModelConfig, residual_size
 
 
 class RMSNorm(nnx.Module):
@@ -29,13 +29,25 @@ class RMSNorm(nnx.Module):
 class GatedRMSNorm(nnx.Module):
     """Its weight is plain in every model, and float32 in some."""
 
-    def __init__(self, size: int, config: ModelConfig) -> None:
+    def __init__(self, size: int, config: ModelConfig, *, sigmoid_gate: bool) -> None:
         self.weight = nnx.Param(jnp.ones(size, jnp.float32), axes=(None,))
-        self.eps = config.rms_norm_eps
+        self.eps, self.sigmoid_gate = config.rms_norm_eps, sigmoid_gate
 
     def __call__(self, x: jax.Array, gate: jax.Array) -> jax.Array:
-        gated = _normalized(x, self.eps) * self.weight[...] * jax.nn.silu(gate.astype(jnp.float32))
-        return gated.astype(x.dtype)
+        gate = (jax.nn.sigmoid if self.sigmoid_gate else jax.nn.silu)(gate.astype(jnp.float32))
+        return (_normalized(x, self.eps) * self.weight[...] * gate).astype(x.dtype)
+
+
+class StreamNorm(RMSNorm):
+    """Normalizes each residual stream by itself, and has weights for all of them."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(residual_size(config), config)
+        self.size = config.hidden_size
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = _normalized(x.reshape(*x.shape[:-1], -1, self.size), self.eps).reshape(x.shape)
+        return (wide * self.factors()).astype(x.dtype)
 
 
 def _normalized(x: jax.Array, eps: float) -> jax.Array:

@@ -11,7 +11,7 @@ from vocabularies import byte_level
 
 from lcattn.analysis import figures, ruler
 from lcattn.analysis.haystack import Haystack
-from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.text.tokenizer import Tokenizer
 from lcattn.engine.frontend.prompts import Prompts
 
 

@@ -10,7 +10,7 @@ from support import BOS, EOS, edit_json, greedy, load, read_lines, write_lines
 from vocabularies import SPECIAL, byte_fallback, byte_level
 
 import lcattn
-from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.text.tokenizer import Tokenizer
 
 ChatCompletionMessage = pytest.importorskip("openai.types.chat").ChatCompletionMessage
 

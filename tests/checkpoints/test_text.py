@@ -11,7 +11,7 @@ from support import WIDE, copy_model, edit_json, greedy, load
 from vocabularies import byte_fallback, byte_level
 
 import lcattn
-from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.text.tokenizer import Tokenizer
 from lcattn.engine.frontend.detokenizer import Detokenizer
 
 START, END = 258, 259

@@ -14,27 +14,34 @@ PROMPTS, ANSWERS = ([x[key] for x in LONG] for key in ("prompt", "greedy"))
 slow = pytest.mark.slow
 
 
-def hybrid(**options):
-    return load("current/qwen3_5", dtype="float32", max_model_len=2560, **options)
+def hybrid(name="qwen3_5", **options):
+    return load(f"current/{name}", dtype="float32", max_model_len=2560, **options)
 
 
-@pytest.mark.in_ci("determ")
+@pytest.mark.in_ci("determ|qwen4")
 @pytest.mark.parametrize(
-    "options",
+    ("name", "options"),
     [
-        {},
-        pytest.param({"deterministic": True}, marks=slow),
-        pytest.param({"tensor_parallel": 2, "prefill_step": 300}, marks=[slow, needs_devices]),
+        pytest.param("qwen3_5", {}, marks=slow),
+        pytest.param("qwen3_5", {"deterministic": True}, marks=slow),
+        pytest.param(
+            "qwen3_5", {"tensor_parallel": 2, "prefill_step": 300}, marks=[slow, needs_devices]
+        ),
+        pytest.param("qwen4-moe", {"prefill_step": 255}, marks=slow),
     ],
     ids=str,
 )
-def test_after_a_hit_a_fork_and_a_preemption(options):
-    llm = hybrid(**{"prefill_step": 256} | options)
+def test_after_a_hit_a_fork_and_a_preemption(name, options):
+    llm, wanted = (
+        hybrid(name, **{"prefill_step": 256} | options),
+        expected(f"current/{name}")["long"],
+    )
+    prompts, answers = ([x[key] for x in wanted] for key in ("prompt", "greedy"))
     engine = with_pages(llm, 12)
-    assert tokens(llm.generate(PROMPTS[0], greedy(400))) == ANSWERS[:1]
-    results = llm.generate(PROMPTS, greedy(400, n=2, logprobs=0))
-    assert [tokens(x.samples) for x in results] == [[x, x] for x in ANSWERS]
-    for result, want in zip(results, LONG, strict=True):
+    assert tokens(llm.generate(prompts[0], greedy(400, ignore_eos=True))) == answers[:1]
+    results = llm.generate(prompts, greedy(400, n=2, logprobs=0, ignore_eos=True))
+    assert [tokens(x.samples) for x in results] == [[x, x] for x in answers]
+    for result, want in zip(results, wanted, strict=True):
         for sample in result.samples:
             np.testing.assert_allclose(sample.logprobs, want["log_probabilities"], atol=3e-4)
     assert [x.cached_tokens for x in results] == [1536, 1280, 1280]

@@ -34,7 +34,7 @@ def assert_as_transformers(llm, name, *, generates=True):
     want = expected(f"current/{name}")
     np.testing.assert_allclose(llm.score(want["prompt"]), want["log_probabilities"], atol=3e-4)
     if generates:
-        assert tokens(llm.generate(want["prompt"], greedy(12))) == [want["greedy"]]
+        assert tokens(llm.generate(want["prompt"], greedy(12, ignore_eos=True))) == [want["greedy"]]
 
 
 def wide(name, **options):
@@ -53,20 +53,21 @@ def test_answers_are_those_of_transformers(name):
 
 @slow
 @needs_devices
-@pytest.mark.in_ci("next-4|5-2-2")
+@pytest.mark.in_ci("next-4|moe-2-2")
 @pytest.mark.parametrize(
     ("name", "tensor", "context"),
     [
         ("qwen3-next", 4, 1),
         ("qwen3_5", 2, 2),
         ("qwen3_5", 3, 1),
+        ("qwen4-moe", 2, 2),
         ("qwen3_5-gptq", 2, 1),
         ("qwen3_5-moe-text-fp8", 4, 1),
         ("mistral4-fused-static", 2, 2),
     ],
 )
 def test_on_several_devices_in_steps_that_cut_chunks(name, tensor, context):
-    options = {"tensor_parallel": tensor, "context_parallel": context, "prefill_step": 100}
+    options = {"tensor_parallel": tensor, "context_parallel": context, "prefill_step": 99}
     assert_as_transformers(load(wide(name).model, **options), name)
 
 
@@ -74,12 +75,14 @@ def test_on_several_devices_in_steps_that_cut_chunks(name, tensor, context):
 @pytest.mark.exhaustive
 @needs_published
 @pytest.mark.parametrize("devices", [1, 2, 4])
-@pytest.mark.parametrize("name", ["qwen3-next", "qwen3_5", "ministral3"])
+@pytest.mark.parametrize("name", ["qwen3-next", "qwen3_5", "ministral3", "qwen4", "qwen4-exp"])
 def test_checkpoints_with_the_hubs_names(name, devices):
     want, folder = np.load(PUBLISHED / f"checkpoints/{name}.npz"), PUBLISHED / "checkpoints" / name
-    llm = load(folder, dtype="float32", tensor_parallel=devices, prefill_step=100)
+    llm = load(folder, dtype="float32", tensor_parallel=devices, prefill_step=99)
     np.testing.assert_allclose(llm.score(want["ids"]), want["logprobs"], atol=1e-3)
-    assert tokens(llm.generate(want["ids"], greedy(24))) == [want["greedy"].tolist()]
+    assert tokens(llm.generate(want["ids"], greedy(24, ignore_eos=True))) == [
+        want["greedy"].tolist()
+    ]
 
 
 @slow
@@ -109,16 +112,17 @@ def test_a_hybrid_trains_alike_on_several_devices(devices):
 
 
 @slow
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", [*QUICK, "qwen4-moe"])
 def test_a_model_built_in_python_is_saved(name, tmp_path):
     built = Decoder(wide(name).config, rngs=nnx.Rngs(0))
     nnx.update(built, nnx.state(wide(name).model))
+    built.ngram_tables = wide(name).model.ngram_tables
     load(built).save(tmp_path / "built")
     assert json.loads((tmp_path / "built/lcattn.json").read_text())["version"] == 3
     assert_as_transformers(load(tmp_path / "built"), name, generates=False)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "mistral3", "qwen2_5-vl"])
+@pytest.mark.parametrize("name", ["qwen3_5", "mistral3", "qwen2_5-vl", "qwen4-moe"])
 def test_an_export_has_every_tensor_under_its_own_name(run, name, tmp_path):
     folder = copy_model(f"current/{name}", tmp_path / "model")
     stored = safetensors.numpy.load_file(folder / "model.safetensors")
@@ -197,6 +201,7 @@ def test_a_config_that_means_something_else_is_refused(outer, inner, message):
         ("Qwen3.5-27B", 27, 144),
         ("Qwen3.6-35B-A3B", 35, 60),
         ("Qwen3.8-2.4T-A95B", 2400, 552),
+        ("Qwen3.8-Flash-Next", 125, 108),
         ("Devstral-2-123B-Instruct", 123, 0),
         ("Devstral-Small-2-24B-Instruct", 24, 0),
     ],
@@ -217,3 +222,27 @@ def test_experts_are_exported_as_stacks_where_transformers_reads_no_other_form(r
     )
     assert written.keys() == stored.keys()
     assert all(np.array_equal(written[x], stored[x].mT) for x in stored if ".experts." in x)
+
+
+@slow
+def test_qwen4_trains_through_its_selection_and_table():
+    llm, want = load("current/qwen4-moe", dtype="float32"), expected("current/qwen4-moe")
+    ids = np.array([want["prompt"][:80]])
+
+    def loss(model):
+        return -model.score(ids, backend="xla", remat=True).sum()
+
+    value, gradients = nnx.jit(nnx.value_and_grad(loss))(llm.model)
+    assert value == pytest.approx(-sum(want["log_probabilities"][:79]), abs=2e-3)
+    for path, x in nnx.to_flat_state(gradients):
+        assert np.isfinite(x[...]).all() and x[...].any() == ("indexer" not in path), path
+    assert isinstance(list(llm.model.ngram_tables[0].tensors.values())[-1].rows, np.memmap)
+
+
+def test_qwen4_takes_no_other_choice_of_keys():
+    for options, message in (
+        ({"pattern": "adaptive"}, "picks its keys"),
+        ({"dual_chunk": "64,8"}, "true positions"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            load("current/qwen4", **options)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import vocabularies
 
-from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.text.tokenizer import Tokenizer
 from lcattn.engine.frontend.detokenizer import Detokenizer
 from lcattn.engine.sampling.constraints import Grammars, answer_rule
 from lcattn.protocol import xml_calls

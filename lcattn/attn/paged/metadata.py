@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from lcattn.attn.attend import attend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
+from lcattn.attn.indexer import Index
 from lcattn.attn.mla import attend_latents
 from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.paged.fp8_cache import Fp8Scaling, to_fp8_bits
@@ -18,8 +19,7 @@ from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
 from lcattn.attn.positions.dual_chunk import DualChunk, Positions
-from lcattn.attn.recurrent.delta_net import DeltaInputs, DeltaNet, State
-from lcattn.attn.recurrent.state_cache import StateRows
+from lcattn.attn.recurrent.state_cache import Recurrence, StateRows
 from lcattn.fp8 import FP8_BITS
 from lcattn.pallas_kernels.plan import PagedKV
 from lcattn.pallas_kernels.scores import Scoring
@@ -116,18 +116,27 @@ class AttentionMetadata:
 
         Reports the `Counts` of each prefill row: [B, NUM_COUNTS].
         """
-        q, k, v = (x.reshape(-1, *x.shape[2:]) for x in qkv)
-        if self.splits_tokens:
-            q, k, v = map(self.cp.join, (q, k, v))
+        (q, k, v), index = map(self._of_step, qkv), layer.indexer
+        if index is not None:
+            index = dataclasses.replace(
+                index, q=self._of_step(index.q), raw_keys=self._of_step(index.raw_keys)
+            )
         start, length = self.num_decode_rows, self.prefills.num_tokens if self.prefills else 0
         parts: list[Any] = [(self.decodes, slice(start), self.decode_pattern)] if start else []
         parts += [(self.prefills, slice(start, start + length), pattern)] if length else []
         # Every write comes before any read, since a row may attend what another one brings.
         for rows, tokens, _ in parts:
             cache = self.write(cache, rows, rows.gather(k[tokens]), rows.gather(v[tokens]), layer)
+            if index is not None:
+                cache = self._write_index(cache, rows, rows.gather(index.raw_keys[tokens]), index)
 
         states, counts = [], None
         for rows, tokens, own_pattern in parts:
+            if index is not None:
+                keys = self._index_pages(cache.index_keys, rows, index.block_size)
+                own_pattern = index.select(
+                    rows.gather(index.q[tokens]), rows.positions, keys, self.cp
+                )
             inputs = self.inputs(cache, rows, rows.gather(q[tokens]), own_pattern, layer)
             walk = functools.partial(attend, pattern=own_pattern)
             if rows is self.decodes and self.shared is not None and inputs.window is None:
@@ -143,17 +152,14 @@ class AttentionMetadata:
         out, _ = (self.cp.merge_and_split if self.splits_tokens else self.cp.merge)(out, lse)
         return AttentionOutput(out.reshape(*qkv[0].shape[:3], -1), cache, counts)
 
-    def recur(self, inputs: DeltaInputs, cache: State, net: DeltaNet) -> AttentionOutput:
+    def recur(self, inputs: Any, cache: Any, net: Recurrence) -> AttentionOutput:
         """Devices that share the keys each keep the whole state, and run all the tokens."""
         assert self.states is not None
-        tokens = DeltaInputs(*(x.reshape(-1, x.shape[-1]) for x in inputs))
-        num_own = len(tokens.g)
+        batch, length, _ = jax.tree.leaves(inputs)[0].shape
+        out, cache = self.states.run(net, jax.tree.map(self._of_step, inputs), cache)
         if self.splits_tokens:
-            tokens = DeltaInputs(*map(self.cp.join, tokens))
-        out, cache = self.states.run(net, tokens, cache)
-        if self.splits_tokens:
-            out = jax.lax.dynamic_slice_in_dim(out, self.cp.device() * num_own, num_own)
-        return AttentionOutput(out.reshape(*inputs.g.shape, -1), cache)
+            out = jax.lax.dynamic_slice_in_dim(out, self.cp.device() * length, length)
+        return AttentionOutput(out.reshape(batch, length, *out.shape[1:]), cache)
 
     def write(
         self, cache: LayerCache, rows: Rows, k: jax.Array, v: jax.Array, layer: LayerAttention
@@ -161,20 +167,14 @@ class AttentionMetadata:
         """Stores un-rotated k and v [B, row_len, K, D]."""
         index, fp8 = rows.positions, self._fp8_scaling(cache, layer, k.dtype)
         slots = self._paged(cache, rows, fp8).slots(jnp.arange(len(index))[:, None], index)
-        # Padding goes past the end to be dropped; -1 would wrap around to the last slot. With no
-        # two slots alike, a GPU needs no atomic writes.
-        beyond = len(cache.k) + jnp.arange(index.size).reshape(index.shape)
-        slots = jnp.where((index < rows.kv_lens[:, None]) & self.cp.holds(index), slots, beyond)
+        is_kept = (index < rows.kv_lens[:, None]) & self.cp.holds(index)
         k = k if fp8 is None else k.astype(jnp.float32)  # It is rounded once, to its fp8 value.
         k = self._positions(cache, rows, layer, k).rotate_keys(k, index)
         k, v = pad_heads(self.backend, k, v)
         if fp8 is not None:
             k, v = fp8.of_keys(k), to_fp8_bits(v)
-
-        def store(pages: jax.Array, x: jax.Array) -> jax.Array:
-            return pages.at[slots].set(x, mode="drop", unique_indices=True)
-
-        return LayerCache(store(cache.k, k), None if cache.v is None else store(cache.v, v))
+        values = None if cache.v is None else _store(cache.v, slots, is_kept, v)
+        return cache._replace(k=_store(cache.k, slots, is_kept, k), v=values)
 
     def inputs(
         self, cache: LayerCache, rows: Rows, q: jax.Array, pattern: Pattern, layer: LayerAttention
@@ -194,6 +194,35 @@ class AttentionMetadata:
             window=pattern.limiting_window(layer.window),
             aligned=rows.aligned,
             cp=self.cp,
+        )
+
+    def _of_step(self, x: jax.Array) -> jax.Array:
+        """All of the step's tokens [N, ...], from this device's [B, T, ...]."""
+        x = x.reshape(-1, *x.shape[2:])
+        return self.cp.join(x) if self.splits_tokens else x
+
+    def _write_index(
+        self, cache: LayerCache, rows: Rows, raw: jax.Array, index: Index
+    ) -> LayerCache:
+        """Stores raw keys [B, row_len, 1, D], and the index key of each block that they finish."""
+        size, row, positions = index.block_size, jnp.arange(len(raw))[:, None], rows.positions
+        tokens = self._index_pages(cache.raw_keys, rows, 1)
+        is_kept = (positions < rows.kv_lens[:, None]) & self.cp.holds(positions)
+        raw_keys = _store(tokens.k, tokens.slots(row, positions), is_kept, raw)
+
+        pages = self._index_pages(cache.index_keys, rows, size)
+        blocks = positions[:, :1] // size + jnp.arange(-(-rows.row_len // size), dtype=jnp.int32)
+        members = tokens.slots(row[..., None], blocks[..., None] * size + jnp.arange(size))
+        is_kept = (blocks < pages.lens[:, None]) & self.cp.holds(blocks * size)
+        keys = _store(
+            pages.k, pages.slots(row, blocks), is_kept, index.of_blocks(raw_keys[members], blocks)
+        )
+        return cache._replace(index_keys=keys, raw_keys=raw_keys)
+
+    def _index_pages(self, keys: Any, rows: Rows, block_size: int) -> PagedKV:
+        table, lens = self.cp.own_pages(rows.page_table, PAGE_SIZE), rows.kv_lens // block_size
+        return PagedKV(
+            k=keys, v=keys, page_table=table, lens=lens, page_size=PAGE_SIZE // block_size
         )
 
     def _positions(
@@ -221,3 +250,10 @@ class AttentionMetadata:
             centres=None if fp8 is None else fp8.centres,
             page_size=PAGE_SIZE,
         )
+
+
+def _store(pages: jax.Array, slots: jax.Array, is_kept: jax.Array, x: jax.Array) -> jax.Array:
+    # Padding goes past the end to be dropped; -1 would wrap around to the last slot. With no two
+    # slots alike, a GPU needs no atomic writes.
+    beyond = len(pages) + jnp.arange(slots.size).reshape(slots.shape)
+    return pages.at[jnp.where(is_kept, slots, beyond)].set(x, mode="drop", unique_indices=True)

@@ -17,6 +17,8 @@ class LayerCache(NamedTuple):
 
     k: jax.Array  # [slots, K, D]
     v: jax.Array | None  # None under MLA, where k holds latents
+    index_keys: jax.Array | None = None  # [slots / block size, 1, D], for an indexer
+    raw_keys: jax.Array | None = None  # [slots, 1, D]: what those are made from
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class CacheSpec:
     head_dim: int
     has_values: bool = True
     window: int | None = None  # Only this many of the latest tokens are read.
+    index: tuple[int, int] | None = None  # an indexer's head size and block size
 
     def shapes(
         self,
@@ -39,10 +42,18 @@ class CacheSpec:
         dtype: DTypeLike,
         tensor_parallel: int = 1,
         sharding: NamedSharding | None = None,
+        index_dtype: DTypeLike | None = None,
     ) -> LayerCache:
         """One device's arrays or, with a `sharding`, all devices' side by side along the heads."""
         num_heads = -(-self.num_heads // tensor_parallel)
         num_heads *= 1 if sharding is None else sharding.mesh.size
         shape = (num_slots, num_heads, backend.padded_head_dim(self.head_dim))
         array: Any = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-        return LayerCache(k=array, v=array if self.has_values else None)
+        if self.index is None:
+            return LayerCache(k=array, v=array if self.has_values else None)
+        (size, block_size), count = self.index, 1 if sharding is None else sharding.mesh.size
+        shapes = [(num_slots // block_size, count, size), (num_slots, count, size)]
+        index: Any = [
+            jax.ShapeDtypeStruct(x, index_dtype or dtype, sharding=sharding) for x in shapes
+        ]
+        return LayerCache(array, array, *index)

@@ -6,6 +6,7 @@ from lcattn.attn.patterns.base import Dense, ModelPattern, Pattern
 from lcattn.attn.patterns.block_sparse import Blocks, BlockSparse
 from lcattn.attn.patterns.hook import Band
 from lcattn.attn.patterns.pattern_set import PatternSet, load_patterns
+from lcattn.attn.patterns.query_blocks import QueryBlocks
 from lcattn.attn.patterns.vertical_slash import Lines, VerticalSlash
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "ModelPattern",
     "Pattern",
     "PatternSet",
+    "QueryBlocks",
     "SlidingWindow",
     "VerticalSlash",
     "load_patterns",

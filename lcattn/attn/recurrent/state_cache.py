@@ -1,7 +1,7 @@
 """The states of an engine's sequences, in slots that the host assigns. Slot 0 stays zero."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,23 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from lcattn.attn.parallel.head_split import HeadSplit
-from lcattn.attn.recurrent.delta_net import DeltaInputs, DeltaNet, State
+from lcattn.attn.recurrent.delta_net import State
 from lcattn.shapes import pad_axis, static
+
+
+class Recurrence(Protocol):
+    """A function of tokens [T, ...] that carries a state. Both are trees of arrays."""
+
+    def empty(self, inputs: Any, /) -> Any:
+        """The state before a sequence's first token."""
+
+    def extend(
+        self, state: Any, inputs: Any, length: Any, positions: jax.Array | None = None, /
+    ) -> tuple[jax.Array, Any]:
+        """Continues one sequence by `length` tokens. Another starts wherever a position is 0."""
+
+    def step(self, states: Any, inputs: Any, /) -> tuple[jax.Array, Any]:
+        """Continues each of T sequences by one token."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +38,7 @@ class StateSpec:
     key_dim: int
     value_dim: int
     conv_size: int
+    of_ngrams: tuple[int, int] | None = None  # the rows and features that their convolution keeps
 
     def shapes(
         self,
@@ -42,6 +58,7 @@ class StateSpec:
         return State(
             array(heads.local_heads, self.key_dim, self.value_dim, dtype=jnp.float32),
             array(self.conv_size - 1, channels, dtype=dtype),
+            self.of_ngrams and array(*self.of_ngrams, dtype=dtype),
         )
 
 
@@ -64,38 +81,45 @@ class StateRows:
     pieces: Pieces | None = None
     piece_len: int = static(default=0)
 
-    def run(self, net: DeltaNet, inputs: DeltaInputs, cache: State) -> tuple[jax.Array, State]:
+    def run(self, net: Recurrence, inputs: Any, cache: Any) -> tuple[jax.Array, Any]:
         """For a step's tokens [N, ...]: one for each decode row, and then the prefill's."""
         outs, start = [], 0 if self.decode_slots is None else len(self.decode_slots)
         if start:
             slots = self.decode_slots
             states = jax.tree.map(lambda x: x.at[slots].get(mode="fill", fill_value=0), cache)
-            out, states = net.step(states, DeltaInputs(*(x[:start] for x in inputs)))
+            out, states = net.step(states, jax.tree.map(lambda x: x[:start], inputs))
             states = lax.optimization_barrier(states)  # Fused, XLA would copy the whole cache.
             cache = jax.tree.map(lambda x, new: x.at[slots].set(new, mode="drop"), cache, states)
             outs.append(out)
         if self.pieces is not None:
-            out, cache = self._prefill(net, DeltaInputs(*(x[start:] for x in inputs)), cache)
+            out, cache = self._prefill(net, jax.tree.map(lambda x: x[start:], inputs), cache)
             outs.append(out)
         return jnp.concatenate(outs), cache
 
-    def _prefill(self, net: DeltaNet, inputs: DeltaInputs, cache: State) -> tuple[jax.Array, State]:
+    def _prefill(self, net: Recurrence, inputs: Any, cache: Any) -> tuple[jax.Array, Any]:
         """In order, so a piece may start from a snapshot that an earlier one takes."""
-        pieces, size, num_tokens = self.pieces, self.piece_len, len(inputs.g)
+        pieces, size, num_tokens = self.pieces, self.piece_len, len(jax.tree.leaves(inputs)[0])
         assert pieces is not None
-        inputs = DeltaInputs(*(pad_axis(x, 0, num_tokens + size) for x in inputs))
+        inputs = jax.tree.map(lambda x: pad_axis(x, 0, num_tokens + size), inputs)
 
-        def run(n: jax.Array, so_far: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
-            (outs, cache), (offset, length, source, *slots) = so_far, (x[n] for x in pieces)
-            own = DeltaInputs(*(lax.dynamic_slice_in_dim(x, offset, size) for x in inputs))
-            state = lax.optimization_barrier(State(*(x[source] for x in cache)))
+        def run(n: jax.Array, so_far: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+            (outs, cache), (offset, length, source, target, snapshot) = (
+                so_far,
+                (x[n] for x in pieces),
+            )
+
+            def store(slots: jax.Array, state: jax.Array) -> jax.Array:
+                slots = lax.dynamic_update_index_in_dim(slots, state, target, 0)
+                return lax.dynamic_update_index_in_dim(slots, state, snapshot, 0)
+
+            own = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, offset, size), inputs)
+            state = lax.optimization_barrier(jax.tree.map(lambda x: x[source], cache))
             out, state = lax.optimization_barrier(net.extend(state, own, length))
-            for slot in slots:
-                pairs = zip(cache, state, strict=True)
-                cache = State(*(lax.dynamic_update_index_in_dim(*x, slot, 0) for x in pairs))
-            return lax.dynamic_update_slice_in_dim(outs, out, offset, 0), cache
+            return lax.dynamic_update_slice_in_dim(outs, out, offset, 0), jax.tree.map(
+                store, cache, state
+            )
 
-        shape = (*inputs.g.shape, cache.matrices.shape[-1])
-        first = (jnp.zeros(shape, inputs.qkv.dtype), cache)
+        like = jax.eval_shape(lambda x: net.extend(net.empty(x), x, 0)[0], inputs)
+        first = (jnp.zeros(like.shape, like.dtype), cache)
         outs, cache = lax.fori_loop(0, (pieces.lens > 0).sum(), run, first)
         return outs[:num_tokens], cache

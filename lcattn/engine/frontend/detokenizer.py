@@ -4,7 +4,7 @@ import codecs
 import itertools
 from collections.abc import Collection, Sequence
 
-from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.text.tokenizer import Tokenizer
 
 _MAX_CHARACTER_BYTES = 4
 

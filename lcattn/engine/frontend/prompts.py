@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from lcattn.checkpoints.chat_template import ChatOptions, Conversation
-from lcattn.checkpoints.tokenizer import Tokenizer
-from lcattn.checkpoints.tokenizer_files import HOW_TO_CONVERT
+from lcattn.checkpoints.text.chat_template import ChatOptions, Conversation
+from lcattn.checkpoints.text.tokenizer import Tokenizer
+from lcattn.checkpoints.text.tokenizer_files import HOW_TO_CONVERT
 
 type Prompt = str | Sequence[int] | np.ndarray | jax.Array
 

@@ -22,7 +22,7 @@ from lcattn.engine.memory import card_memory
 from lcattn.engine.request import Request
 from lcattn.engine.scheduler.prefill_plan import PrefillPlan
 from lcattn.fp8 import FP8_BITS
-from lcattn.models.config import head_sizes, with_quantization
+from lcattn.models.config import head_sizes, residual_size, with_quantization
 from lcattn.models.decoder import SCORE_SLICE, dequantized_bytes, weight_bytes
 from lcattn.models.layers import moe
 from lcattn.models.sharding import Shards, valid_counts
@@ -141,6 +141,8 @@ class MemoryPlan:
         work = Workload(step, self.max_length, model.num_q_heads, head_bytes)
         estimation = policy.for_prompt(self.max_length).workspace_bytes(work)
         estimation *= min(shards.context_count, 2)  # The devices' results are joined.
+        if (indexer := model.indexer) is not None:  # Each query's blocks and their scores, twice.
+            estimation += 16 * step * indexer.budget // indexer.block_size
         packed = self.shared_step  # Its rows hold up to twice its tokens.
         mlp_token = (3 * model.mlp_size + 2 * model.hidden_size) * itemsize
         largest = max(
@@ -153,7 +155,8 @@ class MemoryPlan:
             self.max_running * vocab_size * 12,  # sampling
         )
         copies = 2 + (shards.count if shards.ordered_sums else 0)
-        hidden = copies * max(step, packed) * model.hidden_size * itemsize
+        copies += 3 * (model.streams is not None)  # normed, gated, and with n-grams mixed
+        hidden = copies * max(step, packed) * residual_size(model) * itemsize
         penalties = self.max_running * vocab_size * 8
         total = hidden + largest + penalties + dequantized_bytes(shards)
         return max(total, self.min_working_bytes)

@@ -18,6 +18,7 @@ from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.distributed import to_host
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.runner import programs
+from lcattn.models.config import residual_size
 from lcattn.models.decoder import Decoder
 from lcattn.models.layers.decoder_layer import attention_of, run_layer
 from lcattn.models.quantization import quantized_matmul
@@ -34,7 +35,7 @@ def with_cache_scales(model: Decoder, config: EngineConfig) -> Decoder:
     """For an fp8 cache, a copy of `model`. Raises ValueError if a layer's keys would be lost."""
     if config.cache_dtype is None:
         return model
-    model, shape = nnx.clone(model), (1, _NUM_TOKENS, model.config.hidden_size)
+    model, shape = nnx.clone(model), (1, _NUM_TOKENS, residual_size(model.config))
     x = np.random.default_rng(0).standard_normal(shape).astype(model.config.dtype)
     for n, layer in enumerate(model.layers):
         if isinstance(config.cache_specs[n], StateSpec):

@@ -26,7 +26,9 @@ from lcattn.engine.sampling.penalties import PenaltyTables
 from lcattn.engine.sampling.sampler import top_bucket
 from lcattn.engine.scheduler.batch import RunningRequest, ScheduledBatch
 from lcattn.engine.scheduler.token_budget import TokenBudget, row_bucket
+from lcattn.models.config import residual_size
 from lcattn.models.decoder import Decoder, without_layers
+from lcattn.models.ngram_table import NgramTable
 
 _MAX_REMEMBERED_STEPS = 256
 
@@ -80,7 +82,8 @@ class ModelRunner:
         layers = list(model.layers)
         most = self.memory.config.tuning.decode_layers
         size = max(n for n in range(1, most + 1) if len(layers) % n == 0)
-        self._ends = _Flat.of(without_layers(model))
+        self._ends, ngrams = _Flat.of(without_layers(model)), model.config.ngrams
+        self._tables = dict(zip(ngrams.layers if ngrams else (), model.ngram_tables, strict=True))
         self._prefill_blocks = [_Flat.of([layer]) for layer in layers]
         self._decode_blocks = [_Flat.of(list(block)) for block in itertools.batched(layers, size)]
         self._forwards = {}
@@ -140,7 +143,7 @@ class ModelRunner:
         if not all(future.done() for future in forward.blocks):
             self._start_expected()
 
-        hidden, counts = self._run_forward(forward, inputs, bundle)
+        hidden, counts = self._run_forward(forward, batch, inputs, bundle)
         if batch.forks:
             self._copy_forked_pages(batch)
         sampled = scores = None
@@ -174,7 +177,7 @@ class ModelRunner:
         return jax.block_until_ready(self._compiler.run(programs.zeros, (buffer,) * 8))[1::2]
 
     def _run_forward(
-        self, forward: _Forward, inputs: ForwardInputs, bundle: Bundle
+        self, forward: _Forward, batch: ScheduledBatch, inputs: ForwardInputs, bundle: Bundle
     ) -> tuple[jax.Array, Any]:
         """Returns the hidden states, and the counts of the prefill rows."""
         embed, *compiled = self._compiler.wait([forward.embed, *forward.blocks])
@@ -184,8 +187,14 @@ class ModelRunner:
             counts = np.zeros(shape.shape, shape.dtype)
         for n, block in enumerate(self._blocks_for(inputs)):
             layers = slice(n * size, (n + 1) * size)
+            rows = {  # The device has the earlier blocks to run meanwhile.
+                place: table.rows(
+                    step_inputs.ngram_windows(batch, inputs, table.config.size, self._last_sampled)
+                )
+                for place, table in self._tables_in(layers).items()
+            }
             x, self.cache[layers], counts = compiled[n](
-                block.arrays, x, self.cache[layers], metadata, forward.patterns[n], counts
+                block.arrays, x, self.cache[layers], metadata, forward.patterns[n], counts, rows
             )
             if self._is_simulated:
                 x.block_until_ready()
@@ -259,8 +268,12 @@ class ModelRunner:
             groups = tuple(group or 0 for group in self._groups[layers])
             static = programs.Layers(block.structure, groups, mlp_slice)
             arguments = (block.arrays, x, self.cache[layers], inputs.metadata, patterns[n], counts)
+            rows = {
+                place: jax.ShapeDtypeStruct((*x.shape[:2], table.config.embed_dim), x.dtype)
+                for place, table in self._tables_in(layers).items()
+            }
             copy = n if self._copies_decode and not has_chunks else 0
-            compiled.append(self._compiler.start(program, static, *arguments, copy=copy))
+            compiled.append(self._compiler.start(program, static, *arguments, rows, copy=copy))
         buffers = None if has_chunks else (np.zeros(x.shape, x.dtype), inputs.metadata)
         embed = self._compiler.start(
             programs.embed,
@@ -302,12 +315,16 @@ class ModelRunner:
             futures.append(self._start_sampler(step_inputs.expected_sampling(rows, size)))
         return futures
 
+    def _tables_in(self, layers: slice) -> dict[int, NgramTable]:
+        tables = self._tables.items()
+        return {n - layers.start: x for n, x in tables if layers.start <= n < layers.stop}
+
     def _blocks_for(self, inputs: ForwardInputs) -> list[_Flat]:
         return self._decode_blocks if inputs.metadata[0].prefills is None else self._prefill_blocks
 
     def _hidden_shape(self, *shape: int) -> jax.ShapeDtypeStruct:
         config = self.memory.config.policy.config
-        return jax.ShapeDtypeStruct((*shape, config.hidden_size), config.dtype)
+        return jax.ShapeDtypeStruct((*shape, residual_size(config)), config.dtype)
 
     def _counts_shape(self, inputs: ForwardInputs) -> jax.ShapeDtypeStruct | None:
         if (rows := inputs.metadata[0].prefills) is None:

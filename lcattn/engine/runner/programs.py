@@ -7,7 +7,7 @@ for every dispatch would take longer than a decode step.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -115,12 +115,17 @@ def run_layers(
     metadata: Sequence[AttentionMetadata],
     pattern: Pattern | None,
     counts: jax.Array | None,
+    ngram_rows: Mapping[int, jax.Array] | None = None,
 ) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
-    """Runs some consecutive layers, and adds their prefill rows' counts to [devices, B, n]."""
+    """Runs some consecutive layers, and adds their prefill rows' counts to [devices, B, n].
+
+    `ngram_rows` has the embeddings of those that take them, by their places among these layers.
+    """
     new_caches, run = [], _layer_on_own_tokens if metadata[0].splits_tokens else _layer
     layers = jax.tree.unflatten(static.structure, weights)
-    for layer, group, cache in zip(layers, static.groups, caches, strict=True):
-        x, cache, counted = run(layer, x, cache, metadata[group], pattern, static.mlp_slice)
+    for n, (layer, group, cache) in enumerate(zip(layers, static.groups, caches, strict=True)):
+        rows = (ngram_rows or {}).get(n)
+        x, cache, counted = run(layer, x, cache, metadata[group], pattern, static.mlp_slice, rows)
         new_caches.append(cache)
         counts = counts if counts is None or counted is None else counts + counted
     return x, new_caches, counts
@@ -133,13 +138,20 @@ def _layer_on_own_tokens(
     metadata: AttentionMetadata,
     pattern: Pattern | None,
     mlp_slice: int | None,
+    ngram_rows: jax.Array | None,
 ) -> LayerOutput:
     """Runs the whole layer on each device, whose tokens meet the others' only in attention."""
     shards = attention_of(layer).shards
     specs: Any = (SPLIT_TOKENS, shards.cache_partition, spec("devices"))
-    run = functools.partial(run_layer, mlp_slice=mlp_slice)
-    local = shards.on_each(run, layer, (*specs[:2], spec(), spec()), LayerOutput(*specs))
-    return local(x, cache, metadata, pattern)
+
+    def run(layer: DecoderLayer, ngram_rows: jax.Array | None, *arguments: Any) -> LayerOutput:
+        x, cache, metadata, pattern = arguments
+        return run_layer(layer, x, cache, metadata, pattern, mlp_slice, ngram_rows)
+
+    local = shards.on_each(
+        run, layer, (SPLIT_TOKENS, *specs[:2], spec(), spec()), LayerOutput(*specs)
+    )
+    return local(ngram_rows, x, cache, metadata, pattern)
 
 
 _layer = jax.jit(run_layer, static_argnums=5)  # Layers alike are traced once.
@@ -230,7 +242,7 @@ def copy_pages(
         if (count := shards.context_count) > 1:
             is_here = targets % count == lax.axis_index(CONTEXT_AXIS)
             sources, targets = sources // count, jnp.where(is_here, targets // count, UNBOUNDED)
-        pages = slots.reshape(-1, PAGE_SIZE, *slots.shape[1:])
+        pages = slots.reshape(len(cache.k) // PAGE_SIZE, -1, *slots.shape[1:])
         copied = lax.optimization_barrier(pages[sources])  # Fused, XLA would copy the whole cache.
         return pages.at[targets].set(copied, mode="drop").reshape(slots.shape)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from lcattn.attn.paged.metadata import AttentionMetadata, Packing, Rows
 from lcattn.attn.paged.spec import PAGE_SIZE
@@ -20,6 +21,7 @@ from lcattn.engine.sampling.penalties import PenaltyMetadata
 from lcattn.engine.sampling.sampler import Needs, SamplingMetadata
 from lcattn.engine.scheduler.batch import PrefillShape, RunningRequest, Scheduled, ScheduledBatch
 from lcattn.engine.scheduler.token_budget import row_bucket, table_width
+from lcattn.models.ngram_table import NO_TOKEN
 from lcattn.shapes import UNBOUNDED, bucket, round_up
 
 _IDLE = Sampling()
@@ -91,7 +93,8 @@ def for_decode(
     metadata = []
     for group, (empty, rows) in enumerate(zip(_metadata(memory), by_group, strict=True)):
         shared = None
-        if pattern == Dense() and memory.config.cache_groups[group].window is None:
+        spec = memory.config.cache_groups[group]
+        if pattern == Dense() and spec.window is None and spec.index is None:
             shared = cascade.shared_prefixes(decodes, np.asarray(rows.page_table), memory.config)
         metadata.append(
             dataclasses.replace(empty, decodes=rows, shared=shared, decode_pattern=pattern)
@@ -143,6 +146,22 @@ def allowed_tokens(
             tokens = [*tokens, max(int(last_sampled[pending_row]), 0)]  # It may be BROKEN.
         allowed[row] = constraint.allowed_after(tokens)[: shape[1]]
     return allowed
+
+
+def ngram_windows(
+    batch: ScheduledBatch, inputs: ForwardInputs, size: int, last_sampled: Any
+) -> np.ndarray:
+    """Each of the step's tokens, after the `size - 1` before it. It may wait for the last step."""
+    ids, num_decode_rows = inputs.tokens.ids, inputs.metadata[0].num_decode_rows
+    windows = np.full((ids.size, size), NO_TOKEN, np.int32)
+    for first, scheduled in ((0, batch.decodes), (num_decode_rows, batch.chunks)):
+        for x in scheduled:
+            tokens = x.running.request.token_ids(max(x.start - size + 1, 0), x.end)
+            if x.pending_row >= 0:
+                tokens = np.append(tokens, np.asarray(last_sampled)[x.pending_row])
+            tokens = np.concatenate([np.full(max(size - 1 - x.start, 0), NO_TOKEN), tokens])
+            windows[first + x.offset :][: x.end - x.start] = sliding_window_view(tokens, size)
+    return windows.reshape(*ids.shape, size)
 
 
 def for_scoring(

@@ -14,10 +14,11 @@ import numpy as np
 
 from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
 from lcattn.attn.patterns import Pattern
-from lcattn.attn.recurrent.delta_net import DeltaInputs, DeltaNet
+from lcattn.attn.recurrent.state_cache import Recurrence
 from lcattn.distributed import to_host
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.runner import programs
+from lcattn.models.config import residual_size
 from lcattn.models.decoder import Decoder, cache_specs, naming, without_layers
 from lcattn.models.layers.decoder_layer import attention_of, run_layer
 from lcattn.models.layers.linear import Vocabulary
@@ -65,7 +66,7 @@ def check(model: Decoder, config: EngineConfig) -> None:
 def _check_each_token_alone(program: Callable[..., Any], module: Any, config: EngineConfig) -> None:
     """Equal tokens must give equal results, and a NaN in one must reach no other."""
     model = config.policy.config
-    token = np.random.default_rng(0).standard_normal(model.hidden_size).astype(model.dtype)
+    token = np.random.default_rng(0).standard_normal(residual_size(model)).astype(model.dtype)
     equal = np.tile(token, (1, _NUM_TOKENS, 1))
     spoiled = equal.copy()
     spoiled[:, [0, -1]] = np.nan
@@ -95,15 +96,19 @@ class _OwnValues:
         q, k, v = layer.expanded(qkv)
         return AttentionOutput(jnp.repeat(v + k[..., :1], q.shape[2] // v.shape[2], 2) + q[..., :1])
 
-    def recur(self, inputs: DeltaInputs, cache: None, net: DeltaNet) -> AttentionOutput:
-        values = inputs.qkv[..., 2 * net.num_key_heads * net.key_dim :]
-        gates = (inputs.g + inputs.beta).astype(values.dtype)
-        return AttentionOutput(values.reshape(*gates.shape, -1) + gates[..., None])
+    def recur(self, inputs: Any, cache: None, net: Recurrence) -> AttentionOutput:
+        def alone(token: Any) -> jax.Array:
+            state, token = jax.tree.map(lambda x: x[None], (net.empty(token), token))
+            return net.step(state, token)[0][0]
+
+        return AttentionOutput(jax.vmap(jax.vmap(alone))(inputs))
 
 
 @programs.program
 def _through_layer(layer: Any, x: jax.Array) -> jax.Array:
-    return run_layer(layer, x, None, _OwnValues()).hidden.astype(jnp.float32) - x
+    ngrams = attention_of(layer).config.ngrams
+    rows = ngrams and jnp.ones((*x.shape[:2], ngrams.embed_dim), x.dtype)
+    return run_layer(layer, x, None, _OwnValues(), ngram_rows=rows).hidden.astype(jnp.float32) - x
 
 
 @programs.program

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcattn.checkpoints.tokenizer import Tokenizer
+from lcattn.checkpoints.text.tokenizer import Tokenizer
 from lcattn.engine.sampling import grammar_trial
 
 MAX_GRAMMAR_CHARACTERS = 2**20

@@ -58,6 +58,10 @@ class Policy:
                 "or load_patterns(...)"
             )
         pattern.check_model(config.num_layers, config.num_q_heads)
+        if config.indexer is not None and pattern != Dense():
+            raise ValueError(
+                f"this model's indexer picks its keys, so {pattern} cannot; leave it out"
+            )
         chunks = _parse_dual_chunk(dual_chunk, config)
         policy = cls(
             config=with_dual_chunk(config, chunks), pattern=pattern, dense_up_to=dense_up_to
@@ -98,7 +102,8 @@ class Policy:
             extend = f", or extend the model with {self._suggested_chunks()}"
             raise ValueError(
                 f"{what} is past the model's limit of {self.max_length:,} tokens, its "
-                f"{TOO_LONG}; shorten it" + (extend if self.max_length < MAX_LENGTH else "")
+                f"{TOO_LONG}; shorten it"
+                + (extend if self.max_length < MAX_LENGTH and not self.config.indexer else "")
             )
         if max_model_len is not None and length > max_model_len:
             raise ValueError(

@@ -12,9 +12,9 @@ import numpy as np
 import tokenizers
 from jax.typing import ArrayLike
 
-from lcattn.checkpoints import tokenizer_files
-from lcattn.checkpoints.chat_template import ChatOptions, ChatTemplates, Conversation, Tools
-from lcattn.checkpoints.tekken import CHARACTER_OF_BYTE
+from lcattn.checkpoints.text import tokenizer_files
+from lcattn.checkpoints.text.chat_template import ChatOptions, ChatTemplates, Conversation, Tools
+from lcattn.checkpoints.text.tekken import CHARACTER_OF_BYTE
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in CHARACTER_OF_BYTE.items()}
 

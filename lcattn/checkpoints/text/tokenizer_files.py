@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lcattn.checkpoints import tekken
+from lcattn.checkpoints.text import tekken
 from lcattn.files import read_json, read_text
 
 VOCABULARY = "tokenizer.json"
@@ -15,7 +15,8 @@ _TEKKEN, _PROCESSOR_TEMPLATE = "tekken.json", "chat_template.json"
 FALLBACKS = (_TEKKEN, _PROCESSOR_TEMPLATE)
 """These are read only where the others have no vocabulary, or no template."""
 HOW_TO_CONVERT = (
-    "to make one from vocab.json and merges.txt, or from tokenizer.model, run "
+    "lcattn never runs a checkpoint's own code, so to make one from that, from vocab.json and "
+    "merges.txt, or from tokenizer.model, run "
     "transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER), and pass "
     "tokenizer=FOLDER (--tokenizer)"
 )
