@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pydantic
 from pydantic import BeforeValidator, ValidationError
@@ -38,7 +38,8 @@ def _whole(value: Any) -> Any:
 
 Real = Annotated[float, BeforeValidator(_number)]
 Whole = Annotated[int, BeforeValidator(_whole)]
-type Many[T] = Annotated[list[T], pydantic.FailFast()]
+_T = TypeVar("_T")  # pydantic 2.9 cannot read a `type` statement with a parameter.
+Many = Annotated[list[_T], pydantic.FailFast()]
 """An error for each of millions of entries would take far more memory than the body."""
 
 

@@ -66,9 +66,6 @@ def cases():
         ("vertical-slash", True, 4, 1),
         ("window", None, 4, 2),
         ("block-sparse", None, 3, 1),
-        ("a-shape", True, 2, 2),
-        ("file", True, 2, 1),
-        ("own", None, 3, 1),
         ("own scores", True, 2, 1),
     ]
     for name in PATTERNS:

@@ -196,6 +196,7 @@ def test_sharded_training_gives_one_devices_model(name, count):
 
 
 @slow
+@pytest.mark.exhaustive
 @needs_devices
 def test_lora_trains_around_the_experts_and_is_merged(tmp_path):
     llm, prompt = load_tiny("deepseek-v3", tensor_parallel=2), random_prompt(24)

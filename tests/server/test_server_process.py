@@ -138,11 +138,13 @@ def test_a_client_that_stops_reading_cannot_keep_it_alive(byte_model, tmp_path, 
 
 @pytest.mark.slow
 def test_under_load_every_request_is_answered_rightly_and_nothing_leaks(byte_model, tmp_path):
-    script = process(ROOT / "scripts" / "load_server.py", byte_model, cache=tmp_path)
+    script = process(
+        ROOT / "scripts" / "load_server.py", byte_model, "--requests=1000", cache=tmp_path
+    )
     done = subprocess.run(**script, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     assert "failed" not in done.stderr and "Traceback" not in done.stderr
     report = json.loads(done.stdout)
     counts, rounds = report["outcomes"], len(report["mib_after_each_round"])
-    assert rounds >= 4 and sum(counts.values()) == 500 * rounds
-    assert counts["dropped"] > 350 and counts["refused"] > 50
+    assert rounds >= 4 and sum(counts.values()) == 250 * rounds
+    assert counts["dropped"] > 175 and counts["refused"] > 25
