@@ -39,7 +39,7 @@ def _whole(value: Any) -> Any:
 Real = Annotated[float, BeforeValidator(_number)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 _T = TypeVar("_T")  # pydantic 2.9 cannot read a `type` statement with a parameter.
-Many = Annotated[list[_T], pydantic.FailFast()]
+Many = Annotated[list[_T], pydantic.Field(fail_fast=True)]
 """An error for each of millions of entries would take far more memory than the body."""
 
 
