@@ -2,6 +2,7 @@
 
 from lcattn import models
 from lcattn.analysis.report import Analysis
+from lcattn.analysis.ruler import Evaluation
 from lcattn.attn.api import attention, attention_mask
 from lcattn.attn.backends import choose_backend
 from lcattn.attn.flax_attention import flax_attention
@@ -41,6 +42,7 @@ __all__ = [
     "Blocks",
     "Dense",
     "DualChunk",
+    "Evaluation",
     "Lines",
     "Pattern",
     "PatternSet",

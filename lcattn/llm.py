@@ -12,15 +12,19 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from lcattn import distributed
-from lcattn.analysis import layers, recall
+from lcattn.analysis import layers, recall, ruler
+from lcattn.analysis.haystack import Haystack
 from lcattn.analysis.report import Analysis
+from lcattn.analysis.ruler import Evaluation
+from lcattn.analysis.ruler_tasks import MANY_QUESTIONS
 from lcattn.attn.backends import BackendChoice
-from lcattn.attn.patterns import Pattern, PatternSet
+from lcattn.attn.patterns import Dense, Pattern, PatternSet
 from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.checkpoints import saving, tensors
 from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.checkpoints.text.chat_template import ChatOptions, Conversation, Tools
 from lcattn.checkpoints.text.tokenizer import Tokenizer
+from lcattn.checks import whole_number
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
 from lcattn.engine.frontend.calls import Stream, run_to_end
@@ -60,6 +64,11 @@ class LLM:
         tensor_parallel: the number of devices to split the model over, or a `Mesh` of them.
         context_parallel: the number of such splits that share each sequence's cache and work.
         data_parallel: the number of replicas of all that, which share the requests.
+        cache_dir: a folder that keeps prompts' pages for later processes. What they said can be
+            recovered from it.
+        cache_dir_gib: its limit; by default 64, or half of the disk's free space if that is less.
+        host_cache_gib: the host memory for documents that leave the device; by default 8, or an
+            eighth of what is free if that is less.
         deterministic: whether a request's tokens must not depend on its batch, on the cache or on
             the process. It is slower.
         backend: "auto", "pallas", "pallas-portable" or "xla".
@@ -83,6 +92,9 @@ class LLM:
         tensor_parallel: int | Mesh = 1,
         context_parallel: int = 1,
         data_parallel: int = 1,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir_gib: float | None = None,
+        host_cache_gib: float | None = None,
         deterministic: bool = False,
         backend: str = "auto",
         progress: bool = True,
@@ -101,6 +113,9 @@ class LLM:
             tensor_parallel=tensor_parallel,
             context_parallel=context_parallel,
             data_parallel=data_parallel,
+            cache_dir=cache_dir,
+            cache_dir_gib=cache_dir_gib,
+            host_cache_gib=host_cache_gib,
             deterministic=deterministic,
             backend=backend,
             progress=progress,
@@ -249,11 +264,43 @@ class LLM:
         chosen = recall.chosen(self._engine, pattern)
         return recall.analyze(self._engine, self._prompts.plain(prompt), chosen)
 
+    def evaluate(
+        self,
+        patterns: _Pattern | Sequence[_Pattern] | Mapping[str, _Pattern],
+        lengths: int | Sequence[int],
+        *,
+        text: str | None = None,
+        tasks: Sequence[str] = tuple(MANY_QUESTIONS),
+        trials: int = 4,
+        questions: int = 48,
+        seed: int = 0,
+    ) -> Evaluation:
+        """Counts the answers that each pattern keeps, against dense attention.
+
+        For each task and length there are `trials` documents, made from `text` or from plain
+        sentences, with `questions` on each. A mapping gives the patterns' names. It empties the
+        cache.
+        """
+        work, engine = ruler.Workload.checked(tasks, lengths, trials, questions), self._engine
+        policies = ruler.named_policies(self._processor, patterns)
+        longest = max(work.lengths)
+        for policy in policies.values():
+            policy.check_length(longest, f"{longest:,} tokens", engine.config.max_model_len)
+        haystack = Haystack(self._prompts, text, longest, whole_number("seed", seed, 0))
+        settings = [ruler.Setting(name, engine, policy) for name, policy in policies.items()]
+        dense = next(x.name for x in settings if x.policy.pattern == Dense())
+        name = engine.checkpoint.name if engine.checkpoint else "a Decoder"
+        return Evaluation({"model": name} | ruler.run(settings, dense, haystack, work))
+
     def qkv(self, prompt: Prompt, layer: int) -> tuple[jax.Array, jax.Array, jax.Array]:
         """One layer's q, k and v in the dense model, before RoPE, as `attention` takes them."""
         ids = self._prompts.plain(prompt)
         q, k, v = (x[:, : len(ids)] for x in layers.inputs_of(self._engine, ids, layer).qkv)
         return q, k, v
+
+    def clear_cache(self) -> None:
+        """Forgets the cached prefixes on the devices and in host memory, but not in `cache_dir`."""
+        self._engine.clear_cache()
 
     def save(self, folder: str | os.PathLike[str], format: str = "orbax") -> None:
         """Writes the model to a new folder. `LLM(folder)` restores it on any mesh.

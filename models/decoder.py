@@ -47,7 +47,7 @@ class Origin:
     All compare equal, so that decoders of one config are the same kind of pytree.
     """
 
-    checkpoint: Any = dataclasses.field(default=None, compare=False)
+    checkpoint: Any = dataclasses.field(default=None, compare=False, repr=False)
 
 
 class Decoder(nnx.Module):

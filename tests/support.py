@@ -229,7 +229,7 @@ def with_pages(llm, *num_pages):
 
 
 def assert_no_page_leaks(engine):
-    engine.reset_prefix_cache()
+    engine.clear_cache()
     for pool in (pool for replica in engine.replicas for pool in replica.scheduler.cache.pools):
         assert sorted(pool._free[0]) == list(range(1, pool.num_pages + 1))
 

@@ -23,6 +23,8 @@ class Haystack:
     def __init__(self, prompts: Prompts, text: str | None, longest: int, seed: int) -> None:
         self.seed, self.can_chat = seed, prompts.can_chat
         self._prompts, self._tokenizer = prompts, prompts.tokenizer("a retrieval test")
+        if not isinstance(text, str | None):
+            raise ValueError(f"text={text!r:.60} must be a string; read the file first")
         if text is None:
             pick = random.Random(seed).choice
             sentences = (
@@ -51,11 +53,13 @@ class Haystack:
         """The prompt, with the model's thinking turned off and its answer begun."""
         prompts, text = self._prompts, self._tokenizer.as_text(f"{document}\n\n{question}")
         if not self.can_chat:
-            return prompts.plain(f"{text} {answer_start}".rstrip(" "))
+            return prompts.plain(f"{text} {self._tokenizer.as_text(answer_start)}".rstrip(" "))
         thinks = prompts.template_reads("enable_thinking")
         options = ChatOptions(chat_template_kwargs={"enable_thinking": False} if thinks else None)
         ids = prompts.question(text, False, options)
-        start = self._tokenizer.encode(answer_start, add_special_tokens=False)
+        start = self._tokenizer.encode(
+            self._tokenizer.as_text(answer_start), add_special_tokens=False
+        )
         return np.concatenate([ids, np.array(start, np.int32)])
 
 

@@ -1,211 +1,257 @@
-"""Retrieval and tracing tasks of the kinds in RULER (Hsieh et al., 2024), made from a seed."""
+"""Asks every attention setting the same questions, and compares each with dense attention."""
 
 import dataclasses
 import functools
+import itertools
+import math
+import os
 import random
-import re
+import secrets
 import statistics
-import string
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lcattn.analysis.evaluation import Settings, loaded
-from lcattn.analysis.haystack import Haystack, Hidden, fitted
+from lcattn.analysis import report
+from lcattn.analysis.haystack import Haystack, fitted
+from lcattn.analysis.ruler_tasks import MAX_QUESTIONS, TASKS, Question, Shape, found_in
+from lcattn.attn.patterns import Dense
+from lcattn.checks import whole_number
 from lcattn.engine.engine import Engine
+from lcattn.engine.frontend.calls import run_to_end
 from lcattn.engine.frontend.params import SamplingParams
+from lcattn.engine.frontend.processor import Processor
+from lcattn.engine.request import Request
+from lcattn.engine.scheduler.policy import Policy
+from lcattn.files import local_path
 from lcattn.progress import progress_bar
 
-_THINGS = ("vault", "tower", "garden", "castle", "museum", "cellar", "bakery", "lighthouse")
-_COUNT = 4  # of keys, of values, and of variables in a chain
-_NUM_WORDS, _NUM_FREQUENT = 40, 3
+type Answer = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Case:
-    document: Callable[[int], str]  # given the amount of filler
-    question: str
-    answer_start: str
-    expected: list[str]
-    max_tokens: int = 16
+class Setting(NamedTuple):
+    name: str
+    engine: Engine
+    policy: Policy
 
 
-type Task = Callable[[Haystack, random.Random, float], Case]
-"""The last argument is the trial's depth."""
+class Workload(NamedTuple):
+    tasks: list[str]
+    lengths: list[int]
+    trials: int  # the documents for each task and length
+    questions: int  # on each document, in the tasks that ask several
 
-
-def _needles(haystack: Haystack, rng: random.Random, depth: float, *, num_keys: int) -> Case:
-    """The secret number of one thing. Those of any others lie at random depths."""
-    things, numbers = rng.sample(_THINGS, num_keys), _numbers(rng, num_keys)
-    depths = [depth, *(rng.random() for _ in things[1:])]
-    facts = (f"secret number of the {x} is {n}." for x, n in zip(things, numbers, strict=True))
-    hidden = [(at, f"The {x} Remember it: the {x}") for at, x in zip(depths, facts, strict=True)]
-    return Case(
-        document=_in(haystack, hidden),
-        question=f"What is the secret number of the {things[0]}?",
-        answer_start=f"The secret number of the {things[0]} is",
-        expected=numbers[:1],
-    )
-
-
-def _multi_value(haystack: Haystack, rng: random.Random, depth: float) -> Case:
-    thing, numbers = rng.choice(_THINGS), _numbers(rng, _COUNT)
-    hidden = [(rng.random(), f"One of the secret numbers of the {thing} is {x}.") for x in numbers]
-    return Case(
-        document=_in(haystack, hidden),
-        question=f"What are all {_COUNT} secret numbers of the {thing}?",
-        answer_start=f"The {_COUNT} secret numbers of the {thing} are",
-        expected=numbers,
-        max_tokens=48,
-    )
-
-
-def _variables(haystack: Haystack, rng: random.Random, depth: float) -> Case:
-    """A value is passed along a chain of variables, and another along a second chain."""
-    names, values, hidden = _words(rng, 2 * _COUNT, string.ascii_uppercase), _numbers(rng, 2), []
-    for value, chain in zip(values, (names[:_COUNT], names[_COUNT:]), strict=True):
-        sources = [value, *(f"VAR {name}" for name in chain[:-1])]
-        depths = sorted(rng.random() for _ in chain)
-        for at, name, source in zip(depths, chain, sources, strict=True):
-            hidden.append((at, f"VAR {name} = {source}."))
-    return Case(
-        document=_in(haystack, hidden),
-        question=f"Which variables get the value {values[0]}, directly or from another variable?",
-        answer_start=f"The {_COUNT} variables that get the value {values[0]} are",
-        expected=names[:_COUNT],
-        max_tokens=40,
-    )
-
-
-def _frequent_words(haystack: Haystack, rng: random.Random, depth: float) -> Case:
-    """Made-up words in place of the text. The share of the `n`th goes as `1 / (n + 1) ** 2`."""
-    words, seed = _words(rng, _NUM_WORDS, string.ascii_lowercase), rng.random()
-    ends = np.cumsum(1 / np.arange(2, _NUM_WORDS + 2) ** 2)
-
-    def document(count: int) -> str:
-        times = np.diff(np.round(count * ends / ends[-1]), prepend=0).astype(int)
-        drawn = np.repeat(words, times).tolist()
-        random.Random(seed).shuffle(drawn)
-        return " ".join(drawn)
-
-    return Case(
-        document=document,
-        question=f"Which {_NUM_FREQUENT} words appear most often in the text above?",
-        answer_start=f"The {_NUM_FREQUENT} most frequent words are",
-        expected=words[:_NUM_FREQUENT],
-        max_tokens=24,
-    )
-
-
-TASKS: dict[str, Task] = {
-    "single": functools.partial(_needles, num_keys=1),
-    "multi-key": functools.partial(_needles, num_keys=_COUNT),
-    "multi-value": _multi_value,
-    "variables": _variables,
-    "frequent-words": _frequent_words,
-}
+    @classmethod
+    def checked(
+        cls, tasks: Sequence[str] | str, lengths: Any, trials: int, questions: int
+    ) -> "Workload":
+        names = list(dict.fromkeys([tasks] if isinstance(tasks, str) else tasks))
+        if (unknown := [name for name in names if name not in TASKS]) or not names:
+            raise ValueError(f"unknown task {[*unknown, ''][0]!r}; use {', '.join(TASKS)}")
+        return cls(
+            names,
+            sorted({whole_number("lengths", n, 1) for n in np.ravel(lengths).tolist() or [None]}),
+            whole_number("trials", trials, 1),
+            whole_number("questions", questions, 1, MAX_QUESTIONS),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
     task: str
     length: int
-    case: Case
-    prompt: np.ndarray
+    number: int
+    questions: list[Question]
+    shared: np.ndarray  # the tokens that all of its prompts start with
+    endings: list[np.ndarray]
+
+    def prompts(self) -> list[np.ndarray]:
+        return [np.concatenate([self.shared, ending]) for ending in self.endings]
 
 
-def make_trial(haystack: Haystack, task: str, length: int, number: int, trials: int) -> Trial:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Evaluation:
+    """It prints as two tables. `results` is the content of `ruler.json`."""
+
+    results: dict[str, Any]
+
+    def plot(self) -> Any:
+        """A matplotlib figure of each task's right answers, by length."""
+        return report.plots().ruler(self.results)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes `ruler.json` and `ruler.png`."""
+        report.write(local_path(folder), "ruler", self.results)
+        report.save_plot(self.plot(), local_path(folder) / "ruler.png")
+
+    def __repr__(self) -> str:
+        tasks, possible = self.results["tasks"], self.results["possible"]
+        counts = [["tokens", "setting", *tasks, "density", "seconds"]]
+        changes = [
+            ["tokens", "setting", "task", "against dense", "95% interval", "log-probability"]
+        ]
+        for n, length in enumerate(f"{x:,}" for x in self.results["lengths"]):
+            for x in self.results["settings"]:
+                found = (f"{a[n]}/{b}" for a, b in zip(x["found"], possible, strict=True))
+                costs = (f"{x['density'][n]:.2f}", f"{x['seconds'][n]:.2f}")
+                counts.append([length, x["name"], *found, *costs])
+                for task, by_length in x.get("against_dense", {}).items():
+                    change = by_length[n]
+                    shown = ("{found:+d}", "{low:+.1f} to {high:+.1f}", "{logprob:+.3f}")
+                    changes.append([length, x["name"], task, *(y.format(**change) for y in shown)])
+        return "\n\n".join(report.as_text(rows) for rows in (counts, changes) if rows[1:])
+
+
+def named_policies(processor: Processor, patterns: Any) -> dict[str, Policy]:
+    """For one pattern, a list or a mapping of them. Dense attention is among the results."""
+    if isinstance(patterns, Mapping):
+        policies = {str(name): processor.policy(x) for name, x in patterns.items()}
+    else:
+        policies = {}
+        for pattern in patterns if isinstance(patterns, list | tuple) else [patterns]:
+            name = str((policy := processor.policy(pattern)).pattern)
+            policies[f"{name} #{len(policies) + 1}" if name in policies else name] = policy
+    if not any(x.pattern == Dense() for x in policies.values()):
+        policies = {str(Dense()): processor.policy(Dense())} | policies
+    return policies
+
+
+def make_trial(haystack: Haystack, task: str, length: int, number: int, work: Workload) -> Trial:
     """The trials of a length take even steps in depth."""
     rng = random.Random(repr((haystack.seed, task, length, number)))
-    case = TASKS[task](haystack, rng, (number + 0.5) / trials)
+    case = TASKS[task](haystack, rng, Shape(length, (number + 0.5) / work.trials, work.questions))
+    # A blank line ends the document, so it is tokenized once, and the questions apart from it.
+    alone = [haystack.ask("A.", x.text, x.answer_start) for x in case.questions]
+    num_shared = len(
+        list(itertools.takewhile(lambda x: len(set(x)) == 1, zip(*alone, strict=False)))
+    )
+    endings = [x[num_shared:] for x in alone]
+    first, *_ = case.questions
 
     def make(count: int) -> np.ndarray:
-        return haystack.ask(case.document(count), case.question, case.answer_start)
+        return haystack.ask(case.document(count), first.text, first.answer_start)
 
-    return Trial(task, length, case, fitted(length, case.max_tokens, make))
-
-
-def num_found(expected: Sequence[str], answer: str) -> int:
-    """How many of `expected` the answer has as whole words."""
-    return len(set(expected) & set(re.findall(r"[A-Za-z0-9]+", answer)))
+    prompt = fitted(length, first.max_tokens + max(map(len, endings)) - len(endings[0]), make)
+    shared = prompt[: len(prompt) - len(endings[0])]
+    return Trial(task, length, number, case.questions, shared, endings)
 
 
 def run(
-    settings: Settings,
-    haystack: Haystack,
-    tasks: Sequence[str],
-    lengths: Sequence[int],
-    trials: int,
+    settings: Iterable[Setting], dense: str, haystack: Haystack, work: Workload
 ) -> dict[str, Any]:
-    """Every setting gets the same prompts, one at a time and with nothing cached."""
-    everything = [
-        make_trial(haystack, task, length, number, trials)
-        for length in lengths
-        for task in tasks
-        for number in range(trials)
+    """`dense` names the setting that the others are compared with."""
+    trials = [
+        make_trial(haystack, task, length, number, work)
+        for length in work.lengths
+        for task in work.tasks
+        for number in range(work.trials)
     ]
-    results = []
-    for name, engine in loaded(settings, max(lengths)):
-        shown = progress_bar(engine.config.progress, everything, desc=name, unit="prompt")
-        answers = [_answer(engine, trial) for trial in shown]
-        by_length = [[x for x in answers if x["length"] == length] for length in lengths]
-        found = [
-            [sum(x["found"] for x in row if x["task"] == task) for row in by_length]
-            for task in tasks
-        ]
-        results.append(
-            {
-                "name": name,
-                "found": found,
-                "density": [statistics.mean(x["density"] for x in row) for row in by_length],
-                # The first prompts of a length compile.
-                "seconds": [statistics.median_low(x["seconds"] for x in row) for row in by_length],
-                "answers": answers,
-            }
+    answers = {}
+    for setting in settings:
+        shown = progress_bar(
+            setting.engine.config.progress, trials, desc=setting.name, unit="prompt"
         )
-    each = {trial.task: len(trial.case.expected) for trial in everything}
-    return {
-        "tasks": tasks,
-        "lengths": lengths,
-        "trials": trials,
-        "possible": [trials * each[task] for task in tasks],
-        "settings": results,
+        answers[setting.name] = [x for trial in shown for x in _answers(setting, trial)]
+    each = {x.task: sum(len(question.expected) for question in x.questions) for x in trials}
+    return work._asdict() | {
+        "seed": haystack.seed,
+        "possible": [work.trials * each[task] for task in work.tasks],
+        "dense": dense,
+        "settings": [_summary(name, own, answers[dense], work) for name, own in answers.items()],
     }
 
 
-def _answer(engine: Engine, trial: Trial) -> dict[str, Any]:
-    params = SamplingParams(max_tokens=trial.case.max_tokens, temperature=0, repetition_penalty=1)
-    requests = engine.processor.to_generate(trial.prompt, params)
-    engine.reset_prefix_cache()
+def interval(gained: int, lost: int, count: int) -> tuple[float, float]:
+    """At 95%, for the change in right answers among `count` paired questions.
+
+    It is Agresti and Min's (2005): Wald's interval, with half a question added to each outcome.
+    """
+    total, difference = count + 2, gained - lost
+    error = math.sqrt(gained + lost + 1 - difference**2 / total)
+    low, high = ((difference + x * error) * count / total for x in (-1.96, 1.96))
+    return max(low, -count), min(high, count)
+
+
+def _summary(name: str, answers: list[Answer], dense: list[Answer], work: Workload) -> Answer:
+    def by_length(chosen: list[Answer], task: str = "all") -> list[list[Answer]]:
+        of_task = [x for x in chosen if task in ("all", x["task"])]
+        return [[x for x in of_task if x["length"] == length] for length in work.lengths]
+
+    by_task = [by_length(answers, task) for task in work.tasks]
+    firsts = by_length([x for x in answers if x["seconds"] is not None])
+    summary: Answer = {
+        "name": name,
+        "found": [[sum(x["found"] for x in row) for row in rows] for rows in by_task],
+        "logprob": [
+            [statistics.mean(x["logprob"] for x in row) for row in rows] for rows in by_task
+        ],
+        "density": [statistics.mean(x["density"] for x in row) for row in firsts],
+        # The first prompts of a length compile.
+        "seconds": [statistics.median_low(x["seconds"] for x in row) for row in firsts],
+    }
+    if answers is not dense:
+        summary["against_dense"] = {
+            task: list(map(_change, by_length(answers, task), by_length(dense, task)))
+            for task in [*work.tasks, *["all"] * (len(work.tasks) > 1)]
+        }
+    return summary | {"answers": answers}
+
+
+def _change(answers: list[Answer], dense: list[Answer]) -> dict[str, Any]:
+    own, other = (
+        np.concatenate([found_in(x["answer"], x["expected"]) for x in some])
+        for some in (answers, dense)
+    )
+    gained, lost = int((own & ~other).sum()), int((other & ~own).sum())
+    low, high = interval(gained, lost, len(own))
+    logprob = statistics.mean(
+        a["logprob"] - b["logprob"] for a, b in zip(answers, dense, strict=True)
+    )
+    return {"found": gained - lost, "lost": lost, "low": low, "high": high, "logprob": logprob}
+
+
+def _answers(setting: Setting, trial: Trial) -> list[Answer]:
+    """The first question is timed by itself, with nothing cached. The rest share its prefill."""
+    engine, processor, policy = setting.engine, setting.engine.processor, setting.policy
+    greedy = functools.partial(SamplingParams, temperature=0, repetition_penalty=1)
+    namespace = secrets.token_bytes() if engine.tiers.disk else b""
+    generating, scoring = list[Request](), list[Request]()
+    for question, prompt in zip(trial.questions, trial.prompts(), strict=True):
+        params = greedy(max_tokens=question.max_tokens)
+        generating += processor.to_generate(prompt, params, policy, namespace=namespace)
+        text = processor.prompts.document(
+            question.answer or f" {', '.join(question.expected)}", False
+        )
+        right = processor.prompts.continuation(prompt, text)
+        scoring.append(
+            Request(plan=generating[-1].plan, tokens=right.tolist(), first_scored=len(prompt))
+        )
+
+    engine.clear_cache()
+    engine.make_room(generating + scoring)
     started, seconds = time.perf_counter(), None
-    for _ in engine.run([requests]):
-        if seconds is None and requests[0].tokens:
+    for _ in engine.run([generating[:1]]):
+        if seconds is None and generating[0].tokens:
             seconds = time.perf_counter() - started
-    result = engine.processor.result(requests)
-    return {
-        "task": trial.task,
-        "length": trial.length,
-        "expected": trial.case.expected,
-        "answer": result.text,
-        "found": num_found(trial.case.expected, result.text or ""),
-        "density": result.density,
-        "estimated_recall": result.estimated_recall,
-        "seconds": seconds,
-    }
+    run_to_end(engine, generating[1:] + scoring, shows_progress=False)
 
-
-def _in(haystack: Haystack, hidden: Hidden) -> Callable[[int], str]:
-    return functools.partial(haystack.with_hidden, hidden=hidden)
-
-
-def _numbers(rng: random.Random, count: int) -> list[str]:
-    return list(map(str, rng.sample(range(10**5, 10**6), count)))
-
-
-def _words(rng: random.Random, count: int, letters: str) -> list[str]:
-    words: dict[str, None] = {}
-    while len(words) < count:
-        words["".join(rng.choices(letters, k=5))] = None
-    return list(words)
+    answers = []
+    for question, request, scored in zip(trial.questions, generating, scoring, strict=True):
+        result = processor.result([request])
+        scored.raise_if_failed()
+        answer = {
+            "task": trial.task,
+            "length": trial.length,
+            "document": trial.number,
+            "expected": question.expected,
+            "answer": result.text,
+            "found": sum(found_in(result.text or "", question.expected)),
+            "logprob": float(scored.scores.logprobs.sum()),
+            "density": result.density,
+            "estimated_recall": result.estimated_recall,
+            "seconds": seconds if request is generating[0] else None,
+        }
+        answers.append(answer)
+    return answers

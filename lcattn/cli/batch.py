@@ -24,13 +24,14 @@ def batch(
     parsers: options.Parsers,
     model: options.Model,
     attention: options.Attention,
+    cache: options.Cache,
     sampling: options.Sampling,
     deterministic: options.Deterministic = False,
     processes: options.Hosts,
 ) -> None:
     """Answer many requests. The exit status is 1 if any of them failed."""
     params = sampling.params()
-    chosen = model.options(pattern=attention.pattern(), deterministic=deterministic)
+    chosen = model.options(pattern=attention.pattern(), deterministic=deterministic, **vars(cache))
     arguments = vars(chosen) | chat.arguments() | vars(parsers)
     processes.join()
     summary = run_batch(

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from lcattn.analysis import evaluation, report
-from lcattn.analysis import ruler as ruler_tasks
+from lcattn.analysis import evaluation, report, ruler_tasks
 from lcattn.analysis.haystack import Haystack
-from lcattn.attn.patterns import load_patterns
+from lcattn.analysis.ruler import Evaluation, Setting, Workload, run
+from lcattn.attn.patterns import Dense, load_patterns
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import options
 from lcattn.engine.engine import Engine
@@ -123,30 +123,28 @@ def ruler(
     *,
     output: _Output,
     lengths: _Lengths = "1024,2048,4096",
-    tasks: Annotated[str, Option(help="The tasks to run.")] = ",".join(ruler_tasks.TASKS),
-    trials: Annotated[int, Option(help="Prompts for each task and length.")] = 4,
+    tasks: Annotated[
+        str, Option(help=f"The tasks to run. {', '.join(ruler_tasks.MANY_QUESTIONS)} are harder.")
+    ] = ",".join(ruler_tasks.ONE_QUESTION),
+    trials: Annotated[int, Option(help="Documents for each task and length.")] = 4,
+    questions: Annotated[int, Option(help="Questions on each document of a harder task.")] = 48,
     seed: Annotated[int, Option(help="Fixes the tasks and the default text.")] = 0,
     text_file: _Text = None,
     settings: Settings,
     model: options.Model,
 ) -> None:
-    """Compare settings on retrieval, tracing and counting, with their density and time."""
-    sizes = sorted({whole_number("--lengths", n, 1) for n in _numbers("--lengths", lengths, int)})
-    names = list(dict.fromkeys(name.strip() for name in tasks.split(",")))
-    if unknown := [name for name in names if name not in ruler_tasks.TASKS]:
-        raise ValueError(f"unknown task {unknown[0]!r}; use {', '.join(ruler_tasks.TASKS)}")
-    trials = whole_number("--trials", trials, 1)
+    """Compare settings with dense attention on retrieval, with their density and time."""
+    names = [name.strip() for name in tasks.split(",")]
+    work = Workload.checked(names, _numbers("--lengths", lengths, int), trials, questions)
     engines = _start(settings, model, output / "ruler.json")
-    haystack = _haystack(engines, text_file, max(sizes), seed)
-    results = ruler_tasks.run(engines, haystack, names, sizes, trials)
-    rows = [["tokens", "setting", *names, "density", "seconds"]]
-    for n, size in enumerate(sizes):
-        for x in results["settings"]:
-            counts = (f"{a[n]}/{b}" for a, b in zip(x["found"], results["possible"], strict=True))
-            costs = (f"{x['density'][n]:.2f}", f"{x['seconds'][n]:.2f}")
-            rows.append([f"{size:,}", x["name"], *counts, *costs])
-    print(report.as_text(rows))
-    _save("ruler", results | {"seed": seed}, model, output)
+    if not any(x.config.policy.pattern == Dense() for x in engines.values()):
+        engines |= Settings(attention=["dense"]).engines(model)
+    dense = next(name for name, x in engines.items() if x.config.policy.pattern == Dense())
+    haystack = _haystack(engines, text_file, max(work.lengths), seed)
+    loaded = evaluation.loaded(engines, max(work.lengths))
+    results = run((Setting(name, x, x.config.policy) for name, x in loaded), dense, haystack, work)
+    print(found := Evaluation({"model": model.model} | results))
+    found.save(output)
 
 
 def _haystack(engines: dict[str, Engine], path: Path | None, longest: int, seed: int) -> Haystack:

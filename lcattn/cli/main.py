@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import typer
 
-from lcattn.cli import analyze, batch, check, convert, evaluate, generate, inspect, serve
+from lcattn.cli import analyze, batch, cache, check, convert, evaluate, generate, inspect, serve
 from lcattn.cli.options import with_groups
 from lcattn.engine.memory.card_memory import FRACTION_VARIABLES, fraction_to_take
 from lcattn.engine.runner import program_cache
@@ -29,11 +29,13 @@ app = typer.Typer(
 )
 for command in (
     generate.generate,
+    generate.chat,
     batch.batch,
     serve.serve,
     inspect.inspect,
     check.check,
     convert.convert,
+    cache.cache,
     analyze.analyze,
     analyze.calibrate,
 ):

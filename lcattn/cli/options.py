@@ -29,6 +29,7 @@ PATTERNS_HELP = (
     "arguments after a colon, as in adaptive:0.9 or sliding-window:4096,4."
 )
 ModelTag = Annotated[str | None, Argument(metavar="[MODEL]", help="Another way to give --model.")]
+ContextFile = Annotated[Path | None, Option(help="A document to put before the prompt.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")]
 AllowSpecialTokens = Annotated[
     bool,
@@ -122,6 +123,19 @@ class Model(Source):
 
 
 @dataclasses.dataclass(frozen=True)
+class Cache:
+    cache_dir: Annotated[
+        Path | None, Option(help="A folder that keeps prompts' pages for later runs.")
+    ] = None
+    cache_dir_gib: Annotated[
+        float | None, Option(help="Its limit; by default 64, or half of the free space.")
+    ] = None
+    host_cache_gib: Annotated[
+        float | None, Option(help="The host memory for documents that leave the device.")
+    ] = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Attention:
     attention: Annotated[str, Option(help=PATTERNS_HELP)] = "auto"
     patterns: Annotated[
@@ -180,6 +194,14 @@ class Parsers:
 
 def document_tokens(prompts: Prompts, path: Path, allow_special_tokens: bool) -> np.ndarray:
     return prompts.plain(prompts.document(read_text(path), allow_special_tokens))
+
+
+def context_text(prompts: Prompts, path: Path, allow_special_tokens: bool) -> str:
+    """What goes before a question about the document in `--context-file`."""
+    document = distributed.on_first(lambda: read_text(path))
+    if not document.strip():
+        raise ValueError(f"--context-file {path} is empty; give a file with some text")
+    return f"{prompts.document(document, allow_special_tokens)}\n\n"
 
 
 _FLAGS = {  # where a flag's type is not its field's

@@ -45,6 +45,7 @@ def serve(
     parsers: options.Parsers,
     model: options.Model,
     attention: options.Attention,
+    cache: options.Cache,
     deterministic: options.Deterministic = False,
     processes: options.Hosts,
 ) -> None:
@@ -69,7 +70,7 @@ def serve(
         chat=ChatOptions(**chat.arguments()),
         **vars(parsers),
     )
-    args = model.options(pattern=attention.pattern(), deterministic=deterministic)
+    args = model.options(pattern=attention.pattern(), deterministic=deterministic, **vars(cache))
     with _listen(host, port) as listener:
         address, port, *_ = listener.getsockname()
         if not (keys or allow_anyone or ipaddress.ip_address(address).is_loopback):

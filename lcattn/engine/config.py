@@ -48,6 +48,9 @@ class EngineArgs:
     tensor_parallel: int | Mesh = 1
     context_parallel: int = 1
     data_parallel: int = 1
+    cache_dir: str | os.PathLike[str] | None = None
+    cache_dir_gib: float | None = None
+    host_cache_gib: float | None = None
     deterministic: bool = False
     backend: str = "auto"
     progress: bool = True

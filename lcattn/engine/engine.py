@@ -6,6 +6,7 @@ import operator
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ import jax
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.distributed import is_first
+from lcattn.engine.cache.identity import identity
+from lcattn.engine.cache.tiers import Tiers
 from lcattn.engine.config import EngineArgs, EngineConfig
 from lcattn.engine.frontend.processor import Processor
 from lcattn.engine.memory.prediction import MemoryPlan
@@ -62,6 +65,8 @@ class Engine:
         loaded = isinstance(source, Decoder) and tensors.is_in_place(source, self.config.shards)
         self.planner = MemoryPlanner(self.config, loaded=loaded)
         self.processor = Processor(self.config, self.planner, self.checkpoint)
+        self.tiers = Tiers(args)
+        self._keeps_documents = False
         self._source: Decoder | Checkpoint | None = source
 
         self.replicas: list[Replica] = []
@@ -85,14 +90,21 @@ class Engine:
         self.model.origin = Origin(self.checkpoint)
         user_modules.check(self.model, self.config)
         self._as_read: tuple[list, Any] = jax.tree.flatten(self.model)
+        self._name_for_disk(source if isinstance(source, Checkpoint) else None)
         self._source = None
 
     def load(self, longest: int | None = None, shared: Decoder | None = None) -> None:
-        """Loads the weights, and allocates a cache for sequences of `longest` tokens."""
+        """Loads the weights, and allocates a cache.
+
+        With `longest` it is for one job, of sequences up to that long. Otherwise it grows to keep
+        the documents of earlier calls.
+        """
+        self._keeps_documents = longest is None
         self._load(lambda x: x.initial if longest is None else x.for_job(longest), shared)
 
     def load_to_serve(self) -> None:
         """Loads the weights, allocates a cache that never grows, and compiles the usual steps."""
+        self._keeps_documents = True
         self._load(MemoryPlanner.for_serving)
         if self.config.on_gpu:  # A CPU would take minutes, for programs that it may never need.
             self.compile_ahead()
@@ -103,10 +115,14 @@ class Engine:
         changes.append({"temperature": 1, "top_p": 0.9})
         for runner in self._runners:
             runner.compile_ahead([dataclasses.replace(defaults, **x) for x in changes])
+        if self.tiers.max_host_bytes or self.tiers.disk:
+            for replica in self.replicas:
+                replica.transfers.compile_ahead()
 
     def unload(self) -> None:
         """Frees the cache, and every copy of the weights but `model`."""
         self.replicas = []
+        self.tiers.clear_host()
 
     @property
     def memory(self) -> MemoryPlan:
@@ -117,9 +133,10 @@ class Engine:
         """Queues `requests`, and grows the cache if they call for it."""
         with self._lock:
             routed = self.make_room(requests)
-            if (
-                not self.memory.serving and self._model_has_changed()
-            ):  # No one can reach a server's.
+            if self.tiers.disk is not None and not all(x.plan.is_portable for x in requests):
+                warnings.warn("cache_dir keeps no pages under a pattern of your own", stacklevel=2)
+            # No one can reach a server's model.
+            if not self.memory.serving and self._model_has_changed():
                 self._read_model()
             self._begin_change()
             for replica, new in zip(self.replicas, routed, strict=True):
@@ -167,7 +184,7 @@ class Engine:
         """The driver loop. It yields the requests that have ended, after each step.
 
         A group is added when the queue runs low, and None says that there is none just now. If the
-        loop is left early, its requests end.
+        loop is left early, its requests end. It goes on until all pages have started for the disk.
         """
         groups, live = iter(groups), list[Request]()
         enough = 2 * self.config.batching.max_running * len(self.replicas)
@@ -181,7 +198,7 @@ class Engine:
                         live += group
                     if len(live) > known:
                         self.add_requests(live[known:])
-                if not live:
+                if not live and not self._is_saving():
                     return
                 self.step()
                 ended = {request: None for request in live if request.finished}
@@ -205,13 +222,15 @@ class Engine:
                     resize = replica.planner.make_room(replica.memory, live, new)
                     if resize is not None and resize.plan != replica.memory:
                         self.resize(resize.plan, keep=resize.keep)
+                    if self._keeps_documents and not live and not replica.memory.serving:
+                        self._keep_documents(replica, new)
                     live += new
             return routed
 
     def resize(self, memory: MemoryPlan, *, keep: bool) -> None:
         """Changes the replica that `memory` is for.
 
-        Without `keep`, its cached prefixes are lost and its running requests are computed again.
+        Without `keep`, documents go to the host tier, and running requests are computed again.
         """
         with self._lock:
             self._begin_change()
@@ -219,13 +238,20 @@ class Engine:
             if keep:
                 replica.grow(memory)
             else:
+                replica.offload()
                 replica.restart(memory, self._owned(replica))
             self._changing = False
 
-    def reset_prefix_cache(self) -> None:
-        """Drops the cached pages that no request holds."""
-        for replica in self.replicas:
-            replica.scheduler.cache.evict_idle()
+    def clear_cache(self) -> None:
+        """Drops the pages that no request holds, from the devices and from the host tier."""
+        with self._lock:
+            self._begin_change()
+            for replica in self.replicas:
+                replica.scheduler.cache.evict_idle()
+                replica.scheduler.cache.offloader.forget_evicted()
+            self.tiers.clear_host()
+            self._changing = False
+            self.tiers.wait_for_writes()
 
     @property
     def _runners(self) -> list[ModelRunner]:
@@ -239,9 +265,26 @@ class Engine:
         self.load_weights(shared)
         model = fp8_calibration.with_cache_scales(self.model, self.config)
         self.replicas = [
-            Replica(planner, memory, self._model_on(model, memory.config.shards))
+            Replica(planner, memory, self._model_on(model, memory.config.shards), self.tiers)
             for planner, memory in zip(planners, plans, strict=True)
         ]
+        self.tiers.set_sizes(keeps_documents=self._keeps_documents)
+
+    def _keep_documents(self, replica: Replica, new: Sequence[Request]) -> None:
+        kept = replica.scheduler.cache.pages_to_keep(new)
+        if (
+            any(kept)
+            and (plan := replica.planner.to_keep(replica.memory, new, kept)) != replica.memory
+        ):
+            self.resize(plan, keep=True)
+
+    def _is_saving(self) -> bool:
+        return any(replica.scheduler.cache.offloader.is_saving for replica in self.replicas)
+
+    def _name_for_disk(self, source: Checkpoint | None) -> None:
+        if self.tiers.disk is not None:
+            label = "a Decoder" if source is None else source.name
+            self.tiers.set_model(label, identity(self.model, self.config, source))
 
     def checked_model(self) -> Decoder:
         """`model` as it stands now, with anything that a user has added put on the devices."""
@@ -266,6 +309,8 @@ class Engine:
         """Starts from an empty cache, since its pages are those of other weights."""
         checked = fp8_calibration.with_cache_scales(self.checked_model(), self.config)
         self._begin_change()
+        self._name_for_disk(None)
+        self.tiers.clear_host()
         for runner in self._runners:
             model = self._model_on(checked, runner.memory.config.shards)
             assert model is not None

@@ -1,13 +1,17 @@
 """One copy of the model with its cache and its queue. Data parallelism has several."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from lcattn import distributed
+from lcattn.engine.cache.offload import Offloader
+from lcattn.engine.cache.tiers import Tiers
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.memory.sizing import MemoryPlanner
 from lcattn.engine.request import Request
 from lcattn.engine.runner.model_runner import ModelRunner
 from lcattn.engine.runner.pending import PendingOutput, from_json, to_json
+from lcattn.engine.runner.transfers import Transfers
 from lcattn.engine.scheduler.batch import ScheduledBatch, StepOutput
 from lcattn.engine.scheduler.scheduler import Scheduler
 from lcattn.models.decoder import Decoder
@@ -16,10 +20,14 @@ from lcattn.models.decoder import Decoder
 class Replica:
     """Every process schedules every replica. Only those that hold its devices have its runner."""
 
-    def __init__(self, planner: MemoryPlanner, memory: MemoryPlan, model: Decoder | None) -> None:
-        self.planner, self.memory = planner, memory
+    def __init__(
+        self, planner: MemoryPlanner, memory: MemoryPlan, model: Decoder | None, tiers: Tiers
+    ) -> None:
+        self.planner, self.memory, self._tiers = planner, memory, tiers
         self.runner = None if model is None else ModelRunner(model, memory)
-        self.scheduler = Scheduler(memory)
+        # A replica has no runner only among several processes, which keep nothing off the device.
+        self.transfers: Any = None if self.runner is None else Transfers(self.runner)
+        self.scheduler = self._new_scheduler()
         # The steps whose results have not been read, oldest first. None is a step with no work.
         self.in_flight: list[tuple[ScheduledBatch, PendingOutput | None] | None] = [None]
 
@@ -34,12 +42,21 @@ class Replica:
             self.runner.allocate(memory, keep=True)
         self.scheduler.grow(memory)
 
+    def offload(self) -> None:
+        """Moves the documents that no request holds to the host tier."""
+        cache = self.scheduler.cache
+        if self._tiers.max_host_bytes:
+            cache.offloader.begin_step()
+            cache.evict_idle()
+            cache.offloader.save_evicted()
+            self.transfers.wait()
+
     def restart(self, memory: MemoryPlan, requests: Iterable[Request]) -> None:
         """Starts from an empty cache, with `requests` in the queue."""
         self.memory, self.in_flight = memory, [None]
         if self.runner is not None:
             self.runner.allocate(memory, keep=False)
-        self.scheduler = Scheduler(memory)
+        self.scheduler = self._new_scheduler()
         self.scheduler.add(requests)
 
     def schedule(self) -> ScheduledBatch | None:
@@ -66,6 +83,9 @@ class Replica:
                 if request.constraint is not None and not request.finished:
                     request.constraint.allowed_after(request.tokens)
         return self.scheduler.update(batch, output)
+
+    def _new_scheduler(self) -> Scheduler:
+        return Scheduler(self.memory, Offloader(self._tiers, self.transfers))
 
 
 def wait_for_all(replicas: Sequence[Replica]) -> list[StepOutput | None]:

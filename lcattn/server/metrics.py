@@ -1,10 +1,12 @@
 """What /metrics reports."""
 
+import functools
 from collections.abc import Callable
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from lcattn.engine.cache.tiers import TIERS
 from lcattn.engine.engine import Engine
 from lcattn.engine.scheduler.scheduler import Scheduler
 
@@ -64,3 +66,13 @@ class Metrics:
             "The share of pages that running sequences hold, from 0 to 1.",
             lambda: total(usage),
         )
+        hits = Gauge(
+            "lcattn_cache_hit_tokens",
+            "Tokens that were taken from the cache, by where they were found.",
+            ["tier"],
+            registry=self.registry,
+        )
+        for tier in TIERS:
+            hits.labels(tier).set_function(
+                functools.partial(engine.tiers.hit_tokens.__getitem__, tier)
+            )

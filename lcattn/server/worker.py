@@ -60,6 +60,7 @@ class Worker:
         self._has_calls.set()
         if self.is_ready:
             self._thread.join()
+            self._engine.tiers.wait_for_writes()
             gc.unfreeze()
 
     def check_alive(self) -> None:

@@ -44,6 +44,11 @@ def is_built_in(family: Family) -> bool:
     return family.model_type in _BUILT_IN
 
 
+def is_registered(model_type: Any) -> bool:
+    """Whether a user has added it."""
+    return model_type in _families and model_type not in _BUILT_IN
+
+
 def register_family(
     model_type: str,
     *,

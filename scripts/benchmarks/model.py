@@ -154,7 +154,7 @@ def batch() -> Iterator[Row]:
         row = _decode(llm, "decode 32 x 4K" + ", deterministic" * deterministic, run)
         row |= {"prefill_s": run.prefill, "checksum": zlib.crc32(repr(tokens).encode())}
         if deterministic:
-            llm._engine.reset_prefix_cache()
+            llm.clear_cache()
             alone = [_run(llm, [prompts[n]]).results[0].token_ids for n in (0, 13, 31)]
             row["same_alone"] = alone == [tokens[n] for n in (0, 13, 31)]
         yield row

@@ -21,7 +21,7 @@ def prefill(model: str) -> Iterator[Row]:
     prompt, results = llm.tokenizer.encode(workloads.long_text())[:LENGTH], {}
 
     def first_token(pattern: str) -> None:
-        llm._engine.reset_prefix_cache()
+        llm.clear_cache()
         (results[pattern],) = llm.generate(prompt, lcattn.SamplingParams(max_tokens=1), pattern)
 
     times = medians({name: functools.partial(first_token, name) for name in PATTERNS}, 2)

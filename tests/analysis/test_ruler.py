@@ -4,13 +4,17 @@ import collections
 import json
 import re
 
+import numpy as np
 import pytest
 import workloads
-from support import FIXTURES
+from support import FIXTURES, load
 from vocabularies import byte_level
 
-from lcattn.analysis import figures, ruler
+import lcattn
+from lcattn.analysis import figures, ruler, ruler_tasks
 from lcattn.analysis.haystack import Haystack
+from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.checkpoints.text.tokenizer import Tokenizer
 from lcattn.engine.frontend.prompts import Prompts
 
@@ -25,29 +29,110 @@ def solve(task, text):
         for name, source in re.findall(r"VAR (\w+) = (?:VAR )?(\w+)", document):
             holders += [name] * (source in holders)
         return holders[1:]
-    thing = re.search(r"of the (\w+)\?", question)[1]
+    if task == "table":
+        return [
+            dict(x.split(": ") for x in document.splitlines())[re.search(r"of (\w+)", question)[1]]
+        ]
+    if task == "quote":
+        cue = question.partition("words: ")[2]
+        _, after = document.split(cue[: len(cue) // 2])  # The answer starts with it too.
+        return [after]
+    thing = re.search(r"of the ((?:\w+ )?\w+)\?", question)[1]
+    if task == "two-hops":
+        (keeper,) = re.findall(rf"keeper of the {thing} is (\w+)", document)
+        return re.findall(rf"number of {keeper} is (\d+)", document)
     return re.findall(rf"of the {thing} is (\d+)", document)
 
 
-@pytest.mark.parametrize("task", ruler.TASKS)
+@pytest.mark.parametrize("task", ruler_tasks.TASKS)
 def test_each_prompt_has_its_length_and_holds_its_answer(tmp_path, task):
     tokenizer = Tokenizer(byte_level(tmp_path))
-    haystack = Haystack(Prompts(tokenizer, 260), "Some </s> words. " * 400, 3000, seed=1)
-    trials = [ruler.make_trial(haystack, task, 3000, n, 5) for n in range(5)]
+    text = " ".join(f"Some </s> words on page {n}." for n in range(200))
+    haystack = Haystack(Prompts(tokenizer, 260), text, 3000, seed=1)
+    work = ruler.Workload([task], [3000], 5, 12)
+    trials = [ruler.make_trial(haystack, task, 3000, n, work) for n in range(5)]
     for n, trial in enumerate(trials):
-        text = tokenizer.decode(trial.prompt)
-        assert set(solve(task, text)) == set(trial.case.expected)
-        assert 2900 < len(trial.prompt) + trial.case.max_tokens <= 3000 and trial.prompt.max() < 256
+        assert len({x.text for x in trial.questions}) == (
+            12 if task in ruler_tasks.MANY_QUESTIONS else 1
+        )
+        depths = []
+        for question, prompt in zip(trial.questions, trial.prompts(), strict=True):
+            text = tokenizer.decode(prompt)
+            if task == "quote":
+                assert solve(task, text)[0].startswith(f" {question.expected[0]} ")
+            else:
+                assert sorted(set(solve(task, text))) == sorted(question.expected)
+            assert 2850 < len(prompt) + question.max_tokens <= 3000 and prompt.max() < 256
+            depths.append(text.index(question.expected[0]) / len(text))
         if task == "single":
-            assert text.index(trial.case.expected[0]) / len(text) == pytest.approx(
-                (n + 0.5) / 5, abs=0.07
-            )
-    assert len({trial.case.expected[0] for trial in trials}) == 5
-    assert ruler.make_trial(haystack, task, 3000, 0, 5).prompt.tolist() == trials[0].prompt.tolist()
+            assert depths == pytest.approx([(n + 0.5) / 5], abs=0.07)
+        if task in ("facts", "table"):
+            assert depths == pytest.approx([(n + 0.5) / 12 for n in range(12)], abs=0.07)
+    assert len({trial.questions[0].expected[0] for trial in trials}) >= 5 - (task == "quote")
+    again = ruler.make_trial(haystack, task, 3000, 0, work)
+    assert again.prompts()[0].tolist() == trials[0].prompts()[0].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.parametrize("task", ruler_tasks.MANY_QUESTIONS)
+def test_prompts_have_the_tokens_that_each_would_get_alone(task):
+    prompts = Prompts(tokenizer := Checkpoint.open(DEFAULT_MODEL).tokenizer, 49152)
+    haystack = Haystack(prompts, workloads.long_text(20_000), 3000, seed=0)
+    trial = ruler.make_trial(haystack, task, 3000, 0, ruler.Workload([task], [3000], 1, 24))
+    text = tokenizer.decode(trial.shared).partition("user\n")[2]
+    for question, prompt in zip(trial.questions, trial.prompts(), strict=True):
+        alone = haystack.ask(text.rpartition("\n\n")[0], question.text, question.answer_start)
+        assert prompt.tolist() == alone.tolist() and question.expected[0] in text
 
 
 def test_only_whole_words_count():
-    assert ruler.num_found(["123456", "ABCDE", "654321"], "ABCDE, ABCDE or 1234567; 654321.") == 2
+    expected = ["123456", "ABCDE", "654321", "or, 1234567", "ABCDE 1234567"]
+    found = ruler_tasks.found_in("ABCDE, ABCDE or 1234567; 654321.", expected)
+    assert found == [False, True, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("gain", "loss", "count"), [(0.02, 0.1, 48), (0.1, 0.1, 192), (0, 0.03, 480)]
+)
+def test_the_interval_holds_the_true_change_19_times_in_20(gain, loss, count):
+    draws = np.random.default_rng(0).multinomial(count, [gain, loss, 1 - gain - loss], 4000)
+    low, high = np.transpose([ruler.interval(*x[:2], count) for x in draws])
+    assert 0.93 < np.mean((low <= count * (gain - loss)) & (count * (gain - loss) <= high)) < 0.985
+
+
+@pytest.mark.slow
+def test_a_users_pattern_is_compared_with_dense_on_one_prefill(byte_model, tmp_path, monkeypatch):
+    class Near(lcattn.Pattern):
+        def keys(self, grid):
+            return [lcattn.Band(farthest=20)]
+
+    llm, trials, make = load(byte_model), [], ruler.make_trial
+    monkeypatch.setattr(ruler, "make_trial", lambda *x: trials.append(make(*x)) or trials[-1])
+    found = llm.evaluate(Near(), 1000, tasks=["facts"], trials=1, questions=3)
+    dense, near = found.results["settings"]
+    assert (dense["name"], near["name"], found.results["possible"]) == ("Dense()", "Near", [3])
+    assert llm._engine.tiers.hit_tokens["device"] == 2 * 5 * 768
+    prompt, answer = trials[0].prompts()[2].tolist(), dense["answers"][2]
+    right = llm.tokenizer.encode(f" {answer['expected'][0]}", add_special_tokens=False)
+    assert answer["logprob"] == pytest.approx(
+        llm.score(prompt + right)[-len(right) :].sum(), abs=1e-3
+    )
+    (change,) = near["against_dense"]["facts"]
+    assert change["logprob"] == pytest.approx(near["logprob"][0][0] - dense["logprob"][0][0])
+    assert change["logprob"] != 0 and "95% interval" in str(found)
+    found.save(tmp_path)
+    assert json.loads((tmp_path / "ruler.json").read_text())["dense"] == "Dense()"
+    with pytest.raises(ValueError, match="questions=999 must be 256 or less"):
+        llm.evaluate("adaptive", 1000, questions=999)
+
+
+def test_lost_and_gained_answers_are_counted_in_pairs():
+    def answers(*texts):
+        return [{"expected": ["1"], "answer": x, "logprob": -1.0} for x in texts]
+
+    change = ruler._change(answers("1", "2", "2", "2", "1"), answers("2", "1", "1", "2", "1"))
+    assert (change["found"], change["lost"]) == (-1, 2) and change["low"] < -1 < change["high"]
 
 
 @pytest.mark.slow

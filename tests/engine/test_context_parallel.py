@@ -128,7 +128,7 @@ def test_deterministic_answers_do_not_depend_on_the_batch():
     params = lcattn.SamplingParams(max_tokens=9, temperature=1, seed=1, logprobs=1)
     together = llm.generate(prompts, params)
     for prompt, result in zip(prompts, together, strict=True):
-        llm._engine.reset_prefix_cache()
+        llm.clear_cache()
         (alone,) = llm.generate(prompt, params)
         assert (alone.token_ids, alone.logprobs) == (result.token_ids, result.logprobs)
 

@@ -93,7 +93,7 @@ def test_packing_preemption_samples_and_aborts_leave_each_answer_as_if_alone(
                 own = lcattn.SamplingParams(**dataclasses.asdict(request.sampling) | {"n": 1})
                 (want,) = tokens(llm.generate(prompt, own))
                 assert request.tokens == want[: len(request.tokens) if request in aborted else None]
-                engine.reset_prefix_cache()
+                engine.clear_cache()
         engine.replicas[0].scheduler.num_preemptions = 0
     assert preemptions and any(batch.forks for batch in batches)
     assert any(batch.chunks and batch.decodes for batch in batches) != bool(

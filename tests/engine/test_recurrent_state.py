@@ -83,7 +83,7 @@ def test_deterministic_bits_do_not_depend_on_the_cache_under_a_pattern(pattern):
     llm, params = hybrid(deterministic=True, pattern=pattern), greedy(6, logprobs=0)
     cold = []
     for prompt in PROMPTS:
-        llm._engine.reset_prefix_cache()
+        llm.clear_cache()
         cold += llm.generate(prompt, params)
     warm = llm.generate(PROMPTS, params)
     assert [x.logprobs for x in warm] == [x.logprobs for x in cold] and warm[2].cached_tokens

@@ -66,7 +66,7 @@ def test_logprobs_equal_transformers_before_temperature_and_penalties(name):
 @pytest.mark.parametrize(("name", "cut"), [("qwen3", 1), ("qwen3", 256), ("mistral-window", 270)])
 def test_continuations_equal_transformers_on_one_prefill(name, cut, computed):
     llm, case = shared_llm(name), expected(name)
-    llm._engine.reset_prefix_cache()
+    llm.clear_cache()
     prompt, want = case["prompt"], case["log_probabilities"]
     lengths = (1, 300 - cut, 7)
     scored = llm.score_continuations(prompt[:cut], [prompt[cut : cut + n] for n in lengths])
@@ -85,7 +85,7 @@ def test_is_greedy_holds_only_for_the_greedy_answer():
 
 def test_samples_differ_repeat_and_take_one_prefill(computed):
     llm = shared_llm("qwen3")
-    llm._engine.reset_prefix_cache()
+    llm.clear_cache()
     params = lcattn.SamplingParams(max_tokens=9, temperature=2, top_k=30, seed=5, n=4)
     (result,) = llm.generate(PROMPT, params)
     assert sum(computed) == len(PROMPT) and result.samples[0] is result

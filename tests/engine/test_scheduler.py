@@ -18,7 +18,7 @@ CHUNKS = lcattn.DualChunk(600, 88, 700)
 
 
 def alone(llm, prompt, params):
-    llm._engine.reset_prefix_cache()
+    llm.clear_cache()
     (result,) = llm.generate(prompt, params)
     assert result.cached_tokens == 0
     return result.token_ids
@@ -57,7 +57,7 @@ def test_a_small_pool_serves_every_request_as_if_alone(options):
         hits.extend(result.cached_tokens for result in results)
         again = tokens(llm.generate(prompts[::-1], params[::-1]))[::-1]
         assert tokens(results) == again == list(map(alone, [llm] * len(jobs), prompts, params))
-        engine.reset_prefix_cache()
+        engine.clear_cache()
         assert sorted(engine.replicas[0].scheduler.cache.pools[0]._free[0]) == list(range(1, 11))
 
     check()

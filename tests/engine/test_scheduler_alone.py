@@ -1,206 +1,14 @@
-"""The scheduler with no model: a stand-in for the device stores token ids as keys."""
+"""The scheduler with no model."""
 
 import dataclasses
 import gc
 import random
-import zlib
-from unittest import mock
 
-import numpy as np
 import pytest
-from support import WIDE, random_prompt
+from stand_in import DOCUMENTS, PATTERNS, Device, make_requests, make_scheduler, run, solo
+from support import random_prompt
 
-import lcattn
-from lcattn.attn.paged.spec import PAGE_SIZE, CacheSpec
-from lcattn.attn.patterns.base import Window
-from lcattn.attn.recurrent.state_cache import StateSpec
-from lcattn.engine.config import EngineConfig
-from lcattn.engine.frontend.params import Sampling
-from lcattn.engine.memory.prediction import MemoryPlan
-from lcattn.engine.request import Request, Scores
-from lcattn.engine.runner import step_inputs
-from lcattn.engine.scheduler.batch import StepOutput
-from lcattn.engine.scheduler.policy import Policy
-from lcattn.engine.scheduler.prefill_plan import PrefillPlan
-from lcattn.engine.scheduler.scheduler import Scheduler
-from lcattn.models.sharding import Shards
-
-DOCUMENTS = [random_prompt(1500, seed) for seed in (100, 101)]
-PATTERNS = [
-    lcattn.Dense(),
-    lcattn.SlidingWindow(200, 4),
-    lcattn.Adaptive(),
-    lcattn.VerticalSlash(),
-]
-STOP = 0
-STATE = StateSpec(num_key_heads=1, num_value_heads=1, key_dim=4096, value_dim=4096, conv_size=2)
-"""So large that only the fewest snapshots are kept."""
-
-
-def policy(pattern):
-    return Policy.choose(WIDE, pattern, None, None)
-
-
-def make_scheduler(
-    num_pages,
-    *,
-    max_running=8,
-    step=512,
-    deterministic=False,
-    devices=1,
-    windows=(None,),
-    recurs=False,
-    length=4096,
-):
-    config = EngineConfig(
-        policy=policy(None),
-        shards=Shards(WIDE, context_count=devices),
-        cache_specs=tuple(CacheSpec(num_heads=1, head_dim=8, window=x) for x in windows)
-        + (STATE,) * recurs,
-        on_gpu=False,
-        deterministic=deterministic,
-    )
-    sizes = {"max_length": length, "prefill_step": step, "mlp_slice": 512}
-    return Scheduler(
-        MemoryPlan(
-            config=config, num_pages=(num_pages,) * len(windows), max_running=max_running, **sizes
-        )
-    )
-
-
-def make_requests(prompt, max_tokens, *, n=1, pattern=None, step=512, stops=False, **fields):
-    plan = PrefillPlan(np.int32(prompt), policy(pattern), step, shares=True, exact=False)
-    return [
-        Request(
-            plan=plan,
-            sampling=Sampling(max_tokens=max_tokens, seed=seed),
-            stop_ids=frozenset([STOP] if stops else []),
-            **fields,
-        )
-        for seed in range(n)
-    ]
-
-
-def visible(request, length, layer_window):
-    window = request.plan.pattern.cache_window or (layer_window and Window(layer_window))
-    places = np.arange(length)
-    if window is None:
-        return places
-    return places[(places < window.sinks) | (places >= length - window.size)]
-
-
-def next_token(keys, request):
-    """Depends on every key that a model would attend."""
-    return zlib.crc32(np.int32(np.concatenate(keys)).tobytes(), request.sampling.seed) % 199
-
-
-def solo(request, windows=(None,)):
-    tokens = np.resize(request.prompt, request.max_length)
-    for length in range(len(request.prompt), request.max_length):
-        tokens[length] = next_token([tokens[visible(request, length, x)] for x in windows], request)
-        if tokens[length] in request.stop_ids:
-            break
-    return tokens[len(request.prompt) : length + 1].tolist()
-
-
-class Device:
-    """Runs each batch through the page tables, and gives its results a step late."""
-
-    def __init__(self, scheduler):
-        self.scheduler, self.batches = scheduler, []
-        self.count, self.groups = (
-            scheduler.memory.config.cp.count,
-            scheduler.memory.config.cache_groups,
-        )
-        self.caches = [np.full(slots * self.count, -1) for slots in scheduler.memory.num_slots]
-        self.in_flight, self.sampled = None, []
-        self.states = {0: b""}  # by slot, the tokens that have led to it
-
-    def step(self):
-        scheduler = self.scheduler
-        self.batches.append(batch := scheduler.schedule())
-        previous, self.in_flight = self.in_flight, (batch, self.run(batch))
-        for request in scheduler.update(*previous) if previous else []:
-            if request.finished:
-                scheduler.remove(request)
-
-    def finish(self):
-        for _ in range(100_000):
-            if not self.scheduler.running and not self.scheduler.waiting:
-                return
-            self.step()
-        raise AssertionError("the scheduler makes no progress")
-
-    def slots(self, group, running, places):
-        pages, count = running.cache.tables[group].pages[places // PAGE_SIZE], self.count
-        assert (pages >= count).all() and (pages % count == places // PAGE_SIZE % count).all()
-        return pages * PAGE_SIZE + places % PAGE_SIZE
-
-    def keys(self, running, end):
-        return [
-            self.caches[n][self.slots(n, running, visible(running.request, end, spec.window))]
-            for n, spec in enumerate(self.groups)
-        ]
-
-    def recur(self, batch):
-        """Each state must hold just the tokens before those that continue it."""
-        memory, states = self.scheduler.memory, self.states
-        with mock.patch.object(step_inputs.cascade, "shared_prefixes", lambda *_: None):
-            rows = step_inputs.for_forward(batch, memory).metadata[0].states
-
-        def tokens(x, start, end):
-            return np.int32(x.running.request.token_ids(start, end)).tobytes()
-
-        for x, slot in zip(batch.decodes, rows.decode_slots if batch.decodes else (), strict=False):
-            assert states[slot] == tokens(x, 0, x.start)
-            is_known = x.pending_row < 0
-            states[slot] += (
-                tokens(x, x.start, x.end)
-                if is_known
-                else np.int32(self.sampled[x.pending_row]).tobytes()
-            )
-        pieces = zip(*rows.pieces, strict=True) if batch.chunks else ()
-        for offset, length, source, target, snapshot in (x for x in pieces if x[1]):
-            x = next(x for x in reversed(batch.chunks) if x.offset <= offset)
-            start = x.start + offset - x.offset
-            assert (
-                states[source] == tokens(x, 0, start)
-                and 0 < snapshot <= target < memory.num_state_slots
-            )
-            states[target] = states[snapshot] = tokens(x, 0, start + length)
-        for sources, targets in step_inputs.for_forks(batch, None, memory):
-            states.update((b, states[a]) for a, b in zip(sources, targets, strict=True))
-
-    def run(self, batch):
-        if self.scheduler.memory.config.state_bytes and not batch.is_empty:
-            self.recur(batch)
-        for group, cache in enumerate(self.caches):
-            for x in batch.decodes + batch.chunks:
-                ids = x.running.request.token_ids(x.start, x.end)
-                slots = self.slots(group, x.running, np.arange(x.start, x.end))
-                cache[slots] = ids if x.pending_row < 0 else self.sampled[x.pending_row]
-            for chunk, source in batch.forks:
-                places = np.arange(chunk.start // PAGE_SIZE * PAGE_SIZE, chunk.end)
-                copied = cache[self.slots(group, source.running, places)]
-                cache[self.slots(group, chunk.running, places)] = copied
-        if batch.chunks:
-            shape, last = batch.prefill_shape, batch.chunks[-1]
-            assert last.offset + last.end - last.start <= shape.num_tokens
-            rows = sum(-(-(x.end - x.start) // shape.row_len) for x in batch.chunks)
-            assert rows <= shape.num_rows
-
-        tokens = [
-            x.samples and next_token(self.keys(x.running, x.end), x.running.request)
-            for x in batch.sample_rows
-        ]
-        self.sampled = tokens or self.sampled
-        return StepOutput(tokens, {}, [np.ones(4)] * len(batch.chunks), Scores.zeros(0))
-
-
-def run(scheduler, requests):
-    scheduler.add(requests)
-    (device := Device(scheduler)).finish()
-    return device.batches
+from lcattn.attn.paged.spec import PAGE_SIZE
 
 
 def random_job(seed, devices):
@@ -215,9 +23,8 @@ def random_job(seed, devices):
         devices=devices,
         windows=(windows := [(None,), (None, 300), (40,), (600, 40, None)][seed % 4]),
         recurs=seed % 7 < 4,
+        **({"serving": True, "mlp_slice": 256} if seed % 3 == 0 else {}),
     )
-    if seed % 3 == 0:
-        scheduler = Scheduler(dataclasses.replace(scheduler.memory, serving=True, mlp_slice=256))
     device, requests, aborted, call = Device(scheduler), [], [], object()
     calls = []
     patterns = rng.sample(PATTERNS, rng.choice([1, 1, 4]))
@@ -357,7 +164,7 @@ def test_when_serving_a_long_prompt_holds_up_no_stream_and_no_shorter_prompt():
 
 
 def serving_scheduler(num_pages, **options):
-    return Scheduler(dataclasses.replace(make_scheduler(num_pages, **options).memory, serving=True))
+    return make_scheduler(num_pages, serving=True, **options)
 
 
 @pytest.mark.parametrize("num_pages", [100, 6], ids=["no slot is free", "no page is free"])

@@ -4,13 +4,25 @@ The scheduler speaks of tokens. Which pages those take is decided here, from the
 and which snapshots if some layers are recurrent.
 """
 
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from lcattn.attn.paged.spec import PAGE_SIZE
-from lcattn.engine.cache.page_pool import CountChain, Origin, PagePool, PageTable, pages_for
-from lcattn.engine.cache.snapshots import SequenceSnapshots, SnapshotPool
+from lcattn.engine.cache.offload import Offloader
+from lcattn.engine.cache.page_pool import (
+    DOCUMENT_TOKENS,
+    CountChain,
+    OnEvict,
+    Origin,
+    PagePool,
+    PageTable,
+    Use,
+    pages_for,
+)
+from lcattn.engine.cache.snapshots import SequenceSnapshots, SnapshotPool, StateMoves
+from lcattn.engine.cache.tiers import Group, Key
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.request import Request
 
@@ -19,10 +31,15 @@ _STEPS_TO_LOOK_AHEAD = 8
 
 
 class CacheManager:
-    def __init__(self, memory: MemoryPlan) -> None:
-        self.memory = memory
-        self.pools = [PagePool(count, memory.config.cp) for count in memory.num_pages]
-        self.snapshots = SnapshotPool(memory.config.num_snapshots)
+    def __init__(self, memory: MemoryPlan, offloader: Offloader) -> None:
+        self.memory, self.offloader = memory, offloader
+
+        def on_evict(group: Group) -> OnEvict:
+            return lambda n, page_hash, *rest: offloader.evicted(n, Key(group, page_hash), *rest)
+
+        sizes, cp = enumerate(memory.num_pages), memory.config.cp
+        self.pools = [PagePool(count, cp, on_evict(group)) for group, count in sizes]
+        self.snapshots = SnapshotPool(memory.config.num_snapshots, on_evict(None))
 
     @property
     def usage(self) -> float:
@@ -41,6 +58,16 @@ class CacheManager:
 
     def has_page(self, page_hash: bytes) -> bool:
         return any(pool.origin(page_hash) is not None for pool in self.pools)
+
+    def pages_to_keep(self, new: Sequence[Request]) -> list[int]:
+        """If `new` brings a document, the cached pages in each group that it might evict."""
+        plans = {request.plan for request in new}
+        before_end = (x.page_hashes[: 1 - DOCUMENT_TOKENS // PAGE_SIZE] for x in plans)
+        if all(self.has_page(hashes[-1]) for hashes in before_end if hashes):
+            return [0] * len(self.pools)
+        own = set().union(*(plan.page_hashes for plan in plans))
+        windows = map(new[0].plan.policy.window, self.memory.config.cache_groups)
+        return [0 if x else pool.num_idle(own) for pool, x in zip(self.pools, windows, strict=True)]
 
     def admit(
         self, running: Iterable["SequenceCache"], waiting: Iterable[tuple[Request, int]]
@@ -77,12 +104,16 @@ class SequenceCache:
         between_steps = memory.most_pages(request, step=1)
         self._between_steps = between_steps.tolist()
         self._in_step = (memory.most_pages(request) - between_steps).tolist()
+        self._offloader = manager.offloader
+        self.use = Use(time.time_ns(), self._plan.last_page >= DOCUMENT_TOKENS)
+        self.is_for_disk = self._offloader.tiers.disk is not None and self._plan.is_portable
+        self._answer_hashes: list[bytes] = []  # from the prompt's last page on
         self.tables = [
-            PageTable(pool, window, self._plan.page_hashes, request.max_length)
+            PageTable(pool, window, self._plan.page_hashes, request.max_length, self.use)
             for pool, window in zip(manager.pools, memory.windows(request), strict=True)
         ]
         pool = manager.snapshots
-        self.snapshots = SequenceSnapshots(self._plan, pool) if pool.size else None
+        self.snapshots = SequenceSnapshots(self._plan, pool, self.use) if pool.size else None
 
     def claims(self, prefill_end: int = 0) -> list[list[int]]:
         """The pages to keep free in each group: for it alone, and for a chunk while it runs.
@@ -128,12 +159,50 @@ class SequenceCache:
         for place in places:
             share = ((place + 1) * PAGE_SIZE - start) / (end - start)
             origin = Origin(start, places[-1], hashes[places[-1]], counts._replace(share=share))
-            for table in self.tables:
-                table.pool.mark_filled(hashes[place], origin)
+            self._offer(place, hashes[place], origin)
+
+    def before_writing(self, start: int, end: int) -> None:
+        """For scheduled tokens, whose pages may still have the content of evicted ones."""
+        places = slice(start // PAGE_SIZE, pages_for(end))
+        self._offloader.before_writing(
+            [(n, page) for n, x in enumerate(self.tables) for page in x.pages[places].tolist()]
+        )
+
+    def move_states(self, start: int, end: int) -> StateMoves | None:
+        """For a scheduled chunk."""
+        if self.snapshots is None:
+            return None
+        moves = self.snapshots.advance(start, end)
+        for position, slot in moves.snapshots.items():
+            self._offloader.before_writing([(None, slot)])
+            if self.is_for_disk:
+                place = position // PAGE_SIZE - 1
+                key = Key(None, self._plan.page_hashes[place])
+                self._offloader.filled(slot, key, None, self.use.of(place))
+        return moves
+
+    def offer_answer(self, end: int, counts: CountChain) -> int | None:
+        """Offers the pages up to a decode that starts a new one, for the next turn of a chat.
+
+        Returns the slot that the recurrent state is to be copied to before that decode, if any.
+        """
+        plan, hashes = self._plan, self._answer_hashes
+        if not plan.shares_answer:
+            return None
+        for place in range(len(plan.page_hashes) + len(hashes), end // PAGE_SIZE):
+            start, before = place * PAGE_SIZE, hashes or plan.page_hashes
+            tokens = self.request.token_ids(start, start + PAGE_SIZE)
+            hashes.append(plan.hash_after(before[-1] if before else None, tokens))
+            self._offer(place, hashes[-1], Origin(start, place, hashes[-1], counts))
+        if self.snapshots is None:
+            return None
+        if (slot := self.snapshots.add_in_answer(end, hashes[-1])) is not None:
+            self._offloader.before_writing([(None, slot)])
+        return slot
 
     def skip_cached(self, position: int) -> tuple[int, CountChain] | None:
         """Takes over at the furthest token for which every group has all that is still read."""
-        points = [position, *self._resume_points(position)]
+        points = [position, *self.resume_points(position, self.is_on_device)]
         if self.snapshots is not None and points[1:]:
             self.snapshots.want(points[-1])  # The prompts part here, and later ones may too.
             points[1:] = filter(self.snapshots.has, points[1:])
@@ -148,7 +217,11 @@ class SequenceCache:
             self.snapshots.take_over(end)
         return end, self._origin_before(end).counts
 
-    def _resume_points(self, position: int) -> Iterator[int]:
+    def is_on_device(self, group: int, place: int) -> bool:
+        return self.tables[group].pool.origin(self._plan.page_hashes[place]) is not None
+
+    def resume_points(self, position: int, has: Callable[[int, int], bool]) -> Iterator[int]:
+        """Those past `position`. `has` is given a group and a place."""
         plan = self._plan
         horizon = plan.last_page
         if position > 0:
@@ -156,8 +229,8 @@ class SequenceCache:
         may_miss = [table.pages_outside_window(horizon) for table in self.tables]
         last_missing: dict[PageTable, int] = {}
         for place in range(position // PAGE_SIZE, len(plan.page_hashes)):
-            for table, gap in zip(self.tables, may_miss, strict=True):
-                if table.pool.origin(plan.page_hashes[place]) is None:
+            for group, (table, gap) in enumerate(zip(self.tables, may_miss, strict=True)):
+                if not has(group, place):
                     if place not in gap:
                         return
                     last_missing[table] = place
@@ -167,6 +240,13 @@ class SequenceCache:
                 for table, missing in last_missing.items()
             ):
                 yield end
+
+    def _offer(self, place: int, page_hash: bytes, origin: Origin) -> None:
+        for group, table in enumerate(self.tables):
+            page = int(table.pages[place])
+            is_offered = page and table.pool.mark_filled(page, page_hash, origin)
+            if is_offered and self.is_for_disk and place not in table.pages_of_no_question():
+                self._offloader.filled(page, Key(group, page_hash), origin, self.use.of(place))
 
     def _start_of_evicted_chunk(self, position: int) -> int:
         """A chunk that has lost some of its pages is run again whole, to round as it did before."""

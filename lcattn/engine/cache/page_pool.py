@@ -4,13 +4,13 @@ import collections
 import dataclasses
 import heapq
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from lcattn.attn.paged.spec import PAGE_SIZE
-from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
+from lcattn.attn.parallel.context_parallel import ContextParallel
 from lcattn.attn.patterns.base import Window
 from lcattn.attn.planning.planner import NUM_COUNTS, Counts
 from lcattn.pallas_kernels.plan import MAX_OVERHANG
@@ -55,6 +55,11 @@ class _Page:
     hash: bytes | None
     users: int = 1
     origin: Origin | None = None
+    last_use: int | None = None  # if it is a document's
+
+
+type OnEvict = Callable[[int, bytes, Origin | None, int], None]
+"""Is given the number, the hash, the origin and the last use of a document's page or snapshot."""
 
 
 class PagePool:
@@ -64,8 +69,8 @@ class PagePool:
     The pool's page `n` is page `n // N` of device `n % N`.
     """
 
-    def __init__(self, num_pages: int, cp: ContextParallel = ONE_DEVICE) -> None:
-        self.num_pages, self.cp = 0, cp
+    def __init__(self, num_pages: int, cp: ContextParallel, on_evict: OnEvict) -> None:
+        self.num_pages, self.cp, self._on_evict = 0, cp, on_evict
         self._pages: dict[int, _Page] = {}
         self._by_hash: dict[bytes | None, int] = {}
         self._free: list[list[int]] = [[] for _ in range(cp.count)]
@@ -99,8 +104,16 @@ class PagePool:
         page = self._by_hash.get(page_hash)
         return None if page is None else self._pages[page].origin
 
-    def mark_filled(self, page_hash: bytes, origin: Origin) -> None:
-        self._pages[self._by_hash[page_hash]].origin = origin
+    def num_idle(self, apart_from: Container[bytes | None]) -> int:
+        """On the device with the most."""
+        return max(sum(self._pages[x].hash not in apart_from for x in idle) for idle in self._idle)
+
+    def mark_filled(self, page: int, page_hash: bytes, origin: Origin) -> bool:
+        """A private page takes the hash, unless another page has it."""
+        if self._by_hash.setdefault(page_hash, page) != page:
+            return False
+        self._pages[page].hash, self._pages[page].origin = page_hash, origin
+        return True
 
     def acquire(self, wanted: Wanted) -> list[int]:
         """The page with each hash, or a new one."""
@@ -118,8 +131,9 @@ class PagePool:
         # The lowest first, which keeps a prompt's pages adjacent and its tiles in one piece.
         return [page or self._new(*x) for page, x in zip(found, wanted, strict=True)]
 
-    def release(self, page: int, *, evict_first: bool = False) -> None:
+    def release(self, page: int, last_use: int | None, *, evict_first: bool = False) -> None:
         self._pages[page].users -= 1
+        self._pages[page].last_use = last_use or self._pages[page].last_use
         if self._pages[page].users > 0:
             return
         if self._pages[page].origin is None:
@@ -145,12 +159,32 @@ class PagePool:
         return page
 
     def _evict(self, page: int) -> None:
-        self._by_hash.pop(self._pages.pop(page).hash, None)
+        evicted = self._pages.pop(page)
+        self._by_hash.pop(evicted.hash, None)
+        if evicted.hash and evicted.origin and evicted.last_use:
+            self._on_evict(page, evicted.hash, evicted.origin, evicted.last_use)
         heapq.heappush(self._free[page % self.cp.count], page)
 
 
 _QUESTION_TOKENS = 4096
 """Prompts about one document are taken to differ within this many tokens of their ends."""
+
+
+DOCUMENT_TOKENS = 2048
+"""A prompt this long is a document: the cache grows for it, and the host tier takes it."""
+
+
+class Use(NamedTuple):
+    """When a sequence was admitted. Its start counts as newer, since the rest needs it."""
+
+    time: int  # in nanoseconds
+    is_document: bool
+
+    def of(self, place: int) -> int:
+        return self.time - 1000 * place
+
+    def for_host(self, place: int) -> int | None:
+        return self.of(place) if self.is_document else None
 
 
 def pages_for(tokens: int) -> int:
@@ -176,9 +210,9 @@ class PageTable:
     """The pages of one sequence, by their place in it. The first of them have `hashes`."""
 
     def __init__(
-        self, pool: PagePool, window: Window | None, hashes: Sequence[bytes], length: int
+        self, pool: PagePool, window: Window | None, hashes: Sequence[bytes], length: int, use: Use
     ) -> None:
-        self.pool, self.window, self._hashes = pool, window, hashes
+        self.pool, self.window, self._hashes, self._use = pool, window, hashes, use
         self.pages = np.zeros(pages_for(length), np.int32)
         self.num_held = 0
 
@@ -194,17 +228,21 @@ class PageTable:
         first = _sink_pages(self.window)
         return range(first, max(first, (start - self.window.size - MAX_OVERHANG) // PAGE_SIZE))
 
+    def pages_of_no_question(self) -> range:
+        """The places that no other question on this prompt's document would read."""
+        return self.pages_outside_window(len(self._hashes) * PAGE_SIZE - _QUESTION_TOKENS)
+
     def cost(self, end: int) -> int:
         """What it would take from a device, at most, to hold every page up to token `end`."""
-        return max(self.pool.costs(self._wanted(self._missing(0, end))))
+        return max(self.pool.costs(self.wanted(self._missing(0, end))))
 
     def has_room(self, start: int, end: int) -> bool:
-        return self.pool.has_room(self._wanted(self._missing(start, end)))
+        return self.pool.has_room(self.wanted(self._missing(start, end)))
 
     def hold(self, start: int, end: int) -> None:
         """Takes the pages that tokens `[start, end)` read and write."""
         places = self._missing(start, end)
-        self.pages[places] = self.pool.acquire(self._wanted(places))
+        self.pages[places] = self.pool.acquire(self.wanted(places))
         self.num_held += len(places)
 
     def release_outside_window(self, start: int) -> None:
@@ -213,9 +251,7 @@ class PageTable:
         gap = self.pages_outside_window(start)
         places = gap.start + np.flatnonzero(self.pages[gap.start : gap.stop])
         if len(places):
-            needed = self.pages_outside_window(
-                len(self._hashes) * PAGE_SIZE - _QUESTION_TOKENS
-            ).stop
+            needed = self.pages_of_no_question().stop
             self._drop(places[places < needed], evict_first=True)
             self._drop(places[places >= needed])
 
@@ -230,12 +266,13 @@ class PageTable:
         )
         return places[(places < gap.start) | (places >= gap.stop)]
 
-    def _wanted(self, places: np.ndarray) -> Wanted:
+    def wanted(self, places: np.ndarray) -> Wanted:
         hashes = [self._hashes[n] if n < len(self._hashes) else None for n in places.tolist()]
         return list(zip(self.pool.cp.owner(places * PAGE_SIZE).tolist(), hashes, strict=True))
 
     def _drop(self, places: np.ndarray, *, evict_first: bool = False) -> None:
-        for page in self.pages[places].tolist():
-            self.pool.release(page, evict_first=evict_first)
+        for place, page in zip(places.tolist(), self.pages[places].tolist(), strict=True):
+            last_use = None if evict_first else self._use.for_host(place)
+            self.pool.release(page, last_use, evict_first=evict_first)
         self.pages[places] = 0
         self.num_held -= len(places)

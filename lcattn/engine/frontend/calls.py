@@ -9,7 +9,7 @@ from lcattn.engine.request import Request
 from lcattn.progress import progress_bar
 
 
-def run_to_end(engine: Engine, requests: Sequence[Request]) -> None:
+def run_to_end(engine: Engine, requests: Sequence[Request], *, shows_progress: bool = True) -> None:
     """Runs `requests` as one call, until each has ended or failed."""
     if not requests:
         return
@@ -27,9 +27,10 @@ def run_to_end(engine: Engine, requests: Sequence[Request]) -> None:
             started[request] = None
             yield [request]
 
+    is_shown = shows_progress and engine.config.progress
     total, done = sum(request.max_length for request in requests), 0
     with (
-        progress_bar(engine.config.progress, total=total, unit="tok", unit_scale=True) as bar,
+        progress_bar(is_shown, total=total, unit="tok", unit_scale=True) as bar,
         contextlib.closing(engine.run(feed())) as steps,
     ):
         for ended in steps:

@@ -25,6 +25,8 @@ _MIN_PAGES = 32
 _SMALLEST_POOL = 8
 """A window's pool gets at least one page for this many in the largest. A cached document can only
 be reused while its last window is there too."""
+_KEPT_SHARE, _KEPT_SHARE_OF_HOST = 0.5, 0.25
+"""How much of the memory beside the weights the cache takes, at most, to keep earlier documents."""
 
 
 class Resize(NamedTuple):
@@ -130,6 +132,20 @@ class MemoryPlanner:
         only_grows = np.greater_equal(sizes, before).all()
         grows_beside = bool(only_grows) and plan.peak_bytes <= prediction.usable(beside_cache)
         return Resize(plan, keep=sizes == before or grows_beside)
+
+    def to_keep(self, current: MemoryPlan, new: Sequence[Request], kept: ArrayLike) -> MemoryPlan:
+        """A plan, perhaps `current`, with room for the first of `new` beside `kept` pages."""
+        wanted = current.pages_needed(new[: current.max_running]) + kept
+        is_short = (wanted > current.num_pages) & np.greater(kept, 0)
+        if not is_short.any():
+            return current
+        wanted = np.where(is_short, np.maximum(wanted, np.multiply(current.num_pages, 2)), 0)
+        fixed = current.weight_bytes + current.working_bytes
+        share = _KEPT_SHARE if self._config.on_gpu else _KEPT_SHARE_OF_HOST
+        limit = fixed + int(share * (self._first_budget - fixed))
+        budget = min(limit, self.free_bytes() + current.weight_bytes)
+        plan = _widened(current, wanted, current.max_running, budget)
+        return plan if plan.cache_bytes >= 1.25 * current.cache_bytes else current
 
     def _refit(
         self, current: MemoryPlan, policy: Policy, longest: int, busy: bool, budget: int

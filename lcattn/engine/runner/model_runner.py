@@ -65,7 +65,7 @@ class ModelRunner:
         self._replicated = memory.config.shards.sharding()
         assert memory.config.shards.mesh is not None
         config = memory.config
-        self._compiler = Compiler(memory.config.shards.mesh, config.backend.name, config.progress)
+        self.compiler = Compiler(memory.config.shards.mesh, config.backend.name, config.progress)
         # Each layer's group of pages; None for a recurrent layer.
         numbers: dict[Any, int] = {spec: n for n, spec in enumerate(config.cache_groups)}
         self._groups = tuple(map(numbers.get, config.cache_specs))
@@ -108,6 +108,9 @@ class ModelRunner:
         elif self._penalties is not None:
             self._penalties = self._enlarged(self._penalties, self._penalty_shapes())
 
+    def layers_of(self, group: int | None) -> list[int]:
+        return [n for n, own in enumerate(self._groups) if own == group]
+
     def expect(self, requests: Sequence[Request]) -> None:
         """The next step that has to compile also starts the programs to decode `requests`."""
         if self.memory.config.on_gpu:  # A CPU has no cores to spare for programs it may not need.
@@ -127,7 +130,7 @@ class ModelRunner:
                 futures += self._start_forward(inputs, Bundle.of(inputs), dense).blocks
         for sampling in samplings:
             futures += self._start_decodes([sampling] * memory.max_running, pattern.decode_pattern)
-        self._compiler.wait(futures)
+        self.compiler.wait(futures)
 
     def execute(self, batch: ScheduledBatch) -> PendingOutput:
         """Dispatches a step, and returns before the device has run it."""
@@ -143,6 +146,8 @@ class ModelRunner:
         if not all(future.done() for future in forward.blocks):
             self._start_expected()
 
+        if batch.answer_snapshots:
+            self._copy_states(step_inputs.for_answer_snapshots(batch, self.memory))
         hidden, counts = self._run_forward(forward, batch, inputs, bundle)
         if batch.forks:
             self._copy_forked_pages(batch)
@@ -155,17 +160,17 @@ class ModelRunner:
             arguments = (self._ends.arrays, self._gather(hidden, hidden_rows), targets)
             most = max(chunk.running.request.num_top for chunk in batch.all_chunks)
             static = programs.Scorer(self._ends.structure, most and top_bucket(most))
-            scores = self._compiler.run(programs.score, static, *arguments)
+            scores = self.compiler.run(programs.score, static, *arguments)
         return PendingOutput(batch, sampled, scores, counts)
 
     def _enlarged[T](self, old: T | None, shapes: T) -> T:
         """Arrays of `shapes` that start with the rows of `old`, and are zero beyond."""
         if old is not None and jax.tree.leaves(old)[0].shape == jax.tree.leaves(shapes)[0].shape:
             return old
-        new = self._compiler.run(programs.zeros, shapes)
+        new = self.compiler.run(programs.zeros, shapes)
         if old is None:
             return new
-        return self._compiler.run(programs.overwrite, None, new, old, np.int32(0))
+        return self.compiler.run(programs.overwrite, None, new, old, np.int32(0))
 
     def _leave_gaps(self) -> Sequence[jax.Array]:
         """Allocates buffers with small gaps between them, for the short-lived arrays of a step.
@@ -174,13 +179,13 @@ class ModelRunner:
         its CUDA graph would be recorded again each time.
         """
         buffer = jax.ShapeDtypeStruct((2**20,), np.int8, sharding=self._replicated)
-        return jax.block_until_ready(self._compiler.run(programs.zeros, (buffer,) * 8))[1::2]
+        return jax.block_until_ready(self.compiler.run(programs.zeros, (buffer,) * 8))[1::2]
 
     def _run_forward(
         self, forward: _Forward, batch: ScheduledBatch, inputs: ForwardInputs, bundle: Bundle
     ) -> tuple[jax.Array, Any]:
         """Returns the hidden states, and the counts of the prefill rows."""
-        embed, *compiled = self._compiler.wait([forward.embed, *forward.blocks])
+        embed, *compiled = self.compiler.wait([forward.embed, *forward.blocks])
         x, metadata = embed(self._ends.arrays, bundle, self._last_sampled, forward.buffers)
         counts, size = None, len(self.cache) // len(compiled)
         if (shape := self._counts_shape(inputs)) is not None:
@@ -203,16 +208,26 @@ class ModelRunner:
         return x, counts
 
     def _copy_forked_pages(self, batch: ScheduledBatch) -> None:
-        copies = {x: step_inputs.for_forks(batch, x, self.memory) for x in set(self._groups)}
-        for n, group in enumerate(self._groups):
-            program = programs.copy_states if group is None else programs.copy_pages
-            for sources, targets in copies[group]:
-                self.cache[n] = self._compiler.run(
-                    program, self.memory.config.shards, self.cache[n], sources, targets
+        shards = self.memory.config.shards
+        for group in range(len(self.memory.num_pages)):
+            copies = step_inputs.for_forks(batch, group, self.memory)
+            for n, pages in itertools.product(self.layers_of(group), copies):
+                self.cache[n] = self.compiler.run(
+                    programs.copy_pages, shards, self.cache[n], *pages
                 )
+        if self.memory.config.state_bytes:
+            self._copy_states(step_inputs.for_forks(batch, None, self.memory))
+
+    def _copy_states(self, copies: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
+        shards, layers = self.memory.config.shards, self.layers_of(None)
+        for slots in copies:
+            states = [self.cache[n] for n in layers]
+            states = self.compiler.run(programs.copy_states, shards, states, *slots)
+            for n, state in zip(layers, states, strict=True):
+                self.cache[n] = state
 
     def _gather(self, hidden: jax.Array, rows: np.ndarray) -> jax.Array:
-        return self._compiler.run(programs.gather_hidden, None, hidden, rows)
+        return self.compiler.run(programs.gather_hidden, None, hidden, rows)
 
     def _sample(
         self,
@@ -221,7 +236,7 @@ class ModelRunner:
         hidden: jax.Array,
         inputs: SampleInputs,
     ) -> programs.Sampled:
-        (next_tokens,) = self._compiler.wait([sampler])
+        (next_tokens,) = self.compiler.wait([sampler])
         tables = self._penalties if inputs.penalizes else None
         allowed = None
         if (masks := self._masks_shape(inputs)) is not None:
@@ -243,7 +258,7 @@ class ModelRunner:
             tables = self._enlarged(self._penalties, shapes)
             row = PenaltyTables.row_for(running.request, shapes.bias.shape[1])
             slot = np.int32(running.slot)
-            self._penalties = self._compiler.run(programs.overwrite, None, tables, row, slot)
+            self._penalties = self.compiler.run(programs.overwrite, None, tables, row, slot)
             self._slot_owners[running.slot] = running
 
     def _start_forward(
@@ -273,9 +288,9 @@ class ModelRunner:
                 for place, table in self._tables_in(layers).items()
             }
             copy = n if self._copies_decode and not has_chunks else 0
-            compiled.append(self._compiler.start(program, static, *arguments, rows, copy=copy))
+            compiled.append(self.compiler.start(program, static, *arguments, rows, copy=copy))
         buffers = None if has_chunks else (np.zeros(x.shape, x.dtype), inputs.metadata)
-        embed = self._compiler.start(
+        embed = self.compiler.start(
             programs.embed,
             self._ends.structure,
             self._ends.arrays,
@@ -289,7 +304,7 @@ class ModelRunner:
         return self._forwards[key]
 
     def _start_sampler(self, inputs: SampleInputs) -> Future[Compiled]:
-        return self._compiler.start(
+        return self.compiler.start(
             programs.next_tokens,
             programs.Sampler(
                 self._ends.structure, inputs.needs, self.memory.config.batching.max_running

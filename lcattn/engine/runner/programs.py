@@ -254,7 +254,9 @@ def copy_pages(
 
 
 @program(static_argnums=0, donate_argnums=1)
-def copy_states(shards: Shards, cache: State, sources: jax.Array, targets: jax.Array) -> State:
+def copy_states(
+    shards: Shards, cache: list[State], sources: jax.Array, targets: jax.Array
+) -> list[State]:
     def copy(slots: jax.Array) -> jax.Array:
         slots = slots.at[targets].set(lax.optimization_barrier(slots[sources]), mode="drop")
         return lax.with_sharding_constraint(slots, shards.cache_partition)

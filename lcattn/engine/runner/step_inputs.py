@@ -190,16 +190,25 @@ def for_forks(
             return _state_slot(chunk, memory)
         return chunk.running.cache.tables[group].pages[chunk.start // PAGE_SIZE]
 
-    size, copies = 16, []
-    for forks in itertools.batched(batch.forks, size):
-        sources = _padded([page(fork.source) for fork in forks], size)
-        copies.append((sources, _padded([page(fork.chunk) for fork in forks], size, UNBOUNDED)))
-    return copies
+    return _in_lists([(page(fork.source), page(fork.chunk)) for fork in batch.forks])
+
+
+def for_answer_snapshots(
+    batch: ScheduledBatch, memory: MemoryPlan
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The states to copy from and to."""
+    return _in_lists([(_state_slot(x, memory), slot) for slot, x in batch.answer_snapshots.items()])
 
 
 def rows_of(chunk: Scheduled, shape: PrefillShape) -> range:
     """The first token of each of the chunk's rows, in its sequence."""
     return range(chunk.start, chunk.end, shape.row_len)
+
+
+def _in_lists(copies: Sequence[tuple[int, int]]) -> list[tuple[np.ndarray, np.ndarray]]:
+    size = 16
+    lists = (zip(*some, strict=True) for some in itertools.batched(copies, size))
+    return [(_padded(sources, size), _padded(to, size, UNBOUNDED)) for sources, to in lists]
 
 
 def _prefill_rows(

@@ -9,6 +9,7 @@ import numpy as np
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern
 from lcattn.engine.cache.manager import SequenceCache
 from lcattn.engine.cache.page_pool import CountChain
+from lcattn.engine.cache.restore import Restore
 from lcattn.engine.cache.snapshots import StateMoves
 from lcattn.engine.request import Logprobs, Request, Scores
 
@@ -16,8 +17,11 @@ from lcattn.engine.request import Logprobs, Request, Scores
 class RunningRequest:
     """A request from its admission until it ends or is preempted."""
 
-    def __init__(self, request: Request, cache: SequenceCache, prefill_end: int, slot: int) -> None:
+    def __init__(
+        self, request: Request, cache: SequenceCache, restore: Restore, prefill_end: int, slot: int
+    ) -> None:
         self.request, self.plan, self.cache = request, request.plan, cache
+        self.restore = restore
         self.prefill_end = prefill_end
         """Tokens up to here go in chunks."""
         self.slot = slot
@@ -45,6 +49,7 @@ class RunningRequest:
 
     def skip_cached(self) -> None:
         if (skipped := self.cache.skip_cached(self.position)) is not None:
+            self.restore.count_hit(self.position, skipped[0])
             self.cached_tokens += skipped[0] - self.position
             self.position, self.counts = skipped
 
@@ -100,6 +105,8 @@ class ScheduledBatch:
     decode_pattern: Pattern = dataclasses.field(default_factory=Dense)
     chunks: list[Scheduled] = dataclasses.field(default_factory=list)
     forks: list[Fork] = dataclasses.field(default_factory=list)
+    answer_snapshots: dict[int, Scheduled] = dataclasses.field(default_factory=dict)
+    """By a snapshot's slot, the decode whose state is copied there before the step."""
     pattern: ModelPattern = dataclasses.field(default_factory=Dense)  # of the chunks
     prefill_shape: PrefillShape | None = None
     sample_rows: list[Scheduled] = dataclasses.field(default_factory=list)

@@ -1,7 +1,8 @@
 """Where a prompt is cut into chunks, and which of its pages other prompts may share.
 
 Everything here follows from the prompt alone. Two prompts get the same hash for a page only if
-each, run by itself, would compute the same page. So no answer depends on which came first.
+each, run by itself, would compute the same page. So no answer depends on which came first. Files
+on disk are named by these hashes.
 """
 
 import bisect
@@ -19,7 +20,10 @@ from lcattn.shapes import bucket
 
 _MAX_DENSE_END = 1024
 _LAST_STEP = 4096
+_FIRST_SHARED_STEP = 1024
 _EXACT_SCALE_UP_TO = 1024
+_NUMBER_BYTES = 4
+"""A hash ends with the page's number among those that are shared together."""
 
 
 class PrefillPlan:
@@ -57,7 +61,9 @@ class PrefillPlan:
             self._dense_from = max(_round_down(length - dense_end, PAGE_SIZE), PAGE_SIZE)
             cuts.append(self._dense_from)
         if self.pattern.looks_ahead:
-            cuts.append(_round_down(max(length - _LAST_STEP, 0), _LAST_STEP))
+            cuts.append(last_step := _round_down(max(length - _LAST_STEP, 0), _LAST_STEP))
+            if shares and not last_step and (before := min(cuts[:-1])) > _FIRST_SHARED_STEP:
+                cuts.append(bucket(before + 1) // 2)  # A longer prompt can then take over there.
         self._cuts = sorted(cuts)
 
         self.sparse_width = bucket(pages_for(length), smallest=4)
@@ -77,6 +83,21 @@ class PrefillPlan:
     def resume_points(self) -> set[int]:
         """The tokens at which prefill can take over from cached pages."""
         return self._hashed[1]
+
+    @property
+    def shares_answer(self) -> bool:
+        """Whether a prompt that held the answer would compute the pages that decode does."""
+        return self._shares and not self._exact and not self.pattern.is_sparse
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether its hashes hold in other processes, where a user's code may have changed."""
+        return type(self.pattern).__module__.startswith("lcattn.")
+
+    def hash_after(self, page_hash: bytes | None, tokens: np.ndarray) -> bytes:
+        """That of a page of the answer, which follows the page with `page_hash`."""
+        chain = self._salt() if page_hash is None else page_hash[:-_NUMBER_BYTES]
+        return _linked(chain, self.pattern.fingerprint(), tokens) + bytes(_NUMBER_BYTES)
 
     def pattern_at(self, start: int) -> ModelPattern:
         if start >= len(self.prompt):
@@ -101,13 +122,12 @@ class PrefillPlan:
         """Made on first use, since a batch job first checks its prompts without running them."""
         hashes: list[bytes] = []
         points: set[int] = set()
-        fingerprint = functools.cache(lambda pattern: pattern.fingerprint().encode())
+        fingerprint = functools.cache(lambda pattern: pattern.fingerprint())
         start, chain = 0, self._salt()
         while self._shares and start < self.last_page:
             end = self._end_of_shared_unit(start)
-            tokens = self.prompt[start:end].astype(np.int32).tobytes()
-            chain = hashlib.sha256(chain + fingerprint(self.pattern_at(start)) + tokens).digest()
-            hashes += [chain + n.to_bytes(4) for n in range((end - start) // PAGE_SIZE)]
+            chain = _linked(chain, fingerprint(self.pattern_at(start)), self.prompt[start:end])
+            hashes += [chain + n.to_bytes(_NUMBER_BYTES) for n in range((end - start) // PAGE_SIZE)]
             points.add(end)
             start = end
         return hashes, points
@@ -129,6 +149,10 @@ class PrefillPlan:
         while end % PAGE_SIZE:
             end = self.chunk_end(end, self.step)
         return end
+
+
+def _linked(chain: bytes, fingerprint: str, tokens: np.ndarray) -> bytes:
+    return hashlib.sha256(chain + fingerprint.encode() + tokens.astype(np.int32).tobytes()).digest()
 
 
 def _round_down(n: int, multiple: int) -> int:

@@ -11,9 +11,12 @@ from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.planning.planner import NUM_COUNTS
 from lcattn.engine.cache.manager import CacheManager
+from lcattn.engine.cache.offload import Offloader
 from lcattn.engine.cache.page_pool import CountChain
+from lcattn.engine.cache.restore import Restore
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.request import Request
 from lcattn.engine.scheduler.batch import (
@@ -32,9 +35,9 @@ prompts then fill a step between them."""
 
 
 class Scheduler:
-    def __init__(self, memory: MemoryPlan) -> None:
+    def __init__(self, memory: MemoryPlan, offloader: Offloader) -> None:
         self.memory = memory
-        self.cache = CacheManager(memory)
+        self.cache = CacheManager(memory, offloader)
         self._batching = memory.config.batching
         self.waiting = FairQueue(is_fair=memory.serving)
         self.running: dict[Request, RunningRequest] = {}  # oldest first
@@ -66,7 +69,12 @@ class Scheduler:
         """The next step: a token for each request that decodes, and chunks up to a budget."""
         for chunk in self._last_chunks:  # A window has a chunk's pages for just that step.
             chunk.running.cache.release_outside_windows(chunk.end)
+        self.cache.offloader.begin_step()
         self._admit()
+        for running in self.running.values():  # The device does this before any of the step.
+            if running.restore.advance():
+                running.skip_cached()
+        self.cache.offloader.save_some(is_idle=not self.running)
         self._num_steps += 1
         batch = ScheduledBatch(num_running=len(self.running))
         # Only pages before the last can be cache hits. While a call has any such to go, its other
@@ -76,7 +84,8 @@ class Scheduler:
             early.sort(key=lambda running: running.prefill_end - running.position)
         held_back = {running.request.call for running in early}
         ready = [x for x in self.running.values() if x.request.call not in held_back]
-        prefilling = [running for running in ready if running.prefilling] + early
+        prefilling = [running for running in ready if running.prefilling]
+        prefilling += [running for running in early if running.restore.is_done]
         decoding = [running for running in ready if running.decoding]
 
         take_turns = not self._batching.mixes_decodes and prefilling and decoding
@@ -146,7 +155,8 @@ class Scheduler:
         for cache in self.cache.admit([x.cache for x in self.running.values()], candidates()):
             self.waiting.start(request := cache.request)
             slot = heapq.heappop(self._free_slots)
-            self.running[request] = RunningRequest(request, cache, self._prefill_end(request), slot)
+            restore, end = Restore(cache, self.cache.offloader), self._prefill_end(request)
+            self.running[request] = RunningRequest(request, cache, restore, end, slot)
         return len(self.running) - before
 
     def _prefill_end(self, request: Request) -> int:
@@ -167,8 +177,13 @@ class Scheduler:
         if len(patterns) > 1:
             decoding = [x for x in decoding if x.plan.decode_pattern == batch.decode_pattern]
         for running in decoding:
-            if self._hold(running, 1, batch):
-                batch.decodes.append(self._advance(running, 1, len(batch.decodes), batch))
+            if not self._hold(running, 1, batch):
+                continue
+            batch.decodes.append(decode := self._advance(running, 1, len(batch.decodes), batch))
+            if decode.start % PAGE_SIZE == 0 and running.counts is not None:
+                slot = running.cache.offer_answer(decode.start, running.counts)
+                if slot is not None:
+                    batch.answer_snapshots[slot] = decode
 
     def _schedule_chunks(self, batch: ScheduledBatch, prefilling: Sequence[RunningRequest]) -> None:
         """Packs chunks in order until the budget is spent."""
@@ -239,6 +254,8 @@ class Scheduler:
         """Moves a request on as if its next `num_tokens` had run."""
         request, start = running.request, running.position
         running.position = end = start + num_tokens
+        if start < running.prefill_end or start % PAGE_SIZE == 0:
+            running.cache.before_writing(start, end)
         if start < len(request.prompt):
             counts = np.zeros(NUM_COUNTS) if counts is None else counts
             running.counts = CountChain(running.counts, counts)
@@ -246,8 +263,7 @@ class Scheduler:
         length = request.length
         pending_row = running.sample_row if start >= length else -1
         samples = request.sampling is not None and end >= length
-        snapshots = running.cache.snapshots if start < running.prefill_end else None
-        states = None if snapshots is None else snapshots.advance(start, end)
+        states = running.cache.move_states(start, end) if start < running.prefill_end else None
         scheduled = Scheduled(running, start, end, offset, pending_row, samples, counts, states)
         if samples or start >= running.prefill_end:
             running.sample_row = len(batch.sample_rows)
