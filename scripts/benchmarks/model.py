@@ -6,6 +6,7 @@ Peak memory is the process's, so run one case at a time.
 import functools
 import itertools
 import os
+import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -58,7 +59,7 @@ def dense() -> Iterator[Row]:
     peer = peers.transformers_model(workloads.QWEN_7B)
     for name, rounds in (("32K", 3), ("128K", 2)):
         runs: dict[str, Callable[..., Any]] = {
-            "lcattn": lambda n=LENGTHS[name]: llm.generate(fresh(n), FIRST_TOKEN),
+            "lcattn": lambda n=LENGTHS[name]: _run(llm, [fresh(n)], 1),
             "Transformers": functools.partial(peer, fresh(LENGTHS[name]), 1),
         }
         times = medians(runs, rounds, warm_up=name == "32K")
@@ -154,7 +155,6 @@ def batch() -> Iterator[Row]:
         row = _decode(llm, "decode 32 x 4K" + ", deterministic" * deterministic, run)
         row |= {"prefill_s": run.prefill, "checksum": zlib.crc32(repr(tokens).encode())}
         if deterministic:
-            llm.clear_cache()
             alone = [_run(llm, [prompts[n]]).results[0].token_ids for n in (0, 13, 31)]
             row["same_alone"] = alone == [tokens[n] for n in (0, 13, 31)]
         yield row
@@ -179,6 +179,27 @@ def mixed() -> Iterator[Row]:
         "first_run_above_warm_s": first - warm,
         "compilations": len(compilations),
     }
+
+
+def tiers() -> Iterator[Row]:
+    """A new question on a document of 128K. The disk's pages are in the system's page cache."""
+    length = LENGTHS["128K"]
+    with tempfile.TemporaryDirectory() as folder:
+        for tier, options in (("host", {"host_cache_gib": 16}), ("disk", {"cache_dir": folder})):
+            llm = _load(workloads.QWEN_7B, length + 50, **{"host_cache_gib": 0} | options)
+            for _ in range(2):  # The first turn compiles.
+                document = fresh(length)
+                first = _run(llm, [np.r_[document, fresh(50)]], 1)
+                llm._engine.resize(llm._engine.memory, keep=False)  # This empties the device.
+                llm._engine.tiers.wait_for_writes()
+                again = _run(llm, [np.r_[document, fresh(50)]], 1, is_cold=False)
+            yield {
+                "work": f"first token at 128K from the {tier}",
+                "s": again.prefill,
+                "first_reading_s": first.prefill,
+                "cached_tokens": again.results[0].cached_tokens,
+            }
+            del llm
 
 
 def analyze() -> Iterator[Row]:
@@ -214,7 +235,15 @@ class _Run(NamedTuple):
         return (self.seconds - self.prefill) / (NEW_TOKENS - 1)
 
 
-def _run(llm: lcattn.LLM, prompts: Sequence[np.ndarray], new_tokens: int = NEW_TOKENS) -> _Run:
+def _run(
+    llm: lcattn.LLM,
+    prompts: Sequence[np.ndarray],
+    new_tokens: int = NEW_TOKENS,
+    *,
+    is_cold: bool = True,
+) -> _Run:
+    if is_cold:  # The cache would otherwise grow to keep the last prompts, and recompile.
+        llm.clear_cache()
     engine, first_tokens = llm._engine, []
     step = engine.step
 
@@ -277,6 +306,7 @@ if __name__ == "__main__":
         "sparse_questions": lambda: questions(sparse=True),
         "batch": batch,
         "mixed": mixed,
+        "tiers": tiers,
         "analyze": analyze,
         "pattern_file": lambda: pattern_file(arguments.patterns),
     }

@@ -139,7 +139,8 @@ class MemoryPlanner:
         is_short = (wanted > current.num_pages) & np.greater(kept, 0)
         if not is_short.any():
             return current
-        wanted = np.where(is_short, np.maximum(wanted, np.multiply(current.num_pages, 2)), 0)
+        # Growing recompiles, so it goes in long strides.
+        wanted = np.where(is_short, np.maximum(wanted, np.multiply(current.num_pages, 4)), 0)
         fixed = current.weight_bytes + current.working_bytes
         share = _KEPT_SHARE if self._config.on_gpu else _KEPT_SHARE_OF_HOST
         limit = fixed + int(share * (self._first_budget - fixed))
