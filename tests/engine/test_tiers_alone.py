@@ -1,6 +1,7 @@
 """The host and disk tiers, and the reuse of answers, with a stand-in for the device."""
 
 import random
+import threading
 
 import pytest
 from stand_in import PATTERNS, Device, make_requests, make_scheduler, solo
@@ -8,7 +9,7 @@ from support import random_prompt
 
 import lcattn
 from lcattn.engine.cache import offload
-from lcattn.engine.cache.tiers import Tiers
+from lcattn.engine.cache.tiers import Key, Tiers
 from lcattn.engine.config import EngineArgs
 
 DOCUMENTS = [random_prompt(2400, seed) for seed in range(200, 204)]
@@ -109,6 +110,30 @@ def test_streams_go_on_while_a_document_loads(tmp_path, monkeypatch):
     assert ask(device, DOCUMENTS[0]).cached_tokens == 2304
     assert [len(x.decodes) for x in device.batches[1:5]] == [1] * 4
     assert [n for n, x in enumerate(device.batches) if x.chunks] == [0, 4]
+
+
+def test_a_disk_that_hangs_holds_up_no_decode_and_loses_no_page(tmp_path, monkeypatch):
+    device, tiers = device_with(16, cache_dir=tmp_path)
+    resumes, write = threading.Event(), tiers.disk.write
+    monkeypatch.setattr(tiers.disk, "write", lambda x: resumes.wait(20) and write(x))
+    tiers._max_queued_bytes = 4096
+    device.scheduler.add(requests := make_requests(DOCUMENTS[0], 20))
+    for _ in range(30):
+        device.step()
+    assert requests[0].finished and not list(tiers.disk.files())
+    resumes.set()
+    ask(device, [1])
+    assert ask(device_with(16, cache_dir=tmp_path)[0], DOCUMENTS[0]).cached_tokens == 2304
+
+
+def test_a_snapshot_that_its_own_step_evicts_is_not_saved():
+    device, tiers = device_with(16, host=1, recurs=True)
+    offloader, device.states[1] = device.scheduler.cache.offloader, b"an older state"
+    offloader.begin_step()
+    offloader.before_writing([(None, 1)])
+    offloader.evicted(1, key := Key(None, b"hash"), None, last_use=1)
+    offloader.before_writing([(None, 1)])
+    assert not tiers.has(key, on_disk=False)
 
 
 def random_job(seed, folder):

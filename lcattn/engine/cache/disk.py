@@ -1,7 +1,8 @@
 """The disk tier: a file for each page or snapshot, in a folder that processes may share.
 
 A file is `_MAGIC`, a CRC-32, the length of a JSON header, that header, and the content. The CRC
-covers the file's name and all that follows it. A file's modification time is its last use.
+covers the file's name and all that follows it. A file's modification time is its last use. The
+content goes straight between the file and an array, so no copy holds Python's lock from the engine.
 """
 
 import contextlib

@@ -133,14 +133,13 @@ class Tiers:
         self._host = {}
 
     def room_to_write(self, *, wait: bool) -> int:
-        """The bytes that may join the queue for the disk. With `wait`, there are some."""
-        while True:
-            while self._writes and self._writes[0][0].done():
-                self._writes.popleft()[0].result()
-            room = self._max_queued_bytes - sum(size for _, size in self._writes)
-            if room > 0 or not wait:
-                return room
-            concurrent.futures.wait([self._writes[0][0]])
+        """The bytes that may join the queue for the disk. With none, it may `wait` a little."""
+        while self._writes and self._writes[0][0].done():
+            self._writes.popleft()[0].result()
+        room = self._max_queued_bytes - sum(size for _, size in self._writes)
+        if room <= 0 and wait and self._writes:
+            concurrent.futures.wait([self._writes[0][0]], timeout=0.01)
+        return room
 
     def write(self, entries: Sequence[Entry]) -> None:
         """Queues them for the disk."""
