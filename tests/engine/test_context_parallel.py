@@ -63,9 +63,7 @@ def cases():
     in_ci = [
         ("dense", True, 3, 2),
         ("adaptive", None, 2, 1),
-        ("vertical-slash", True, 4, 1),
         ("window", None, 4, 2),
-        ("block-sparse", None, 3, 1),
         ("own scores", True, 2, 1),
     ]
     for name in PATTERNS:

@@ -127,8 +127,8 @@ def lines_run(call, stop_at=None):
 @pytest.mark.parametrize(
     ("method", "stride"),
     [
-        ("generate", 71),
-        pytest.param("stream", 23, marks=pytest.mark.slow),
+        pytest.param("generate", 37, marks=pytest.mark.slow),
+        pytest.param("stream", 13, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
         pytest.param("replicas", 3, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
         *(
             pytest.param(x, 1, marks=[pytest.mark.slow, pytest.mark.exhaustive])

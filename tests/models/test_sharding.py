@@ -89,6 +89,7 @@ def test_scores_equal_one_devices(heads, count, setting):
         assert np.abs(on_one_device(heads, setting) - on_one_device(heads, "dense")).max() > 1e-2
 
 
+@pytest.mark.in_ci("True")
 @pytest.mark.slow
 @pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.rounding)])
 def test_a_batch_with_a_shared_document_on_the_callers_mesh(deterministic):
@@ -201,7 +202,7 @@ QWEN_72B = workloads.QWEN_7B | {
     [
         pytest.param(QWEN_72B, 8, marks=pytest.mark.exhaustive),
         pytest.param(workloads.QWEN_7B_1M, 4, marks=pytest.mark.exhaustive),
-        (workloads.QWEN_7B_1M, 8),
+        pytest.param(workloads.QWEN_7B_1M, 8, marks=pytest.mark.exhaustive),
     ],
     ids=["72B on 8", "7B-1M on 4", "7B-1M on 8"],
 )

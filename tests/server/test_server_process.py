@@ -71,7 +71,7 @@ def test_after_warming_up_no_usual_step_compiles_its_layers(byte_model):
     engine.compile_ahead()
 
     def large_programs():
-        keys = engine.replicas[0].runner._compiler._programs
+        keys = engine.replicas[0].runner.compiler._programs
         return {key for key in keys if key[0].__name__ in ("run_layers", "embed", "next_tokens")}
 
     known, lengths = large_programs(), [1900, 5, 300, 700, *range(1, 400, 5)]
