@@ -34,16 +34,18 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.hub
-def test_the_commands_run(run, tmp_path, monkeypatch):
+@pytest.mark.parametrize("retrieval", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_the_commands_run(run, tmp_path, monkeypatch, retrieval):
     monkeypatch.chdir(tmp_path)
     pages = [ROOT / "docs" / name for name in ("batch.md", "commands.md")]
     (tmp_path / "book.txt").write_text(reference_text()[:3000])
     (tmp_path / "questions.jsonl").write_text(blocks(pages[0], "jsonl")[0])
     for line in "".join(x for page in pages for x in blocks(page, "console")).splitlines():
-        status, _, error = run(*shlex.split(line)[2:])
-        assert status == 0, (line, error)
+        if retrieval or not re.search("eval (needle|ruler)", line):
+            status, _, error = run(*shlex.split(line)[2:])
+            assert status == 0, (line, error)
     assert len(read_lines(tmp_path / "answers.jsonl")) == 3
-    assert len(list((tmp_path / "report").glob("*.png"))) == 7
+    assert len(list((tmp_path / "report").glob("*.png"))) == (7 if retrieval else 5)
 
 
 @pytest.mark.slow

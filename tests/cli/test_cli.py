@@ -31,6 +31,7 @@ def answer(model, prompt, count, **options):
     return "".join(ALPHABET[token] for token in tokens if token < BOS) + "\n"
 
 
+@pytest.mark.slow
 def test_a_fresh_process_prints_the_answer_and_no_noise(model, tmp_path):
     options = ["--model", model, "--prompt=Hello", "--max-tokens=9", "--backend=xla"]
     command = process("-m", "lcattn", "generate", *options, cache=tmp_path)

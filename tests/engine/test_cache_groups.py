@@ -47,8 +47,8 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
-        pytest.param({"deterministic": True}, marks=pytest.mark.slow),
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"deterministic": True}, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
         pytest.param({"tensor_parallel": 2}, marks=pytest.mark.slow),
     ],
     ids=str,

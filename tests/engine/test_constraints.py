@@ -40,6 +40,7 @@ def sampled(seed, **fields):
     return lcattn.SamplingParams(**{"max_tokens": 120, "temperature": 1, "seed": seed} | fields)
 
 
+@pytest.mark.slow
 def test_constrained_rows_fit_and_the_others_keep_their_answers(byte_model):
     llm, free = shared_llm(byte_model), [greedy(30), sampled(1, top_p=0.9, presence_penalty=1)]
     held = [sampled(n, json_schema=x, n=2, top_k=5 * (n % 2)) for n, x in enumerate(SCHEMAS)]

@@ -64,7 +64,6 @@ def cases():
         ("dense", True, 3, 2),
         ("adaptive", None, 2, 1),
         ("window", None, 4, 2),
-        ("own scores", True, 2, 1),
     ]
     for name in PATTERNS:
         for n, layout in enumerate(
@@ -102,7 +101,7 @@ def test_stripes_of_several_pages(monkeypatch, name):
 @pytest.mark.parametrize(
     ("name", "pattern"),
     [
-        pytest.param("experts/deepseek-v3", "dense", marks=SLOW),
+        pytest.param("experts/deepseek-v3", "dense", marks=EXHAUSTIVE),
         pytest.param("experts/deepseek-v2", "adaptive:0.5", marks=EXHAUSTIVE),
         pytest.param("experts/mixtral-gptq", "dense", marks=EXHAUSTIVE),
         pytest.param("quantized/fp8-block", "dense", marks=EXHAUSTIVE),

@@ -113,6 +113,7 @@ def test_every_replica_takes_changed_weights_and_adapters():
     assert all(new != old for new, old in zip(want, before, strict=True))
 
 
+@pytest.mark.exhaustive
 @needs_devices
 @pytest.mark.slow
 @pytest.mark.rounding

@@ -85,6 +85,7 @@ def test_a_row_draws_the_same_whatever_the_others_need():
         assert np.array_equal(run(logits, metadata, Needs.of(rows[n::4]))[n::4], together[n::4])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.rounding
 @pytest.mark.slow
 def test_very_rare_tokens_are_drawn_at_their_rate():

@@ -100,6 +100,7 @@ def test_a_nan_fails_one_request_and_the_others_finish():
     assert [x and x.token_ids for x in caught.value.results] == [want, None]
 
 
+@pytest.mark.in_ci("None")
 @pytest.mark.slow
 @pytest.mark.parametrize("pattern", [None, lcattn.VerticalSlash(30, 50)], ids=str)
 @pytest.mark.rounding

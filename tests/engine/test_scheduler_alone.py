@@ -181,6 +181,7 @@ def test_clients_get_equal_shares_and_so_do_a_clients_calls(num_pages):
     assert all(x.tokens == solo(x) for call in calls for x in call)
 
 
+@pytest.mark.slow
 def test_thousands_wait_for_a_full_cache_and_all_are_answered_in_flat_memory():
     device, rng = Device(scheduler := serving_scheduler(8)), random.Random(0)
     requests = [

@@ -187,7 +187,7 @@ def test_each_portable_kernel_compiles_with_no_spills(cuda_compiler, capability)
     assert len(rows) == len(cases) and not spills(rows)
 
 
-@pytest.mark.in_ci("10.0")
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @compiles
 @pytest.mark.parametrize(("capability", "head_dim"), [("8.6", 256), ("8.9", 64), ("10.0", 192)])

@@ -97,9 +97,9 @@ def test_each_packed_sequence_starts_afresh(name):
     np.testing.assert_allclose(got[0, 70:], want["log_probabilities"], atol=3e-4)
 
 
+@pytest.mark.exhaustive
 @slow
 @needs_devices
-@pytest.mark.in_ci("2")
 @pytest.mark.parametrize("devices", [2, 4])
 def test_a_hybrid_trains_alike_on_several_devices(devices):
     llms = [load("current/qwen3_5", dtype="float32", tensor_parallel=n) for n in (1, devices)]

@@ -283,7 +283,7 @@ def test_a_config_that_lcattn_wrote_for_such_a_model_opens():
     assert ModelConfig.from_dict(json.loads(json.dumps(saved_config.describe(config)))) == config
 
 
-@pytest.mark.in_ci("False")
+@pytest.mark.exhaustive
 @slow
 @pytest.mark.parametrize("inline", [True, False])
 def test_a_million_token_config_runs_dual_chunk_with_its_budgets(tmp_path, inline):

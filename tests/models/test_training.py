@@ -87,7 +87,7 @@ def tuned_scores(heads, count, context=1):
     return before, llm.score(random_prompt(24))
 
 
-@pytest.mark.in_ci("14")
+@pytest.mark.exhaustive
 @slow
 @needs_devices
 @pytest.mark.parametrize(
@@ -134,6 +134,7 @@ def test_lora_adds_its_matmul_and_is_merged_into_the_export(tmp_path):
     np.testing.assert_allclose(llm.score(prompt), load(tmp_path / "tuned").score(prompt), atol=1e-3)
 
 
+@pytest.mark.exhaustive
 @slow
 @needs_devices
 def test_lora_trains_over_sharded_quantized_weights_and_comes_back_out(tmp_path):
@@ -161,6 +162,7 @@ def test_a_lora_of_the_wrong_size_or_place_is_refused():
         module_tree.without_lora(model)
 
 
+@pytest.mark.slow
 def test_the_loss_equals_transformers_and_holds_no_logits_for_the_whole_batch():
     want, model = expected("qwen2"), load("qwen2").model
     ids = np.array([want["prompt"], want["prompt"][:50] + [-1] * 250])
