@@ -86,6 +86,7 @@ def test_recall_on_the_real_model():
     assert analysis.recall.min() < 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3", "qwen2-window"])
 def test_the_walk_through_the_layers_is_the_models_own(name):
     llm, prompt = shared_llm(name), expected(name)["prompt"]
@@ -140,6 +141,7 @@ def test_calibration_finds_the_cheapest_budget_that_reaches_the_target(run, mode
         assert ((recall < 0.8) | (density >= found.density[0] - 1e-6)).all()
 
 
+@pytest.mark.slow
 def test_perplexity_by_position(run, model, tmp_path):
     want = expected("qwen3")
     ids = [n for n in want["prompt"] if n < 62] * 6

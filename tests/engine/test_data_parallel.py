@@ -69,6 +69,7 @@ def test_every_request_is_routed_once_and_in_order(seed):
     assert all(own and own == sorted(own) for own in places)
 
 
+@pytest.mark.slow
 @needs_devices
 @pytest.mark.parametrize(
     "layout",

@@ -43,6 +43,7 @@ def batches(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "seeds"),
     [

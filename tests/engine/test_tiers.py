@@ -194,6 +194,7 @@ def finds_the_first_page(llm, namespace=b""):
     return llm._engine.tiers.has_on_disk(Key(0, request.plan.page_hashes[0]))
 
 
+@pytest.mark.slow
 def test_a_page_is_found_only_under_the_same_weights_and_settings(tmp_path):
     ask(llm := load("qwen3", cache_dir=tmp_path))
     assert finds_the_first_page(llm) and not finds_the_first_page(llm, b"another client")

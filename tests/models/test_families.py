@@ -52,6 +52,7 @@ def test_a_family_is_saved_with_or_without_a_checkpoint(tmp_path):
         assert_as_transformers(load(folder))
 
 
+@pytest.mark.slow
 def test_a_family_may_have_other_names_and_more_weights(tmp_path):
     class Gated(models.DecoderLayer):
         def __init__(self, config, layer, *, rngs):

@@ -133,6 +133,7 @@ def test_a_layers_own_window_limits_any_pattern(tmp_path, pattern):
     )
 
 
+@pytest.mark.slow
 def test_a_prefill_step_never_overwrites_the_window():
     pattern, prompt = lcattn.SlidingWindow(8, 2), PROMPT[:50]
     for step in (1, 7, 8, 16, 50):
@@ -144,6 +145,7 @@ def test_a_prefill_step_never_overwrites_the_window():
         np.testing.assert_allclose(llm.score(prompt), want[np.arange(49), prompt[1:]], atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern",
     [pytest.param(lcattn.SlidingWindow(100, 4), marks=pytest.mark.slow), None],

@@ -85,6 +85,7 @@ def test_pages_are_shared_only_under_one_key_salt_and_user(served, monkeypatch):
     assert (cached(user="b"), cached(user="b", cache_salt="b")) == (256, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("user", ["another", None])
 def test_a_small_request_passes_one_that_takes_every_slot(served, monkeypatch, user):
     engine, steps = served.engine, []
