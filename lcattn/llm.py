@@ -18,7 +18,7 @@ from lcattn.analysis.report import Analysis
 from lcattn.analysis.ruler import Evaluation
 from lcattn.analysis.ruler_tasks import MANY_QUESTIONS
 from lcattn.attn.backends import BackendChoice
-from lcattn.attn.patterns import Dense, Pattern, PatternSet
+from lcattn.attn.patterns import Pattern, PatternSet
 from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.checkpoints import saving, tensors
 from lcattn.checkpoints.hub import DEFAULT_MODEL
@@ -288,9 +288,8 @@ class LLM:
             policy.check_length(longest, f"{longest:,} tokens", engine.config.max_model_len)
         haystack = Haystack(self._prompts, text, longest, whole_number("seed", seed, 0))
         settings = [ruler.Setting(name, engine, policy) for name, policy in policies.items()]
-        dense = next(x.name for x in settings if x.policy.pattern == Dense())
         name = engine.checkpoint.name if engine.checkpoint else "a Decoder"
-        return Evaluation({"model": name} | ruler.run(settings, dense, haystack, work))
+        return Evaluation({"model": name} | ruler.run(settings, haystack, work))
 
     def qkv(self, prompt: Prompt, layer: int) -> tuple[jax.Array, jax.Array, jax.Array]:
         """One layer's q, k and v in the dense model, before RoPE, as `attention` takes them."""

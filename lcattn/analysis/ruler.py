@@ -138,22 +138,22 @@ def make_trial(haystack: Haystack, task: str, length: int, number: int, work: Wo
     return Trial(task, length, number, case.questions, shared, endings)
 
 
-def run(
-    settings: Iterable[Setting], dense: str, haystack: Haystack, work: Workload
-) -> dict[str, Any]:
-    """`dense` names the setting that the others are compared with."""
+def run(settings: Iterable[Setting], haystack: Haystack, work: Workload) -> dict[str, Any]:
+    """The others are compared with the first dense setting, and there must be one."""
     trials = [
         make_trial(haystack, task, length, number, work)
         for length in work.lengths
         for task in work.tasks
         for number in range(work.trials)
     ]
-    answers = {}
+    answers, patterns = {}, {}
     for setting in settings:
+        patterns[setting.name] = setting.policy.pattern
         shown = progress_bar(
             setting.engine.config.progress, trials, desc=setting.name, unit="prompt"
         )
         answers[setting.name] = [x for trial in shown for x in _answers(setting, trial)]
+    dense = next(name for name, pattern in patterns.items() if pattern == Dense())
     each = {x.task: sum(len(question.expected) for question in x.questions) for x in trials}
     return work._asdict() | {
         "seed": haystack.seed,

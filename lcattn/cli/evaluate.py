@@ -139,10 +139,9 @@ def ruler(
     engines = _start(settings, model, output / "ruler.json")
     if not any(x.config.policy.pattern == Dense() for x in engines.values()):
         engines |= Settings(attention=["dense"]).engines(model)
-    dense = next(name for name, x in engines.items() if x.config.policy.pattern == Dense())
     haystack = _haystack(engines, text_file, max(work.lengths), seed)
     loaded = evaluation.loaded(engines, max(work.lengths))
-    results = run((Setting(name, x, x.config.policy) for name, x in loaded), dense, haystack, work)
+    results = run((Setting(name, x, x.config.policy) for name, x in loaded), haystack, work)
     print(found := Evaluation({"model": model.model} | results))
     found.save(output)
 

@@ -271,12 +271,10 @@ class Engine:
         self.tiers.set_sizes(keeps_documents=self._keeps_documents)
 
     def _keep_documents(self, replica: Replica, new: Sequence[Request]) -> None:
-        kept = replica.scheduler.cache.pages_to_keep(new)
-        if (
-            any(kept)
-            and (plan := replica.planner.to_keep(replica.memory, new, kept)) != replica.memory
-        ):
-            self.resize(plan, keep=True)
+        if any(kept := replica.scheduler.cache.pages_to_keep(new)):
+            plan = replica.planner.to_keep(replica.memory, new, kept)
+            if plan != replica.memory:
+                self.resize(plan, keep=True)
 
     def _is_saving(self) -> bool:
         return any(replica.scheduler.cache.offloader.is_saving for replica in self.replicas)

@@ -60,7 +60,7 @@ class Offloader:
         """For one that belongs on disk."""
         if self.tiers.has_on_disk(key):
             self.tiers.touch(key.page_hash, [(key, last_use)])
-        elif self.tiers.disk is not None:
+        else:
             entry = Entry(key, origin, last_use, self.device.size(key.group))
             self._unsaved[key.group, number] = _Unsaved(entry, to_host=False, to_disk=True)
 

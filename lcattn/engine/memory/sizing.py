@@ -26,7 +26,8 @@ _SMALLEST_POOL = 8
 """A window's pool gets at least one page for this many in the largest. A cached document can only
 be reused while its last window is there too."""
 _KEPT_SHARE, _KEPT_SHARE_OF_HOST = 0.5, 0.25
-"""How much of the memory beside the weights the cache takes, at most, to keep earlier documents."""
+"""How much of the memory beside the weights the cache takes, at most, to keep earlier documents.
+`_widened` gives pages only half of the host's share."""
 
 
 class Resize(NamedTuple):
