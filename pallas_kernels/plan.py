@@ -186,6 +186,35 @@ class Probes:
     scoring: Scoring = static()
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlockLists:
+    """Each of Q queries sees the keys of its own blocks that are in `[lo, hi)`."""
+
+    rows: jax.Array  # [Q]: its sequence
+    starts: jax.Array  # [Q, n]: each block's first key. No block crosses a page, or comes twice.
+    lo: jax.Array  # [Q]
+    hi: jax.Array  # [Q]
+    block_size: int = static()
+
+    def keys(self) -> tuple[jax.Array, jax.Array]:
+        """The blocks' keys [Q, n * block_size], and which of them are seen."""
+        keys = self.starts[..., None] + jnp.arange(self.block_size)
+        keys = keys.reshape(*self.rows.shape, -1)
+        return keys, (keys >= self.lo[..., None]) & (keys < self.hi[..., None])
+
+
+class IndexQueries(NamedTuple):
+    """An indexer's queries. One scores a block by the sum over its heads of `relu(q . key)`."""
+
+    q: jax.Array  # [B, T, heads, D]
+    visible: jax.Array  # [B, T]: how many blocks it may pick from
+    is_held: jax.Array | None = None  # [pages of keys], where other devices hold some of them
+
+    def holds(self, blocks: jax.Array, keys: PagedKV) -> jax.Array | bool:
+        return True if self.is_held is None else self.is_held[blocks // keys.page_size]
+
+
 class Differentiated(NamedTuple):
     """The arrays of a walk that get a gradient, or those gradients."""
 

@@ -25,14 +25,18 @@ from jax.experimental import topologies
 from lcattn.attn import backends
 from lcattn.attn.backends.pallas import HOPPER
 from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.recurrent.delta_rule import DeltaRule
 from lcattn.fp8 import FP8, FP8_BITS
 from lcattn.pallas_kernels.attention.decode.transposed import LATENT_DIM
 from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Tokens
 from lcattn.pallas_kernels.matmul import grouped_gemm
 from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
 from lcattn.pallas_kernels.plan import (
+    BlockLists,
     Columns,
     Differentiated,
+    IndexQueries,
     KeyRun,
     Labels,
     PagedKV,
@@ -156,6 +160,34 @@ def matmul_cases(mma: Mma, dtype: str) -> Iterator[tuple[str, Case]]:
     yield "experts", case(dtype, 8, grouped_gemm.MAX_TOKENS)
 
 
+def hybrid_cases(backend: Backend, dtype: str) -> Iterator[tuple[str, Case]]:
+    """In Qwen4's shapes, at a million tokens."""
+
+    def floats(*shape: int, dtype: Any = dtype) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    def tokens(*shape: int) -> Tokens:
+        keys, gates = floats(*shape, 16, 128), floats(*shape, 32, dtype="float32")
+        return Tokens(keys, keys, floats(*shape, 32, 128), gates, gates)
+
+    def paged(x: Any, **fields: Any) -> PagedKV:
+        return PagedKV(k=x, v=x, page_table=ints(1, 4096), lens=ints(1), **fields)
+
+    ints, rule = functools.partial(floats, dtype=jnp.int32), DeltaRule(backend.mma)
+    states = floats(9, 32, 128, 128, dtype="float32")
+    yield "delta rule prefill", (rule.extend, (tokens(8, CHUNK), states, Pieces(*[ints(8)] * 4)))
+    yield "delta rule decode", (rule.step, (tokens(4), states, ints(4)))
+    choose, keys = functools.partial(backend.best_blocks, count=512), floats(2**18, 1, 128)
+    for name, count in (("prefill", 128), ("decode", 1)):
+        queries = IndexQueries(floats(1, count, 4, 128), ints(1, count))
+        yield f"indexer {name}", (choose, (queries, paged(keys, page_size=64)))
+    lists = BlockLists(rows=ints(8), starts=ints(8, 513), lo=ints(8), hi=ints(8), block_size=4)
+    attend = functools.partial(backend.attend_blocks, scoring=SCORING)
+    for name, stored, centres in (("", dtype, None), ("fp8 cache ", FP8_BITS, floats(2, 256))):
+        kv = paged(floats(2**20, 2, 256, dtype=stored), page_size=256, centres=centres)
+        yield f"{name}query blocks", (attend, (floats(8, 16, 256), kv, lists))
+
+
 def measure(card: Card, case: Case) -> dict[str, int]:
     """The most that any kernel of the case uses, by ptxas's account."""
     # Mosaic prints that account. Sent to a folder, it would come with large dumps.
@@ -202,6 +234,7 @@ def main() -> None:
             narrow = cases(chosen.backend, 192, arguments.dtype, fp8=False, value_dim=128)
             every.append(("narrow values", dict(narrow)["dense"]))
             every += matmul_cases(Mma(card, chosen.backend is HOPPER), arguments.dtype)
+            every += hybrid_cases(chosen.backend, arguments.dtype)
         for name, case in every:
             if arguments.only is None or name in arguments.only:
                 row = {"head_dim": head_dim, "case": name, **measure(card, case)}

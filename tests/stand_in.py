@@ -189,7 +189,7 @@ class Device:
                 if is_known
                 else np.int32(self.sampled[x.pending_row]).tobytes()
             )
-        pieces = zip(*rows.pieces, strict=True) if batch.chunks else ()
+        pieces = zip(rows.packing.query_starts, *rows.pieces, strict=True) if batch.chunks else ()
         for offset, length, source, target, snapshot in (x for x in pieces if x[1]):
             x = next(x for x in reversed(batch.chunks) if x.offset <= offset)
             start = x.start + offset - x.offset

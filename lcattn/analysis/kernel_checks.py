@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,19 @@ from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.paged.fp8_cache import to_fp8_bits
 from lcattn.attn.paged.spec import PAGE_SIZE
-from lcattn.attn.patterns import AShape, Blocks, Dense, Lines, Pattern, probes
+from lcattn.attn.patterns import AShape, Blocks, Dense, Lines, Pattern, QueryBlocks, probes
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.positions.dual_chunk import DualChunk, Rotation
 from lcattn.attn.positions.rope import Rope
+from lcattn.attn.recurrent.api import gated_delta_rule
+from lcattn.attn.recurrent.delta_rule import DeltaRule
 from lcattn.attn.reference import reference_attention
 from lcattn.fp8 import FP8
 from lcattn.models.quantization import quantized_matmul
 from lcattn.pallas_kernels.attention.decode.transposed import LATENT_DIM
+from lcattn.pallas_kernels.delta_rule.inputs import Tokens
 from lcattn.pallas_kernels.matmul import grouped_gemm
-from lcattn.pallas_kernels.plan import PROBE_ROWS, State
+from lcattn.pallas_kernels.plan import PROBE_ROWS, IndexQueries, PagedKV, State
 from lcattn.shapes import round_up
 
 TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -317,6 +320,46 @@ def matmul(setting: Setting, weight_type: str | None, count: int, num_tokens: in
     return Trial(functools.partial(program, x, weights, owners), _as_rows(jnp.float32(want)))
 
 
+def delta_rule(setting: Setting, length: int | None = None) -> Trial:
+    """Against the recurrence, a token at a time. The last state's rows follow the output's."""
+    setting = dataclasses.replace(setting, head_dim=128)
+    v, q, k = setting.qkv(length or setting.length, length or setting.length)
+    g, beta = -jnp.abs(jnp.float32(v[..., 0])) / 100, jax.nn.sigmoid(jnp.float32(v[..., 1]))
+    state = jnp.float32(setting.draw(3, v.shape[2], 1, 128)).swapaxes(0, 1)
+
+    def rows(out: jax.Array, state: jax.Array) -> State:
+        return _as_rows(jnp.concatenate([x.reshape(-1, 128) for x in (out, state)]))
+
+    def step(state: jax.Array, token: Tokens) -> tuple[jax.Array, jax.Array]:
+        return DeltaRule(None).step(token, state, jnp.zeros(1, jnp.int32))[::-1]
+
+    last, out = jax.lax.scan(step, state, Tokens(*(x.swapaxes(0, 1) for x in (q, k, v, g, beta))))
+    options: dict[str, Any] = {"normalize_qk": True, "backend": setting.backend.name}
+    options |= {"initial_state": state, "return_state": True}
+    return Trial(lambda: rows(*gated_delta_rule(q, k, v, g, beta, **options)), rows(out, last))
+
+
+def query_blocks(setting: Setting, q_len: int) -> Trial:
+    """With the indexer's kernels. Its scores are whole numbers, so they are exact and often tie."""
+    setting, rng = dataclasses.replace(setting, head_dim=256), np.random.default_rng(0)
+    (q, k, v), num_blocks = setting.qkv(q_len, setting.length), setting.length // 4
+    capacity, count = round_up(8 * setting.length, 64), num_blocks // 4
+    queries, keys = (rng.integers(-2, 3, (*x, 128)) for x in ((q_len, 4), (capacity,)))
+    best = np.argsort(-(queries @ keys.T).clip(0).sum(1), kind="stable")[:, :count]
+    listed = (best[..., None] % num_blocks == np.arange(setting.length) // 4).any(1)
+
+    @jax.jit
+    def program(queries: jax.Array, keys: jax.Array) -> State:
+        index = IndexQueries(queries, jnp.full((1, q_len), capacity))
+        paged = PagedKV.from_dense(keys, keys, jnp.array([capacity]))
+        pattern = QueryBlocks(setting.backend.best_blocks(index, paged, count)[1] % num_blocks)
+        return attend(setting.inputs(q, k, v), pattern)[:2]
+
+    arrays = (jnp.asarray(x[None], setting.dtype) for x in (queries, keys[:, None]))
+    mask = listed & causal_mask(setting.length)[-q_len:]
+    return Trial(functools.partial(program, *arrays), reference(q, k, v, mask))
+
+
 def _as_rows(x: jax.Array) -> State:
     return x, jnp.zeros(x.shape[:-1])
 
@@ -333,4 +376,8 @@ FEATURE_CHECKS: dict[str, Callable[[Setting], Trial]] = {
     "int8 decode": functools.partial(matmul, weight_type="int8", count=1, num_tokens=16),
     "fp8 experts": functools.partial(matmul, weight_type=FP8, count=3, num_tokens=32),
     "experts": functools.partial(matmul, weight_type=None, count=3, num_tokens=128),
+    "delta rule prefill": delta_rule,
+    "delta rule decode": functools.partial(delta_rule, length=1),
+    "indexed prefill": functools.partial(query_blocks, q_len=20),
+    "indexed decode": functools.partial(query_blocks, q_len=1),
 }

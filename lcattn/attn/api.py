@@ -26,8 +26,7 @@ from lcattn.attn.planning.planner import make_plan, plan_mask
 from lcattn.attn.positions.dual_chunk import DualChunk, Positions
 from lcattn.attn.positions.rope import Rope
 from lcattn.checks import as_array, check_dtypes, host_or_traced, real_number
-from lcattn.distributed import default_device
-from lcattn.pallas_kernels.plan import PagedKV, State
+from lcattn.pallas_kernels.plan import IndexQueries, PagedKV, State
 from lcattn.pallas_kernels.primitives.layouts import HEAD_DIMS
 from lcattn.pallas_kernels.scores import Scoring
 
@@ -97,7 +96,7 @@ def check_call(
     chosen, sharded = backends.for_arrays(backend, [q, k, v]), array_sharding(q, k)
     if sharded is not None and isinstance(pattern, QueryBlocks):  # Every device gets all its lists.
         sharded = sharded._replace(batch=(), tokens=())
-    check_at_first_use(backend, chosen, q.dtype.name, head_dim)
+    check_at_first_use(backend, chosen, q.dtype.name, head_dim, isinstance(pattern, QueryBlocks))
     return (q, k, v, *lens, ids), {
         "pattern": pattern,
         "rope": rope,
@@ -110,16 +109,27 @@ def check_call(
     }
 
 
-def check_at_first_use(asked: str, chosen: Backend, dtype: str, head_dim: int) -> None:
-    """Hopper's kernels have run on their own card, and the portable ones have not."""
-    if (
-        asked == "auto"
-        and isinstance(chosen, PortableBackend)
-        and default_device().platform == "gpu"
-    ):
-        first_use.check(
-            attention, chosen.name, dtype, min(head_dim, max(HEAD_DIMS)), default_device()
-        )
+def check_at_first_use(
+    asked: str, chosen: Backend, dtype: str, head_dim: int, has_query_blocks: bool
+) -> None:
+    """Hopper's tile kernels have run on their own card, and the others have not."""
+    keys = (1, 700, 2, min(head_dim, max(HEAD_DIMS)))
+    calls = [((1, q_len, 8, keys[3]), keys, keys) for q_len in (300, 1)]
+    if isinstance(chosen, PortableBackend):
+        first_use.check(asked, attention, chosen.name, dtype, *calls)
+    if has_query_blocks:
+        first_use.check(asked, _indexed_attention, chosen.name, dtype, *calls)
+
+
+def _indexed_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
+    """Its indexer scores whole numbers, so that no rounding decides between two blocks."""
+    rng, num_blocks = np.random.default_rng(0), 2**15
+    shapes = ((1, q.shape[1], 4, 128), (1, num_blocks, 1, 128))
+    queries, keys = (jnp.asarray(rng.integers(-2, 3, x), q.dtype) for x in shapes)
+    paged = PagedKV.from_dense(keys, keys, jnp.array([num_blocks]))
+    index = IndexQueries(queries, jnp.full(q.shape[:2], num_blocks - 9))
+    _, blocks = backends.for_arrays(backend, [queries]).best_blocks(index, paged, 100)
+    return attention(q, k, v, QueryBlocks(blocks % (k.shape[1] // 4)), backend=backend)
 
 
 def check_packable(pattern: Pattern, dual_chunk: DualChunk | None) -> None:
@@ -365,10 +375,7 @@ def _attention_mask(
         inputs = _inputs_of((q, *arguments[:-1]), options)
         mask = jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
         if isinstance(pattern := arguments[-1], QueryBlocks):
-            keys, seen = pattern.visible(*pattern.keys_of(inputs), inputs.window)
-            keys = jnp.where(seen, keys, k.shape[1])
-            own = jnp.put_along_axis(mask[:, 0], keys, True, axis=2, inplace=False, mode="drop")
-            return (mask | own[:, None]).swapaxes(1, 2)
+            return (mask | pattern.mask(inputs, k.shape[1])[:, None]).swapaxes(1, 2)
         for selection in pattern.select(inputs):
             _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
             mask |= plan_mask(plan, selection.column_keys, q.shape[1], k.shape[1])

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from lcattn.attn import backends
 from lcattn.attn.api import Lengths, check_kind, check_lengths, check_segment_ids, self_attention
 from lcattn.attn.indexer import Index
 from lcattn.attn.mla import Expansion
@@ -105,7 +106,7 @@ class WholeSequences:
                     "this model's indexer picks its keys, in blocks from the start of a row; leave "
                     "out pattern and segment_ids"
                 )
-            pattern = layer.indexer.of_whole_sequences()
+            pattern = layer.indexer.of_whole_sequences(backends.for_arrays(self.backend, [q]))
         out = self_attention(
             layer.scaled(q, self._positions),
             k,
@@ -124,11 +125,7 @@ class WholeSequences:
         return AttentionOutput(out)
 
     def recur(self, inputs: Any, cache: None, net: Recurrence) -> AttentionOutput:
-        def of_row(inputs: Any, length: Any, positions: jax.Array | None) -> jax.Array:
-            length = len(jax.tree.leaves(inputs)[0]) if length is None else length
-            return net.extend(net.empty(inputs), inputs, length, positions)[0]
-
-        return AttentionOutput(jax.vmap(of_row)(inputs, self.lens, self._positions))
+        return AttentionOutput(net.whole(inputs, self.lens, self._positions))
 
     @property
     def _positions(self) -> jax.Array | None:

@@ -115,7 +115,8 @@ class EngineConfig:
         cache = cache_dtype(args.kv_cache_dtype)
         chosen = backend_for(model, args.backend, device)
         backends.warn_if_slow(args.backend, chosen, device)
-        check_at_first_use(args.backend, chosen.backend, model.dtype, head_sizes(model)[0])
+        head_dim, has_indexer = head_sizes(model)[0], model.indexer is not None
+        check_at_first_use(args.backend, chosen.backend, model.dtype, head_dim, has_indexer)
         return cls(
             policy=policy,
             shards=shards,

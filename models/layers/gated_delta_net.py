@@ -1,6 +1,5 @@
 """The projections and gates of Gated DeltaNet, the linear attention of Qwen's hybrid models."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -8,10 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.recurrent.api import mma_for
 from lcattn.attn.recurrent.convolution import CausalConv
 from lcattn.attn.recurrent.delta_net import DeltaInputs, DeltaNet
+from lcattn.attn.recurrent.delta_rule import DeltaRule
 from lcattn.attn.recurrent.state_cache import StateSpec
-from lcattn.distributed import default_device
 from lcattn.models.layers.attention import Attention
 from lcattn.models.layers.linear import matrices_under, project
 from lcattn.models.layers.norm import GatedRMSNorm
@@ -55,8 +55,6 @@ class GatedDeltaNet(Attention):
     def _local(
         self, x: jax.Array, cache: Any, context: Any, pattern: Pattern | None
     ) -> tuple[jax.Array, Any, None]:
-        if default_device().platform == "gpu" and quantized_matmul.backend.value != "xla":
-            warnings.warn("lcattn's gated delta rule is XLA's, and has no kernel", stacklevel=2)
         shards, (qkv, z, b, a) = self.shards, self._project_inputs(x)
 
         def own(weight: nnx.Param, axis: str) -> jax.Array:
@@ -65,7 +63,9 @@ class GatedDeltaNet(Attention):
         rate = jax.nn.softplus(a.astype(jnp.float32) + own(self.dt_bias, "delta_heads"))
         g = -jnp.exp(own(self.A_log, "delta_heads")) * rate
         filters = own(self.conv1d.weight, "delta_qkv")[:, 0].T
-        net = DeltaNet(CausalConv(filters), shards.delta_net.local_groups, self.sizes.key_dim)
+        key_dim, value_dim = self.sizes.key_dim, self.sizes.value_dim
+        rule = DeltaRule(mma_for(quantized_matmul.backend.value, qkv, key_dim, value_dim))
+        net = DeltaNet(CausalConv(filters), rule, shards.delta_net.local_groups, key_dim)
         out, cache, _ = context.recur(DeltaInputs(qkv, g, jax.nn.sigmoid(b)), cache, net)
         out = self.norm(out, z.reshape(out.shape)).reshape(z.shape)
         return project(self.out_proj, out, shards, columns="delta_out"), cache, None

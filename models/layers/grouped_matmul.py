@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.models.quantization.quantized_matmul import with_gradient_of
+from lcattn.attn.backends.xla.backward import with_gradient_of
 from lcattn.shapes import bucket, round_up
 
 _MIN_TILE = 8

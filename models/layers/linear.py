@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from lcattn.attn.backends.xla.backward import with_gradient_of
 from lcattn.attn.parallel.head_split import PADDING
 from lcattn.models.config import formats_under
 from lcattn.models.names import stays_exact
@@ -143,7 +144,7 @@ class Linear(nnx.Module):
             y = fast(weights, x.reshape(-1, x.shape[-1]))
             return y.reshape(*x.shape[:-1], -1).astype(dtype or x.dtype)
 
-        return quantized_matmul.with_gradient_of(plain, quickly, self, x)
+        return with_gradient_of(plain, quickly, self, x)
 
     def without_padding(self, x: jax.Array) -> jax.Array:
         """Zeroes the inputs that pad this device's share, since a stored 0 need not weigh 0."""

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,13 +73,3 @@ def in_fp8(weights: Weights, x: jax.Array) -> jax.Array:
         "ti,oi->to", to_fp8(x / scales), weights.quantized[0], preferred_element_type=jnp.bfloat16
     )
     return sums * scales * weights.scales[0, :, 0]
-
-
-def with_gradient_of(plain: Callable[..., Any], fast: Callable[..., Any], *arguments: Any) -> Any:
-    """`fast(*arguments)`, which stands for `plain(*arguments)` and is differentiated as that."""
-    function = jax.custom_vjp(fast)
-    function.defvjp(
-        lambda *arguments: (fast(*arguments), arguments),
-        lambda arguments, cotangent: jax.vjp(plain, *arguments)[1](cotangent),
-    )
-    return function(*arguments)

@@ -161,6 +161,18 @@ def store_scattered(target: Ref, value: jax.Array) -> None:
         target[...] = value
 
 
+def load_transposed(source: Ref) -> jax.Array:
+    """Reads `source.T`, from a 16-bit tile or from float32 in global memory."""
+    if interpreting():
+        return source[...].T
+    if source.dtype.itemsize == 2:
+        return plgpu.load(source.transpose((1, 0)), layout=MATRIX)
+    by_column = plgpu.Layout.WGMMA_TRANSPOSED
+    return plgpu.layout_cast(
+        plgpu.load(source.transpose((1, 0)), layout=by_column, optimized=False), MATRIX
+    )
+
+
 def store_transposed(target: Ref, value: jax.Array) -> None:
     """Writes `value.T`."""
     if interpreting():
@@ -178,11 +190,15 @@ def clear_outside(tile: Ref, lo: jax.Array | int, hi: jax.Array) -> None:
         @pl.when((block * ROWS < lo) | ((block + 1) * ROWS > hi))
         def _() -> None:
             rows = iota((ROWS, 64), 0) + block * ROWS
-            # 64 features at a time, because the caller may have few registers.
-            for feature in range(0, tile.shape[1], 64):
-                part = tile.at[aligned(block * ROWS, ROWS), pl.ds(feature, 64)]
-                values = plgpu.load(part, layout=MATRIX)
-                part[...] = jnp.where((rows >= lo) & (rows < hi), values, jnp.zeros_like(values))
+            keep_rows(tile.at[aligned(block * ROWS, ROWS)], (rows >= lo) & (rows < hi))
+
+
+def keep_rows(tile: Ref, is_kept: jax.Array) -> None:
+    """Zeroes the others, by a mask [ROWS, 64]. So few features at a time take few registers."""
+    for feature in range(0, tile.shape[1], 64):
+        part = tile.at[:, pl.ds(feature, 64)]
+        values = plgpu.load(part, layout=MATRIX)
+        part[...] = jnp.where(is_kept, values, jnp.zeros_like(values))
 
 
 def interpreted_dot(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -67,6 +67,7 @@ class Pipeline(NamedTuple):
     ring: Ring
     group: Any = 0  # among those that compute
     only_loads: bool = False
+    pieces: int = 1  # With several, a tile's source is a list of equal runs of rows.
 
     def run[C](
         self,
@@ -78,6 +79,7 @@ class Pipeline(NamedTuple):
     ) -> C:
         """Visits the steps `[first, last)`, while the next ones load into the other stages."""
         ring, ahead = self.ring, self.ring.stages - 1
+        later_fetches = len(ring.buffers) * self.pieces * ahead
 
         def stage_of(n: jax.Array) -> Ring:
             return ring.at(lax.rem(n, jnp.int32(ring.stages)))
@@ -97,7 +99,7 @@ class Pipeline(NamedTuple):
 
         def own_step(n: jax.Array, carry: C) -> C:
             fetch(n + ahead)
-            return visit(n, wait_for_all(stage_of(n)[0], len(ring.buffers) * ahead), carry)
+            return visit(n, wait_for_all(stage_of(n)[0], later_fetches), carry)
 
         if self.only_loads:
             pl.loop(first, last)(load_for_others)
@@ -118,13 +120,14 @@ def kernel(
     out_type: Any,
     scratch: Any = (),
     reduction_bytes: int = 0,
+    pieces: int = 1,
 ) -> Callable[..., Any]:
     """Like `plgpu.kernel`. `body` gets a `Pipeline`, then trees of references for all the rest.
 
     `streamed` is shared memory with a first axis of stages, and `groups` are those that compute.
     """
     stages, is_shared = streamed[0].shape[0], groups > 1
-    landed = plgpu.Barrier(num_barriers=stages) if card.has_tma else None
+    landed = plgpu.Barrier(num_arrivals=pieces, num_barriers=stages) if card.has_tma else None
     free = plgpu.Barrier(num_arrivals=groups, num_barriers=stages) if is_shared else None
 
     def in_roles(pipe: Pipeline, *refs: Any) -> None:
@@ -148,7 +151,7 @@ def kernel(
         def block(*refs: Any) -> None:
             *others, ring = refs[len(leaves) :]
             inputs = jax.tree.unflatten(structure, refs[: len(leaves)])
-            (in_roles if is_shared else body)(Pipeline(ring), *inputs, *others)
+            (in_roles if is_shared else body)(Pipeline(ring, pieces=pieces), *inputs, *others)
 
         block.__name__ = body.__name__
         threads: Any = {"num_threads": groups + 1, "thread_name": "group"} if is_shared else {}
@@ -172,7 +175,12 @@ def kernel(
 
 def fetch_all(buffers: Sequence[Buffer], sources: Tiles) -> None:
     for buffer, source in zip(buffers, sources, strict=True):
-        buffer.fetch(source, fence=False)
+        if not isinstance(source, list):
+            buffer.fetch(source, fence=False)
+            continue
+        for n, piece in enumerate(source):
+            rows = pl.ds(n * piece.shape[0], piece.shape[0])
+            buffer._replace(tile=buffer.tile.at[rows]).fetch(piece, fence=False)
 
 
 def wait_for_all(buffers: Sequence[Buffer], later_fetches: int = 0) -> Tiles:

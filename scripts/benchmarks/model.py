@@ -1,4 +1,4 @@
-"""Times a model with Qwen2.5-7B's shapes and random weights on GPUs, through `lcattn.LLM`.
+"""Times models with Qwen's shapes and random weights on GPUs, through `lcattn.LLM`.
 
 Peak memory is the process's, so run one case at a time.
 """
@@ -99,7 +99,7 @@ def experts() -> Iterator[Row]:
 
 
 def million(fields: dict[str, Any], length: int = 10**6, **options: Any) -> Iterator[Row]:
-    llm = _load(fields, length, pattern=workloads.IMPOSED, **options)
+    llm = _load(fields, length, **{"pattern": workloads.IMPOSED} | options)
     # The warm-up skips the middle of a prompt, whose steps have the shape of the first.
     engine, started = llm._engine, time.perf_counter()
     samples = engine.processor.to_generate(fresh(length), lcattn.SamplingParams(max_tokens=2))
@@ -120,11 +120,21 @@ def million(fields: dict[str, Any], length: int = 10**6, **options: Any) -> Iter
     yield _peak(llm, "memory there")
 
 
-def questions(sparse: bool) -> Iterator[Row]:
+def lengths(fields: dict[str, Any], *counts: int, **options: Any) -> Iterator[Row]:
+    """Prefill and decode at each length, with no pattern passed."""
+    llm = _load(fields, max(counts), **options)
+    for length in counts:
+        _run(llm, [fresh(length)], 2)
+        run = _run(llm, [fresh(length)])
+        yield _decode(llm, f"prefill and decode at {length:,}", run) | {"prefill_s": run.prefill}
+    yield _peak(llm, "memory there")
+
+
+def questions(sparse: bool, fields: dict[str, Any] = workloads.QWEN_7B) -> Iterator[Row]:
     """The document is new each time, so its prefill is part of both timings."""
     length = LENGTHS["128K"]
     pattern = workloads.IMPOSED if sparse else None
-    llm = _load(workloads.QWEN_7B, length + 50, pattern=pattern)
+    llm = _load(fields, length + 50, pattern=pattern)
 
     def ask(document: np.ndarray, count: int, new_tokens: int = NEW_TOKENS) -> _Run:
         return _run(llm, [np.r_[document, fresh(50)] for _ in range(count)], new_tokens)
@@ -304,6 +314,12 @@ if __name__ == "__main__":
         ),
         "questions": lambda: questions(sparse=False),
         "sparse_questions": lambda: questions(sparse=True),
+        "hybrid": lambda: lengths(workloads.QWEN3_5_9B, LENGTHS["32K"], LENGTHS["128K"]),
+        "hybrid_questions": lambda: questions(sparse=False, fields=workloads.QWEN3_5_9B),
+        "hybrid_million": lambda: million(
+            workloads.QWEN3_6_35B_1M, quantization="fp8", pattern=None
+        ),
+        "qwen4": lambda: lengths(workloads.QWEN4_35B, 2**13, 2**17, 10**6, quantization="fp8"),
         "batch": batch,
         "mixed": mixed,
         "tiers": tiers,

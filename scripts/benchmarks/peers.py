@@ -58,6 +58,14 @@ cudnn_attention = functools.partial(flash_attention, kernel=SDPBackend.CUDNN_ATT
 """For values of another head size, which JAX does not pass to cuDNN."""
 
 
+def delta_rule(*arrays: jax.Array) -> Peer:
+    """flash-linear-attention's, for q, k, v, g and beta."""
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    q, k, v, g, beta = map(_tensor, arrays)
+    return _peer(lambda: chunk_gated_delta_rule(q, k, v, g=g, beta=beta, output_final_state=True))
+
+
 def grouped_product(x: jax.Array, stack: jax.Array, sizes: np.ndarray) -> Peer:
     rows, matrices = _tensor(x), _tensor(stack).transpose(1, 2)
     ends = torch.tensor(sizes.cumsum(), dtype=torch.int32).cuda()

@@ -100,6 +100,41 @@ QWEN_30B_A3B_1M = QWEN_30B_A3B | {
         "original_max_position_embeddings": 131072,
     },
 }
+QWEN3_5_9B: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 2**18,
+    "rope_theta": 1e7,
+    "dtype": "bfloat16",
+}
+_35B_A3B = QWEN3_5_9B | {
+    "hidden_size": 2048,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2**20,
+}
+QWEN3_6_35B_1M = _35B_A3B | {
+    "model_type": "qwen3_5_moe_text",
+    "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 2**18},
+}
+QWEN4_35B = _35B_A3B | {
+    "model_type": "qwen4_moe_text",
+    "partial_rotary_factor": 0.25,
+    "indexer_head_dim": 128,
+    "hc_lowrank": 256,
+    "ple_layer_ids": [2],
+    "ngram_vocab_size_base": 100_000,  # a hundredth of the real table
+    "eos_token_id": 248044,
+}
 INT4 = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}}
 
 

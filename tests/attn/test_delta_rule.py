@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import HAS_KERNELS, backend_named, lower, needs_devices
 
 import lcattn
+from lcattn.attn.recurrent.delta_rule import DeltaRule
+from lcattn.pallas_kernels.delta_rule.inputs import Pieces, Tokens
 
 
 def draw(length, batch=1, key_heads=2, value_heads=4, sizes=(16, 8), seed=0):
@@ -128,3 +131,92 @@ def test_shapes_that_disagree_are_named():
         lcattn.gated_delta_rule(q, k, v, g[..., :3], beta)
     with pytest.raises(ValueError, match=r"must be \[1, 4, 16, 8\]"):
         lcattn.gated_delta_rule(q, k, v, g, beta, initial_state=np.zeros((1, 4, 8, 16)))
+
+
+def narrow(arrays):
+    return [jnp.bfloat16(x) for x in arrays[:3]] + list(arrays[3:])
+
+
+def assert_rows_close(got, want):
+    """Within two roundings of bfloat16, of a typical row."""
+    errors = np.linalg.norm(np.float64(got) - want, axis=-1)
+    assert errors.max() < 0.012 * np.sqrt(np.square(want).sum(-1).mean())
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["equal keys", *(pytest.param(x, marks=pytest.mark.slow) for x in ("random", "no decay"))],
+)
+def test_the_kernels_follow_the_recurrence(any_kernels, kind):
+    length, heads, size = (2**17, 2, 128) if HAS_KERNELS else (100, 1, 64)
+    _, k, _, g, beta = arrays = draw(length, key_heads=1, value_heads=heads, sizes=(size, size))
+    g *= 100 * (kind == "random")
+    g.clip(-0.1, out=g)
+    if kind == "equal keys":
+        k[:], beta[:] = np.repeat(k[:, ::64], 64, 1)[:, :length], 0.9
+        arrays[0] = k
+    arrays = narrow(arrays)
+    out, state = lcattn.gated_delta_rule(*arrays, return_state=True, backend=any_kernels)
+    want = by_token(*(np.float64(x[0]) for x in arrays))
+    assert_rows_close(out[0], want[0])
+    assert_rows_close(state[0].swapaxes(1, 2), want[1].swapaxes(1, 2))
+
+
+@pytest.mark.slow
+def test_the_kernels_take_packed_padded_rows_of_any_norm(any_kernels):
+    arrays, cuts = draw(128, 2, 1, 2, (128, 64)), [[0, 1, 64, 70, 128], [0, 30, 50]]
+    arrays[3] = arrays[3].clip(-0.1)
+    ids = np.stack([np.searchsorted(row, np.arange(128), "right") for row in cuts])
+    given = [jnp.asarray(x).at[1, 50:].set(jnp.nan) for x in arrays]
+    given[:2] = 8 * given[0], 32 * given[1]
+    options = {"segment_ids": ids, "lens": [128, 50], "normalize_qk": True, "return_state": True}
+    out, states = lcattn.gated_delta_rule(*narrow(given), **options, backend=any_kernels)
+    for n, row in enumerate(cuts):
+        alone = [by_token(*(x[n, a:b] for x in arrays)) for a, b in itertools.pairwise(row)]
+        want = np.concatenate([x for x, _ in alone])
+        np.testing.assert_allclose(np.float32(out[n, : row[-1]]), want, atol=5e-4, rtol=1e-2)
+        np.testing.assert_allclose(states[n], alone[-1][1], atol=1e-2)
+    assert not out[1, 50:].any()
+
+
+def test_states_move_through_their_slots_in_order(anywhere):
+    """A sequence leaves a snapshot that the next one starts from, and then each takes a step."""
+    rule = DeltaRule(backend_named(anywhere).mma, normalizes=False)
+    arrays = narrow(draw(64, 4, 1, 1, (64, 64)))
+    first = np.float32(np.random.default_rng(1).normal(size=(5, 1, 64, 64)))
+    pieces = Pieces(*jnp.array([[20, 64, 7, 0], [1, 3, 2, 0], [3, 3, 4, 0], [2, 3, 4, 0]]))
+
+    @jax.jit
+    def run(tokens, states):
+        out, states = rule.extend(tokens, states, pieces)
+        return out, *rule.step(Tokens(*(x[3, :3] for x in tokens)), states, np.int32([4, 9, 3]))
+
+    out, stepped, states = run(Tokens(*arrays), first)
+    want = list(first)
+    for n, (length, source, target, snapshot) in enumerate(np.transpose(pieces)[:3]):
+        own, want[target] = by_token(*(np.float64(x[n, :length]) for x in arrays), want[source])
+        want[snapshot] = want[target]
+        assert_rows_close(out[n, :length], own)
+    for row, slot in ((0, 4), (2, 3)):
+        own, want[slot] = by_token(
+            *(np.asarray(x[3, row, None], float) for x in arrays), want[slot]
+        )
+        assert_rows_close(stepped[row], own[0])
+    assert_rows_close(states, np.stack(want))
+    assert (states[:2] == first[:2]).all()
+
+
+@pytest.mark.parametrize("backend", ["pallas", "pallas-portable"])
+@needs_devices
+def test_the_kernels_lower_on_each_device_and_take_xlas_gradient(backend):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    sharding = jax.NamedSharding(mesh, jax.P("data", None, "model"))
+    arrays = jax.device_put(narrow(draw(100, 2, sizes=(128, 128))), sharding)
+
+    def loss(arrays):
+        return jnp.float32(lcattn.gated_delta_rule(*arrays, backend=backend)).sum()
+
+    text = lower(jax.value_and_grad(loss), arrays)
+    assert text.count("custom_call @mosaic_gpu") == 2 and "tensor<1x2x128x128xf32>" in text
+    with pytest.warns(UserWarning, match="XLA's for keys of 16 and values of 8"):
+        assert "mosaic" not in lower(loss, narrow(draw(4)))

@@ -126,7 +126,7 @@ def test_check_passes_through_xla(run):
 
 def test_check_passes_through_the_kernels(run, kernels):
     status, out, _ = run("check", "--backend", kernels)
-    assert status == 0 and out.count(" ok ") == 21, out
+    assert status == 0 and out.count(" ok ") == 25, out
 
 
 @pytest.mark.slow
@@ -170,8 +170,14 @@ compiles = pytest.mark.skipif(sys.platform != "linux", reason="JAX's CUDA plugin
 PORTABLE_CARDS = ["8.0", "8.6", "8.9", "10.0", "12.0"]
 
 
+FILL_THE_REGISTERS = ("delta rule prefill", "indexer prefill", "indexer decode")
+HYBRID_CASES = [*FILL_THE_REGISTERS[:2], "delta rule decode", "query blocks"]
+
+
 def spills(rows):
-    return {row["case"]: row["spilled_bytes"] for row in rows if row["spilled_bytes"]}
+    """Past what the manual states."""
+    found = {x["case"]: x["spilled_bytes"] for x in rows}
+    return {case: n for case, n in found.items() if n > 192 * (case in FILL_THE_REGISTERS)}
 
 
 @pytest.mark.in_ci("8.6")
@@ -182,7 +188,7 @@ def test_each_portable_kernel_compiles_with_no_spills(cuda_compiler, capability)
     of_a_cache = ["lines", "decode", "block lse", "line sums", "latent decode"]
     cases = [*of_a_cache, *(f"fp8 cache {x}" for x in of_a_cache), "dense", "segments", "merge"]
     cases += ["blocks of 64", "blocks of 128", "cascade", "dense backward", "lines backward"]
-    cases += ["int4 decode", "int8 decode", "fp8 experts", "experts"]
+    cases += ["int4 decode", "int8 decode", "fp8 experts", "experts", *HYBRID_CASES]
     rows = compiled(cuda_compiler, capability, "--head-dims=128", "--only", *cases)
     assert len(rows) == len(cases) and not spills(rows)
 
@@ -212,15 +218,16 @@ def test_no_shape_of_any_portable_kernel_spills(cuda_compiler, capability):
 @compiles
 def test_hoppers_kernels_of_features_compile(cuda_compiler):
     cases = ["dense backward", "int4 decode", "fp8 cache decode", "latent decode", "experts"]
+    cases += HYBRID_CASES
     rows = compiled(cuda_compiler, "9.0", "--head-dims=128", "--only", *cases)
     spilled = spills(rows)
     # Its loader takes registers, so the keys' kernel spills some scalars.
-    assert len(rows) == 5 and spilled.pop("dense backward", 0) <= 48 and not spilled
+    assert len(rows) == 9 and spilled.pop("dense backward", 0) <= 48 and not spilled
 
 
 def test_kernels_are_checked_once_on_a_new_card(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    calls = []
+    calls, shapes = [], (((1, 9, 2, 8),) * 3,) * 2
 
     def kernels(factor):
         def attention(*arrays, backend):
@@ -228,7 +235,8 @@ def test_kernels_are_checked_once_on_a_new_card(tmp_path, monkeypatch):
             return lcattn.attention(*arrays, backend="xla") * (1 if backend == "xla" else factor)
 
         return lambda x: (
-            first_use.check(attention, "pallas-portable", "float32", 8, jax.devices()[0]) or x
+            first_use.compare(attention, "pallas-portable", "float32", shapes, jax.devices()[0])
+            or x
         )
 
     for factor in (1.1, np.nan):

@@ -9,6 +9,7 @@ import safetensors.numpy
 from flax import nnx
 from support import (
     FIXTURES,
+    HAS_KERNELS,
     PUBLISHED,
     copy_model,
     edit_json,
@@ -17,6 +18,7 @@ from support import (
     load,
     needs_devices,
     needs_published,
+    random_prompt,
     shared_llm,
     tokens,
     train,
@@ -246,3 +248,24 @@ def test_qwen4_takes_no_other_choice_of_keys():
     ):
         with pytest.raises(ValueError, match=message):
             load("current/qwen4", **options)
+
+
+@slow
+@pytest.mark.exhaustive
+def test_the_engine_gives_xlas_answers_through_the_hybrid_kernels(any_kernels, recwarn):
+    config = expected("current/qwen4", "config.json")
+    config = config.get("text_config", config) | {
+        **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "indexer_head_dim"], 64),
+        **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 1),
+        **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128},
+        **{"indexer_n_heads": 2, "indexer_compress_ratio": 4, "dtype": "float16"},
+        "indexer_budget": 2048,  # All blocks are kept, so no rounding changes the choice.
+    }
+    model = Decoder(ModelConfig.from_dict(config), rngs=nnx.Rngs(0))
+    prompt = random_prompt(700 if HAS_KERNELS else 9)
+    llm = load(model, backend=any_kernels, max_model_len=1024 if HAS_KERNELS else 256)
+    (result,) = llm.generate(prompt, greedy(8 if HAS_KERNELS else 2, logprobs=0))
+    prompt, got = prompt + result.token_ids, result.logprobs
+    assert not [x for x in recwarn if "XLA" in str(x.message)]
+    want = load(model).score(prompt)[-len(got) :]
+    np.testing.assert_allclose(got, want, atol=0.02)

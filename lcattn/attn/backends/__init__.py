@@ -74,11 +74,11 @@ def resolve(
     return Chosen(PortableBackend(card), f"{heads} on compute capability {card}, with {copies}")
 
 
-def for_arrays(backend: str, arrays: Sequence[jax.Array]) -> Backend:
-    """The back end for the device, type and largest head size of `arrays`."""
+def for_arrays(backend: str, arrays: Sequence[jax.Array], head_dim: int = 0) -> Backend:
+    """The back end for the device, type and, unless it is given, largest head size of `arrays`."""
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
     device = default_device() if traced else next(iter(arrays[0].devices()))
-    head_dim = max(x.shape[-1] for x in arrays)
+    head_dim = head_dim or max(x.shape[-1] for x in arrays)
     chosen = resolve(backend, arrays[0].dtype, head_dim, device, traced=traced)
     warn_if_slow(backend, chosen, device)
     return chosen.backend

@@ -1,4 +1,4 @@
-"""Checks the portable kernels on each kind of card, before "auto" first trusts them there."""
+"""Checks kernels on a kind of card where they have never run, before "auto" trusts them there."""
 
 import concurrent.futures
 import contextlib
@@ -11,24 +11,35 @@ import jax
 import jaxlib
 import numpy as np
 
+from lcattn.distributed import default_device
 from lcattn.files import cache_folder
 from lcattn.version import __version__
 
-_KEYS, _QUERIES = 700, (300, 1)  # prefill and decode
+type Trial = Callable[..., jax.Array]
+"""Called with random arrays and `backend=`. Returns rows [..., n]."""
+
+type Shapes = tuple[tuple[int, ...], ...]
+
 _TOLERANCE = 3e-2
 
 
+def check(asked: str, trial: Trial, name: str, dtype: str, *calls: Shapes) -> None:
+    """Raises RuntimeError if "auto" has chosen kernels that differ from XLA in those calls."""
+    if asked == "auto" and name != "xla" and (device := default_device()).platform == "gpu":
+        compare(trial, name, dtype, calls, device)
+
+
 @functools.cache
-def check(attention: Callable[..., Any], name: str, dtype: str, head_dim: int, device: Any) -> None:
-    """Raises RuntimeError if they differ from XLA. A pass is remembered on disk."""
+def compare(trial: Trial, name: str, dtype: str, calls: tuple[Shapes, ...], device: Any) -> None:
+    """A pass is remembered on disk."""
     versions = (__version__, jax.__version__, jaxlib.__version__, device.client.platform_version)
-    key = repr((name, dtype, head_dim, device.device_kind, versions))
+    key = repr((trial.__name__, name, dtype, calls, device.device_kind, versions))
     passed = cache_folder() / "checked" / hashlib.sha256(key.encode()).hexdigest()[:32]
     if passed.exists():
         return
     # The caller may be tracing, and another thread is not.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        error = thread.submit(_largest_error, attention, name, dtype, head_dim, device).result()
+        error = thread.submit(_largest_error, trial, name, dtype, calls, device).result()
     if not error <= _TOLERANCE:
         raise RuntimeError(
             f"lcattn's kernels are wrong on this {device.device_kind}, by {error:.2g} of a row; "
@@ -40,12 +51,11 @@ def check(attention: Callable[..., Any], name: str, dtype: str, head_dim: int, d
 
 
 def _largest_error(
-    attention: Callable[..., Any], name: str, dtype: str, head_dim: int, device: Any
+    trial: Trial, name: str, dtype: str, calls: tuple[Shapes, ...], device: Any
 ) -> float:
     rng, errors = np.random.default_rng(0), []
-    for num_queries in _QUERIES:
-        shapes = [(1, num_queries, 8, head_dim), *[(1, _KEYS, 2, head_dim)] * 2]
+    for shapes in calls:
         arrays = jax.device_put([rng.normal(size=x).astype(dtype) for x in shapes], device)
-        got, want = (np.float32(attention(*arrays, backend=x)) for x in (name, "xla"))
+        got, want = (np.float32(trial(*arrays, backend=x)) for x in (name, "xla"))
         errors.append(np.max(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)))
     return float(np.max(errors))

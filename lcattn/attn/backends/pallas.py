@@ -11,7 +11,9 @@ from jax.typing import DTypeLike
 
 from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.backends.xla import XLA
-from lcattn.pallas_kernels.attention import merge
+from lcattn.attn.backends.xla import forward as xla_forward
+from lcattn.attn.backends.xla.backward import with_gradient_of
+from lcattn.pallas_kernels.attention import merge, query_blocks
 from lcattn.pallas_kernels.attention.backward import gradients
 from lcattn.pallas_kernels.attention.common import launch, probes
 from lcattn.pallas_kernels.attention.common.launch import Launch
@@ -21,7 +23,16 @@ from lcattn.pallas_kernels.attention.hopper.probes import HopperProbes
 from lcattn.pallas_kernels.attention.portable import attention as portable
 from lcattn.pallas_kernels.attention.portable.probes import PortableProbes
 from lcattn.pallas_kernels.card import Card, multiprocessors
-from lcattn.pallas_kernels.plan import Differentiated, PagedKV, Probes, State, TilePlan
+from lcattn.pallas_kernels.indexer import best_blocks as indexer
+from lcattn.pallas_kernels.plan import (
+    BlockLists,
+    Differentiated,
+    IndexQueries,
+    PagedKV,
+    Probes,
+    State,
+    TilePlan,
+)
 from lcattn.pallas_kernels.primitives.layouts import DTYPES, HEAD_DIMS, MAX_NARROW_HEAD, ROWS
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.primitives.wgmma import CARD
@@ -107,10 +118,39 @@ class _PallasBackend:
             return XLA.line_sums(queries, kv, lse)
         return probes.line_sums(self.probe_matmul, queries, kv, lse)
 
+    def best_blocks(
+        self, queries: IndexQueries, keys: PagedKV, count: int
+    ) -> tuple[jax.Array, jax.Array]:
+        if reason := indexer.obstacle(queries, keys, count):
+            warnings.warn(f"lcattn's indexer is XLA's for {reason}", stacklevel=2)
+            return XLA.best_blocks(queries, keys, count)
+        return indexer.best_blocks(self.mma, queries, keys, count)
+
+    def attend_blocks(
+        self, q: jax.Array, kv: PagedKV, lists: BlockLists, scoring: Scoring
+    ) -> State:
+        def in_kernel(q: jax.Array, kv: PagedKV, lists: BlockLists) -> State:
+            outs, lses = query_blocks.attend(self.mma, q, kv, lists, scoring)
+            out, lse = (outs[0], lses[0]) if len(outs) == 1 else xla_forward.merge(outs, lses)
+            return out.astype(q.dtype), lse
+
+        in_xla = functools.partial(XLA.attend_blocks, scoring=scoring)
+        if reason := query_blocks.obstacle(kv):
+            warnings.warn(f"lcattn's QueryBlocks is XLA's for {reason}", stacklevel=2)
+            return in_xla(q, kv, lists)
+        return with_gradient_of(in_xla, in_kernel, q, kv, lists)
+
     def merge(self, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
         if outs[0].shape[-1] > HEAD_DIMS[-1]:  # sums of latents
             return XLA.merge(outs, lses)
-        return _merge(self, outs, lses)
+        return with_gradient_of(XLA.merge, self._merge, outs, lses)
+
+    def _merge(self, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
+        *shape, head_dim = outs[0].shape
+        width = self.padded_head_dim(head_dim)
+        rows = [pad_axis(out.reshape(-1, head_dim), 1, width) for out in outs]
+        out, lse = merge.merge(rows, [lse.ravel() for lse in lses])
+        return out[:, :head_dim].reshape(*shape, head_dim), lse.reshape(shape)
 
 
 def _goes_to_xla(kv: PagedKV) -> bool:
@@ -179,19 +219,5 @@ class PortableBackend(_PallasBackend):
     def parallel_walks(self, device: jax.Device) -> int:
         return multiprocessors(device) * portable.BLOCKS_PER_MULTIPROCESSOR
 
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _merge(backend: _PallasBackend, outs: Sequence[jax.Array], lses: Sequence[jax.Array]) -> State:
-    *shape, head_dim = outs[0].shape
-    width = backend.padded_head_dim(head_dim)
-    rows = [pad_axis(out.reshape(-1, head_dim), 1, width) for out in outs]
-    out, lse = merge.merge(rows, [lse.ravel() for lse in lses])
-    return out[:, :head_dim].reshape(*shape, head_dim), lse.reshape(shape)
-
-
-_merge.defvjp(
-    lambda backend, *states: (_merge(backend, *states), states),
-    lambda _, states, cotangents: jax.vjp(XLA.merge, *states)[1](cotangents),
-)
 
 HOPPER = HopperBackend()

@@ -5,7 +5,15 @@ from typing import Protocol
 
 import jax
 
-from lcattn.pallas_kernels.plan import Differentiated, PagedKV, Probes, State, TilePlan
+from lcattn.pallas_kernels.plan import (
+    BlockLists,
+    Differentiated,
+    IndexQueries,
+    PagedKV,
+    Probes,
+    State,
+    TilePlan,
+)
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.scores import Scoring
 
@@ -72,3 +80,16 @@ class Backend(Protocol):
         self, probes: Probes, kv: PagedKV, lse: jax.Array, /
     ) -> tuple[jax.Array, jax.Array]:
         """The weights of 64 consecutive probes, summed by column and by diagonal: [B, H, keys]."""
+
+    def best_blocks(
+        self, queries: IndexQueries, keys: PagedKV, count: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """The scores [B, T, count] of each query's best blocks, and their numbers, in any order.
+
+        A tie goes to the lower block. What pads a list is `(-inf, -1)`.
+        """
+
+    def attend_blocks(
+        self, q: jax.Array, kv: PagedKV, lists: BlockLists, scoring: Scoring
+    ) -> State:
+        """Attends q [Q, H, D], each over its own blocks. It has gradients."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from lcattn.attn.indexer import Index
 from lcattn.attn.mla import attend_latents
 from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.paged.fp8_cache import Fp8Scaling, to_fp8_bits
+from lcattn.attn.paged.packing import Packing
 from lcattn.attn.paged.spec import PAGE_SIZE, LayerCache
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.patterns import Dense, Pattern
@@ -24,13 +25,6 @@ from lcattn.fp8 import FP8_BITS
 from lcattn.pallas_kernels.plan import PagedKV
 from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, static
-
-
-class Packing(NamedTuple):
-    """Maps the N prefill tokens of a step, which lie end to end, to their rows and back."""
-
-    query_starts: jax.Array  # [B]: each row's first token
-    places: jax.Array  # [N]: each token's place in the flattened rows
 
 
 @jax.tree_util.register_dataclass
@@ -63,13 +57,11 @@ class Rows:
         """Tokens [N, ...] as rows [B, row_len, ...]."""
         if self.packing is None:
             return x.reshape(-1, self.row_len, *x.shape[1:])
-        tokens = self.packing.query_starts[:, None] + jnp.arange(self.row_len)
-        return jnp.take(x, tokens, axis=0, mode="clip")
+        return self.packing.gather(x, self.row_len)
 
     def scatter(self, x: jax.Array) -> jax.Array:
         """Rows [B, row_len, ...] as tokens [N, ...]."""
-        x = x.reshape(-1, *x.shape[2:])
-        return x if self.packing is None else jnp.take(x, self.packing.places, axis=0, mode="clip")
+        return x.reshape(-1, *x.shape[2:]) if self.packing is None else self.packing.scatter(x)
 
 
 @jax.tree_util.register_dataclass
@@ -135,7 +127,7 @@ class AttentionMetadata:
             if index is not None:
                 keys = self._index_pages(cache.index_keys, rows, index.block_size)
                 own_pattern = index.select(
-                    rows.gather(index.q[tokens]), rows.positions, keys, self.cp
+                    self.backend, rows.gather(index.q[tokens]), rows.positions, keys, self.cp
                 )
             inputs = self.inputs(cache, rows, rows.gather(q[tokens]), own_pattern, layer)
             walk = functools.partial(attend, pattern=own_pattern)
@@ -158,6 +150,7 @@ class AttentionMetadata:
         batch, length, _ = jax.tree.leaves(inputs)[0].shape
         out, cache = self.states.run(net, jax.tree.map(self._of_step, inputs), cache)
         if self.splits_tokens:
+            out = pad_axis(out, 0, self.cp.count * length)
             out = jax.lax.dynamic_slice_in_dim(out, self.cp.device() * length, length)
         return AttentionOutput(out.reshape(batch, length, *out.shape[1:]), cache)
 

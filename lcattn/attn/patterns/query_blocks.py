@@ -1,23 +1,19 @@
 """Lists of small blocks for each query, as a trained indexer picks them. No tile serves these."""
 
 import dataclasses
-import functools
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
-from lcattn.attn.backends.xla import XLA
 from lcattn.attn.patterns.base import ArrayPattern, index_array
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.planning.planner import NUM_COUNTS
 from lcattn.attn.positions.dual_chunk import Rotation
 from lcattn.checks import set_fields, whole_number
-
-_QUERIES_AT_ONCE = 32
+from lcattn.pallas_kernels.plan import BlockLists
+from lcattn.shapes import UNBOUNDED, pad_axis
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,11 +42,8 @@ class QueryBlocks(ArrayPattern):
     def check_model(self, num_layers: int, num_q_heads: int) -> None:
         raise ValueError("QueryBlocks lists the keys of one call; pass it to lcattn.attention")
 
-    def keys_of(self, inputs: AttentionInputs) -> tuple[jax.Array, jax.Array]:
-        """The first key of each query's blocks [B, T, n], and its last visible key [B, T].
-
-        A block that must not count starts past every key.
-        """
+    def lists(self, inputs: AttentionInputs) -> BlockLists:
+        """For the queries end to end. A block that must not count starts past every key."""
         indices, (batch, length) = jnp.sort(jnp.asarray(self.indices)), inputs.q.shape[:2]
         if indices.shape[:2] != (batch, length):
             raise ValueError(
@@ -59,59 +52,40 @@ class QueryBlocks(ArrayPattern):
             )
         if inputs.positions.dual_chunk is not None:
             raise ValueError("QueryBlocks rotates each query once; leave out dual_chunk")
-        is_new = jnp.diff(indices, prepend=-1) > 0
-        limit = inputs.kv.capacity
-        starts = jnp.where(
-            is_new, jnp.minimum(indices, limit // self.block_size + 1) * self.block_size, limit
+        is_new, past_end = (
+            jnp.diff(indices, prepend=-1) > 0,
+            inputs.kv.capacity // self.block_size + 1,
         )
-        return starts, jnp.where(jnp.arange(length) < inputs.q_lens[:, None], inputs.q_index, -1)
+        starts = jnp.where(is_new, jnp.minimum(indices, past_end), past_end) * self.block_size
+        hi = jnp.where(jnp.arange(length) < inputs.q_lens[:, None], inputs.q_index + 1, 0).ravel()
+        return BlockLists(
+            rows=jnp.repeat(jnp.arange(batch, dtype=jnp.int32), length),
+            starts=starts.reshape(len(hi), -1),
+            lo=hi - (inputs.window or UNBOUNDED),
+            hi=hi,
+            block_size=self.block_size,
+        )
 
-    def visible(
-        self, starts: jax.Array, last: jax.Array, window: int | None
-    ) -> tuple[jax.Array, jax.Array]:
-        """Those blocks' keys [..., n * block_size], and which of them are attended."""
-        keys = (starts[..., None] + jnp.arange(self.block_size)).reshape(*starts.shape[:-1], -1)
-        seen = keys <= last[..., None]
-        return keys, seen if window is None else seen & (keys > last[..., None] - window)
+    def mask(self, inputs: AttentionInputs, kv_len: int) -> jax.Array:
+        """The pairs that are attended, [B, T, S]."""
+        keys, seen = self.lists(inputs).keys()
+        keys, nothing = jnp.where(seen, keys, kv_len), jnp.zeros((len(keys), kv_len), bool)
+        mask = jnp.put_along_axis(nothing, keys, True, axis=1, inplace=False, mode="drop")
+        return mask.reshape(*inputs.q.shape[:2], kv_len)
 
     def attend(self, inputs: AttentionInputs) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The fields of `Attended`. A few queries at a time gather their keys, backward too."""
-        if inputs.backend is not XLA:
-            warnings.warn("lcattn's attention over each query's blocks is XLA's", stacklevel=2)
-        kv, (batch, length, num_heads, _) = inputs.kv, inputs.q.shape
-        (starts, last), index = self.keys_of(inputs), inputs.q_index
-        q = jnp.where(last[..., None, None] < 0, 0, inputs.q)
+        """The fields of `Attended`."""
+        lists, shape, index = self.lists(inputs), inputs.q.shape[:3], inputs.q_index
+        q = jnp.where(lists.hi.reshape(*shape[:2], 1, 1) > 0, inputs.q, 0)
         q = inputs.positions.rotate_queries(q, index, [Rotation(index, 0)])[0]
-        precision = "highest" if q.dtype == jnp.float32 else None
-        matmul = functools.partial(
-            jnp.einsum, precision=precision, preferred_element_type=jnp.float32
+        held = jnp.where(inputs.cp.holds(lists.starts), lists.starts, inputs.kv.capacity)
+        out, lse = inputs.backend.attend_blocks(
+            q.reshape(-1, *q.shape[2:]),
+            inputs.kv,
+            dataclasses.replace(lists, starts=held),
+            inputs.scoring,
         )
-
-        @jax.checkpoint
-        def of_query(query: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            q, row, starts, last = query
-            keys, seen = self.visible(starts, last, inputs.window)
-            slots, here = kv.slots(row, keys), seen & inputs.cp.holds(keys)
-            # A stale NaN would survive a weight of zero.
-            k, v = (
-                jnp.where(here[:, None, None], x, 0)
-                for x in (kv.as_keys(kv.k[slots]), kv.as_values(kv.v[slots]))
-            )
-            products = matmul("kgd,skd->kgs", q.reshape(k.shape[1], -1, q.shape[-1]), k)
-            scores = jnp.where(
-                here, inputs.scoring.scores(products) * inputs.scoring.unit, -jnp.inf
-            )
-            peak = lax.stop_gradient(jnp.where(here.any(), scores.max(-1, keepdims=True), 0))
-            weights = jnp.exp(scores - peak)
-            total = jnp.where(here.any(), weights.sum(-1, keepdims=True), 1)
-            out = matmul("kgs,skd->kgd", weights.astype(v.dtype), v) / total
-            lse = jnp.where(here.any(), peak + jnp.log(total), -jnp.inf)
-            return out.reshape(num_heads, -1).astype(q.dtype), lse.ravel(), seen.sum()
-
-        rows = jnp.broadcast_to(jnp.arange(batch)[:, None], last.shape)
-        queries = tuple(x.reshape(-1, *x.shape[2:]) for x in (q, rows, starts, last))
-        results = lax.map(of_query, queries, batch_size=min(_QUERIES_AT_ONCE, batch * length))
-        out, lse, seen = (x.reshape(batch, length, *x.shape[1:]) for x in results)
-        pairs = jnp.stack([seen, last + 1], axis=-1).sum(1, dtype=jnp.float32)
-        counts = jnp.zeros((batch, num_heads, NUM_COUNTS)).at[..., :2].set(pairs[:, None])
-        return out[..., : kv.value_dim], lse, counts
+        pairs = jnp.stack([lists.keys()[1].sum(1), lists.hi], axis=1).reshape(*shape[:2], 2)
+        counts = pad_axis(pairs.sum(1, dtype=jnp.float32, keepdims=True), 2, NUM_COUNTS)
+        out = out.reshape(*shape, -1)[..., : inputs.kv.value_dim]
+        return out, lse.reshape(shape), counts.repeat(shape[2], axis=1)

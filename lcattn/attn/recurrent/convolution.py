@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.attn.recurrent.delta_rule import without_padding
+from lcattn.attn.recurrent.slots import step_in_slots, without_padding
+from lcattn.pallas_kernels.delta_rule.inputs import Pieces
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,29 +16,56 @@ class CausalConv:
     filters: jax.Array  # [taps, channels], with the newest token's tap last
     dilation: int = 1
 
-    def empty(self, x: jax.Array) -> jax.Array:
-        return jnp.zeros((self._lags[0], x.shape[-1]), x.dtype)
+    def whole(self, x: jax.Array, lens: Any, positions: jax.Array | None) -> jax.Array:
+        def of_row(x: jax.Array, length: Any, positions: jax.Array | None) -> jax.Array:
+            x = x if length is None else without_padding(x, length)
+            return self._convolved(jnp.pad(x, ((self._lags[0], 0), (0, 0))), positions)
+
+        return jax.vmap(of_row)(x, lens, positions)
 
     def extend(
-        self, recent: jax.Array, x: jax.Array, length: Any, positions: jax.Array | None = None
+        self, x: jax.Array, states: jax.Array, pieces: Pieces
     ) -> tuple[jax.Array, jax.Array]:
-        joined = jnp.concatenate([recent, without_padding(x, length)])
-        taps = [joined[len(recent) - lag :][: len(x)] for lag in self._lags]
-        if positions is not None:
-            taps = [
-                jnp.where(positions[:, None] >= lag, tap, 0)
-                for lag, tap in zip(self._lags, taps, strict=True)
-            ]
-        return self._mixed(taps), lax.dynamic_slice_in_dim(joined, length, len(recent))
+        """All pieces side by side, since a state is just some inputs."""
+        order, size = jnp.arange(len(x)), states.shape[1]
 
-    def step(self, recent: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        joined = jnp.concatenate([recent, x[:, None]], axis=1)
-        return self._mixed([joined[:, -1 - lag] for lag in self._lags]), joined[:, 1:]
+        def last_to_write(slots: jax.Array, before: jax.Array) -> jax.Array:
+            writes = (slots[:, None] == pieces.targets) | (slots[:, None] == pieces.snapshots)
+            return jnp.where(writes & (pieces.lens > 0) & (order < before), order, -1).max(1)
+
+        def ends(recent: jax.Array) -> jax.Array:
+            last = (pieces.lens[:, None] + jnp.arange(size))[..., None]
+            return jnp.take_along_axis(jnp.concatenate([recent, x], axis=1), last, axis=1)
+
+        # A piece that is shorter than a state, and is continued in this step, is its chunk's first.
+        stored, previous = states[pieces.sources], last_to_write(pieces.sources, order[:, None])
+        recent = jnp.where(previous[:, None, None] < 0, stored, ends(stored)[previous])
+        recent = lax.optimization_barrier(recent)
+        for slots in (pieces.targets, pieces.snapshots):
+            slots = jnp.where(last_to_write(slots, jnp.int32(len(x))) == order, slots, len(states))
+            states = states.at[slots].set(ends(recent), mode="drop")
+        return jax.vmap(self._convolved)(jnp.concatenate([recent, x], axis=1)), states
+
+    def step(
+        self, x: jax.Array, states: jax.Array, slots: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        def advance(recent: jax.Array) -> tuple[jax.Array, jax.Array]:
+            joined = jnp.concatenate([recent, x[:, None]], axis=1)
+            return jax.vmap(self._convolved)(joined)[:, 0], joined[:, 1:]
+
+        return step_in_slots(advance, states, slots)
 
     @property
     def _lags(self) -> range:
         return range((len(self.filters) - 1) * self.dilation, -1, -self.dilation)
 
-    def _mixed(self, taps: list[jax.Array]) -> jax.Array:
-        pairs = zip(taps, self.filters.astype(jnp.float32), strict=True)
-        return jax.nn.silu(sum(x * weight for x, weight in pairs)).astype(taps[0].dtype)
+    def _convolved(self, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+        """For a state and then the tokens [n, channels]. None sees past its position 0."""
+        taps = [x[self._lags[0] - lag : len(x) - lag] for lag in self._lags]
+        if positions is not None:
+            pairs = zip(self._lags, taps, strict=True)
+            taps = [jnp.where(positions[:, None] >= lag, tap, 0) for lag, tap in pairs]
+        weighted = (
+            tap * weight for tap, weight in zip(taps, jnp.float32(self.filters), strict=True)
+        )
+        return jax.nn.silu(sum(weighted)).astype(x.dtype)

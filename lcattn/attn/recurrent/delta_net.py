@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.recurrent import delta_rule
 from lcattn.attn.recurrent.convolution import CausalConv
-from lcattn.attn.recurrent.delta_rule import Tokens
+from lcattn.attn.recurrent.delta_rule import DeltaRule
+from lcattn.pallas_kernels.delta_rule.inputs import Pieces, Tokens
 
 
 class DeltaInputs(NamedTuple):
@@ -29,36 +29,33 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DeltaNet:
-    """A `Recurrence` that gives [T, V, value size]."""
+    """A `Recurrence` that gives [..., V, value size]."""
 
     conv: CausalConv
+    rule: DeltaRule
     num_key_heads: int
     key_dim: int
 
-    def empty(self, inputs: DeltaInputs) -> State:
-        channels, num_heads = inputs.qkv.shape[-1], inputs.g.shape[-1]
-        value_dim = (channels - 2 * self.num_key_heads * self.key_dim) // num_heads
-        matrices = jnp.zeros((num_heads, self.key_dim, value_dim), jnp.float32)
-        return State(matrices, self.conv.empty(inputs.qkv))
+    def whole(self, inputs: DeltaInputs, lens: Any, positions: jax.Array | None) -> jax.Array:
+        tokens = self._tokens(self.conv.whole(inputs.qkv, lens, positions), inputs)
+        batch, _, num_heads, value_dim = tokens.v.shape
+        states = jnp.zeros((batch, num_heads, self.key_dim, value_dim), jnp.float32)
+        return self.rule.whole(tokens, states, lens, None if positions is None else positions == 0)[
+            0
+        ]
 
-    def extend(
-        self, state: State, inputs: DeltaInputs, length: Any, positions: jax.Array | None = None
-    ) -> tuple[jax.Array, State]:
-        mixed, recent = self.conv.extend(state.recent, inputs.qkv, length, positions)
-        tokens = delta_rule.without_padding(self._tokens(mixed, inputs), length)
-        restarts = None if positions is None else positions == 0
-        out, matrices = delta_rule.chunked(tokens, state.matrices, restarts, normalizes=True)
+    def extend(self, inputs: DeltaInputs, states: State, pieces: Pieces) -> tuple[jax.Array, State]:
+        mixed, recent = self.conv.extend(inputs.qkv, states.recent, pieces)
+        out, matrices = self.rule.extend(self._tokens(mixed, inputs), states.matrices, pieces)
         return out, State(matrices, recent)
 
-    def step(self, states: State, inputs: DeltaInputs) -> tuple[jax.Array, State]:
-        mixed, recent = self.conv.step(states.recent, inputs.qkv)
-        out, matrices = delta_rule.step(
-            self._tokens(mixed, inputs), states.matrices, normalizes=True
-        )
+    def step(self, inputs: DeltaInputs, states: State, slots: jax.Array) -> tuple[jax.Array, State]:
+        mixed, recent = self.conv.step(inputs.qkv, states.recent, slots)
+        out, matrices = self.rule.step(self._tokens(mixed, inputs), states.matrices, slots)
         return out, State(matrices, recent)
 
     def _tokens(self, mixed: jax.Array, inputs: DeltaInputs) -> Tokens:
-        size, (length, num_heads) = self.num_key_heads * self.key_dim, inputs.g.shape
-        q, k, v = jnp.split(mixed, [size, 2 * size], axis=1)
-        q, k = (x.reshape(length, -1, self.key_dim) for x in (q, k))
-        return Tokens(q, k, v.reshape(length, num_heads, -1), inputs.g, inputs.beta)
+        size, (*shape, num_heads) = self.num_key_heads * self.key_dim, inputs.g.shape
+        q, k, v = jnp.split(mixed, [size, 2 * size], axis=-1)
+        q, k = (x.reshape(*shape, -1, self.key_dim) for x in (q, k))
+        return Tokens(q, k, v.reshape(*shape, num_heads, -1), inputs.g, inputs.beta)

@@ -6,57 +6,101 @@ holds for the token's key, and reads it with the query:
     S = exp(g) * S;   S = S + k (beta * (v - k S));   out = q S
 """
 
-from typing import NamedTuple
+import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from lcattn.attn.backends.xla.backward import with_gradient_of
+from lcattn.attn.recurrent.slots import step_in_slots, without_padding
+from lcattn.pallas_kernels.delta_rule import decode, scan
+from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Tokens
+from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.shapes import pad_axis, round_up
 
-CHUNK = 64
 _BLOCK = 2048
 """The chunks of this many tokens are solved side by side, and kept for the backward pass."""
-_NO_MEMORY = -88.0  # A lower g leaves as little of the state, and would swamp the sums of others.
+
+type Result = tuple[jax.Array, jax.Array]
+"""The output in v's shape and type, and the states [sequences or slots, V, key size, value
+size]."""
 
 
-class Tokens(NamedTuple):
-    """Value head h has the query and key of head `h // (V / K)`. Padding has g = beta = 0."""
+@dataclasses.dataclass(frozen=True)
+class DeltaRule:
+    mma: Mma | None  # None for XLA
+    normalizes: bool = True  # q and k, to unit length
 
-    q: jax.Array  # [T, K, key size]
-    k: jax.Array
-    v: jax.Array  # [T, V, value size]
-    g: jax.Array  # [T, V]
-    beta: jax.Array
+    def whole(
+        self, tokens: Tokens, states: jax.Array, lens: jax.Array | None, restarts: jax.Array | None
+    ) -> Result:
+        """For tokens [B, T, ...]. A state is zeroed before `restarts` [B, T]."""
+        tokens = tokens if lens is None else jax.vmap(without_padding)(tokens, lens)
+        plain = jax.vmap(functools.partial(_chunked, normalizes=self.normalizes))
+        if self.mma is None:
+            return plain(tokens, states, restarts)
+        return with_gradient_of(plain, self._whole_in_kernels, tokens, states, restarts)
 
-    def in_float32(self, normalizes: bool) -> "Tokens":
-        """With q scaled, after q and k have been brought to unit length if it `normalizes`."""
-        q, k, v, g, beta = (x.astype(jnp.float32) for x in self)
-        if normalizes:
-            q, k = (x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
-        return Tokens(q * q.shape[-1] ** -0.5, k, v, jnp.maximum(g, _NO_MEMORY), beta)
+    def extend(self, tokens: Tokens, states: jax.Array, pieces: Pieces) -> Result:
+        """For tokens [pieces, CHUNK, ...]."""
+        tokens = jax.vmap(without_padding)(tokens, pieces.lens)
+        if self.mma is not None:
+            tokens, pieces = jax.tree.map(lambda x: x[None], (tokens, pieces))
+            out, states = scan.prefill(self.mma, tokens, states, pieces, normalizes=self.normalizes)
+            return out[0], states
+
+        def run(n: jax.Array, so_far: Result) -> Result:
+            (outs, states), (own, piece) = so_far, jax.tree.map(lambda x: x[n], (tokens, pieces))
+            state = lax.optimization_barrier(states[piece.sources])
+            out, state = lax.optimization_barrier(_chunked(own, state, normalizes=self.normalizes))
+            for slot in (piece.targets, piece.snapshots):
+                states = lax.dynamic_update_index_in_dim(states, state, slot, 0)
+            return lax.dynamic_update_index_in_dim(outs, out, n, 0), states
+
+        return lax.fori_loop(0, (pieces.lens > 0).sum(), run, (jnp.zeros_like(tokens.v), states))
+
+    def step(self, tokens: Tokens, states: jax.Array, slots: jax.Array) -> Result:
+        """One token for each of B sequences, whose states lie in `slots` [B]."""
+        exact = tokens.in_float32(self.normalizes)
+        if self.mma is None:
+            out, states = step_in_slots(functools.partial(_step, exact), states, slots)
+        else:
+            out, states = decode.decode(exact, states, slots)
+        return out.astype(tokens.v.dtype), states
+
+    def _whole_in_kernels(
+        self, tokens: Tokens, states: jax.Array, restarts: jax.Array | None
+    ) -> Result:
+        assert self.mma is not None
+        (batch, length), rows = tokens.g.shape[:2], jnp.arange(len(states), dtype=jnp.int32)
+        if length == 1 and restarts is None:
+            out, states = self.step(Tokens(*(x[:, 0] for x in tokens)), states, rows)
+            return out[:, None], states
+
+        def in_chunks(x: jax.Array) -> jax.Array:
+            return pad_axis(x, 1, round_up(length, CHUNK)).reshape(batch, -1, CHUNK, *x.shape[2:])
+
+        tokens, restarts = jax.tree.map(in_chunks, (tokens, restarts))
+        slots = jnp.broadcast_to(rows[:, None], tokens.g.shape[:2])
+        pieces = Pieces(jnp.full_like(slots, CHUNK), slots, slots, slots)
+        out, states = scan.prefill(
+            self.mma, tokens, states, pieces, restarts, normalizes=self.normalizes
+        )
+        return out.reshape(batch, -1, *out.shape[3:])[:, :length], states
 
 
-def without_padding[T](arrays: T, length: jax.Array) -> T:
-    """Zeroes arrays [T, ...] from token `length` on, whatever they hold there."""
-
-    def zeroed(x: jax.Array) -> jax.Array:
-        return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, 0) < length, x, 0)
-
-    return jax.tree.map(zeroed, arrays)
-
-
-def step(tokens: Tokens, states: jax.Array, *, normalizes: bool) -> tuple[jax.Array, jax.Array]:
-    """One token for each of T sequences, with their states [T, V, key size, value size]."""
-    q, k, v, g, beta = tokens.in_float32(normalizes)
+def _step(tokens: Tokens, states: jax.Array) -> Result:
+    q, k, v, g, beta = tokens
     q, k = (jnp.repeat(x, v.shape[1] // x.shape[1], axis=1)[..., None] for x in (q, k))
     states = jnp.exp(g)[..., None, None] * states
     correction = beta[..., None] * (v - (k * states).sum(2))
     states = states + k * correction[:, :, None]
-    return (q * states).sum(2).astype(tokens.v.dtype), states
+    return (q * states).sum(2), states
 
 
-def chunked(
+def _chunked(
     tokens: Tokens, state: jax.Array, restarts: jax.Array | None = None, *, normalizes: bool
 ) -> tuple[jax.Array, jax.Array]:
     """One sequence, from `state` [V, key size, value size]. It is zeroed before `restarts` [T]."""

@@ -26,6 +26,7 @@ from lcattn.models.config import head_sizes, residual_size, with_quantization
 from lcattn.models.decoder import SCORE_SLICE, dequantized_bytes, weight_bytes
 from lcattn.models.layers import moe
 from lcattn.models.sharding import Shards, valid_counts
+from lcattn.pallas_kernels.indexer.best_blocks import MAX_SCORES
 from lcattn.shapes import bucket
 
 _FIRST_RUNNING = 32
@@ -143,6 +144,9 @@ class MemoryPlan:
         estimation *= min(shards.context_count, 2)  # The devices' results are joined.
         if (indexer := model.indexer) is not None:  # Each query's blocks and their scores, twice.
             estimation += 16 * step * indexer.budget // indexer.block_size
+            if self.config.backend.mma is not None:  # Scores with their maxima, and then the masks.
+                scores = min(step * self.max_length // indexer.block_size, MAX_SCORES)
+                estimation += max(5 * scores, step * indexer.budget * model.num_kv_heads * 2)
         packed = self.shared_step  # Its rows hold up to twice its tokens.
         mlp_token = (3 * model.mlp_size + 2 * model.hidden_size) * itemsize
         largest = max(
@@ -162,13 +166,16 @@ class MemoryPlan:
         return max(total, self.min_working_bytes)
 
     def _recurrent_bytes(self, num_tokens: int) -> int:
-        """A layer's projections, as they come and padded, and two copies of each decode's state."""
+        """A layer's projections, as they come and in pieces, which may be half empty. XLA also
+        holds two copies of each decode's state."""
         config = self.config
         if not (specs := [x for x in config.cache_specs if isinstance(x, StateSpec)]):
             return 0
         features = sum(config.shards.sources(x).shape[1] for x in ("delta_qkv", "delta_z"))
-        tokens = 2 * num_tokens * features * jnp.dtype(config.policy.config.dtype).itemsize
-        return tokens + 2 * self.max_running * config.slot_bytes(specs[0])
+        in_pieces = max(num_tokens, 2 * self.shared_step)
+        tokens = (num_tokens + 2 * in_pieces) * features
+        states = 0 if config.backend.mma else 2 * self.max_running * config.slot_bytes(specs[0])
+        return tokens * jnp.dtype(config.policy.config.dtype).itemsize + states
 
     @property
     def peak_bytes(self) -> int:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from lcattn.attn.paged.metadata import AttentionMetadata, Packing, Rows
+from lcattn.attn.paged.metadata import AttentionMetadata, Rows
+from lcattn.attn.paged.packing import Packing
 from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.patterns.base import QUERY_TILE
-from lcattn.attn.recurrent.state_cache import Pieces, StateRows
+from lcattn.attn.recurrent.state_cache import StateRows
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.runner import cascade
@@ -22,6 +23,7 @@ from lcattn.engine.sampling.sampler import Needs, SamplingMetadata
 from lcattn.engine.scheduler.batch import PrefillShape, RunningRequest, Scheduled, ScheduledBatch
 from lcattn.engine.scheduler.token_budget import row_bucket, table_width
 from lcattn.models.ngram_table import NO_TOKEN
+from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces
 from lcattn.shapes import UNBOUNDED, bucket, round_up
 
 _IDLE = Sampling()
@@ -71,9 +73,8 @@ def for_chunks(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) 
     rows = zip(metadata, _prefill_rows(batch.chunks, shape, memory), strict=True)
     metadata = tuple(dataclasses.replace(x, prefills=prefills) for x, prefills in rows)
     if memory.config.state_bytes:
-        piece_len = min(shape.row_len, PAGE_SIZE)
-        pieces = _pieces(batch.chunks, shape, piece_len, memory)
-        metadata = _with_states(metadata, pieces=pieces, piece_len=piece_len)
+        pieces, packing = _pieces(batch.chunks, shape, memory)
+        metadata = _with_states(metadata, pieces=pieces, packing=packing)
     size = memory.config.cp.padded(len(ids))
     tokens = StepTokens(_padded(ids, size)[None], _padded(sample_rows, size, -1)[None])
     return ForwardInputs(tokens, metadata)
@@ -242,23 +243,26 @@ def _state_slot(scheduled: Scheduled, memory: MemoryPlan) -> int:
 
 
 def _pieces(
-    chunks: Sequence[Scheduled], shape: PrefillShape, size: int, memory: MemoryPlan
-) -> Pieces:
-    """Cut at multiples of `size` in each sequence, so a state rounds alike whatever the chunks."""
-    found = []
+    chunks: Sequence[Scheduled], shape: PrefillShape, memory: MemoryPlan
+) -> tuple[Pieces, Packing]:
+    """Cut at multiples of CHUNK in each sequence, so a state rounds alike whatever the chunks."""
+    found: list[tuple[int, ...]] = []
+    places: Any = np.zeros(shape.num_tokens, np.int32)
     for chunk in chunks:
         assert chunk.states is not None
         (source, snapshots), own = chunk.states, _state_slot(chunk, memory)
-        cuts = [chunk.start, *range(round_up(chunk.start + 1, size), chunk.end, size), chunk.end]
+        cuts = [chunk.start, *range(round_up(chunk.start + 1, CHUNK), chunk.end, CHUNK), chunk.end]
         for start, end in itertools.pairwise(cuts):
+            offset = chunk.offset + start - chunk.start
+            places[offset : offset + end - start] = len(found) * CHUNK + np.arange(end - start)
             slots = (own if source is None else source, own, snapshots.get(end, own))
-            found.append((chunk.offset + start - chunk.start, end - start, *slots))
+            found.append((offset, end - start, *slots))
             source = None
-    table: Any = np.zeros(
-        (shape.num_tokens // size + 2 * shape.num_rows, len(Pieces._fields)), np.int32
-    )
+    # There are more only if several chunks start inside a piece, and then another program runs.
+    size = shape.num_rows * -(-shape.row_len // CHUNK) + 1
+    table: Any = np.zeros((round_up(max(len(found), 1), size), 1 + len(Pieces._fields)), np.int32)
     table[: len(found)] = np.reshape(found, (-1, table.shape[1]))
-    return Pieces(*table.T)
+    return Pieces(*table.T[1:]), Packing(table[:, 0], places)
 
 
 def _with_states(

@@ -97,11 +97,9 @@ class _OwnValues:
         return AttentionOutput(jnp.repeat(v + k[..., :1], q.shape[2] // v.shape[2], 2) + q[..., :1])
 
     def recur(self, inputs: Any, cache: None, net: Recurrence) -> AttentionOutput:
-        def alone(token: Any) -> jax.Array:
-            state, token = jax.tree.map(lambda x: x[None], (net.empty(token), token))
-            return net.step(state, token)[0][0]
-
-        return AttentionOutput(jax.vmap(jax.vmap(alone))(inputs))
+        alone = jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), inputs)
+        out = net.whole(alone, None, None)
+        return AttentionOutput(out.reshape(*jax.tree.leaves(inputs)[0].shape[:2], *out.shape[2:]))
 
 
 @programs.program

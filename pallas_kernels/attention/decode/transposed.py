@@ -7,26 +7,29 @@ warpgroup.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.fp8 import FP8
+from lcattn.pallas_kernels.attention.common.by_columns import (
+    FEATURES,
+    SCRATCH_BYTES,
+    Softmax,
+    Sums,
+    products,
+)
 from lcattn.pallas_kernels.attention.common.walk import Run, Walk
 from lcattn.pallas_kernels.attention.merge import merge_many_splits, merge_splits
-from lcattn.pallas_kernels.plan import NO_SCORE, PagedKV, State, TilePlan
+from lcattn.pallas_kernels.plan import PagedKV, State, TilePlan
 from lcattn.pallas_kernels.primitives import dequantize, layouts, pipeline
 from lcattn.pallas_kernels.primitives.layouts import (
     HEAD_DIMS,
-    MATRIX,
     ROWS,
     Ref,
     aligned,
-    along_columns,
     along_rows,
     clear_outside,
     filled,
@@ -40,11 +43,9 @@ from lcattn.shapes import pad_axis, round_up
 
 LATENT_DIM = 576
 _HEADS = 16  # in a block
-_FEATURES = 128  # in a matmul
 _MAX_STAGES = 3
 _FEW_STATES = 32  # More are padded to 64. A large batch has few, and no memory for that.
 _BARRIER_BYTES = 64
-_SCRATCH_BYTES = 2048  # for the maximum over warps
 
 
 def holds_latents(kv: PagedKV) -> bool:
@@ -54,7 +55,7 @@ def holds_latents(kv: PagedKV) -> bool:
 
 def serves(q: jax.Array, kv: PagedKV) -> bool:
     has_few_heads = q.shape[3] <= _HEADS * kv.k.shape[1]
-    is_regular = kv.page_size % ROWS == 0 and kv.k.shape[-1] % _FEATURES == 0
+    is_regular = kv.page_size % ROWS == 0 and kv.k.shape[-1] % FEATURES == 0
     return holds_latents(kv) or (kv.centres is not None and has_few_heads and is_regular)
 
 
@@ -66,14 +67,14 @@ def decode(mma: Mma, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring
     q = pad_axis(q, 3, round_up(group_size, _HEADS))
     if kv.centres is not None:
         shifts = (q.astype(jnp.float32) * kv.centres[:, None]).sum(-1)
-        q = dequantize.reordered(q, 2, _FEATURES)
+        q = dequantize.reordered(q, 2, FEATURES)
     outs, lses, num_states = _launch(mma, q, shifts, kv, plan, scoring)
     if num_states <= _FEW_STATES:
         out, lse = merge_splits(outs.swapaxes(2, 3), lses, group_size, q.dtype)
     else:
         out, lse = merge_many_splits(outs, lses, num_states, group_size, q.dtype)
     if kv.centres is not None:  # Back from the even features and the odd ones.
-        out = dequantize.reordered(out, _FEATURES // 2, _FEATURES)
+        out = dequantize.reordered(out, FEATURES // 2, FEATURES)
     lse = lse.reshape(len(lse), 1, -1)
     return pad_axis(out.reshape(*lse.shape, -1), 3, head_dim), lse
 
@@ -88,13 +89,13 @@ def _launch(
 ) -> tuple[jax.Array, jax.Array, int]:
     """For q [R, B, K, G, D] and its products with the centres. Returns the states to merge."""
     (_, batch, num_kv_heads, group_size, head_dim), card = q.shape, mma.card
-    value_dim = round_up(kv.value_dim or head_dim, _FEATURES)
+    value_dim = round_up(kv.value_dim or head_dim, FEATURES)
     cache = [kv.k] if holds_latents(kv) else [kv.k, kv.v]
     cache = [x if shifts is None else dequantize.as_words(x) for x in cache]
     width, cache = cache[0].shape[2], [x.reshape(len(x), -1) for x in cache]
     # Blocks that share a multiprocessor hide each other's waits, so splits are split again.
     stage_bytes = 2 * len(cache) * ROWS * width
-    own_bytes = 2 * _HEADS * (head_dim + ROWS) + _SCRATCH_BYTES + _BARRIER_BYTES
+    own_bytes = 2 * _HEADS * (head_dim + ROWS) + SCRATCH_BYTES + _BARRIER_BYTES
     parts = next((n for n in (4, 2) if card.shared_bytes(n) > own_bytes + 2 * stage_bytes), 1)
     stages = min((card.shared_bytes(parts) - own_bytes) // stage_bytes, _MAX_STAGES)
     num_states = plan.key_runs.shape[2] * parts
@@ -107,13 +108,13 @@ def _launch(
         own, zero = (row, kv_head, aligned(first_head, _HEADS)), jnp.int32(0)
         place = {"row": row, "head": zero, "kv_head": kv_head, "q_tile": split, "q_start": zero}
         walk, kv_len = Walk(q=q, kv=pages, plan=plan, step=ROWS, **place), pages.lens[row]
-        softmax = _Softmax(mma, tiles[0], tiles[1], scoring)
+        softmax = Softmax(mma, tiles[0], tiles[1], scoring)
 
         def load_queries(_: jax.Array, rotation: jax.Array) -> None:
             softmax.q[...] = layouts.load_rows(q.at[rotation, *own])
             mma.publish()
 
-        def keys(run: Run, sums: _Sums) -> _Sums:
+        def keys(run: Run, sums: Sums) -> Sums:
             shift = filled((ROWS, _HEADS), 0)
             if shifts is not None:
                 shift = layouts.load_by_column(shifts.at[run.key_run.rotation, *own])
@@ -124,9 +125,9 @@ def _launch(
                 slots = aligned(pages.page_table[row, page] * kv.page_size + within, ROWS)
                 return [x.at[slots, aligned(kv_head * width, width, width)] for x in cache]
 
-            def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
+            def visit(n: jax.Array, tiles: Tiles, sums: Sums) -> Sums:
                 start = run.start(n)
-                qk = _qk(mma, shift, tiles[0], softmax.q)
+                qk = products(mma, shift, tiles[0], softmax.q)
                 index = along_rows(iota((ROWS,), 0) + start, qk)
                 is_seen = (index >= run.key_run.key_lo) & (index < run.key_run.key_hi)
                 if shifts is None:  # Widened fp8 values are never NaN.
@@ -139,7 +140,9 @@ def _launch(
             first, last = (run.first + lax.div(cut, jnp.int32(parts)) for cut in cuts)
             return pipe.run(first, last, sums, sources, visit)
 
-        _, sums = walk.run(_Sums.empty(value_dim), rotate=load_queries, keys=keys, columns=keys)
+        _, sums = walk.run(
+            Sums.empty(value_dim, _HEADS), rotate=load_queries, keys=keys, columns=keys
+        )
         softmax.store(sums, out.at[state, *own], lse.at[state, *own])
 
     pages = dataclasses.replace(kv, k=None, v=None, centres=None)  # type: ignore[arg-type]
@@ -154,74 +157,6 @@ def _launch(
         grid={"row": batch, "state": num_states, "heads": num_kv_heads * group_size // _HEADS},
         out_type=tuple(jax.ShapeDtypeStruct(x, jnp.float32) for x in ((*shape, value_dim), shape)),
         scratch=[tile_buffer((_HEADS, size), q.dtype) for size in (head_dim, ROWS)],
-        reduction_bytes=_SCRATCH_BYTES,
+        reduction_bytes=SCRATCH_BYTES,
     )((q, shifts, pages, cache, plan))
     return outs, lses, num_states
-
-
-class _Sums(NamedTuple):
-    column_max: jax.Array  # [heads]
-    weights: jax.Array  # [ROWS, heads]: each row sums its own keys' weights
-    accs: list[jax.Array]  # each [_FEATURES, heads]
-
-    @classmethod
-    def empty(cls, value_dim: int) -> "_Sums":
-        column_max = plgpu.layout_cast(jnp.full(_HEADS, NO_SCORE, jnp.float32), MATRIX.reduce(0))
-        accs = [filled((_FEATURES, _HEADS), 0)] * (value_dim // _FEATURES)
-        return cls(column_max, filled((ROWS, _HEADS), 0), accs)
-
-
-class _Softmax(NamedTuple):
-    """The online softmax, down the columns. The right operands are in shared memory."""
-
-    mma: Mma
-    q: Ref  # [heads, D]
-    weights: Ref  # [heads, keys]
-    scoring: Scoring
-
-    def add(self, sums: _Sums, scores: jax.Array, values: Ref) -> _Sums:
-        log2_scale, dtype = self.scoring.log2_unit, self.q.dtype
-        column_max = jnp.maximum(sums.column_max, scores.max(axis=0))
-        decay = jnp.exp2((sums.column_max - column_max) * log2_scale)
-        weights = jnp.exp2((scores - along_columns(column_max, scores)) * log2_scale)
-        layouts.store_transposed(self.weights, weights.astype(dtype))
-        self.mma.publish()
-        accs = []
-        for n, acc in enumerate(sums.accs):
-            left = _operand(values, n * _FEATURES, dtype, transposed=True)
-            decayed = acc * along_columns(decay, acc)
-            accs.append(self.mma.matmul_add_transposed(decayed, left, self.weights))
-        return _Sums(column_max, sums.weights * along_columns(decay, weights) + weights, accs)
-
-    def store(self, sums: _Sums, out: Ref, lse: Ref) -> None:
-        total = sums.weights.sum(axis=0)
-        inverse = jnp.where(total == 0, 0.0, 1 / total)
-        for n, acc in enumerate(sums.accs):
-            target = out.at[:, pl.ds(n * _FEATURES, _FEATURES)]
-            layouts.store_transposed(target, acc * along_columns(inverse, acc))
-        layouts.store_scattered(lse, sums.column_max * self.scoring.unit + jnp.log(total))
-
-
-def _qk(mma: Mma, acc: jax.Array, keys: Ref, q: Ref) -> jax.Array:
-    """`acc + keys @ q.T`. Operands that pass through registers do so a few features at a time."""
-    if mma.uses_wgmma and keys.dtype == q.dtype:
-        return mma.matmul_add_transposed(acc, keys, q)
-    for first in range(0, q.shape[1], _FEATURES):
-        left = _operand(keys, first, q.dtype, transposed=False)
-        acc = mma.matmul_add_transposed(acc, left, q.at[:, pl.ds(first, left.shape[1])])
-    return acc
-
-
-def _operand(tile: Ref, first: int, dtype: jnp.dtype, *, transposed: bool) -> Any:
-    """The next features of a tile's keys or values; from fp8, the even ones and then the odd."""
-    per_word = 1 if tile.dtype == dtype else 2
-    start = first // per_word
-    part = tile.at[:, pl.ds(start, min(_FEATURES // per_word, tile.shape[1] - start))]
-    if transposed and layouts.interpreting():
-        part = part[...].T
-    elif transposed:
-        part = part.transpose((1, 0))
-    if per_word == 1:
-        return part
-    words = part[...] if layouts.interpreting() else plgpu.load(part, layout=MATRIX)
-    return jnp.concatenate(dequantize.numbers(words, FP8, dtype), axis=0 if transposed else 1)

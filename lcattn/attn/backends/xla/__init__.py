@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from lcattn.attn.backends.protocol import Tile
-from lcattn.attn.backends.xla import backward, forward, probes
+from lcattn.attn.backends.xla import backward, forward, probes, query_blocks
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, State
 from lcattn.shapes import round_up
 
@@ -22,6 +22,8 @@ class XlaBackend:
     backward = staticmethod(backward.backward)
     block_lse = staticmethod(probes.block_lse)
     line_sums = staticmethod(probes.line_sums)
+    best_blocks = staticmethod(query_blocks.best_blocks)
+    attend_blocks = staticmethod(query_blocks.attend_blocks)
 
     def max_decode_heads(self, head_dim: int) -> int:
         return 64

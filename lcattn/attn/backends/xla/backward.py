@@ -1,6 +1,8 @@
 """The backward pass: XLA walks the forward pass's plan again, recomputing each tile's weights."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,3 +75,13 @@ def _softmax_totals(walk: QueryTile, shape: tuple[int, ...], scoring: Scoring) -
 
     empty = jnp.full(shape, NO_SCORE, jnp.float32), jnp.zeros(shape, jnp.float32)
     return walk.run(empty, visit)
+
+
+def with_gradient_of(plain: Callable[..., Any], fast: Callable[..., Any], *arguments: Any) -> Any:
+    """`fast(*arguments)`, which stands for `plain(*arguments)` and is differentiated as that."""
+    function = jax.custom_vjp(fast)
+    function.defvjp(
+        lambda *arguments: (fast(*arguments), arguments),
+        lambda arguments, cotangent: jax.vjp(plain, *arguments)[1](cotangent),
+    )
+    return function(*arguments)
