@@ -69,6 +69,8 @@ class LLM:
         cache_dir_gib: its limit; by default 64, or half of the disk's free space if that is less.
         host_cache_gib: the host memory for documents that leave the device; by default 8, or an
             eighth of what is free if that is less.
+        speculation: how tokens are drafted, so that one step verifies several: "lookup", "self",
+            "mtp" or "off". "auto" uses the first two where they pay.
         deterministic: whether a request's tokens must not depend on its batch, on the cache or on
             the process. It is slower.
         backend: "auto", "pallas", "pallas-portable" or "xla".
@@ -95,6 +97,7 @@ class LLM:
         cache_dir: str | os.PathLike[str] | None = None,
         cache_dir_gib: float | None = None,
         host_cache_gib: float | None = None,
+        speculation: str = "auto",
         deterministic: bool = False,
         backend: str = "auto",
         progress: bool = True,
@@ -116,6 +119,7 @@ class LLM:
             cache_dir=cache_dir,
             cache_dir_gib=cache_dir_gib,
             host_cache_gib=host_cache_gib,
+            speculation=speculation,
             deterministic=deterministic,
             backend=backend,
             progress=progress,

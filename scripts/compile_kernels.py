@@ -29,7 +29,7 @@ from lcattn.attn.recurrent.delta_rule import DeltaRule
 from lcattn.fp8 import FP8, FP8_BITS
 from lcattn.pallas_kernels.attention.decode.transposed import LATENT_DIM
 from lcattn.pallas_kernels.card import Card
-from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Tokens
+from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Steps, Tokens
 from lcattn.pallas_kernels.matmul import grouped_gemm
 from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
 from lcattn.pallas_kernels.plan import (
@@ -176,7 +176,7 @@ def hybrid_cases(backend: Backend, dtype: str) -> Iterator[tuple[str, Case]]:
     ints, rule = functools.partial(floats, dtype=jnp.int32), DeltaRule(backend.mma)
     states = floats(9, 32, 128, 128, dtype="float32")
     yield "delta rule prefill", (rule.extend, (tokens(8, CHUNK), states, Pieces(*[ints(8)] * 4)))
-    yield "delta rule decode", (rule.step, (tokens(4), states, ints(4)))
+    yield "delta rule decode", (rule.step, (tokens(4), states, Steps(*[ints(4)] * 3)))
     choose, keys = functools.partial(backend.best_blocks, count=512), floats(2**18, 1, 128)
     for name, count in (("prefill", 128), ("decode", 1)):
         queries = IndexQueries(floats(1, count, 4, 128), ints(1, count))

@@ -52,6 +52,7 @@ def make_scheduler(
     recurs=False,
     length=4096,
     tiers=None,
+    proposers=(),
     **changes,
 ):
     config = EngineConfig(
@@ -61,11 +62,12 @@ def make_scheduler(
         + (STATE,) * recurs,
         on_gpu=False,
         deterministic=deterministic,
+        speculation="lookup" if proposers else "off",
     )
     sizes = {"max_length": length, "prefill_step": step, "mlp_slice": 512}
     sizes |= {"num_pages": (num_pages,) * len(windows), "max_running": max_running} | changes
     return Scheduler(
-        MemoryPlan(config=config, **sizes), Offloader(tiers or Tiers(EngineArgs()), None)
+        MemoryPlan(config=config, **sizes), Offloader(tiers or Tiers(EngineArgs()), None), proposers
     )
 
 
@@ -147,7 +149,13 @@ class Device:
         scheduler = self.scheduler
         self.batches.append(batch := scheduler.schedule())
         previous, self.in_flight = self.in_flight, (batch, self.run(batch))
-        for request in scheduler.update(*previous) if previous else []:
+        changed = scheduler.update(*previous) if previous else []
+        if previous and scheduler.memory.config.state_bytes:
+            for sources, targets in step_inputs.for_accepted_states(previous[0], scheduler.memory):
+                self.states.update(
+                    (b, self.states[a]) for a, b in zip(sources, targets, strict=True)
+                )
+        for request in changed:
             if request.finished:
                 scheduler.remove(request)
 
@@ -177,14 +185,16 @@ class Device:
             rows = step_inputs.for_forward(batch, memory).metadata[0].states
 
         def tokens(x, start, end):
-            return np.int32(x.running.request.token_ids(start, end)).tobytes()
+            return np.int32(x.token_ids(start, end)).tobytes()
 
         for sources, targets in step_inputs.for_answer_snapshots(batch, memory):
             states.update((b, states[a]) for a, b in zip(sources, targets, strict=True))
-        for x, slot in zip(batch.decodes, rows.decode_slots if batch.decodes else (), strict=False):
-            assert states[slot] == tokens(x, 0, x.start)
+        for row, x in enumerate(batch.decodes):
+            source, slot, depth = (column[row] for column in rows.steps)
+            source = rows.steps.targets[row - 1] if depth else source
+            assert states[source] == tokens(x, 0, x.start) and slot < memory.num_state_slots
             is_known = x.pending_row < 0
-            states[slot] += (
+            states[slot] = states[source] + (
                 tokens(x, x.start, x.end)
                 if is_known
                 else np.int32(self.sampled[x.pending_row]).tobytes()
@@ -206,7 +216,7 @@ class Device:
             self.recur(batch)
         for group, cache in enumerate(self.caches):
             for x in batch.decodes + batch.chunks:
-                ids = x.running.request.token_ids(x.start, x.end)
+                ids = x.token_ids(x.start, x.end)
                 slots = self.slots(group, x.running, np.arange(x.start, x.end))
                 cache[slots] = ids if x.pending_row < 0 else self.sampled[x.pending_row]
             for chunk, source in batch.forks:

@@ -92,7 +92,9 @@ def expected(name, file="expected.json"):
 
 def load(model, **options):
     model = FIXTURES / model if isinstance(model, str) else model
-    return lcattn.LLM(model, **{"progress": False, "backend": "xla"} | options)
+    return lcattn.LLM(
+        model, **{"progress": False, "backend": "xla", "speculation": "off"} | options
+    )
 
 
 shared_llm = functools.cache(load)

@@ -34,7 +34,7 @@ def calibrate(engine: Engine, prompt: np.ndarray, recall: float) -> PatternSet:
         x.number: _layer(x, budgets, recall) for x in layers.walk(engine, prompt, "Calibrating")
     }
     # A file has an entry for every layer, and a recurrent one ignores its own.
-    unused, numbers = found[min(found)], range(len(engine.config.cache_specs))
+    unused, numbers = found[min(found)], range(len(engine.config.layer_specs))
     return PatternSet([found.get(n, unused) for n in numbers], name="calibrated")
 
 

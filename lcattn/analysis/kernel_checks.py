@@ -25,7 +25,7 @@ from lcattn.attn.reference import reference_attention
 from lcattn.fp8 import FP8
 from lcattn.models.quantization import quantized_matmul
 from lcattn.pallas_kernels.attention.decode.transposed import LATENT_DIM
-from lcattn.pallas_kernels.delta_rule.inputs import Tokens
+from lcattn.pallas_kernels.delta_rule.inputs import Steps, Tokens
 from lcattn.pallas_kernels.matmul import grouped_gemm
 from lcattn.pallas_kernels.plan import PROBE_ROWS, IndexQueries, PagedKV, State
 from lcattn.shapes import round_up
@@ -331,7 +331,7 @@ def delta_rule(setting: Setting, length: int | None = None) -> Trial:
         return _as_rows(jnp.concatenate([x.reshape(-1, 128) for x in (out, state)]))
 
     def step(state: jax.Array, token: Tokens) -> tuple[jax.Array, jax.Array]:
-        return DeltaRule(None).step(token, state, jnp.zeros(1, jnp.int32))[::-1]
+        return DeltaRule(None).step(token, state, Steps(*jnp.zeros((3, 1), jnp.int32)))[::-1]
 
     last, out = jax.lax.scan(step, state, Tokens(*(x.swapaxes(0, 1) for x in (q, k, v, g, beta))))
     options: dict[str, Any] = {"normalize_qk": True, "backend": setting.backend.name}

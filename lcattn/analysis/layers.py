@@ -159,7 +159,7 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
 
 def attending(engine: Engine) -> list[int]:
     """The numbers of the layers that have keys to attend."""
-    return [n for n, spec in enumerate(engine.config.cache_specs) if isinstance(spec, CacheSpec)]
+    return [n for n, spec in enumerate(engine.config.layer_specs) if isinstance(spec, CacheSpec)]
 
 
 def inputs_of(engine: Engine, prompt: np.ndarray, layer: int) -> Inputs:

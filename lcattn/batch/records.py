@@ -16,11 +16,13 @@ from lcattn.protocol.logprobs import TokenBytes
 FORMAT_VERSION = 2
 """An answer of version 2 always has `started`. One of version 1 that has it is the same."""
 
+_DRAFTS = ("draft_tokens", "accepted_tokens")
 FIELDS = (
     *("id", "line", "text", "token_ids", "finish_reason", "logprobs", "top_logprobs", "samples"),
     *("prompt_tokens", "cached_tokens", "completion_tokens", "pattern", "backend", "density"),
     *(
         "estimated_recall",
+        *_DRAFTS,
         "reasoning_content",
         "tool_calls",
         "custom_id",
@@ -41,6 +43,8 @@ def answer(
     rest = entry.kept | {"lcattn": {"version": FORMAT_VERSION, "request": entry.digest, **job}}
     if result.estimated_recall is not None:
         rest = {"estimated_recall": result.estimated_recall} | rest
+    if any(sample.draft_tokens for sample in result.samples):
+        rest = {name: sum(getattr(x, name) for x in result.samples) for name in _DRAFTS} | rest
     if entry.style == PLAIN:
         generated = sum(len(sample.token_ids) for sample in result.samples)
         end = {"completion_tokens": generated, "error": None}

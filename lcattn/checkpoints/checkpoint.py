@@ -179,7 +179,9 @@ class Checkpoint:
         stored = dataclasses.replace(self.config, tied_embeddings=is_tied)
         if self.manifest is None:
             files, schemes = self.weight_files(progress), hf_quantization.read(self.fields)
-            read = safetensors_files.reader(files, stored, schemes, self._unused)
+            read = safetensors_files.reader(
+                safetensors_files.contents(files), stored, schemes, self._unused
+            )
         else:
             self.source.fetch([f"{orbax_folder.WEIGHTS}/*"], progress)
             read = self.manifest.reader(stored)

@@ -66,13 +66,13 @@ def contents(files: Sequence[Path]) -> Contents:
 
 
 def reader(
-    files: Sequence[Path], config: ModelConfig, schemes: Schemes | None, unused: tuple[str, ...]
+    found: Contents, config: ModelConfig, schemes: Schemes | None, unused: tuple[str, ...]
 ) -> Read:
     """Checks every tensor's name, shape and type against `config` before any is read.
 
     Those whose names start with one of `unused` are passed over.
     """
-    in_files, places = contents(files)
+    in_files, places = found
     used = {name: x for name, x in in_files.items() if not name.startswith(unused)}
     pieces, tables = fused_experts.pieces(used, config), _ngram_shards(used, places, config)
     pieces = {name: x for name, x in pieces.items() if _SHARDS not in name}

@@ -10,6 +10,7 @@ from typer import Option
 
 from lcattn import distributed
 from lcattn.attn import backends
+from lcattn.checkpoints.stored_head import StoredHead
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import layouts, options
 from lcattn.engine.config import EngineConfig, backend_for, cache_dtype
@@ -72,6 +73,9 @@ def inspect(
         cache_dtype=cache,
         prefill_step=prefill_step,
     )
+    if model.speculation == "mtp":
+        head = StoredHead.find(checkpoint, policy.config, model.quantization, progress=True)
+        engine = engine.with_head(head.config)
     planned = backends.for_planning(model.backend, config.dtype, *head_sizes(config))
     on_cards = dataclasses.replace(engine, on_gpu=True, chosen=planned)
     if memory_gib is not None:

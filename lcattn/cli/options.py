@@ -116,6 +116,9 @@ class Model(Source):
             help="The number of replicas, which share the requests.",
         ),
     ] = 1
+    speculation: Annotated[
+        str, Option(help="How tokens are drafted: auto, off, lookup, self or mtp.")
+    ] = "auto"
     backend: Annotated[str, Option(help="auto, pallas, pallas-portable or xla.")] = "auto"
 
     def options(self, **others: Any) -> EngineArgs:

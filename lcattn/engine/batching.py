@@ -26,6 +26,8 @@ class Tuning:
     decode_layers: int  # to a compiled program; more cost compilation, and fewer cost dispatches
     worth_cascade: int  # the key reads that cascade attention must save
     snapshot_bytes: int  # for the recurrent states that prefix reuse keeps
+    rows_per_read: int  # the decode rows whose arithmetic takes as long as reading the weights
+    wait_bytes: int  # what the device could read while it waits for the host to start a step
     # In deterministic mode each kind of step has one shape, whatever the work:
     exact_step: int
     exact_last_pages: int  # the tokens of a step of prompts' last pages
@@ -46,6 +48,8 @@ GPU_TUNING = Tuning(  # Measured on an H100.
     decode_layers=8,
     worth_cascade=32768,
     snapshot_bytes=2**31,
+    rows_per_read=128,  # This and the next are estimates.
+    wait_bytes=2**32,
     exact_step=4096,
     exact_last_pages=1024,
     exact_running=32,
@@ -61,6 +65,8 @@ CPU_TUNING = Tuning(
     decode_layers=1,
     worth_cascade=1024,
     snapshot_bytes=2**28,
+    rows_per_read=4,
+    wait_bytes=2**25,
     exact_step=512,
     exact_last_pages=256,
     exact_running=8,

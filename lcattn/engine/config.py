@@ -27,7 +27,7 @@ from lcattn.engine.layout import choose_replicas
 from lcattn.engine.scheduler.policy import Policy
 from lcattn.fp8 import FP8_BITS
 from lcattn.models.config import ModelConfig, head_sizes
-from lcattn.models.decoder import Decoder, cache_specs
+from lcattn.models.decoder import Decoder, cache_specs, weight_bytes
 from lcattn.models.sharding import Shards
 
 
@@ -51,11 +51,13 @@ class EngineArgs:
     cache_dir: str | os.PathLike[str] | None = None
     cache_dir_gib: float | None = None
     host_cache_gib: float | None = None
+    speculation: str = "auto"
     deterministic: bool = False
     backend: str = "auto"
     progress: bool = True
 
 
+SPECULATIONS = ("auto", "off", "lookup", "self", "mtp")
 _MIN_SNAPSHOTS, _MAX_SNAPSHOTS = 8, 64
 GPU_STRIPE, CPU_STRIPE = 6144, 256
 """The keys in a stripe of context parallelism. Every kernel's tile divides the GPU's."""
@@ -67,6 +69,25 @@ def cache_dtype(kv_cache_dtype: str) -> str | None:
             f"kv_cache_dtype={kv_cache_dtype!r} must be 'auto', for the model's dtype, or 'fp8'"
         )
     return None if kv_cache_dtype == "auto" else FP8_BITS
+
+
+def _speculation(args: EngineArgs) -> str:
+    name = args.speculation
+    if name not in SPECULATIONS:
+        raise ValueError(
+            f"speculation={name!r} must be one of {', '.join(map(repr, SPECULATIONS))}"
+        )
+    if args.deterministic and name not in ("auto", "off"):
+        raise ValueError(
+            f"speculation={name!r} rounds a token by the drafts beside it, which "
+            "deterministic=True forbids; leave out one of them"
+        )
+    if name in ("self", "mtp") and args.data_parallel > 1 and jax.process_count() > 1:
+        raise ValueError(
+            f"speculation={name!r} drafts on a replica's devices, and every process must know the "
+            "drafts; use 'lookup', or a job for each replica"
+        )
+    return "off" if args.deterministic else name
 
 
 def backend_for(model: ModelConfig, name: str, device: jax.Device) -> Chosen:
@@ -87,6 +108,8 @@ class EngineConfig:
     cache_dtype: str | None = None  # the model's own by default
     max_model_len: int | None = None
     prefill_step: int | None = None
+    speculation: str = "off"
+    head: ModelConfig | None = None  # Its layer's spec is the last of `cache_specs`.
     deterministic: bool = False
     progress: bool = False
 
@@ -127,9 +150,28 @@ class EngineConfig:
             cache_dtype=cache,
             max_model_len=max_model_len,
             prefill_step=prefill_step,
+            speculation=_speculation(args),
             deterministic=args.deterministic,
             progress=args.progress and is_first(),
         )
+
+    def with_head(self, head: ModelConfig) -> "EngineConfig":
+        return dataclasses.replace(
+            self, head=head, cache_specs=self.cache_specs + cache_specs(head)
+        )
+
+    @property
+    def layer_specs(self) -> tuple[CacheSpec | StateSpec, ...]:
+        return self.cache_specs if self.head is None else self.cache_specs[:-1]
+
+    @property
+    def head_shards(self) -> Shards | None:
+        return None if self.head is None else dataclasses.replace(self.shards, config=self.head)
+
+    @property
+    def weight_bytes(self) -> int:
+        """What a device holds."""
+        return sum(map(weight_bytes, filter(None, (self.shards, self.head_shards))))
 
     @property
     def backend(self) -> Backend:

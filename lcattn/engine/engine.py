@@ -14,6 +14,7 @@ import jax
 
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.checkpoints.stored_head import StoredHead
 from lcattn.distributed import is_first
 from lcattn.engine.cache.identity import identity
 from lcattn.engine.cache.tiers import Tiers
@@ -62,6 +63,12 @@ class Engine:
         self.config = EngineConfig.resolve(
             args, policy, source if isinstance(source, Decoder) else None
         )
+        self._head = None
+        if self.config.speculation == "mtp":
+            self._head = StoredHead.find(
+                self.checkpoint, policy.config, args.quantization, progress
+            )
+            self.config = self.config.with_head(self._head.config)
         loaded = isinstance(source, Decoder) and tensors.is_in_place(source, self.config.shards)
         self.planner = MemoryPlanner(self.config, loaded=loaded)
         self.processor = Processor(self.config, self.planner, self.checkpoint)
@@ -265,8 +272,14 @@ class Engine:
         self.load_weights(shared)
         model = fp8_calibration.with_cache_scales(self.model, self.config)
         self.replicas = [
-            Replica(planner, memory, self._model_on(model, memory.config.shards), self.tiers)
-            for planner, memory in zip(planners, plans, strict=True)
+            Replica(
+                planner,
+                x,
+                self._model_on(model, x.config.shards),
+                self._head_on(x.config),
+                self.tiers,
+            )
+            for planner, x in zip(planners, plans, strict=True)
         ]
         self.tiers.set_sizes(keeps_documents=self._keeps_documents)
 
@@ -295,6 +308,10 @@ class Engine:
         if shards == self.config.shards:
             return model
         return tensors.reshard(model, shards, False) if shards.local_devices else None
+
+    def _head_on(self, config: EngineConfig) -> Decoder | None:
+        shards = config.head_shards
+        return self._head.load(shards) if self._head and shards and shards.local_devices else None
 
     def _model_has_changed(self) -> bool:
         (old_arrays, old_structure), (arrays, structure) = (

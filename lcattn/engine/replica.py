@@ -14,6 +14,7 @@ from lcattn.engine.runner.pending import PendingOutput, from_json, to_json
 from lcattn.engine.runner.transfers import Transfers
 from lcattn.engine.scheduler.batch import ScheduledBatch, StepOutput
 from lcattn.engine.scheduler.scheduler import Scheduler
+from lcattn.engine.speculation.drafters import proposers
 from lcattn.models.decoder import Decoder
 
 
@@ -21,10 +22,15 @@ class Replica:
     """Every process schedules every replica. Only those that hold its devices have its runner."""
 
     def __init__(
-        self, planner: MemoryPlanner, memory: MemoryPlan, model: Decoder | None, tiers: Tiers
+        self,
+        planner: MemoryPlanner,
+        memory: MemoryPlan,
+        model: Decoder | None,
+        head: Any,
+        tiers: Tiers,
     ) -> None:
         self.planner, self.memory, self._tiers = planner, memory, tiers
-        self.runner = None if model is None else ModelRunner(model, memory)
+        self.runner = None if model is None else ModelRunner(model, head, memory)
         # A replica has no runner only among several processes, which keep nothing off the device.
         self.transfers: Any = None if self.runner is None else Transfers(self.runner)
         self.scheduler = self._new_scheduler()
@@ -82,10 +88,14 @@ class Replica:
             for request in (running.request for running in filter(None, batch.samplers)):
                 if request.constraint is not None and not request.finished:
                     request.constraint.allowed_after(request.tokens)
-        return self.scheduler.update(batch, output)
+        changed = self.scheduler.update(batch, output)
+        if self.runner is not None and self.memory.config.state_bytes:
+            self.runner.keep_accepted_states(batch)
+        return changed
 
     def _new_scheduler(self) -> Scheduler:
-        return Scheduler(self.memory, Offloader(self._tiers, self.transfers))
+        offloader = Offloader(self._tiers, self.transfers)
+        return Scheduler(self.memory, offloader, proposers(self.memory.config, self.runner))
 
 
 def wait_for_all(replicas: Sequence[Replica]) -> list[StepOutput | None]:

@@ -60,6 +60,8 @@ class Request:
 
     progress: int = 0  # the tokens that have been through the model
     cached_tokens: int = 0  # those of the prompt that another request computed
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     counts: CountChain | None = None
     finish_reason: str | None = None
     error: Exception | None = None

@@ -61,6 +61,8 @@ class Metrics:
             "Sequences that gave up their pages.",
             lambda: total(lambda x: x.num_preemptions),
         )
+        gauge("draft_tokens", "Tokens that were drafted.", lambda: total(lambda x: x.num_drafts))
+        gauge("accepted_tokens", "Those that were kept.", lambda: total(lambda x: x.num_accepted))
         gauge(
             "kv_cache_usage_perc",
             "The share of pages that running sequences hold, from 0 to 1.",

@@ -3,35 +3,41 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from lcattn.pallas_kernels.delta_rule.inputs import Tokens
+from lcattn.pallas_kernels.delta_rule.inputs import Steps, Tokens
 from lcattn.pallas_kernels.primitives import layouts
 from lcattn.pallas_kernels.primitives.layouts import PER_ROW, ROWS, Ref, aligned, along_rows
 
 
-def decode(tokens: Tokens, states: jax.Array, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For float32 tokens [B, ...], whose states lie in `slots` [B]. One past the end is idle."""
+def decode(tokens: Tokens, states: jax.Array, steps: Steps) -> tuple[jax.Array, jax.Array]:
+    """For float32 tokens [B, ...]. The block of a run's first row serves the whole run."""
     batch, num_heads, value_size = tokens.v.shape
-    group_size, all_states = num_heads // tokens.k.shape[1], jax.new_ref(states)
+    group_size, slots = num_heads // tokens.k.shape[1], jax.new_ref(states)
+    rows, is_real = jnp.arange(batch, dtype=jnp.int32), steps.targets < len(states)
+    lens = jnp.zeros_like(rows).at[rows - steps.depths].add(is_real)
 
-    def delta_step(q: Ref, k: Ref, v: Ref, g: Ref, beta: Ref, slots: Ref, out: Ref) -> None:
-        head, part, row = map(lax.axis_index, ("head", "part", "row"))
+    def delta_step(*refs: Ref) -> None:
+        q, k, v, g, beta, sources, targets, lens, out = refs
+        head, part, first = map(lax.axis_index, ("head", "part", "row"))
         key_head, features = lax.div(head, jnp.int32(group_size)), aligned(part * ROWS, ROWS, ROWS)
-        slot = slots[row]
 
-        def step() -> jax.Array:
-            stored = all_states.at[slot, head, :, features]
-            state = layouts.load_transposed(stored) * jnp.exp(g[row, head])
-            query, key = (layouts.load_by_column(x.at[row, key_head]) for x in (q, k))
+        def step(row: jax.Array, state: jax.Array) -> jax.Array:
+            state *= jnp.exp(g[row, head])
+            key = layouts.load_by_column(k.at[row, key_head])
             value = plgpu.load(v.at[row, head, features], layout=PER_ROW, optimized=False)
             state += key * along_rows((value - (key * state).sum(axis=1)) * beta[row, head], state)
-            layouts.store_transposed(stored, state)
-            return (query * state).sum(axis=1)
+            layouts.store_transposed(slots.at[targets[row], head, :, features], state)
+            out[row, head, features] = (layouts.load_by_column(q.at[row, key_head]) * state).sum(
+                axis=1
+            )
+            return state
 
-        out[row, head, features] = lax.cond(
-            slot < len(states), step, lambda: layouts.filled((ROWS,), 0)
-        )
+        @pl.when(lens[first] > 0)
+        def _() -> None:
+            state = layouts.load_transposed(slots.at[sources[first], head, :, features])
+            lax.fori_loop(first, first + lens[first], step, state)
 
     out = plgpu.kernel(
         delta_step,
@@ -39,5 +45,5 @@ def decode(tokens: Tokens, states: jax.Array, slots: jax.Array) -> tuple[jax.Arr
         grid=(num_heads, value_size // ROWS, batch),
         grid_names=("head", "part", "row"),
         compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
-    )(*tokens, slots)
-    return out, jax.freeze(all_states)
+    )(*tokens, steps.sources, steps.targets, lens)
+    return jnp.where(is_real[:, None, None], out, 0), jax.freeze(slots)

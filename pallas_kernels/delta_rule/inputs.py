@@ -41,3 +41,11 @@ class Pieces(NamedTuple):
     sources: Any  # the slot that it continues
     targets: Any  # its sequence's own slot
     snapshots: Any  # another slot that also gets its last state, or else that one again
+
+
+class Steps(NamedTuple):
+    """Rows of one token. Those that verify drafts continue the row before, and keep every state."""
+
+    sources: Any  # [rows]: the slot that the first row of its run continues
+    targets: Any  # where its state goes; past the end for an idle row
+    depths: Any  # the rows before it in its run

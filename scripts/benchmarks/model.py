@@ -3,6 +3,7 @@
 Peak memory is the process's, so run one case at a time.
 """
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -25,12 +26,13 @@ from workloads import LENGTHS, prompt
 import lcattn
 from lcattn.engine.memory import card_memory
 from lcattn.engine.request import Request
+from lcattn.engine.speculation.speculator import Speculator
 from lcattn.models.config import with_quantization
 from lcattn.models.decoder import weight_bytes
 
 NEW_TOKENS = 128
 FIRST_TOKEN = lcattn.SamplingParams(max_tokens=1)
-OPTIONS: dict[str, Any] = {"backend": "pallas", "progress": False}
+OPTIONS: dict[str, Any] = {"backend": "pallas", "speculation": "off", "progress": False}
 ALL_FP8: dict[str, Any] = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
 _seeds = itertools.count(1000)
@@ -212,6 +214,20 @@ def tiers() -> Iterator[Row]:
             del llm
 
 
+def verification() -> Iterator[Row]:
+    """Steps at 1M that verify 4 drafts, none of which is right, against plain ones."""
+    document, seconds = fresh(10**6), {}
+    llm = _load(workloads.QWEN_7B_1M, len(document), pattern=workloads.IMPOSED)
+    scheduler = llm._engine.replicas[0].scheduler
+    wrong = mock.Mock(chance=lambda _: 1, cost=lambda *_: 0)
+    drafting = Speculator(dataclasses.replace(llm._engine.config, speculation="lookup"), [wrong])
+    wrong.propose = lambda _, counts, __: [[0] * min(counts[0], 4)]
+    for name, speculator in [("plain", None), ("lcattn", drafting)] * 2:  # The first turn compiles.
+        scheduler._speculator = speculator
+        seconds[name] = _run(llm, [document], is_cold=False).step
+    yield {"work": "a step with 4 drafts at 1M", **compared(seconds, "plain")}
+
+
 def analyze() -> Iterator[Row]:
     llm = _load(workloads.QWEN_7B, LENGTHS["128K"])
     started = time.perf_counter()
@@ -323,6 +339,7 @@ if __name__ == "__main__":
         "batch": batch,
         "mixed": mixed,
         "tiers": tiers,
+        "verification": verification,
         "analyze": analyze,
         "pattern_file": lambda: pattern_file(arguments.patterns),
     }

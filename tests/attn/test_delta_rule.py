@@ -10,7 +10,7 @@ from support import HAS_KERNELS, backend_named, lower, needs_devices
 
 import lcattn
 from lcattn.attn.recurrent.delta_rule import DeltaRule
-from lcattn.pallas_kernels.delta_rule.inputs import Pieces, Tokens
+from lcattn.pallas_kernels.delta_rule.inputs import Pieces, Steps, Tokens
 
 
 def draw(length, batch=1, key_heads=2, value_heads=4, sizes=(16, 8), seed=0):
@@ -185,11 +185,12 @@ def test_states_move_through_their_slots_in_order(anywhere):
     arrays = narrow(draw(64, 4, 1, 1, (64, 64)))
     first = np.float32(np.random.default_rng(1).normal(size=(5, 1, 64, 64)))
     pieces = Pieces(*jnp.array([[20, 64, 7, 0], [1, 3, 2, 0], [3, 3, 4, 0], [2, 3, 4, 0]]))
+    steps = Steps(*jnp.array([[4, 0, 3, 3], [4, 9, 3, 2], [0, 0, 0, 1]]))  # The last is a draft.
 
     @jax.jit
     def run(tokens, states):
         out, states = rule.extend(tokens, states, pieces)
-        return out, *rule.step(Tokens(*(x[3, :3] for x in tokens)), states, np.int32([4, 9, 3]))
+        return out, *rule.step(Tokens(*(x[3, :4] for x in tokens)), states, steps)
 
     out, stepped, states = run(Tokens(*arrays), first)
     want = list(first)
@@ -197,9 +198,9 @@ def test_states_move_through_their_slots_in_order(anywhere):
         own, want[target] = by_token(*(np.float64(x[n, :length]) for x in arrays), want[source])
         want[snapshot] = want[target]
         assert_rows_close(out[n, :length], own)
-    for row, slot in ((0, 4), (2, 3)):
+    for row, source, slot in ((0, 4, 4), (2, 3, 3), (3, 3, 2)):
         own, want[slot] = by_token(
-            *(np.asarray(x[3, row, None], float) for x in arrays), want[slot]
+            *(np.asarray(x[3, row, None], float) for x in arrays), want[source]
         )
         assert_rows_close(stepped[row], own[0])
     assert_rows_close(states, np.stack(want))

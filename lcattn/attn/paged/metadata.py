@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.attend import attend
+from lcattn.attn.attend import Attended, attend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
 from lcattn.attn.indexer import Index
 from lcattn.attn.mla import attend_latents
+from lcattn.attn.paged import draft_attention
 from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
 from lcattn.attn.paged.fp8_cache import Fp8Scaling, to_fp8_bits
 from lcattn.attn.paged.packing import Packing
@@ -81,6 +82,7 @@ class AttentionMetadata:
     backend: Backend = static()
     dual_chunk: DualChunk | None = static(default=None)
     cp: ContextParallel = static(default=ONE_DEVICE)
+    chooses_draft_blocks: bool = static(default=False)
 
     @property
     def splits_tokens(self) -> bool:
@@ -122,6 +124,13 @@ class AttentionMetadata:
             if index is not None:
                 cache = self._write_index(cache, rows, rows.gather(index.raw_keys[tokens]), index)
 
+        def draft(inputs: AttentionInputs) -> Attended:
+            nonlocal cache
+            if self.chooses_draft_blocks:
+                cache = cache._replace(draft_blocks=draft_attention.choose_blocks(inputs)[:, None])
+            assert cache.draft_blocks is not None
+            return draft_attention.attend_chosen(inputs, cache.draft_blocks[:, 0])
+
         states, counts = [], None
         for rows, tokens, own_pattern in parts:
             if index is not None:
@@ -130,8 +139,10 @@ class AttentionMetadata:
                     self.backend, rows.gather(index.q[tokens]), rows.positions, keys, self.cp
                 )
             inputs = self.inputs(cache, rows, rows.gather(q[tokens]), own_pattern, layer)
-            walk = functools.partial(attend, pattern=own_pattern)
-            if rows is self.decodes and self.shared is not None and inputs.window is None:
+            walk: Any = functools.partial(attend, pattern=own_pattern)
+            if cache.draft_blocks is not None:
+                walk = draft
+            elif rows is self.decodes and self.shared is not None and inputs.window is None:
                 walk = functools.partial(attend_cascade, shared=self.shared)
             if layer.expansion is not None:
                 walk = functools.partial(attend_latents, layer.expansion, own_pattern, walk)

@@ -19,6 +19,7 @@ class LayerCache(NamedTuple):
     v: jax.Array | None  # None under MLA, where k holds latents
     index_keys: jax.Array | None = None  # [slots / block size, 1, D], for an indexer
     raw_keys: jax.Array | None = None  # [slots, 1, D]: what those are made from
+    draft_blocks: jax.Array | None = None  # [rows, 1, n]: all that a step of drafting attends
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,4 +57,4 @@ class CacheSpec:
         index: Any = [
             jax.ShapeDtypeStruct(x, index_dtype or dtype, sharding=sharding) for x in shapes
         ]
-        return LayerCache(array, array, *index)
+        return LayerCache(array, array, index[0], index[1])

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.attn.recurrent.slots import step_in_slots, without_padding
-from lcattn.pallas_kernels.delta_rule.inputs import Pieces
+from lcattn.attn.recurrent.delta_rule import without_padding
+from lcattn.pallas_kernels.delta_rule.inputs import Pieces, Steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,11 +17,8 @@ class CausalConv:
     dilation: int = 1
 
     def whole(self, x: jax.Array, lens: Any, positions: jax.Array | None) -> jax.Array:
-        def of_row(x: jax.Array, length: Any, positions: jax.Array | None) -> jax.Array:
-            x = x if length is None else without_padding(x, length)
-            return self._convolved(jnp.pad(x, ((self._lags[0], 0), (0, 0))), positions)
-
-        return jax.vmap(of_row)(x, lens, positions)
+        after_zeros = jnp.pad(without_padding(x, lens), ((0, 0), (self._lags[0], 0), (0, 0)))
+        return jax.vmap(self._convolved)(after_zeros, positions)
 
     def extend(
         self, x: jax.Array, states: jax.Array, pieces: Pieces
@@ -46,14 +43,14 @@ class CausalConv:
             states = states.at[slots].set(ends(recent), mode="drop")
         return jax.vmap(self._convolved)(jnp.concatenate([recent, x], axis=1)), states
 
-    def step(
-        self, x: jax.Array, states: jax.Array, slots: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        def advance(recent: jax.Array) -> tuple[jax.Array, jax.Array]:
-            joined = jnp.concatenate([recent, x[:, None]], axis=1)
-            return jax.vmap(self._convolved)(joined)[:, 0], joined[:, 1:]
-
-        return step_in_slots(advance, states, slots)
+    def step(self, x: jax.Array, states: jax.Array, steps: Steps) -> tuple[jax.Array, jax.Array]:
+        lags, depths = jnp.arange(states.shape[1], -1, -1), steps.depths[:, None]
+        in_step = x[jnp.arange(len(x))[:, None] - jnp.minimum(lags, depths)]
+        stored = states[steps.sources[:, None], jnp.minimum(depths - lags, -1)]
+        joined = jnp.where((lags <= depths)[..., None], in_step, stored)
+        joined = lax.optimization_barrier(joined)  # Fused, XLA would copy all the states.
+        states = states.at[steps.targets].set(joined[:, 1:], mode="drop")
+        return jax.vmap(self._convolved)(joined)[:, 0], states
 
     @property
     def _lags(self) -> range:

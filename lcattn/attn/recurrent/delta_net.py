@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from lcattn.attn.recurrent.convolution import CausalConv
 from lcattn.attn.recurrent.delta_rule import DeltaRule
-from lcattn.pallas_kernels.delta_rule.inputs import Pieces, Tokens
+from lcattn.pallas_kernels.delta_rule.inputs import Pieces, Steps, Tokens
 
 
 class DeltaInputs(NamedTuple):
@@ -49,9 +49,9 @@ class DeltaNet:
         out, matrices = self.rule.extend(self._tokens(mixed, inputs), states.matrices, pieces)
         return out, State(matrices, recent)
 
-    def step(self, inputs: DeltaInputs, states: State, slots: jax.Array) -> tuple[jax.Array, State]:
-        mixed, recent = self.conv.step(inputs.qkv, states.recent, slots)
-        out, matrices = self.rule.step(self._tokens(mixed, inputs), states.matrices, slots)
+    def step(self, inputs: DeltaInputs, states: State, steps: Steps) -> tuple[jax.Array, State]:
+        mixed, recent = self.conv.step(inputs.qkv, states.recent, steps)
+        out, matrices = self.rule.step(self._tokens(mixed, inputs), states.matrices, steps)
         return out, State(matrices, recent)
 
     def _tokens(self, mixed: jax.Array, inputs: DeltaInputs) -> Tokens:

@@ -8,15 +8,15 @@ holds for the token's key, and reads it with the query:
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from lcattn.attn.backends.xla.backward import with_gradient_of
-from lcattn.attn.recurrent.slots import step_in_slots, without_padding
 from lcattn.pallas_kernels.delta_rule import decode, scan
-from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Tokens
+from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Steps, Tokens
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.shapes import pad_axis, round_up
 
@@ -37,7 +37,7 @@ class DeltaRule:
         self, tokens: Tokens, states: jax.Array, lens: jax.Array | None, restarts: jax.Array | None
     ) -> Result:
         """For tokens [B, T, ...]. A state is zeroed before `restarts` [B, T]."""
-        tokens = tokens if lens is None else jax.vmap(without_padding)(tokens, lens)
+        tokens = without_padding(tokens, lens)
         plain = jax.vmap(functools.partial(_chunked, normalizes=self.normalizes))
         if self.mma is None:
             return plain(tokens, states, restarts)
@@ -45,7 +45,7 @@ class DeltaRule:
 
     def extend(self, tokens: Tokens, states: jax.Array, pieces: Pieces) -> Result:
         """For tokens [pieces, CHUNK, ...]."""
-        tokens = jax.vmap(without_padding)(tokens, pieces.lens)
+        tokens = without_padding(tokens, pieces.lens)
         if self.mma is not None:
             tokens, pieces = jax.tree.map(lambda x: x[None], (tokens, pieces))
             out, states = scan.prefill(self.mma, tokens, states, pieces, normalizes=self.normalizes)
@@ -61,13 +61,23 @@ class DeltaRule:
 
         return lax.fori_loop(0, (pieces.lens > 0).sum(), run, (jnp.zeros_like(tokens.v), states))
 
-    def step(self, tokens: Tokens, states: jax.Array, slots: jax.Array) -> Result:
-        """One token for each of B sequences, whose states lie in `slots` [B]."""
+    def step(self, tokens: Tokens, states: jax.Array, steps: Steps) -> Result:
+        """For tokens [rows, ...]."""
         exact = tokens.in_float32(self.normalizes)
+
+        def at_depth(depth: jax.Array, so_far: Result) -> Result:
+            (outs, states), is_due = so_far, steps.depths == depth
+            out, new = _step(
+                exact, states[jnp.where(depth, jnp.roll(steps.targets, 1), steps.sources)]
+            )
+            new = lax.optimization_barrier(new)  # Fused, XLA would copy all the states.
+            states = states.at[jnp.where(is_due, steps.targets, len(states))].set(new, mode="drop")
+            return jnp.where(is_due[:, None, None], out, outs), states
+
         if self.mma is None:
-            out, states = step_in_slots(functools.partial(_step, exact), states, slots)
+            out, states = lax.fori_loop(0, steps.depths.max() + 1, at_depth, (exact.v, states))
         else:
-            out, states = decode.decode(exact, states, slots)
+            out, states = decode.decode(exact, states, steps)
         return out.astype(tokens.v.dtype), states
 
     def _whole_in_kernels(
@@ -76,7 +86,9 @@ class DeltaRule:
         assert self.mma is not None
         (batch, length), rows = tokens.g.shape[:2], jnp.arange(len(states), dtype=jnp.int32)
         if length == 1 and restarts is None:
-            out, states = self.step(Tokens(*(x[:, 0] for x in tokens)), states, rows)
+            out, states = self.step(
+                Tokens(*(x[:, 0] for x in tokens)), states, Steps(rows, rows, 0 * rows)
+            )
             return out[:, None], states
 
         def in_chunks(x: jax.Array) -> jax.Array:
@@ -89,6 +101,17 @@ class DeltaRule:
             self.mma, tokens, states, pieces, restarts, normalizes=self.normalizes
         )
         return out.reshape(batch, -1, *out.shape[3:])[:, :length], states
+
+
+def without_padding[T](arrays: T, lens: Any) -> T:
+    """Zeroes arrays [B, T, ...] past `lens` [B], whatever they hold there. None means no
+    padding."""
+
+    def zeroed(x: jax.Array) -> jax.Array:
+        is_real = jnp.arange(x.shape[1]) < lens[:, None]
+        return jnp.where(jnp.expand_dims(is_real, range(2, x.ndim)), x, 0)
+
+    return arrays if lens is None else jax.tree.map(zeroed, arrays)
 
 
 def _step(tokens: Tokens, states: jax.Array) -> Result:

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from lcattn.attn.paged.packing import Packing
 from lcattn.attn.parallel.head_split import HeadSplit
 from lcattn.attn.recurrent.delta_net import State
-from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces
+from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Steps
 
 
 class Recurrence(Protocol):
@@ -23,8 +23,8 @@ class Recurrence(Protocol):
     def extend(self, inputs: Any, states: Any, pieces: Pieces, /) -> tuple[jax.Array, Any]:
         """For tokens [pieces, CHUNK, ...]. Also returns all the slots' states."""
 
-    def step(self, inputs: Any, states: Any, slots: jax.Array, /) -> tuple[jax.Array, Any]:
-        """Likewise for one token of each sequence, [B, ...]."""
+    def step(self, inputs: Any, states: Any, steps: Steps, /) -> tuple[jax.Array, Any]:
+        """Likewise for the decode rows, [rows, ...]."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,16 +65,16 @@ class StateSpec:
 class StateRows:
     """Where the tokens of a step find their states, and leave them."""
 
-    decode_slots: Any = None  # [decode rows]; past the end for an idle row
+    steps: Steps | None = None  # of the decode rows
     pieces: Pieces | None = None  # of the chunks
     packing: Packing | None = None  # of the prefill tokens into those
 
     def run(self, net: Recurrence, inputs: Any, cache: Any) -> tuple[jax.Array, Any]:
         """For a step's tokens [N, ...]: one for each decode row, and then the prefill's."""
-        outs, start = [], 0 if self.decode_slots is None else len(self.decode_slots)
-        if start:
+        outs, start = [], 0 if self.steps is None else len(self.steps.depths)
+        if self.steps is not None:
             own = jax.tree.map(lambda x: x[:start], inputs)
-            out, cache = net.step(own, cache, self.decode_slots)
+            out, cache = net.step(own, cache, self.steps)
             outs.append(out)
         if self.pieces is not None and (packing := self.packing) is not None:
             own = jax.tree.map(lambda x: packing.gather(x[start:], CHUNK), inputs)

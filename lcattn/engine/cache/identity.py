@@ -34,7 +34,7 @@ def identity(model: Decoder, config: EngineConfig, source: Checkpoint | None) ->
         *(__version__, jax.__version__, jaxlib.__version__, device.device_kind),
         *(config.shards.context_count, config.prefill_step),
     )
-    return {
+    return ({"prediction_head": True} if config.head else {}) | {
         "model": _digest(model) if source is None else source.fingerprint(config.progress),
         "dtype": policy.config.dtype,
         "quantized": bool(policy.config.weight_formats),

@@ -190,6 +190,8 @@ class Result:
             have kept. `max_density` can cut it below the `recall` that was asked for.
         logprobs: if asked for, each token's log-probability, before temperature and penalties.
         top_logprobs: likewise, for each token a dict from the likeliest ids to theirs.
+        draft_tokens: how many tokens speculation drafted for it.
+        accepted_tokens: how many of those it kept.
     """
 
     text: str | None
@@ -203,6 +205,8 @@ class Result:
     estimated_recall: float | None = None
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    draft_tokens: int = dataclasses.field(default=0, compare=False)
+    accepted_tokens: int = dataclasses.field(default=0, compare=False)
     _token_spans: Sequence[tuple[int, int]] = dataclasses.field(
         default=(), repr=False, compare=False
     )

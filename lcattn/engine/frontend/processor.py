@@ -214,6 +214,8 @@ class Processor:
             estimated_recall=estimated_recall(request),
             logprobs=[own for own, _ in request.logprobs] if asked else None,
             top_logprobs=[top for _, top in request.logprobs] if asked else None,
+            draft_tokens=request.draft_tokens,
+            accepted_tokens=request.accepted_tokens,
             _token_spans=request.text.spans if request.text and asked else (),
         )
 

@@ -23,7 +23,7 @@ from lcattn.engine.request import Request
 from lcattn.engine.scheduler.prefill_plan import PrefillPlan
 from lcattn.fp8 import FP8_BITS
 from lcattn.models.config import head_sizes, residual_size, with_quantization
-from lcattn.models.decoder import SCORE_SLICE, dequantized_bytes, weight_bytes
+from lcattn.models.decoder import SCORE_SLICE, dequantized_bytes
 from lcattn.models.layers import moe
 from lcattn.models.sharding import Shards, valid_counts
 from lcattn.pallas_kernels.indexer.best_blocks import MAX_SCORES
@@ -111,7 +111,7 @@ class MemoryPlan:
 
     @property
     def weight_bytes(self) -> int:
-        return weight_bytes(self.config.shards)
+        return self.config.weight_bytes
 
     @property
     def cache_bytes(self) -> int:

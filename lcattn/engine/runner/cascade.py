@@ -42,8 +42,11 @@ def shared_prefixes(
         # One count for each batch size, since every count is a program to compile.
         busy = -(-num_rows // size)
         count = min(max(2 * busy, 4), num_rows // 2)
-        groups = _in_tiles(_by_common_pages(page_table[: len(decodes)]), size)
-        groups = sorted((x for x in groups if x.saving), key=lambda x: -x.saving)[:count]
+        groups = _in_tiles(_by_common_pages(decodes, page_table[: len(decodes)]), size)
+        groups = sorted((x for x in groups if x.saving), key=lambda x: -x.saving)
+        if groups and any(x.drafts for x in decodes):  # Each request's rows are a group.
+            count = busy = bucket(len(groups), smallest=1)
+        groups = groups[:count]
         if sum(group.saving for group in groups) < config.tuning.worth_cascade:
             return None
     if not groups:
@@ -61,13 +64,15 @@ def _in_tiles(groups: list[_Group], size: int) -> list[_Group]:
     return [_Group(n, list(part)) for n, rows in groups for part in itertools.batched(rows, size)]
 
 
-def _by_common_pages(table: np.ndarray) -> list[_Group]:
+def _by_common_pages(decodes: Sequence[Scheduled], table: np.ndarray) -> list[_Group]:
     """Sorts the rows, and cuts between neighbours that have much less in common than the next."""
     if len(np.unique(table[:, 0])) == len(table):
         return []
     order = sorted(range(len(table)), key=lambda row: table[row].tobytes())
-    # Every row has a private page, so a difference is always found.
-    common = np.argmax(table[order[1:]] != table[order[:-1]], axis=1).tolist()
+    # A row's own page is never common, even with the rows of its drafts.
+    differs = table[order[1:]] != table[order[:-1]]
+    differs[np.arange(len(differs)), [decodes[row].start // PAGE_SIZE for row in order[1:]]] = True
+    common = np.argmax(differs, axis=1).tolist()
 
     def joins_next(link: int) -> bool:
         most_nearby = max(common[max(link - 1, 0) : link + 2])

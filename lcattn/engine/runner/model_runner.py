@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ import numpy as np
 from jax.stages import Compiled
 from jax.tree_util import PyTreeDef
 
+from lcattn.attn.paged.draft_attention import CHOSEN_BLOCKS
+from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.patterns import Dense, ModelPattern, Pattern
 from lcattn.attn.planning.planner import NUM_COUNTS
 from lcattn.engine.frontend.params import Sampling
@@ -24,11 +26,12 @@ from lcattn.engine.runner.step_inputs import ForwardInputs, SampleInputs
 from lcattn.engine.sampling import constraints
 from lcattn.engine.sampling.penalties import PenaltyTables
 from lcattn.engine.sampling.sampler import top_bucket
-from lcattn.engine.scheduler.batch import RunningRequest, ScheduledBatch
+from lcattn.engine.scheduler.batch import RunningRequest, Scheduled, ScheduledBatch
 from lcattn.engine.scheduler.token_budget import TokenBudget, row_bucket
 from lcattn.models.config import residual_size
 from lcattn.models.decoder import Decoder, without_layers
 from lcattn.models.ngram_table import NgramTable
+from lcattn.models.prediction_head import PredictionHead
 
 _MAX_REMEMBERED_STEPS = 256
 
@@ -59,9 +62,9 @@ class ModelRunner:
     block has a copy of the program, so that its CUDA graph always sees the same addresses.
     """
 
-    def __init__(self, model: Decoder, memory: MemoryPlan) -> None:
-        self.memory = memory
-        self.cache: list[Any] = []  # for each layer, a tree of arrays
+    def __init__(self, model: Decoder, head: PredictionHead | None, memory: MemoryPlan) -> None:
+        self.memory, self._head = memory, head
+        self.cache: list[Any] = []  # for each layer and then any head, a tree of arrays
         self._replicated = memory.config.shards.sharding()
         assert memory.config.shards.mesh is not None
         config = memory.config
@@ -87,6 +90,8 @@ class ModelRunner:
         self._prefill_blocks = [_Flat.of([layer]) for layer in layers]
         self._decode_blocks = [_Flat.of(list(block)) for block in itertools.batched(layers, size)]
         self._forwards = {}
+        if self._head is not None:
+            self._of_head = _Flat.of(self._head), _Flat.of(self._head.ends(without_layers(model)))
 
     def allocate(self, memory: MemoryPlan, *, keep: bool) -> None:
         """Gives the cache the size of `memory`, with all that it holds if `keep`."""
@@ -103,6 +108,7 @@ class ModelRunner:
         if not keep:
             self._forwards = {}
             self._last_sampled: Any = np.zeros(memory.config.batching.max_running, np.int32)
+            self._last_hidden: tuple[Any, Sequence[Scheduled]] = (None, ())
             self._penalties: PenaltyTables | None = None
             self._slot_owners: dict[int, RunningRequest] = {}
         elif self._penalties is not None:
@@ -149,12 +155,17 @@ class ModelRunner:
         if batch.answer_snapshots:
             self._copy_states(step_inputs.for_answer_snapshots(batch, self.memory))
         hidden, counts = self._run_forward(forward, batch, inputs, bundle)
-        if batch.forks:
-            self._copy_forked_pages(batch)
         sampled = scores = None
         if sample_inputs is not None:
             rows = self._gather(hidden, sample_inputs.hidden_rows) if batch.chunks else hidden
             sampled = self._sample(sampler, batch, rows, sample_inputs)
+        if self._head is not None:
+            self._run_head(
+                self._ends, hidden, step_inputs.for_head(batch, inputs), only_writes=True
+            )
+            self._last_hidden = (rows, batch.sample_rows) if sampled else (None, ())
+        if batch.forks:
+            self._copy_forked_pages(batch)
         if score_inputs := step_inputs.for_scoring(batch, num_decode_rows, self.memory):
             hidden_rows, targets = score_inputs
             arguments = (self._ends.arrays, self._gather(hidden, hidden_rows), targets)
@@ -162,6 +173,89 @@ class ModelRunner:
             static = programs.Scorer(self._ends.structure, most and top_bucket(most))
             scores = self.compiler.run(programs.score, static, *arguments)
         return PendingOutput(batch, sampled, scores, counts)
+
+    def keep_accepted_states(self, batch: ScheduledBatch) -> None:
+        self._copy_states(step_inputs.for_accepted_states(batch, self.memory))
+
+    def draft(
+        self, batch: ScheduledBatch, blocks: Mapping[int, Any] | None
+    ) -> tuple[jax.Array, Any]:
+        """The next tokens, if each full layer attends only its `blocks`. With None, it chooses
+        them.
+
+        Also returns those blocks.
+        """
+        inputs, config = step_inputs.for_forward(batch, self.memory), self.memory.config
+        changes: dict[str, Any] = {"shared": None, "chooses_draft_blocks": blocks is None}
+        inputs = inputs._replace(
+            metadata=tuple(dataclasses.replace(x, **changes) for x in inputs.metadata)
+        )
+        if blocks is None:
+            shape = (len(inputs.tokens.ids), config.shards.num_devices, CHOSEN_BLOCKS)
+            sharding = self._replicated.update(spec=config.shards.cache_partition)
+            like, policy = (
+                jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding),
+                batch.decodes[0].running.plan.policy,
+            )
+            layers = [
+                n
+                for n, spec in enumerate(config.cache_specs)
+                if isinstance(spec, CacheSpec) and not (spec.index or policy.window(spec))
+            ]
+            blocks = dict(
+                zip(layers, self.compiler.run(programs.zeros, (like,) * len(layers)), strict=True)
+            )
+        for n, own in blocks.items():
+            self.cache[n] = self.cache[n]._replace(draft_blocks=own)
+        bundle = Bundle.of(inputs)
+        hidden, _ = self._run_forward(
+            self._start_forward(inputs, bundle, Dense()), batch, inputs, bundle
+        )
+        blocks = {n: self.cache[n].draft_blocks for n in blocks}
+        for n in blocks:
+            self.cache[n] = self.cache[n]._replace(draft_blocks=None)
+        return self._sample_drafts(
+            self._ends, hidden, step_inputs.for_drafts(batch, self.memory)
+        ), blocks
+
+    def has_just_sampled(self, request: Request) -> bool:
+        """If so, the head can go on from its last hidden state."""
+        return any(x.running.request is request for x in self._last_hidden[1])
+
+    def draft_with_head(
+        self, batch: ScheduledBatch, hidden: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The tokens after next and the head's hidden states, from its last ones or the model's."""
+        ends, sampling = self._of_head[1], step_inputs.for_drafts(batch, self.memory)
+        source = self._ends if hidden is None else ends
+        if hidden is None:
+            last, rows = self._last_hidden
+            places = {(x.running, x.end): row for row, x in enumerate(rows)}
+            own = [places[x.running, x.start] for x in batch.decodes]
+            hidden = self._gather(last, np.resize(np.int32(own), len(sampling.hidden_rows)))
+        hidden = self._run_head(source, hidden, step_inputs.for_head_draft(batch, self.memory))
+        return self._sample_drafts(ends, hidden, sampling), hidden
+
+    def _run_head(
+        self, ends: _Flat, hidden: jax.Array, inputs: ForwardInputs, *, only_writes: bool = False
+    ) -> jax.Array:
+        head = self._of_head[0]
+        static = programs.HeadStep(
+            (head.structure, ends.structure), self._groups[-1] or 0, only_writes
+        )
+        arguments = (hidden, self.cache[-1], Bundle.of(inputs), self._last_sampled)
+        hidden, self.cache[-1] = self.compiler.run(
+            programs.run_head, static, (head.arrays, ends.arrays), *arguments
+        )
+        if self._is_simulated:
+            jax.block_until_ready(self.cache[-1])
+        return hidden
+
+    def _sample_drafts(self, ends: _Flat, hidden: jax.Array, inputs: SampleInputs) -> jax.Array:
+        static = programs.Sampler(ends.structure, inputs.needs, len(self._last_sampled))
+        arguments = (ends.arrays, hidden, inputs.settings, None, None)
+        self._last_sampled = self.compiler.run(programs.next_tokens, static, *arguments)[0].tokens
+        return self._last_sampled
 
     def _enlarged[T](self, old: T | None, shapes: T) -> T:
         """Arrays of `shapes` that start with the rows of `old`, and are zero beyond."""
@@ -187,7 +281,7 @@ class ModelRunner:
         """Returns the hidden states, and the counts of the prefill rows."""
         embed, *compiled = self.compiler.wait([forward.embed, *forward.blocks])
         x, metadata = embed(self._ends.arrays, bundle, self._last_sampled, forward.buffers)
-        counts, size = None, len(self.cache) // len(compiled)
+        counts, size = None, len(self._prefill_blocks) // len(compiled)
         if (shape := self._counts_shape(inputs)) is not None:
             counts = np.zeros(shape.shape, shape.dtype)
         for n, block in enumerate(self._blocks_for(inputs)):
@@ -266,14 +360,15 @@ class ModelRunner:
     ) -> _Forward:
         memory, has_chunks = self.memory, inputs.metadata[0].prefills is not None
         sizes = (memory.num_slots, memory.config.state_bytes and memory.num_state_slots)
-        key = (bundle.structure, bundle.shapes, pattern, sizes, memory.mlp_slice)
+        drafts = any(getattr(x, "draft_blocks", None) is not None for x in self.cache)
+        key = (bundle.structure, bundle.shapes, pattern, sizes, memory.mlp_slice, drafts)
         if key in self._forwards and not any(map(_has_failed, self._forwards[key].blocks)):
             return self._forwards[key]
 
         blocks, x = self._blocks_for(inputs), self._hidden_shape(*inputs.tokens.ids.shape)
         if inputs.metadata[0].splits_tokens:
             x = x.update(sharding=self._replicated.update(spec=programs.SPLIT_TOKENS))
-        size, counts = len(self.cache) // len(blocks), self._counts_shape(inputs)
+        size, counts = len(self._prefill_blocks) // len(blocks), self._counts_shape(inputs)
         program = programs.prefill_layers if has_chunks else programs.decode_layers
         patterns = [pattern.for_layer(n) if has_chunks else None for n in range(len(blocks))]
         compiled = []

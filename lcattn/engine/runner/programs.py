@@ -20,7 +20,7 @@ from lcattn.attn.paged.metadata import AttentionMetadata
 from lcattn.attn.paged.spec import PAGE_SIZE, LayerCache
 from lcattn.attn.parallel.context_parallel import CONTEXT_AXIS
 from lcattn.attn.parallel.shard_map_rules import on_mesh
-from lcattn.attn.patterns import Pattern
+from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.recurrent.delta_net import State
 from lcattn.engine.request import BROKEN, Scores
 from lcattn.engine.sampling import constraints, penalties, sampler
@@ -75,6 +75,9 @@ class StepTokens(NamedTuple):
     ids: Any  # [1, tokens], or [rows, 1] for decode alone
     sample_rows: Any  # likewise: where the step before sampled each; -1 for one in `ids`
 
+    def known(self, last_sampled: jax.Array) -> jax.Array:
+        return jnp.where(self.sample_rows < 0, self.ids, last_sampled[self.sample_rows])
+
 
 type Embedded = tuple[jax.Array, tuple[AttentionMetadata, ...]]
 
@@ -93,9 +96,8 @@ def embed(
     address changes, and that takes the host as long as a decode step takes the device.
     """
     tokens, metadata = inputs.open()
-    ids = jnp.where(tokens.sample_rows < 0, tokens.ids, last_sampled[tokens.sample_rows])
     model = jax.tree.unflatten(structure, weights)
-    x = model.embed(ids).astype(model.config.dtype)
+    x = model.embed(tokens.known(last_sampled)).astype(model.config.dtype)
     if metadata[0].splits_tokens:
         x = lax.with_sharding_constraint(x, SPLIT_TOKENS)
     return x, metadata
@@ -162,6 +164,33 @@ decode_layers = jax.jit(
     donate_argnums=(2, 3),
     compiler_options=_FIXED_ALGORITHMS | _SIDE_BY_SIDE,
 )
+
+
+class HeadStep(NamedTuple):
+    structures: tuple[PyTreeDef, PyTreeDef]  # of the head, and of the decoder without its layers
+    group: int
+    only_writes: bool  # If so, all but its keys and values are left out when it is compiled.
+
+
+@program(static_argnums=0, donate_argnums=3)
+def run_head(
+    static: HeadStep,
+    weights: tuple[Weights, Weights],
+    hidden: jax.Array,
+    cache: LayerCache,
+    inputs: Bundle,
+    last_sampled: jax.Array,
+) -> tuple[jax.Array | None, LayerCache]:
+    """The prediction head, on hidden states and the token after each."""
+    (head, model), (tokens, metadata) = (
+        map(jax.tree.unflatten, static.structures, weights),
+        inputs.open(),
+    )
+    x = head.inputs(model, hidden, tokens.known(last_sampled)).astype(hidden.dtype)
+    arrays, structure = jax.tree.flatten(list(head.layers))
+    layers = Layers(structure, (static.group,), None)
+    x, (cache,), _ = run_layers(layers, arrays, x, [cache], metadata, Dense(), None)
+    return None if static.only_writes else x, cache
 
 
 @program(static_argnums=0)

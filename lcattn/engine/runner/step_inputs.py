@@ -20,10 +20,16 @@ from lcattn.engine.runner import cascade
 from lcattn.engine.runner.programs import Bundle, StepTokens
 from lcattn.engine.sampling.penalties import PenaltyMetadata
 from lcattn.engine.sampling.sampler import Needs, SamplingMetadata
-from lcattn.engine.scheduler.batch import PrefillShape, RunningRequest, Scheduled, ScheduledBatch
+from lcattn.engine.scheduler.batch import (
+    PrefillShape,
+    RunningRequest,
+    Scheduled,
+    ScheduledBatch,
+    StateStep,
+)
 from lcattn.engine.scheduler.token_budget import row_bucket, table_width
 from lcattn.models.ngram_table import NO_TOKEN
-from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces
+from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Steps
 from lcattn.shapes import UNBOUNDED, bucket, round_up
 
 _IDLE = Sampling()
@@ -84,11 +90,7 @@ def for_decode(
     decodes: Sequence[Scheduled], num_rows: int, pattern: Pattern, memory: MemoryPlan
 ) -> ForwardInputs:
     """A step of `decodes` alone, padded with idle rows."""
-    ids = [
-        0 if x.pending_row >= 0 else x.running.request.token_ids(x.start, x.end)[0] for x in decodes
-    ]
-    pending_rows = _padded([x.pending_row for x in decodes], num_rows, -1)
-    tokens = StepTokens(_padded(ids, num_rows)[:, None], pending_rows[:, None])
+    tokens = _decode_tokens(decodes, num_rows)
     spans = [(x.running, x.start, x.end) for x in decodes]
     by_group = _rows(spans, num_rows, table_width(memory), memory)
     metadata = []
@@ -102,8 +104,49 @@ def for_decode(
         )
     if not memory.config.state_bytes:
         return ForwardInputs(tokens, tuple(metadata))
-    slots = _padded([_state_slot(x, memory) for x in decodes], num_rows, UNBOUNDED)
-    return ForwardInputs(tokens, _with_states(metadata, decode_slots=slots))
+    own, first = (
+        [x.step or StateStep(x.running.slot, x.running.slot) for x in decodes],
+        _first_slot(memory),
+    )
+    steps = Steps(
+        sources=_padded([first + x.source for x in own], num_rows),
+        targets=_padded([first + x.target for x in own], num_rows, UNBOUNDED),
+        depths=_padded([x.depth for x in own], num_rows),
+    )
+    return ForwardInputs(tokens, _with_states(metadata, steps=steps))
+
+
+def for_head(batch: ScheduledBatch, inputs: ForwardInputs) -> ForwardInputs:
+    """The same step, with the token that follows each. The last come from its own sampling."""
+    ids, rows = np.zeros_like(inputs.tokens.ids), np.full_like(inputs.tokens.ids, -1)
+    first_chunk = inputs.metadata[0].num_decode_rows
+    for x in batch.chunks:
+        following = x.token_ids(x.start + 1, x.end + 1)
+        ids[0, first_chunk + x.offset :][: len(following)] = following
+    rows.flat[_hidden_rows(batch, first_chunk)] = np.arange(len(batch.sample_rows))
+    return inputs._replace(tokens=StepTokens(ids, rows))
+
+
+def for_head_draft(batch: ScheduledBatch, memory: MemoryPlan) -> ForwardInputs:
+    """Each token stands one place back."""
+    back, size = [x.at(x.start - 1) for x in batch.decodes], row_bucket(len(batch.decodes), memory)
+    inputs = for_decode(back, size, batch.decode_pattern, memory)
+    return inputs._replace(tokens=_decode_tokens(batch.decodes, size))
+
+
+def for_drafts(batch: ScheduledBatch, memory: MemoryPlan) -> SampleInputs:
+    """Drafts are drawn with no penalty and no constraint."""
+    size = row_bucket(len(batch.decodes), memory)
+    rows = [x.running.request.sampling or _IDLE for x in batch.decodes]
+    rows += [_IDLE] * (size - len(rows))
+    metadata = SamplingMetadata.stack(rows, _padded([x.end for x in batch.decodes], size))
+    return SampleInputs(
+        np.arange(size),
+        Needs.of(rows)._replace(top_logprobs=0),
+        False,
+        False,
+        Bundle.of((metadata, None)),
+    )
 
 
 def for_sampling(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) -> SampleInputs:
@@ -113,13 +156,11 @@ def for_sampling(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan
         if running is not None and running.request.sampling is not None:
             rows[row] = running.request.sampling
     positions = [x.end for x in batch.sample_rows]
-    hidden_rows = [x.offset + x.end - x.start - 1 for x in batch.sample_rows]
-    for row in range(len(batch.decodes), len(hidden_rows)):
-        hidden_rows[row] += num_decode_rows
+    hidden_rows = _hidden_rows(batch, num_decode_rows)
     constrains = any(x is not None and x.request.constraint for x in batch.samplers)
     penalizes = any(row.penalizes for row in rows)
     metadata = SamplingMetadata.stack(rows, _padded(positions, size))
-    penalties = PenaltyMetadata.stack(rows, batch.samplers) if penalizes else None
+    penalties = PenaltyMetadata.stack(rows, batch.sample_rows) if penalizes else None
     settings = Bundle.of((metadata, penalties))
     return SampleInputs(_padded(hidden_rows, size), Needs.of(rows), penalizes, constrains, settings)
 
@@ -142,6 +183,9 @@ def allowed_tokens(
     for row, running in enumerate(batch.samplers):
         if running is None or (constraint := running.request.constraint) is None:
             continue
+        if drafts := batch.sample_rows[row].drafts:
+            allowed[row] = constraint.ahead[len(drafts) - 1][: shape[1]]
+            continue
         tokens = running.request.tokens
         if (pending_row := batch.sample_rows[row].pending_row) >= 0:
             tokens = [*tokens, max(int(last_sampled[pending_row]), 0)]  # It may be BROKEN.
@@ -157,7 +201,7 @@ def ngram_windows(
     windows = np.full((ids.size, size), NO_TOKEN, np.int32)
     for first, scheduled in ((0, batch.decodes), (num_decode_rows, batch.chunks)):
         for x in scheduled:
-            tokens = x.running.request.token_ids(max(x.start - size + 1, 0), x.end)
+            tokens = x.token_ids(max(x.start - size + 1, 0), x.end)
             if x.pending_row >= 0:
                 tokens = np.append(tokens, np.asarray(last_sampled)[x.pending_row])
             tokens = np.concatenate([np.full(max(size - 1 - x.start, 0), NO_TOKEN), tokens])
@@ -201,6 +245,16 @@ def for_answer_snapshots(
     return _in_lists([(_state_slot(x, memory), slot) for slot, x in batch.answer_snapshots.items()])
 
 
+def for_accepted_states(
+    batch: ScheduledBatch, memory: MemoryPlan
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Likewise after a step, from the last draft that each request has accepted."""
+    steps = (x.step for x in batch.decodes if x.step and x.end == x.running.position)
+    return _in_lists(
+        [(_first_slot(memory) + x.target, _first_slot(memory) + x.source) for x in steps]
+    )
+
+
 def rows_of(chunk: Scheduled, shape: PrefillShape) -> range:
     """The first token of each of the chunk's rows, in its sequence."""
     return range(chunk.start, chunk.end, shape.row_len)
@@ -239,7 +293,23 @@ def _prefill_rows(
 
 
 def _state_slot(scheduled: Scheduled, memory: MemoryPlan) -> int:
-    return 1 + memory.config.num_snapshots + scheduled.running.slot
+    return _first_slot(memory) + scheduled.running.slot
+
+
+def _first_slot(memory: MemoryPlan) -> int:
+    return 1 + memory.config.num_snapshots
+
+
+def _hidden_rows(batch: ScheduledBatch, num_decode_rows: int) -> list[int]:
+    """The step's token that each sample follows."""
+    ends = (x.offset + x.end - x.start - 1 for x in batch.sample_rows)
+    return [end + num_decode_rows * (row >= len(batch.decodes)) for row, end in enumerate(ends)]
+
+
+def _decode_tokens(decodes: Sequence[Scheduled], num_rows: int) -> StepTokens:
+    ids = [0 if x.pending_row >= 0 else x.token_ids(x.start, x.end)[0] for x in decodes]
+    pending_rows = _padded([x.pending_row for x in decodes], num_rows, -1)
+    return StepTokens(_padded(ids, num_rows)[:, None], pending_rows[:, None])
 
 
 def _pieces(

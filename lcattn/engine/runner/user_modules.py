@@ -39,18 +39,18 @@ def check(model: Decoder, config: EngineConfig) -> None:
         for name in ("embed_tokens", "lm_head"):
             if not isinstance(getattr(model, name), Vocabulary | None):
                 raise ValueError(f"{name} is replaced; override the Decoder's embed or logits")
-        if len(specs) != len(config.cache_specs):
+        if len(specs) != len(config.layer_specs):
             raise ValueError(
-                f"it has {len(specs)} layers, and its config {len(config.cache_specs)}"
+                f"it has {len(specs)} layers, and its config {len(config.layer_specs)}"
             )
         if user_modules(ends):
             _check_each_token_alone(_through_ends, ends, config)
 
     for n, layer in enumerate(model.layers):
         with naming(f"layers.{n}", layer):
-            if specs[n] != config.cache_specs[n]:
+            if specs[n] != config.layer_specs[n]:
                 raise ValueError(
-                    f"it needs {specs[n]}, and the cache was made for {config.cache_specs[n]}; "
+                    f"it needs {specs[n]}, and the cache was made for {config.layer_specs[n]}; "
                     "pass the model to a new LLM"
                 )
             k_norm = getattr(attention_of(layer), "k_norm", None)

@@ -3,6 +3,7 @@
 Grammars are in llguidance's dialect of Lark.
 """
 
+import copy
 import functools
 import json
 import re
@@ -66,6 +67,7 @@ class Constraint:
         self._matcher: Any = None
         self._followed: list[int] = []
         self._failure: tuple[int, str] | None = None
+        self.ahead: list[np.ndarray] = []  # the mask after each draft that `look_ahead` kept
 
     def allowed_after(self, tokens: list[int]) -> np.ndarray:
         """A bit for each token of the vocabulary, in uint32."""
@@ -79,6 +81,21 @@ class Constraint:
         if self._matcher.is_error() and self._failure is None:
             self._failure = (len(tokens), self._matcher.get_error())
         return bits
+
+    def look_ahead(self, tokens: list[int], drafts: Sequence[int]) -> list[int]:
+        """Those of the first drafts that may follow `tokens`, and that the answer can go on
+        from."""
+        allowed, self.ahead = self.allowed_after(tokens), []
+        trial = copy.copy(self)
+        trial._matcher = self._matcher and self._matcher.deep_copy()
+        for count, draft in enumerate(drafts, 1):
+            if not allowed[draft // _MASK_BITS] >> draft % _MASK_BITS & 1:
+                break
+            allowed = trial.allowed_after([*tokens, *drafts[:count]])
+            if trial._failure is not None:
+                break
+            self.ahead.append(allowed)
+        return list(drafts[: len(self.ahead)])
 
     def error_after(self, count: int) -> ValueError | None:
         """Why no token could be chosen after `count` of them, if that is so."""

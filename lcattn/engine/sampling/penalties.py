@@ -9,7 +9,8 @@ import numpy as np
 
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.request import Request
-from lcattn.engine.scheduler.batch import RunningRequest
+from lcattn.engine.scheduler.batch import Scheduled
+from lcattn.engine.speculation.speculator import MAX_DRAFTS
 from lcattn.shapes import UNBOUNDED
 
 _UNSEEN = -1
@@ -38,17 +39,18 @@ class PenaltyMetadata(NamedTuple):
     repetition: Any
     presence: Any
     frequency: Any
+    drafts: Any  # [rows, MAX_DRAFTS]: what it follows beyond the table, newest first
 
     @classmethod
-    def stack(
-        cls, rows: Sequence[Sampling], samplers: Sequence[RunningRequest | None]
-    ) -> "PenaltyMetadata":
+    def stack(cls, rows: Sequence[Sampling], scheduled: Sequence[Scheduled]) -> "PenaltyMetadata":
         slots = np.full(len(rows), UNBOUNDED, np.int32)
-        for row, running in enumerate(samplers):
-            if running is not None and rows[row].penalizes:
-                slots[row] = running.slot
+        drafts = np.full((len(rows), MAX_DRAFTS), UNBOUNDED, np.int32)
+        for row, x in enumerate(scheduled):
+            if x.samples and rows[row].penalizes:
+                slots[row], drafts[row, : len(x.drafts)] = x.running.slot, x.drafts[::-1]
         return cls(
             slot=slots,
+            drafts=drafts,
             repetition=np.array([row.repetition_penalty for row in rows], np.float32),
             presence=np.array([row.presence_penalty for row in rows], np.float32),
             frequency=np.array([row.frequency_penalty for row in rows], np.float32),
@@ -58,6 +60,7 @@ class PenaltyMetadata(NamedTuple):
 def penalize(logits: jax.Array, tables: PenaltyTables, metadata: PenaltyMetadata) -> jax.Array:
     """The bias comes first. Repetition covers the prompt too, and the others the answer alone."""
     counts = tables.counts.at[metadata.slot].get(mode="fill", fill_value=_UNSEEN)
+    counts = _counted(counts, jnp.arange(len(counts))[:, None], metadata.drafts)
     logits += tables.bias.at[metadata.slot].get(mode="fill", fill_value=0)
     repetition = metadata.repetition[:, None]
     repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
@@ -68,7 +71,12 @@ def penalize(logits: jax.Array, tables: PenaltyTables, metadata: PenaltyMetadata
 
 
 def count(tables: PenaltyTables, metadata: PenaltyMetadata, tokens: jax.Array) -> PenaltyTables:
-    """Adds a sampled token to each row."""
-    entries = tables.counts.at[metadata.slot, tokens]
-    times = jnp.maximum(entries.get(mode="fill", fill_value=0), 0) + 1
-    return tables._replace(counts=entries.set(times, mode="drop"))
+    """Adds the sampled token of each row, unless it follows a draft that was not drawn."""
+    drawn = tokens[jnp.arange(len(tokens))[:, None] - jnp.arange(1, MAX_DRAFTS + 1)]
+    is_kept = ((metadata.drafts == drawn) | (metadata.drafts == UNBOUNDED)).all(1)
+    slots = jnp.where(is_kept, metadata.slot, UNBOUNDED)
+    return tables._replace(counts=_counted(tables.counts, slots, tokens))
+
+
+def _counted(counts: jax.Array, rows: jax.Array, tokens: jax.Array) -> jax.Array:
+    return counts.at[rows, tokens].max(0, mode="drop").at[rows, tokens].add(1, mode="drop")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,6 +54,14 @@ class RunningRequest:
             self.position, self.counts = skipped
 
 
+class StateStep(NamedTuple):
+    """A row of `Steps`, in running requests' slots. Drafts borrow those that are free."""
+
+    source: int
+    target: int
+    depth: int = 0
+
+
 class Scheduled(NamedTuple):
     """The tokens `[start, end)` of a request in a step, whether it prefills or decodes."""
 
@@ -65,6 +73,19 @@ class Scheduled(NamedTuple):
     samples: bool  # whether the token after `end` is new
     counts: np.ndarray | None  # of a prompt's tokens, for the step's results
     states: StateMoves | None = None  # of a chunk, if the model has recurrent layers
+    drafts: tuple[int, ...] = ()  # what stands in for the tokens after those that the host knows
+    step: StateStep | None = None  # of a decode, unless it stays in the request's own slot
+
+    def token_ids(self, start: int, end: int) -> np.ndarray:
+        request = self.running.request
+        known = request.token_ids(start, end)
+        if not self.drafts:
+            return known
+        drafts = self.drafts[max(start - request.length, 0) : max(end - request.length, 0)]
+        return np.concatenate([known, np.array(drafts, np.int32)])
+
+    def at(self, position: int, **fields: Any) -> "Scheduled":
+        return self._replace(start=position, end=position + 1, **fields)
 
     @property
     def scored(self) -> range:
@@ -98,7 +119,10 @@ class PrefillShape(NamedTuple):
 
 @dataclasses.dataclass(kw_only=True)
 class ScheduledBatch:
-    """`decodes` and `chunks` differ only in the attention kernel that takes them."""
+    """`decodes` and `chunks` differ only in the attention kernel that takes them.
+
+    A decode is one row. A request that brings drafts has a row for each, after its own.
+    """
 
     num_running: int
     decodes: list[Scheduled] = dataclasses.field(default_factory=list)
@@ -115,6 +139,10 @@ class ScheduledBatch:
     @property
     def is_empty(self) -> bool:
         return not self.decodes and not self.chunks
+
+    @property
+    def has_drafts(self) -> bool:
+        return any(x.drafts for x in self.decodes)
 
     @property
     def all_chunks(self) -> list[Scheduled]:

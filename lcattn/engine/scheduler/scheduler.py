@@ -2,7 +2,8 @@
 
 It runs one step ahead of the device. `schedule` moves each request on as if its step had run, and
 `update` later brings the tokens. A request that ends by a stop token is thus fed one token more,
-whose result is dropped.
+whose result is dropped. A step with drafts is alone in flight, since its result says where its
+requests stand.
 """
 
 import dataclasses
@@ -28,6 +29,7 @@ from lcattn.engine.scheduler.batch import (
 )
 from lcattn.engine.scheduler.fair_queue import FairQueue
 from lcattn.engine.scheduler.token_budget import TokenBudget, wanted_tokens
+from lcattn.engine.speculation.speculator import Proposer, Speculator
 
 _ADMISSION_WAVE = 16
 """Once the engine is full, one in this many requests must end before more are admitted. Their
@@ -35,8 +37,13 @@ prompts then fill a step between them."""
 
 
 class Scheduler:
-    def __init__(self, memory: MemoryPlan, offloader: Offloader) -> None:
+    def __init__(
+        self, memory: MemoryPlan, offloader: Offloader, proposers: Sequence[Proposer] = ()
+    ) -> None:
         self.memory = memory
+        self._speculator = Speculator(memory.config, proposers) if proposers else None
+        self._in_flight: list[ScheduledBatch] = []
+        self.num_drafts = self.num_accepted = 0
         self.cache = CacheManager(memory, offloader)
         self._batching = memory.config.batching
         self.waiting = FairQueue(is_fair=memory.serving)
@@ -67,6 +74,8 @@ class Scheduler:
 
     def schedule(self) -> ScheduledBatch:
         """The next step: a token for each request that decodes, and chunks up to a budget."""
+        if self._in_flight and (self._in_flight[-1].has_drafts or self._waits_to_draft()):
+            return ScheduledBatch(num_running=len(self.running))
         for chunk in self._last_chunks:  # A window has a chunk's pages for just that step.
             chunk.running.cache.release_outside_windows(chunk.end)
         self.cache.offloader.begin_step()
@@ -93,12 +102,15 @@ class Scheduler:
             self._schedule_decodes(batch, decoding)
         if not take_turns or not batch.decodes:
             self._schedule_chunks(batch, prefilling)
+        if self._speculator and batch.decodes and not (self._in_flight or prefilling or early):
+            self._speculator.add_drafts(batch, heapq.nsmallest(self._num_spare, self._free_slots))
         self._last_chunks = batch.chunks
+        self._in_flight += [] if batch.is_empty else [batch]
         return batch
 
     def update(self, batch: ScheduledBatch, output: StepOutput) -> list[Request]:
         """Gives a step's results to its requests. Returns those that got a token or ended."""
-        changed = []
+        changed, self._in_flight = [], [x for x in self._in_flight if x is not batch]
         for chunk, counts in zip(batch.chunks, output.counts, strict=True):
             if chunk.counts is not None:
                 chunk.counts[:] = counts
@@ -118,11 +130,39 @@ class Scheduler:
                 if request.finished:
                     changed.append(request)
         for row, running in enumerate(batch.samplers):
-            if running is not None and not running.request.finished:
+            if running is None or (batch.sample_rows[row].drafts and not self._accepts(batch, row)):
+                continue
+            if not running.request.finished:
                 running.request.append(output.tokens[row], output.logprobs.get(row))
                 running.request.progress = running.request.length
                 changed.append(running.request)
-        return changed
+        return list(dict.fromkeys(changed))
+
+    def _accepts(self, batch: ScheduledBatch, row: int) -> bool:
+        """Whether a row was fed the tokens that have been drawn. If so, its request moves past
+        it."""
+        running, drafts = (decode := batch.decodes[row]).running, decode.drafts
+        request = running.request
+        is_right = request.length == decode.end and request.tokens[-1] == drafts[-1]
+        if is_accepted := is_right and not request.finished:
+            running.position = decode.end
+        request.draft_tokens, self.num_drafts = request.draft_tokens + 1, self.num_drafts + 1
+        request.accepted_tokens += is_accepted
+        self.num_accepted += is_accepted
+        return is_accepted
+
+    @property
+    def _num_spare(self) -> int:
+        return self.memory.max_running - len(self.running)
+
+    def _waits_to_draft(self) -> bool:
+        """Whether the step in flight should end first, since a proposer needs its tokens."""
+        if self._speculator is None or self._in_flight[-1].chunks or not self._num_spare:
+            return False
+        if any(running.prefilling for running in self.running.values()):
+            return False
+        decoding = [request for request, running in self.running.items() if running.decoding]
+        return self._speculator.would_draft(decoding, self._num_spare)
 
     def _admit(self) -> None:
         """Starts waiting requests in their order, and makes room for one that lacks its share."""

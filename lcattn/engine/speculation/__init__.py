@@ -1,0 +1,1 @@
+"""Speculative decoding: the proposers of drafts, and the choice among them."""

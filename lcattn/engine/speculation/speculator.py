@@ -1,0 +1,157 @@
+"""Decides who drafts and how far, from counts alone, and adds the drafts' rows to a step.
+
+A step's time is taken to be the bytes that it reads. A draft's row shares the weights and, through
+cascade attention, the cache. But the host must know how many were accepted before it can start the
+next step, so the device waits for it.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from lcattn.attn.paged.spec import PAGE_SIZE
+from lcattn.engine.config import EngineConfig
+from lcattn.engine.request import Request
+from lcattn.engine.scheduler.batch import Scheduled, ScheduledBatch, StateStep
+
+MAX_DRAFTS = 15
+_MEMORY = 0.94  # what each count keeps of itself, for each token
+_LEAST_CHANCE = 0.2
+_LEAST_GAIN = 1.1
+
+
+@dataclasses.dataclass
+class Record:
+    """How a proposer has lately done on one request."""
+
+    hits: float = 0
+    misses: float = 0
+
+    def add(self, hits: int, misses: int, num_tokens: int) -> None:
+        kept = _MEMORY**num_tokens
+        self.hits, self.misses = self.hits * kept + hits, self.misses * kept + misses
+
+    def chance(self, prior: float, weight: float) -> float:
+        return (self.hits + prior * weight) / (self.hits + self.misses + weight)
+
+
+class Proposer(Protocol):
+    def chance(self, request: Request) -> float:
+        """That each of its next drafts is accepted, if those before it are."""
+
+    def cost(self, requests: Sequence[Request], depth: int) -> float:
+        """The bytes that it reads to draft that many tokens for each."""
+
+    def propose(
+        self, decodes: Sequence[Scheduled], counts: Sequence[int], spare_slots: Sequence[int]
+    ) -> list[list[int]]:
+        """Up to `counts` tokens after those of `decodes`. There is a slot for each that drafts."""
+
+
+class _Choice(NamedTuple):
+    gain: float
+    proposer: Proposer
+    counts: list[int]
+
+
+class Speculator:
+    def __init__(self, config: EngineConfig, proposers: Sequence[Proposer]) -> None:
+        self._config, self._proposers = config, proposers
+        self._least_gain = _LEAST_GAIN if config.speculation == "auto" else 0
+
+    def would_draft(self, requests: Sequence[Request], num_spare: int) -> bool:
+        return self._choose(requests, [MAX_DRAFTS] * len(requests), num_spare) is not None
+
+    def add_drafts(self, batch: ScheduledBatch, spare_slots: Sequence[int]) -> None:
+        """For a step of decodes whose tokens the host knows.
+
+        Drafts stop at a page's end, so rejecting them frees no page and undoes no snapshot.
+        """
+        decodes, requests = batch.decodes, [x.running.request for x in batch.decodes]
+        rooms = [
+            min(-x.end % PAGE_SIZE, request.max_length - 1 - x.end)
+            for x, request in zip(decodes, requests, strict=True)
+        ]
+        if (choice := self._choose(requests, rooms, len(spare_slots))) is None:
+            return
+        proposed, slots = (
+            choice.proposer.propose(decodes, choice.counts, spare_slots),
+            iter(spare_slots),
+        )
+        batch.decodes = rows = list[Scheduled]()
+        for decode, request, drafts in zip(decodes, requests, proposed, strict=True):
+            if request.constraint is not None:
+                drafts = request.constraint.look_ahead(request.tokens, drafts)
+            rows.append(decode._replace(offset=len(rows)))
+            decode.running.sample_row = rows[-1].offset
+            for depth in range(1, len(drafts) + 1):
+                own, step = (
+                    tuple(drafts[:depth]),
+                    StateStep(decode.running.slot, next(slots), depth),
+                )
+                rows.append(
+                    decode.at(decode.start + depth, offset=len(rows), drafts=own, step=step)
+                )
+        batch.sample_rows = rows
+
+    def _choose(
+        self, requests: Sequence[Request], rooms: Sequence[int], num_spare: int
+    ) -> _Choice | None:
+        config, count, best = self._config, len(requests), None
+        if not count or (self._least_gain and 2 * count > config.tuning.rows_per_read):
+            return None
+        cache = cache_read(config, requests)
+        plain = count / (weights_read(config, count) + cache)
+        for proposer in self._proposers:
+            chances = [x if x >= _LEAST_CHANCE else 0 for x in map(proposer.chance, requests)]
+            for depth in range(1, MAX_DRAFTS + 1):
+                counts = [
+                    min(depth, room) if x else 0 for x, room in zip(chances, rooms, strict=True)
+                ]
+                if max(counts) < depth or sum(counts) > num_spare:
+                    break
+                accepted = sum(
+                    x ** (i + 1) for x, n in zip(chances, counts, strict=True) for i in range(n)
+                )
+                cost = weights_read(config, count + sum(counts)) + cache + config.tuning.wait_bytes
+                cost += proposer.cost(list(itertools.compress(requests, counts)), depth)
+                gain = (count + accepted) / cost / plain
+                if gain > (best.gain if best else self._least_gain):
+                    best = _Choice(gain, proposer, counts)
+        return best
+
+
+def weights_read(config: EngineConfig, num_rows: int) -> float:
+    """More rows take more arithmetic, and reach more experts."""
+    rows, share = config.batching.row_bucket(num_rows, num_rows), 1.0
+    if (experts := config.policy.config.experts) is not None:
+        share -= 0.9 * (1 - experts.top_k / experts.num_experts) ** num_rows
+    return (
+        config.weight_bytes * (share + rows / config.tuning.rows_per_read)
+        + num_rows * config.state_bytes
+    )
+
+
+def cache_read(config: EngineConfig, requests: Sequence[Request], most: int | None = None) -> float:
+    """By a token of each, if it attends `most` keys at most."""
+    model, total = config.policy.config, 0
+    budget = None if model.indexer is None else model.indexer.budget
+    # Questions on one document read it once.
+    documents = {_document(x): x for x in requests}
+    for spec, size in zip(config.cache_groups, config.cache_bytes_per_token, strict=True):
+        for request in documents.values():
+            window = request.plan.policy.window(spec)
+            limits = (
+                request.length,
+                most,
+                window and window.size,
+                budget,
+            )
+            total += size * min(filter(None, limits))
+    return total / config.cp.count
+
+
+def _document(request: Request) -> object:
+    hashes = request.plan.page_hashes
+    return hashes[len(hashes) // 16 * 16 - 1] if len(hashes) >= 16 else request
