@@ -5,6 +5,7 @@ from lcattn.analysis.report import Analysis
 from lcattn.analysis.ruler import Evaluation
 from lcattn.attn.api import attention, attention_mask
 from lcattn.attn.backends import choose_backend
+from lcattn.attn.dot_product import dot_product_attention
 from lcattn.attn.flax_attention import flax_attention
 from lcattn.attn.merge import merge_states
 from lcattn.attn.patterns import (
@@ -15,6 +16,7 @@ from lcattn.attn.patterns import (
     BlockSparse,
     Dense,
     Lines,
+    Mixed,
     Pattern,
     PatternSet,
     QueryBlocks,
@@ -44,6 +46,7 @@ __all__ = [
     "DualChunk",
     "Evaluation",
     "Lines",
+    "Mixed",
     "Pattern",
     "PatternSet",
     "QueryBlocks",
@@ -55,6 +58,7 @@ __all__ = [
     "attention",
     "attention_mask",
     "choose_backend",
+    "dot_product_attention",
     "flax_attention",
     "gated_delta_rule",
     "load_patterns",

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from lcattn.attn.api import Lengths
 from lcattn.attn.context import WholeSequences
 from lcattn.attn.paged.spec import CacheSpec
-from lcattn.attn.patterns import Pattern
+from lcattn.attn.patterns import ModelPattern, Pattern
 from lcattn.attn.positions.rope import positions_in_segments
 from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.models import module_tree
@@ -87,14 +87,14 @@ class Decoder(nnx.Module):
         self,
         tokens: jax.Array,
         *,
-        pattern: Pattern | None = None,
+        pattern: ModelPattern | None = None,
         lens: Lengths = None,
         segment_ids: ArrayLike | None = None,
         backend: str = "auto",
     ) -> jax.Array:
         """Float32 logits [B, T, vocab] for whole sequences [B, T], with no cache."""
         tokens = jnp.asarray(tokens)
-        context = WholeSequences.checked(tokens, pattern, lens, segment_ids, backend)
+        context = self._context(tokens, pattern, lens, segment_ids, backend)
         with quantized_matmul.backend(backend):
             return self.logits(self._hidden(tokens, context, pattern, remat=False))
 
@@ -112,7 +112,7 @@ class Decoder(nnx.Module):
         self,
         tokens: jax.Array,
         *,
-        pattern: Pattern | None = None,
+        pattern: ModelPattern | None = None,
         lens: Lengths = None,
         segment_ids: ArrayLike | None = None,
         backend: str = "auto",
@@ -126,7 +126,7 @@ class Decoder(nnx.Module):
         also computes each layer again in place of keeping its activations.
         """
         tokens = jnp.asarray(tokens)
-        context = WholeSequences.checked(tokens, pattern, lens, segment_ids, backend)
+        context = self._context(tokens, pattern, lens, segment_ids, backend)
         hidden = self._hidden(tokens, context, pattern, remat)[:, :-1]
         limits = jnp.full(len(tokens), tokens.shape[1]) if lens is None else jnp.asarray(lens)
         is_real = jnp.arange(1, tokens.shape[1]) < limits[:, None]
@@ -147,8 +147,14 @@ class Decoder(nnx.Module):
             scores = lax.map(score_slice, (in_slices(hidden), in_slices(targets)))
         return jnp.where(is_real, scores.ravel()[: targets.size].reshape(targets.shape), 0)
 
+    def _context(self, tokens: jax.Array, pattern: Any, *others: Any) -> WholeSequences:
+        if isinstance(pattern, ModelPattern) and not isinstance(pattern, Pattern):
+            pattern.check_model(self.config.num_layers, self.config.num_q_heads)
+            pattern = pattern.for_layer(0)
+        return WholeSequences.checked(tokens, pattern, *others)
+
     def _hidden(
-        self, tokens: jax.Array, context: WholeSequences, pattern: Pattern | None, remat: bool
+        self, tokens: jax.Array, context: WholeSequences, pattern: ModelPattern | None, remat: bool
     ) -> jax.Array:
         # A user's module need take only the options that are used.
         given = {"lens": context.lens, "segment_ids": context.segment_ids}

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from lcattn.fp8 import FP8
+from lcattn.pallas_kernels.mods import Mods
 from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, round_up, static
 
@@ -141,6 +142,7 @@ class Columns:
     k: jax.Array  # [B, H, columns, D], as the pages hold them; finite even in the padding
     v: jax.Array  # [B, H, columns, D]
     keep: jax.Array  # [B, H, query tiles, columns / 32] int32: a bit per column, lowest first
+    keys: jax.Array | None = None  # [B, H, columns]: which key each is, for mods
 
 
 class Labels(NamedTuple):
@@ -167,6 +169,7 @@ class TilePlan:
     starts: jax.Array | None = None  # [B, H, query tiles or 1, tiles] int32, ascending
     columns: Columns | None = None
     segment_ids: SegmentIds | None = None  # only with no columns
+    mods: Mods = Mods()  # noqa: RUF009
     block_q: int = static()
     block_kv: int = static()
 
@@ -221,6 +224,7 @@ class Differentiated(NamedTuple):
     q: jax.Array
     paged: tuple[jax.Array, ...]  # k and v
     gathered: tuple[jax.Array, ...]  # the columns' k and v, if there are any
+    tables: tuple[jax.Array | None, ...] = ()  # a score_mod's; None for one that needs no gradient
 
 
 def shared_index(array: Any, *index: Any) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ the XLA back end, so a change to the scores is made here alone."""
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +13,58 @@ type Mask = Callable[[jax.Array], jax.Array]
 """Sets the scores that are not seen to -inf."""
 
 
+class TileRules(NamedTuple):
+    """What depends on where a tile of scores lies."""
+
+    mask: Mask = lambda scores: scores
+    modify: Callable[[jax.Array, bool], list[jax.Array]] | None = None
+    """A `score_mod`. If told to, it also gives its derivative."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Scoring:
     scale: float
     soft_cap: float | None = None
+    is_modified: bool = False
 
-    def scores(self, products: jax.Array, mask: Mask = lambda scores: scores) -> jax.Array:
+    def scores(self, products: jax.Array, rules: TileRules = TileRules()) -> jax.Array:  # noqa: B008
         """In multiples of `unit`, which a softmax folds into its exponent at no cost."""
-        if self.soft_cap is not None:
-            products = jnp.tanh(products * (self.scale / self.soft_cap))
-        return mask(products)
+        scores = self._capped(products)
+        if rules.modify is not None:
+            (scores,) = rules.modify(scores * self._plain_unit, False)
+        return rules.mask(scores)
 
-    def times_slope(self, x: jax.Array, scores: jax.Array) -> jax.Array:
-        """`x` times the derivative of `scores * unit` by the products, over `scale`."""
-        return x if self.soft_cap is None else x * jnp.maximum(1 - scores * scores, 0)
+    def with_slope(
+        self, products: jax.Array, rules: TileRules
+    ) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+        """`scores`, and what multiplies by the derivative of `scores * unit`, over `scale`."""
+        if rules.modify is None:
+            capped = scores = self.scores(products, rules)
+        else:
+            capped = self._capped(products)
+            scores, slope = rules.modify(capped * self._plain_unit, True)
+            scores = rules.mask(scores)
+
+        def times_slope(x: jax.Array) -> jax.Array:
+            if rules.modify is not None:  # It may be NaN where the score is masked.
+                x = jnp.where(x == 0, 0.0, x * slope)
+            return x if self.soft_cap is None else x * jnp.maximum(1 - capped * capped, 0)
+
+        return scores, times_slope
 
     @property
     def unit(self) -> float:
-        return self.scale if self.soft_cap is None else self.soft_cap
+        return 1.0 if self.is_modified else self._plain_unit
 
     @property
     def log2_unit(self) -> float:
         return self.unit * math.log2(math.e)
+
+    @property
+    def _plain_unit(self) -> float:
+        return self.scale if self.soft_cap is None else self.soft_cap
+
+    def _capped(self, products: jax.Array) -> jax.Array:
+        return (
+            products if self.soft_cap is None else jnp.tanh(products * (self.scale / self.soft_cap))
+        )

@@ -23,6 +23,7 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 from lcattn.attn import backends
+from lcattn.attn.api import modified_attention
 from lcattn.attn.backends.pallas import HOPPER
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.recurrent.delta_rule import DeltaRule
@@ -46,7 +47,7 @@ from lcattn.pallas_kernels.plan import (
     TilePlan,
 )
 from lcattn.pallas_kernels.primitives import private_jax
-from lcattn.pallas_kernels.primitives.layouts import HEAD_DIMS, MAX_NARROW_HEAD
+from lcattn.pallas_kernels.primitives.layouts import HEAD_DIMS
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.scores import Scoring
 
@@ -128,7 +129,6 @@ def cases(
     packed = prefill(backend.prefill_tile(8192, 8192), segment_ids=SegmentIds(labels, labels))
     if not fp8:
         yield "segments", packed
-    if not fp8 and head_dim <= MAX_NARROW_HEAD:
         yield "dense backward", backward(prefill(backend.prefill_tile(8192, 8192)))
         yield "lines backward", backward(prefill((128, 192), starts=starts, columns=columns))
         yield "segments backward", backward(packed)
@@ -140,6 +140,14 @@ def cases(
     yield "line sums", (backend.line_sums, (probes, kv, floats(1, heads, 64, dtype="float32")))
     states = [floats(640, head_dim)] * 5, [floats(640, dtype="float32")] * 5
     yield "merge", (backend.merge, states)
+
+
+def mod_cases(backend: Backend, head_dim: int, dtype: str) -> Iterator[tuple[str, Case]]:
+    x = jax.ShapeDtypeStruct((1, 8192, 8, head_dim), dtype)
+    run = functools.partial(modified_attention, backend=backend.name)
+    yield "mods", (run, (x, x, x))
+    yield "mods decode", (run, (x.update(shape=(1, 1, *x.shape[2:])), x, x))
+    yield "mods backward", (jax.grad(lambda xs: run(*xs).sum()), ((x, x, x),))
 
 
 def matmul_cases(mma: Mma, dtype: str) -> Iterator[tuple[str, Case]]:
@@ -227,6 +235,7 @@ def main() -> None:
         every = list(cases(chosen.backend, head_dim, arguments.dtype, fp8=False))
         from_fp8 = cases(chosen.backend, head_dim, arguments.dtype, fp8=True)
         every += [(f"fp8 cache {name}", case) for name, case in from_fp8 if name != "merge"]
+        every += mod_cases(chosen.backend, head_dim, arguments.dtype)
         if head_dim == arguments.head_dims[0]:
             for name, fp8 in (("latent decode", False), ("fp8 cache latent decode", True)):
                 of_latents = cases(chosen.backend, LATENT_DIM, arguments.dtype, fp8, value_dim=512)

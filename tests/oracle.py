@@ -64,7 +64,18 @@ def softmax(scores, mask):
 
 
 def attend(
-    q, k, v, rule, *, q_lens=None, kv_lens=None, scale=None, window=None, soft_cap=None, **positions
+    q,
+    k,
+    v,
+    rule,
+    *,
+    q_lens=None,
+    kv_lens=None,
+    scale=None,
+    window=None,
+    soft_cap=None,
+    bias=None,
+    **positions,
 ):
     """`rule` is a mask [B, H, T, S] or a function of token indices (i, j).
 
@@ -85,9 +96,8 @@ def attend(
             scores = np.where(i[:, None] - j < window[0], scores, far)
         mask = rule(i[:, None], j) if callable(rule) else np.asarray(rule)[b, :, :t, :s]
         scores = scores * (scale or q.shape[-1] ** -0.5)
-        weights, row_lse = softmax(
-            soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores, mask
-        )
+        scores = soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores
+        weights, row_lse = softmax(scores if bias is None else scores + bias[:, :t, :s], mask)
         values = np.repeat(v[b, :s], q.shape[2] // v.shape[2], axis=1).transpose(1, 0, 2)
         out[b, :t], lse[b, :t] = (weights @ values).transpose(1, 0, 2), row_lse.T
     return out, lse
@@ -137,9 +147,9 @@ def _selected(pattern, q, k, i, j):
         case "Dense" | "NoneType":
             return True
         case "SlidingWindow":
-            return first_and_last(pattern.sinks, pattern.window)(i, j)
+            return (j < pattern.sinks) | (abs(i - j) < pattern.window)
         case "AShape":
-            return first_and_last(pattern.initial, pattern.local)(i, j)
+            return (j < pattern.initial) | (abs(i - j) < pattern.local)
         case "Lines":
             columns, offsets = (np.asarray(x).tolist() for x in (pattern.columns, pattern.offsets))
             return lines_mask(columns, offsets, len(i), len(j))

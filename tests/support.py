@@ -261,7 +261,7 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
         x,
         caches[:1],
         (AttentionMetadata(prefills=rows(1, step), **options),),
-        pattern,
+        programs.Patterns(pattern, [lcattn.Dense()]),
         None,
     )
 
@@ -271,7 +271,8 @@ def traced_steps(model, length, step, pattern, backend, *, mlp_slice, shared=Non
         x, metadata = programs.embed.__wrapped__(structure, weights, inputs, last_sampled, None)
         weights, structure = jax.tree.flatten(list(model.layers))
         static = programs.Layers(structure, (0,) * len(caches), None)
-        x, caches, _ = programs.run_layers(static, weights, x, caches, metadata, None, None)
+        patterns = programs.Patterns(None, [lcattn.Dense()] * len(caches))
+        x, caches, _ = programs.run_layers(static, weights, x, caches, metadata, patterns, None)
         weights, structure = jax.tree.flatten(without_layers(model))
         static = programs.Sampler(structure, Needs(), 2)
         return programs.next_tokens.__wrapped__(static, weights, x, sampling, None), caches

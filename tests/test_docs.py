@@ -56,7 +56,7 @@ def test_the_batch_script_runs(model, tmp_path):
     assert read_lines(tmp_path / "out")[0]["completion_tokens"] > 0
 
 
-@pytest.mark.in_ci("^(?!finetune|own_pattern|past)")
+@pytest.mark.in_ci("^(?!finetune|own_pattern|own_attention|past)")
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda x: x.stem)

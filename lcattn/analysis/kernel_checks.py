@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcattn.attn.api import attention, attention_mask, whole_inputs
+from lcattn.attn.api import attention, attention_mask, modified_attention, whole_inputs
 from lcattn.attn.attend import attend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.paged.cascade import SharedPrefixes, attend_cascade
@@ -281,22 +281,31 @@ def segments(setting: Setting) -> Trial:
 
 
 def backward(setting: Setting, is_sparse: bool) -> Trial:
-    """A row is all the gradients of one token, since some queries' own are nearly zero."""
     q, k, v = setting.qkv(setting.length, setting.length)
     lines = np.random.default_rng(0).integers(setting.length, size=(2, q.shape[2], 100))
     pattern: Pattern = Lines(lines[0], lines[1, :, :2]) if is_sparse else Dense()
-    cotangent = setting.draw(3, *q.shape[:3])
+    ours = functools.partial(attention, pattern=pattern, backend=setting.backend.name)
+    mask = attention_mask(q, k, pattern, backend="xla")
+    return _gradients(setting, (q, k, v), ours, lambda *arrays: reference(*arrays, mask)[0])
+
+
+def mods_backward(setting: Setting) -> Trial:
+    backends = (setting.backend.name, "xla")
+    ours, exact = (functools.partial(modified_attention, backend=name) for name in backends)
+    return _gradients(setting, setting.qkv(setting.length, setting.length), ours, exact)
+
+
+def _gradients(setting: Setting, qkv: Sequence[jax.Array], ours: Any, exact: Any) -> Trial:
+    """A row is all the gradients of one token, since some queries' own are nearly zero."""
+    cotangent = setting.draw(3, *qkv[0].shape[:3])
 
     def gradients(function: Callable[..., jax.Array], *arrays: jax.Array) -> State:
         out, back = jax.vjp(function, *arrays)
         by_token = jnp.concatenate(back(cotangent.astype(out.dtype)), axis=2)
         return _as_rows(by_token.reshape(setting.length, -1))
 
-    ours = functools.partial(attention, pattern=pattern, backend=setting.backend.name)
-    mask = attention_mask(q, k, pattern, backend="xla")
-    exact = (x.astype(jnp.float32) for x in (q, k, v))
-    want = gradients(lambda *arrays: reference(*arrays, mask)[0], *exact)
-    return Trial(functools.partial(jax.jit(functools.partial(gradients, ours)), q, k, v), want)
+    want = gradients(exact, *(x.astype(jnp.float32) for x in qkv))
+    return Trial(functools.partial(jax.jit(functools.partial(gradients, ours)), *qkv), want)
 
 
 def matmul(setting: Setting, weight_type: str | None, count: int, num_tokens: int) -> Trial:
@@ -372,6 +381,7 @@ FEATURE_CHECKS: dict[str, Callable[[Setting], Trial]] = {
     "segments": segments,
     "dense backward": functools.partial(backward, is_sparse=False),
     "lines backward": functools.partial(backward, is_sparse=True),
+    "mods backward": mods_backward,
     "int4 decode": functools.partial(matmul, weight_type="int4", count=1, num_tokens=1),
     "int8 decode": functools.partial(matmul, weight_type="int8", count=1, num_tokens=16),
     "fp8 experts": functools.partial(matmul, weight_type=FP8, count=3, num_tokens=32),

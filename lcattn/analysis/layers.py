@@ -193,6 +193,11 @@ class _Projections:
     def attend(
         self, qkv: QKV, cache: None, pattern: Pattern | None, layer: LayerAttention
     ) -> AttentionOutput:
+        if layer.options.changes_scores:
+            raise ValueError(
+                "analysis measures plain scores, and this model's Attention changes them; use "
+                "llm.evaluate to measure a pattern on it"
+            )
         q, k, v = layer.expanded(qkv)
         return AttentionOutput(
             out=jnp.zeros((*q.shape[:3], v.shape[3]), q.dtype), report=(layer.scaled(q), k, v)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +16,8 @@ from lcattn.attn.attend import attend, tile_shape
 from lcattn.attn.backends import first_use
 from lcattn.attn.backends.pallas import PortableBackend
 from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.mods import planning
+from lcattn.attn.mods.options import MaskMod, ScoreMod, ScoreOptions
 from lcattn.attn.parallel import ring_attention
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.parallel.shard_map_rules import ArraySharding, array_sharding, per_shard
@@ -28,7 +30,6 @@ from lcattn.attn.positions.rope import Rope
 from lcattn.checks import as_array, check_dtypes, host_or_traced, real_number
 from lcattn.pallas_kernels.plan import IndexQueries, PagedKV, State
 from lcattn.pallas_kernels.primitives.layouts import HEAD_DIMS
-from lcattn.pallas_kernels.scores import Scoring
 
 type Lengths = ArrayLike | Sequence[int] | None
 
@@ -46,10 +47,13 @@ def check_call(
     segment_ids: ArrayLike | None,
     scale: float | None,
     backend: str,
-    soft_cap: float | None,
+    score_options: Callable[[int], ScoreOptions],
     all_heads: int | None = None,
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Returns the array and keyword arguments of the jitted functions in `api`."""
+    """Returns the array and keyword arguments of the jitted functions in `api`.
+
+    `score_options` takes the number of query heads.
+    """
     q, k, v = as_array(q), as_array(k), as_array(v)
     check_dtypes({"q": q, "k": k, "v": v})
     values_fit = v.ndim == 4 and v.shape[:3] == k.shape[:3] and (v.shape == k.shape or v.shape[3])
@@ -71,7 +75,9 @@ def check_call(
     check_kind("dual_chunk", dual_chunk, DualChunk)
     pattern.check_shape(q_len, all_heads or num_q_heads)
     if pattern.causal_only and not causal:
-        raise ValueError(f"{pattern} needs causal=True; only Dense and Blocks work without it")
+        raise ValueError(
+            f"{pattern} needs causal=True; without it, use Dense, a window, Blocks or your own"
+        )
     if dual_chunk is not None and (rope is None or not causal):
         raise ValueError("dual_chunk needs causal=True and rope=Rope(...), with q and k un-rotated")
     if rope is not None and head_dim % 2:
@@ -96,21 +102,27 @@ def check_call(
     chosen, sharded = backends.for_arrays(backend, [q, k, v]), array_sharding(q, k)
     if sharded is not None and isinstance(pattern, QueryBlocks):  # Every device gets all its lists.
         sharded = sharded._replace(batch=(), tokens=())
-    check_at_first_use(backend, chosen, q.dtype.name, head_dim, isinstance(pattern, QueryBlocks))
+    changes, has_lists = score_options(all_heads or num_q_heads), isinstance(pattern, QueryBlocks)
+    check_at_first_use(backend, chosen, q.dtype.name, head_dim, has_lists, bool(changes.mods))
     return (q, k, v, *lens, ids), {
         "pattern": pattern,
         "rope": rope,
         "dual_chunk": dual_chunk,
         "causal": bool(causal),
         "scale": head_dim**-0.5 if scale is None else real_number("scale", scale),
-        "soft_cap": None if soft_cap is None else real_number("soft_cap", soft_cap),
+        "score_options": changes,
         "backend": chosen,
         "sharded": sharded,
     }
 
 
 def check_at_first_use(
-    asked: str, chosen: Backend, dtype: str, head_dim: int, has_query_blocks: bool
+    asked: str,
+    chosen: Backend,
+    dtype: str,
+    head_dim: int,
+    has_query_blocks: bool,
+    has_mods: bool = False,
 ) -> None:
     """Hopper's tile kernels have run on their own card, and the others have not."""
     keys = (1, 700, 2, min(head_dim, max(HEAD_DIMS)))
@@ -119,6 +131,19 @@ def check_at_first_use(
         first_use.check(asked, attention, chosen.name, dtype, *calls)
     if has_query_blocks:
         first_use.check(asked, _indexed_attention, chosen.name, dtype, *calls)
+    if has_mods:
+        first_use.check(asked, modified_attention, chosen.name, dtype, *calls)
+
+
+def modified_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
+    """Its mods read an array by head, one by query and one by key."""
+    slopes, ids = jnp.arange(q.shape[2]) / 256, jnp.arange(k.shape[1]) // 200
+    return attention(
+        *(q, k, v),
+        score_mod=lambda score, b, h, i, j: score - slopes[h] * (i - j),
+        mask_mod=lambda b, h, i, j: ids[i] == ids[j],
+        backend=backend,
+    )
 
 
 def _indexed_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
@@ -210,6 +235,9 @@ def attention(
     return_lse: bool = False,
     backend: str = "auto",
     soft_cap: float | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    sink_logits: ArrayLike | None = None,
     mask: None = None,
     dropout_rate: float = 0.0,
 ) -> Any:
@@ -234,6 +262,10 @@ def attention(
         backend: "auto", "pallas", "pallas-portable" or "xla". One asked for by name never falls
             back.
         soft_cap: turns each score, after the scale, into `soft_cap * tanh(score / soft_cap)`.
+        score_mod: `f(score, batch, head, query, key)`, for single numbers, after the cap. `query`
+            and `key` are the places of tokens among the S.
+        mask_mod: `f(batch, head, query, key)`, false to hide a pair that would be attended.
+        sink_logits: [H]. Each joins its head's softmax once, with no value.
         mask, dropout_rate: refused. Flax's Linen would drop them in silence if they had no name.
 
     Returns:
@@ -242,25 +274,14 @@ def attention(
     """
     if mask is not None or dropout_rate:
         raise ValueError(
-            "attention takes no mask and no dropout; use a pattern, causal=, kv_lens= or "
-            "segment_ids=, and in a Flax module, lcattn.flax_attention()"
+            "attention takes no mask and no dropout; use mask_mod=, for a mask that is an array "
+            "lcattn.dot_product_attention, and in a Flax module lcattn.flax_attention()"
         )
     arrays, options = check_call(
-        q,
-        k,
-        v,
-        pattern,
-        rope,
-        dual_chunk,
-        causal,
-        q_lens,
-        kv_lens,
-        segment_ids,
-        scale,
-        backend,
-        soft_cap,
+        *(q, k, v, pattern, rope, dual_chunk, causal, q_lens, kv_lens, segment_ids, scale, backend),
+        lambda heads: ScoreOptions.checked(heads, soft_cap, score_mod, mask_mod, sink_logits),
     )
-    return _attention(*arrays, None, return_lse=bool(return_lse), **options)
+    return checked_attention(*arrays, None, return_lse=bool(return_lse), **options)
 
 
 def self_attention(
@@ -276,6 +297,7 @@ def self_attention(
     window: int | None,
     scale: float | None,
     backend: str,
+    score_options: ScoreOptions,
     heads: jax.Array | None = None,
     all_heads: int | None = None,
 ) -> jax.Array:
@@ -284,13 +306,15 @@ def self_attention(
     On one device of several, `heads` says which of the layer's `all_heads` query heads are here.
     """
     arrays, options = check_call(
-        q, k, v, pattern, rope, None, True, None, lens, segment_ids, scale, backend, None, all_heads
+        *(q, k, v, pattern, rope, None, True, None, lens, segment_ids, scale, backend),
+        lambda _: score_options,
+        all_heads,
     )
     options["dual_chunk"] = dual_chunk  # A layer may have it with no RoPE.
     if segment_ids is not None:
         check_packable(options["pattern"], dual_chunk)
     window = options["pattern"].limiting_window(window)
-    return _attention(*arrays, heads, return_lse=False, window=window, **options)
+    return checked_attention(*arrays, heads, return_lse=False, window=window, **options)
 
 
 def attention_mask(
@@ -307,22 +331,12 @@ def attention_mask(
     scale: float | None = None,
     backend: str = "auto",
     soft_cap: float | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> jax.Array:
     """The pairs that `attention` really attends with the same arguments: bool [B, H, T, S]."""
     arrays, options = check_call(
-        q,
-        k,
-        k,
-        pattern,
-        rope,
-        dual_chunk,
-        causal,
-        q_lens,
-        kv_lens,
-        segment_ids,
-        scale,
-        backend,
-        soft_cap,
+        *(q, k, k, pattern, rope, dual_chunk, causal, q_lens, kv_lens, segment_ids, scale, backend),
+        lambda heads: ScoreOptions.checked(heads, soft_cap, mask_mod=mask_mod),
     )
     if (entries := arrays[0].size // arrays[0].shape[3] * arrays[1].shape[1]) > _MAX_MASK_ENTRIES:
         raise ValueError(
@@ -332,33 +346,37 @@ def attention_mask(
     return _attention_mask(*arrays, None, **options)
 
 
-_OPTIONS = ("rope", "dual_chunk", "causal", "scale", "soft_cap", "backend", "window", "sharded")
+_OPTIONS = ("rope", "dual_chunk", "causal", "scale", "backend", "window", "sharded")
 
 
 @functools.partial(jax.jit, static_argnames=(*_OPTIONS, "return_lse"))
-def _attention(
+def checked_attention(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
     *arrays: Any,
     return_lse: bool,
     pattern: Pattern,
+    score_options: ScoreOptions,
     sharded: ArraySharding | None,
     **options: Any,
 ) -> Any:
+    """For what `check_call` returns, with the query heads' numbers or None as the last array."""
+
     def local(q: jax.Array, k: jax.Array, v: jax.Array, *arguments: Any) -> State:
-        *others, pattern = arguments
-        if sharded is None or not sharded.tokens:
-            return attend(_inputs_of((q, k, v, *others), options), pattern)[:2]
-        cp, k, v = ring_attention.stripe_kv(sharded.tokens, k, v)
-        whole = _inputs_of((q, k, v, *others), options | {"cp": cp})
-        return ring_attention.ring_attention(whole, pattern)
+        *others, (pattern, score_options) = arguments
+        cp = ONE_DEVICE
+        if sharded is not None and sharded.tokens:
+            cp, k, v = ring_attention.stripe_kv(sharded.tokens, k, v)
+        inputs = _inputs_of((q, k, v, *others), score_options, sharded, cp=cp, **options)
+        walk = attend if cp.count == 1 else ring_attention.ring_attention
+        return score_options.with_sinks(walk(inputs, pattern)[:2], inputs.heads)
 
     if q.size == 0:
         lse = jnp.zeros(q.shape[:-1], jnp.float32)
         out = jnp.zeros((*lse.shape, v.shape[-1]), q.dtype)
     else:
-        out, lse = per_shard(sharded, local, (q, k, v, *arrays), pattern)
+        out, lse = per_shard(sharded, local, (q, k, v, *arrays), (pattern, score_options))
     return (out, lse) if return_lse else out
 
 
@@ -368,28 +386,45 @@ def _attention_mask(
     k: jax.Array,
     *arrays: Any,
     pattern: Pattern,
+    score_options: ScoreOptions,
     sharded: ArraySharding | None,
     **options: Any,
 ) -> jax.Array:
     def local(q: jax.Array, *arguments: Any) -> jax.Array:
-        inputs = _inputs_of((q, *arguments[:-1]), options)
+        *others, (pattern, score_options) = arguments
+        inputs = _inputs_of((q, *others), score_options, sharded, **options)
         mask = jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
-        if isinstance(pattern := arguments[-1], QueryBlocks):
-            return (mask | pattern.mask(inputs, k.shape[1])[:, None]).swapaxes(1, 2)
-        for selection in pattern.select(inputs):
-            _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
-            mask |= plan_mask(plan, selection.column_keys, q.shape[1], k.shape[1])
+        if isinstance(pattern, QueryBlocks):
+            mask |= pattern.mask(inputs, k.shape[1])[:, None]
+        else:
+            for selection in pattern.select(inputs):
+                _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
+                mask |= plan_mask(plan, selection.column_keys, q.shape[1], k.shape[1])
+        if (mod := planning.mods_of(inputs).mask) is not None:
+            keys = jnp.arange(inputs.kv.capacity)[None, None, None]
+            is_seen, *_ = mod.formula.over(4, jnp.zeros((1,) * 4), keys, *mod.tables)
+            mask &= is_seen[..., : k.shape[1]]
         return mask.swapaxes(1, 2)
 
     if q.size == 0 or k.size == 0:
         return jnp.zeros((q.shape[0], q.shape[2], q.shape[1], k.shape[1]), bool)
     sharded = sharded and sharded._replace(tokens=())
-    return per_shard(sharded, local, (q, k, *arrays), pattern).swapaxes(1, 2)
+    return per_shard(sharded, local, (q, k, *arrays), (pattern, score_options)).swapaxes(1, 2)
 
 
-def _inputs_of(arrays: tuple[Any, ...], options: dict[str, Any]) -> AttentionInputs:
-    q, k, v, q_lens, kv_lens, segment_ids, heads = arrays
-    return whole_inputs(q, k, v, q_lens, kv_lens, heads, segment_ids=segment_ids, **options)
+def _inputs_of(
+    arrays: tuple[Any, ...],
+    score_options: ScoreOptions,
+    sharded: ArraySharding | None,
+    **options: Any,
+) -> AttentionInputs:
+    q, k, v, q_lens, kv_lens, ids, heads = arrays
+    if sharded is not None and sharded.batch:
+        count = len(q)
+        options["sequences"] = jax.lax.axis_index(sharded.batch) * count + jnp.arange(count)
+    return whole_inputs(
+        q, k, v, q_lens, kv_lens, heads, segment_ids=ids, score_options=score_options, **options
+    )
 
 
 def whole_inputs(
@@ -407,7 +442,8 @@ def whole_inputs(
     backend: Backend,
     window: int | None = None,
     segment_ids: jax.Array | None = None,
-    soft_cap: float | None = None,
+    score_options: ScoreOptions = ScoreOptions(),  # noqa: B008
+    sequences: jax.Array | None = None,
     cp: ContextParallel = ONE_DEVICE,
 ) -> AttentionInputs:
     """The inputs for whole arrays with no cache, or for one device's queries and stripes."""
@@ -434,7 +470,9 @@ def whole_inputs(
         positions=positions,
         heads=heads,
         segment_ids=segment_ids,
-        scoring=Scoring(scale, soft_cap),
+        sequences=sequences,
+        options=score_options,
+        scoring=score_options.scoring(scale),
         backend=backend,
         causal=causal,
         window=window,

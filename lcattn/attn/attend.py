@@ -1,14 +1,18 @@
 """Runs one attention call: select, plan, walk."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from lcattn.attn.backends.protocol import Backend, Tile
+from lcattn.attn.mods import planning
 from lcattn.attn.parallel.shard_selection import shard_selection
 from lcattn.attn.patterns import Pattern
+from lcattn.attn.patterns.base import InLayer
 from lcattn.attn.patterns.query_blocks import QueryBlocks
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.planning.planner import Selection, count, make_plan, split_keys
@@ -29,13 +33,20 @@ def attend(inputs: AttentionInputs, pattern: Pattern | Selection) -> Attended:
     """Walks this device's part of each selection of `pattern`. The counts are of all parts."""
     if isinstance(pattern, QueryBlocks):
         return Attended(*pattern.attend(inputs))
-    result, backend, kv = None, inputs.backend, inputs.kv
+    if isinstance(pattern, InLayer) and pattern.per_query and inputs.q.shape[1] > 1:
+        return _attend_each_query(inputs, pattern)
+    result, backend, kv, mods = None, inputs.backend, inputs.kv, planning.mods_of(inputs)
+    scoring = dataclasses.replace(inputs.scoring, is_modified=mods.score is not None)
     for selection in [pattern] if isinstance(pattern, Selection) else pattern.select(inputs):
+        selection = planning.without_empty_tiles(inputs, mods, selection)
         q, plan = shard_plan(inputs, selection)
+        plan = planning.with_mods(inputs, mods, selection, plan)
         num_splits = _num_splits(inputs, plan.block_kv) if _is_decode(inputs, selection) else 0
         gathered = () if plan.columns is None else (plan.columns.k, plan.columns.v)
-        arrays = Differentiated(q, (kv.k, kv.v), gathered)
-        out, lse = _walk(backend, inputs.scoring, num_splits, arrays, kv, plan)
+        arrays = Differentiated(
+            q, (kv.k, kv.v), gathered, () if mods.score is None else mods.score.tables
+        )
+        out, lse = _walk(backend, scoring, num_splits, arrays, kv, plan)
         if inputs.cp.count > 1:
             _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
         new = Attended(out, lse, count(inputs, selection, plan))
@@ -51,6 +62,21 @@ def attend(inputs: AttentionInputs, pattern: Pattern | Selection) -> Attended:
             )
     assert result is not None
     return result._replace(out=result.out[..., : kv.value_dim])
+
+
+def _attend_each_query(inputs: AttentionInputs, pattern: Pattern) -> Attended:
+    """What decode would have computed, for tokens that are scored or computed again."""
+
+    def of_query(n: jax.Array) -> Attended:
+        is_real = n < inputs.q_lens
+        kv = dataclasses.replace(inputs.kv, lens=jnp.where(is_real, inputs.offsets + n + 1, 0))
+        q, q_lens = inputs.q[:, n, None], is_real.astype(jnp.int32)
+        return attend(
+            dataclasses.replace(inputs, q=q, q_lens=q_lens, kv=kv, aligned=False), pattern
+        )
+
+    out, lse, counts = jax.lax.map(of_query, jnp.arange(inputs.q.shape[1], dtype=jnp.int32))
+    return Attended(out[:, :, 0].swapaxes(0, 1), lse[:, :, 0].swapaxes(0, 1), counts.sum(0))
 
 
 def merged(backend: Backend, first: Attended, second: Attended) -> Attended:
@@ -75,17 +101,27 @@ def _walk(
     return backend.prefill(arrays.q, kv, plan, scoring)
 
 
-def _walk_and_keep(*arguments: Any) -> tuple[State, tuple]:
-    state = _walk.fun(*arguments)
-    return state, (*arguments[3:], state)
+def _walk_and_keep(
+    backend: Backend, scoring: Scoring, num_splits: int, *primals: Any
+) -> tuple[State, tuple]:
+    arrays, kv, plan = custom_vjp_primal_tree_values(primals)
+    state = _walk.fun(backend, scoring, num_splits, arrays, kv, plan)
+    tables = tuple(
+        x.value if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating) else None
+        for x in primals[0].tables
+    )
+    return state, (arrays._replace(tables=tables), kv, plan, state)
 
 
-def _walk_back(backend: Backend, scoring: Scoring, _: int, kept: tuple, cotangents: State) -> tuple:
+def _walk_back(backend: Backend, scoring: Scoring, _: int, kept: tuple, cotangents: Any) -> tuple:
     arrays, kv, plan, state = kept
-    return backend.backward(arrays, kv, plan, scoring, state, cotangents), None, None
+    d_out, d_lse = (
+        jnp.zeros(x.shape, x.dtype) if type(x) is SymbolicZero else x for x in cotangents
+    )
+    return backend.backward(arrays, kv, plan, scoring, state, (d_out, d_lse)), None, None
 
 
-_walk.defvjp(_walk_and_keep, _walk_back)
+_walk.defvjp(_walk_and_keep, _walk_back, symbolic_zeros=True)
 
 
 def shard_plan(inputs: AttentionInputs, selection: Selection) -> tuple[jax.Array, TilePlan]:
@@ -101,7 +137,12 @@ def tile_shape(inputs: AttentionInputs, selection: Selection) -> Tile:
         return selection.tiles.block_q, selection.tiles.block_kv
     if _is_decode(inputs, selection):
         return inputs.backend.decode_tile(inputs.kv.capacity)
-    return inputs.backend.prefill_tile(inputs.q.shape[1], inputs.kv.capacity)
+    tile = inputs.backend.prefill_tile(inputs.q.shape[1], inputs.kv.capacity)
+    return (
+        (tile[0], min(tile[1], planning.TILE[1]))
+        if inputs.options.mods and inputs.backend.mma
+        else tile
+    )
 
 
 def _is_decode(inputs: AttentionInputs, selection: Selection) -> bool:

@@ -11,6 +11,7 @@ from lcattn.attn import backends
 from lcattn.attn.api import Lengths, check_kind, check_lengths, check_segment_ids, self_attention
 from lcattn.attn.indexer import Index
 from lcattn.attn.mla import Expansion
+from lcattn.attn.mods.options import ScoreOptions
 from lcattn.attn.paged.fp8_cache import KeyStatistics
 from lcattn.attn.patterns import Dense, Pattern
 from lcattn.attn.positions.dual_chunk import DualChunk
@@ -39,6 +40,7 @@ class LayerAttention(NamedTuple):
     key_statistics: KeyStatistics | None = None
     query_scale: QueryScale | None = None
     indexer: Index | None = None  # If there is one, it selects the keys.
+    options: ScoreOptions = ScoreOptions()
 
     def scaled(self, q: jax.Array, positions: jax.Array | None = None) -> jax.Array:
         """For q [B, T, H, D], at `positions` or else from 0 on."""
@@ -119,6 +121,7 @@ class WholeSequences:
             backend=self.backend,
             window=layer.window,
             scale=layer.scale,
+            score_options=layer.options,
             heads=layer.heads,
             all_heads=layer.all_heads,
         )

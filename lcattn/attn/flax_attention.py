@@ -1,12 +1,15 @@
 """`flax_attention`: an `attention_fn` for Flax's NNX and Linen modules."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax.nnx.nn.dtypes import promote_dtype
 
-from lcattn.attn.api import attention, check_kind
+from lcattn.attn.api import check_kind
+from lcattn.attn.dot_product import attention_with_arrays
 from lcattn.attn.patterns import Pattern
 
 _NO_SCORES = "the scores are never stored"
@@ -18,7 +21,7 @@ def flax_attention(
     """An `attention_fn` for `nnx.MultiHeadAttention` and Linen's `MultiHeadDotProductAttention`.
 
     The arguments are those of `attention`. It is also causal where NNX passes `is_causal=True`.
-    It raises ValueError for what it cannot honour, such as a mask, a bias or dropout.
+    It raises ValueError for what it cannot honour, such as dropout.
     """
     check_kind("pattern", pattern, Pattern)
 
@@ -44,11 +47,6 @@ def flax_attention(
         force_fp32_for_softmax: bool = False,
     ) -> jax.Array:
         refused = {
-            "a mask, which decode=True also passes": (
-                mask,
-                "use causal=True, under which padding on the right needs none, or a pattern",
-            ),
-            "a bias": (bias, "call lcattn.attention with rope= for positions"),
             "sow_weights": (module, f"{_NO_SCORES}; see lcattn.attention_mask"),
             "input_positions": (input_positions, "rotate q and k before attention"),
             "qk_attn_weights_einsum": (qk_attn_weights_einsum, _NO_SCORES),
@@ -65,11 +63,25 @@ def flax_attention(
         if (causal or is_causal) and query.shape[-3] != key.shape[-3]:
             raise ValueError(
                 f"causal attention got {query.shape[-3]} queries and {key.shape[-3]} keys, and "
-                "needs as many of each; for cross-attention, use flax_attention(causal=False)"
+                "needs as many of each; for cross-attention "
+                "or decode=True, use flax_attention(causal=False)"
             )
         arrays = promote_dtype((query, key, value), dtype=dtype)
         q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in arrays)
-        out = attention(q, k, v, pattern, causal=causal or is_causal, backend=backend)
+
+        def by_sequence(x: jax.Array) -> jax.Array:
+            if x.ndim <= 3 or math.prod(x.shape[:-3]) == 1:
+                return x.reshape(x.shape[-3:])
+            return jnp.broadcast_to(x, query.shape[:-3] + x.shape[-3:]).reshape(-1, *x.shape[-3:])
+
+        out, _ = attention_with_arrays(
+            *(q, k, v),
+            None if bias is None else by_sequence(jnp.asarray(bias)),
+            None if mask is None else by_sequence(jnp.asarray(mask, bool)),
+            pattern=pattern,
+            causal=causal or is_causal,
+            backend=backend,
+        )
         return out.reshape(*query.shape[:-1], out.shape[-1])
 
     return attention_fn

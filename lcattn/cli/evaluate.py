@@ -44,7 +44,10 @@ class Settings:
         for name in self.attention or ([] if self.patterns else ["auto"]):
             pattern, has_chunks, chunks = name.partition("dual-chunk:")
             pattern = pattern.removesuffix("+") or "dense"
-            chosen[name] = (pattern, chunks if has_chunks else model.dual_chunk)
+            chosen[name] = (
+                options.named_pattern(pattern),
+                chunks if has_chunks else model.dual_chunk,
+            )
         for path in self.patterns or []:
             chosen[str(path)] = (load_patterns(path), model.dual_chunk)
         config, engines = model.config_of(checkpoint), {}

@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +16,7 @@ import numpy as np
 from typer import Argument, Option
 
 from lcattn import distributed
-from lcattn.attn.patterns import PatternSet, load_patterns
+from lcattn.attn.patterns import ModelPattern, load_patterns
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.config import EngineArgs
@@ -26,7 +27,8 @@ from lcattn.models.config import ModelConfig, with_quantization
 
 PATTERNS_HELP = (
     "auto, dense, adaptive, vertical-slash, block-sparse, a-shape or sliding-window, with any "
-    "arguments after a colon, as in adaptive:0.9 or sliding-window:4096,4."
+    "arguments after a colon, as in adaptive:0.9 or sliding-window:4096,4. Or a pattern of your "
+    "own, as module:Name."
 )
 ModelTag = Annotated[str | None, Argument(metavar="[MODEL]", help="Another way to give --model.")]
 ContextFile = Annotated[Path | None, Option(help="A document to put before the prompt.")]
@@ -145,9 +147,9 @@ class Attention:
         Path | None, Option(help="A per-head pattern file, in MInference's format.")
     ] = None
 
-    def pattern(self) -> str | PatternSet:
+    def pattern(self) -> str | ModelPattern:
         if self.patterns is None:
-            return self.attention
+            return named_pattern(self.attention)
         if self.attention != "auto":
             raise ValueError(
                 f"--attention {self.attention} and --patterns both name a pattern; give one"
@@ -289,3 +291,22 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     vars(expanded)["__signature__"] = inspect.Signature(flat)
     expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
     return expanded
+
+
+def named_pattern(text: str) -> str | ModelPattern:
+    """Imports `module:Name`, from the current folder too. Other names are the engine's to read."""
+    if not text.partition(":")[2].isidentifier():
+        return text
+    sys.path.append(str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(text)
+        if isinstance(found, type) and issubclass(found, ModelPattern):
+            found = found()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        found = error
+    if not isinstance(found, ModelPattern):
+        raise ValueError(
+            f"--attention {text} gave {found!r:.200}; name a pattern, or a subclass of "
+            "lcattn.Pattern that needs no arguments, as module:Name"
+        )
+    return found

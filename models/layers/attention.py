@@ -17,6 +17,7 @@ from lcattn.attn.context import (
     WholeSequences,
 )
 from lcattn.attn.mla import Expansion
+from lcattn.attn.mods.options import MaskMod, ScoreMod, ScoreOptions
 from lcattn.attn.paged.fp8_cache import KeyStatistics
 from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.parallel.head_split import PADDING
@@ -76,11 +77,19 @@ class Attention(nnx.Module):
         lens: Lengths = None,
         segment_ids: ArrayLike | None = None,
         backend: str = "auto",
+        soft_cap: float | None = None,
+        score_mod: ScoreMod | None = None,
+        mask_mod: MaskMod | None = None,
+        sink_logits: ArrayLike | None = None,
     ) -> jax.Array:
         """Attends x [B, T, hidden]: whole sequences, padded on the right past `lens` [B].
 
-        Under an `LLM`, x has the new tokens of several requests, which attend their caches.
+        Under an `LLM`, x has the new tokens of several requests, which attend their caches. The
+        last four arguments are those of `lcattn.attention`, and hold there too.
         """
+        options = ScoreOptions.checked(
+            self.config.num_q_heads, soft_cap, score_mod, mask_mod, sink_logits
+        )
         context: AttentionContext | None
         if (binding := self.binding) is None:
             context, cache = WholeSequences.checked(x, pattern, lens, segment_ids, backend), None
@@ -90,6 +99,11 @@ class Attention(nnx.Module):
                     "it gives Attention a pattern, lens or segment_ids, which an LLM chooses "
                     "itself; pass pattern= to the LLM"
                 )
+            if any("batch" in axes for mod in options.mods for axes in mod.axes):
+                raise ValueError(
+                    "its score_mod or mask_mod reads `batch`, and a request has no fixed row; use "
+                    "only the head, the query and the key"
+                )
             binding.calls.count += 1
             if binding.context is None:
                 raise ValueError("it calls one Attention twice, and a layer has one cache")
@@ -97,12 +111,14 @@ class Attention(nnx.Module):
             self.binding = None  # It is no weight, and must not go to the devices as one.
 
         cached = self.shards.cache_partition
-        in_specs, out_specs = (spec(), cached, spec(), spec()), (spec(), cached, spec("devices"))
+        in_specs, out_specs = (spec(), cached, *[spec()] * 3), (spec(), cached, spec("devices"))
         local = self.shards.on_each(type(self)._local, self, in_specs, out_specs)
         with quantized_matmul.backend(
             quantized_matmul.backend.value if backend == "auto" else backend
         ):
-            out, cache, report = local(x.astype(self.config.dtype), cache, context, pattern)
+            out, cache, report = local(
+                x.astype(self.config.dtype), cache, context, pattern, options
+            )
         if binding is not None:
             self.binding = Binding(None, None, cache, binding.calls, report)
         return out
@@ -120,7 +136,12 @@ class Attention(nnx.Module):
         )
 
     def _local(
-        self, x: jax.Array, cache: Any, context: AttentionContext, pattern: Pattern | None
+        self,
+        x: jax.Array,
+        cache: Any,
+        context: AttentionContext,
+        pattern: Pattern | None,
+        options: ScoreOptions,
     ) -> tuple[jax.Array, Any, Any]:
         config, shards = self.config, self.shards
         layer = LayerAttention(
@@ -135,6 +156,7 @@ class Attention(nnx.Module):
             key_statistics=self._key_statistics(),
             query_scale=self.query_scale,
             indexer=None if self.indexer is None else self.indexer(x),
+            options=options,
         )
         ((q, k, v), gate), (key_scale, value_scale) = self._project(x), self.cache_scales
         if self.cache_scales != (1, 1):

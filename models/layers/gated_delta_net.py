@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from lcattn.attn.mods.options import ScoreOptions
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.recurrent.api import mma_for
 from lcattn.attn.recurrent.convolution import CausalConv
@@ -53,8 +54,10 @@ class GatedDeltaNet(Attention):
         self.out_proj = linear("out_proj", config.hidden_size, "delta_out")
 
     def _local(
-        self, x: jax.Array, cache: Any, context: Any, pattern: Pattern | None
+        self, x: jax.Array, cache: Any, context: Any, pattern: Pattern | None, options: ScoreOptions
     ) -> tuple[jax.Array, Any, None]:
+        if options.changes_scores:
+            raise ValueError("a recurrent layer has no scores to change; pass it no such option")
         shards, (qkv, z, b, a) = self.shards, self._project_inputs(x)
 
         def own(weight: nnx.Param, axis: str) -> jax.Array:

@@ -35,7 +35,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
 )
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles
-from lcattn.pallas_kernels.scores import Scoring
+from lcattn.pallas_kernels.scores import Scoring, TileRules
 from lcattn.shapes import pad_axis, round_up
 
 _MAX_STAGES = 3
@@ -105,7 +105,7 @@ def attend(mma: Mma, q: jax.Array, kv: PagedKV, lists: BlockLists, scoring: Scor
                     lambda: layouts.keep_rows(tiles[1], is_seen)
                 )
             scores = scoring.scores(
-                qk, lambda x: jnp.where(along_rows(own, x) == wanted, x, -jnp.inf)
+                qk, TileRules(lambda x: jnp.where(along_rows(own, x) == wanted, x, -jnp.inf))
             )
             return softmax.add(sums, scores, tiles[1])
 

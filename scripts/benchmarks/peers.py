@@ -39,8 +39,20 @@ def flex_attention(indices: np.ndarray, *arrays: jax.Array) -> Peer:
         *block_lists(indices[..., 1:]),
         mask_mod=lambda batch, head, query, key: query >= key,
     )
+    return _flex(arrays, block_mask=mask)
+
+
+def flex_with_mods(mods_of: Callable[[Any], dict[str, Any]], *arrays: jax.Array) -> Peer:
+    """`mods_of` takes an array library, and gives a `mask_mod` and any `score_mod`."""
+    with torch.device("cuda"):
+        mods, length = mods_of(torch), arrays[0].shape[1]
+    mask = torch.compile(flex.create_block_mask)(mods["mask_mod"], None, None, length, length)
+    return _flex(arrays, block_mask=mask, score_mod=mods.get("score_mod"))
+
+
+def _flex(arrays: tuple[jax.Array, ...], **options: Any) -> Peer:
     compiled = torch.compile(flex.flex_attention, dynamic=False)
-    call = functools.partial(compiled, block_mask=mask, enable_gqa=True)
+    call = functools.partial(compiled, **options, enable_gqa=True)
     return _attention(call, [_by_head(x).contiguous() for x in arrays])
 
 

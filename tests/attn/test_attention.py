@@ -195,7 +195,7 @@ X = np.zeros((1, 4, 2, 64), np.float32)
         ((X, X, X), {"scale": float("nan")}, "scale=nan"),
         ((X, X, X), {"backend": "triton"}, "backend='triton'"),
         ((X, X, X), {"pattern": lcattn.Dense}, "an object like lcattn.Dense"),
-        ((X, X, X), {"pattern": lcattn.AShape(), "causal": False}, "needs causal=True"),
+        ((X, X, X), {"pattern": lcattn.Adaptive(), "causal": False}, "needs causal=True"),
         ((X, X, X), {"dual_chunk": lcattn.DualChunk(8, 2)}, "needs causal=True and rope"),
     ],
 )

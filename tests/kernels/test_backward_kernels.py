@@ -1,6 +1,7 @@
 """The Pallas backward pass, and `segment_ids` in the kernels: interpreted, or on a GPU."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -164,14 +165,18 @@ def test_the_backward_pass_lowers_for_cuda(name):
     assert lower(gradient, (x, x, x)).count("custom_call @mosaic_gpu") == 3
 
 
+@pytest.mark.timeout(600)
+@pytest.mark.in_ci("pallas-(heads)")
+@slow
 @needs_devices
-@pytest.mark.parametrize(("head_dim", "axis"), [(256, "heads"), (64, "token")])
-def test_what_the_kernels_cannot_take_is_named(head_dim, axis):
-    mesh = jax.make_mesh((2,), ("x",))
-    spec = jax.P(None, "x") if axis == "token" else jax.P(None, None, "x")
-    x = jax.ShapeDtypeStruct(
-        (1, 256, 2, head_dim), "bfloat16", sharding=jax.NamedSharding(mesh, spec)
-    )
-    gradient = jax.grad(lambda xs: lcattn.attention(*xs, backend="pallas").sum())
-    with jax.set_mesh(mesh), pytest.warns(match=f"is XLA's for .*{axis}"):
-        jax.eval_shape(gradient, (x, x, x))
+@pytest.mark.parametrize(
+    ("head_dim", "axis"), [(256, "heads"), (64, "token")], ids=["heads", "token"]
+)
+def test_heads_of_256_and_arrays_sharded_by_token(any_kernels, head_dim, axis):
+    arrays = draw(6, 1, *[256 if axis == "token" else 130] * 2, 1, 1, head_dim, "float16")
+    exact = functools.partial(quadratic, mask=oracle.mask_of(None, *arrays[:2]))
+    want = gradients(exact, *(x.astype("float32") for x in arrays))
+    mesh = jax.make_mesh((2 if axis == "token" else 1,), ("x",))
+    with jax.set_mesh(mesh), warnings.catch_warnings(action="error"):
+        arrays = jax.device_put(arrays, jax.P(None, "x"))
+        assert_close(gradients(functools.partial(attend, backend=any_kernels), *arrays), want)

@@ -11,6 +11,7 @@ from support import backend_named
 
 import lcattn
 from lcattn.attn.api import whole_inputs
+from lcattn.attn.mods.options import ScoreOptions
 from lcattn.attn.patterns import probes
 
 CAP = 1.5
@@ -45,7 +46,8 @@ def test_the_backward_pass(anywhere):
 @pytest.mark.slow
 def test_the_probes(anywhere):
     q, k, v = draw(2, 1, 64, 400, 1, 1, dtype="float16")
-    options = {"rope": None, "dual_chunk": None, "causal": True, "scale": 1 / 8, "soft_cap": CAP}
+    options = {"rope": None, "dual_chunk": None, "causal": True, "scale": 1 / 8}
+    options["score_options"] = ScoreOptions(soft_cap=CAP)
     inputs = whole_inputs(q, k, v, None, None, None, backend=backend_named(anywhere), **options)
     columns, _ = jax.jit(probes.line_scores)(inputs)
     i = np.arange(336, 400)

@@ -42,11 +42,21 @@ def test_flax_attention_equals_flaxs_own(run, causal):
     np.testing.assert_allclose(run({"attention_fn": ours(causal=causal)}), want, atol=1e-5)
 
 
+@slow
+def test_flax_attention_takes_a_mask_and_a_bias():
+    rng = np.random.default_rng(1)
+    mask = np.float32((rng.random((3, 1, 20, 20)) < 0.5) | np.eye(20, dtype=bool))
+    q, bias = X.reshape(2, 3, 20, 2, 8), rng.standard_normal((2, 1, 2, 1, 20), np.float32)
+    want = nn.dot_product_attention(q, q, q, bias, mask)
+    np.testing.assert_allclose(ours(causal=False)(q, q, q, bias, mask), want, atol=1e-5)
+    got = in_linen({"attention_fn": ours(causal=False)}, mask=mask[None])
+    np.testing.assert_allclose(got, in_linen({}, mask=mask[None]), atol=1e-5)
+
+
 @pytest.mark.parametrize("run", [in_nnx, in_linen])
 @pytest.mark.parametrize(
     ("fields", "arguments", "message"),
     [
-        ({}, {"mask": np.ones((2, 3, 1, 20, 20))}, "a mask"),
         ({"dropout_rate": 0.1}, {"deterministic": False}, "dropout_rate=0.1"),
         ({}, {"sow_weights": True}, "sow_weights"),
         ({}, {"inputs_k": X[..., :5, :]}, "20 queries and 5 keys"),

@@ -15,7 +15,7 @@ from lcattn.attn.backends.xla import forward as xla_forward
 from lcattn.attn.backends.xla.backward import with_gradient_of
 from lcattn.pallas_kernels.attention import merge, query_blocks
 from lcattn.pallas_kernels.attention.backward import gradients
-from lcattn.pallas_kernels.attention.common import launch, probes
+from lcattn.pallas_kernels.attention.common import launch, mod_tiles, probes
 from lcattn.pallas_kernels.attention.common.launch import Launch
 from lcattn.pallas_kernels.attention.decode import transposed
 from lcattn.pallas_kernels.attention.hopper import attention as hopper
@@ -82,12 +82,14 @@ class _PallasBackend:
         return True
 
     def prefill(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
-        if _goes_to_xla(kv):
+        if _goes_to_xla(kv) or _mods_go_to_xla(plan):
             return XLA.prefill(q, kv, plan, scoring)
         return launch.prefill(self.launch, q, kv, plan, scoring)
 
     def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
-        if transposed.serves(q, kv):
+        if plan.mods.given and (_mods_go_to_xla(plan) or _goes_to_xla(kv)):
+            return XLA.decode(q, kv, plan, scoring)
+        if transposed.serves(q, kv) and not plan.mods.given:
             return transposed.decode(self.mma, q, kv, plan, scoring)
         return launch.decode(self.launch, q, kv, plan, scoring)
 
@@ -101,8 +103,10 @@ class _PallasBackend:
         cotangents: State,
     ) -> Differentiated:
         arguments = (inputs, kv, plan, scoring, state, cotangents)
-        if reason := gradients.obstacle(kv):
-            warnings.warn(f"lcattn's backward pass is XLA's for {reason}", stacklevel=2)
+        if learns_tables := any(x is not None for x in inputs.tables):
+            message = "lcattn's backward pass is XLA's for the gradient of a bias or a score_mod"
+            warnings.warn(message, stacklevel=2)
+        if learns_tables or _mods_go_to_xla(plan):
             return XLA.backward(*arguments)
         return gradients.gradients(self.mma, *arguments)
 
@@ -156,8 +160,16 @@ class _PallasBackend:
 def _goes_to_xla(kv: PagedKV) -> bool:
     """A sparse prefill reads the latents themselves, and no kernel does that for many queries."""
     if is_absorbed := transposed.holds_latents(kv):
-        warnings.warn("lcattn's sparse prefill is XLA's for MLA", stacklevel=2)
+        warnings.warn(
+            "lcattn's attention is XLA's for MLA with a sparse pattern or a mod", stacklevel=2
+        )
     return is_absorbed
+
+
+def _mods_go_to_xla(plan: TilePlan) -> bool:
+    if reason := mod_tiles.obstacle(plan):
+        warnings.warn(f"lcattn's attention is XLA's for {reason}", stacklevel=2)
+    return bool(reason)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,13 +18,12 @@ from lcattn.attn.paged.fp8_cache import Fp8Scaling, to_fp8_bits
 from lcattn.attn.paged.packing import Packing
 from lcattn.attn.paged.spec import PAGE_SIZE, LayerCache
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
-from lcattn.attn.patterns import Dense, Pattern
+from lcattn.attn.patterns import Dense, ModelPattern, Pattern
 from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
 from lcattn.attn.positions.dual_chunk import DualChunk, Positions
 from lcattn.attn.recurrent.state_cache import Recurrence, StateRows
 from lcattn.fp8 import FP8_BITS
 from lcattn.pallas_kernels.plan import PagedKV
-from lcattn.pallas_kernels.scores import Scoring
 from lcattn.shapes import pad_axis, static
 
 
@@ -78,7 +77,7 @@ class AttentionMetadata:
     prefills: Rows | None = None
     shared: SharedPrefixes | None = None  # the decode rows that start with the same pages
     states: StateRows | None = None  # for the recurrent layers, in the first group's
-    decode_pattern: Pattern = dataclasses.field(default_factory=Dense)
+    decode_pattern: ModelPattern = dataclasses.field(default_factory=Dense)  # or one layer's
     backend: Backend = static()
     dual_chunk: DualChunk | None = static(default=None)
     cp: ContextParallel = static(default=ONE_DEVICE)
@@ -140,9 +139,10 @@ class AttentionMetadata:
                 )
             inputs = self.inputs(cache, rows, rows.gather(q[tokens]), own_pattern, layer)
             walk: Any = functools.partial(attend, pattern=own_pattern)
+            is_plain = inputs.window is None and not layer.options.mods
             if cache.draft_blocks is not None:
                 walk = draft
-            elif rows is self.decodes and self.shared is not None and inputs.window is None:
+            elif rows is self.decodes and self.shared is not None and is_plain:
                 walk = functools.partial(attend_cascade, shared=self.shared)
             if layer.expansion is not None:
                 walk = functools.partial(attend_latents, layer.expansion, own_pattern, walk)
@@ -152,7 +152,8 @@ class AttentionMetadata:
                 real = None if layer.is_real_head is None else layer.is_real_head[:, None]
                 counts = attended.counts.sum(1, where=real)
         out, lse = map(jnp.concatenate, zip(*states, strict=True))
-        out, _ = (self.cp.merge_and_split if self.splits_tokens else self.cp.merge)(out, lse)
+        state = (self.cp.merge_and_split if self.splits_tokens else self.cp.merge)(out, lse)
+        out, _ = layer.options.with_sinks(state, layer.heads)
         return AttentionOutput(out.reshape(*qkv[0].shape[:3], -1), cache, counts)
 
     def recur(self, inputs: Any, cache: Any, net: Recurrence) -> AttentionOutput:
@@ -193,7 +194,8 @@ class AttentionMetadata:
             kv=dataclasses.replace(self._paged(cache, rows, fp8), value_dim=head_dim),
             positions=self._positions(cache, rows, layer, q),
             heads=layer.heads,
-            scoring=Scoring(layer.scale or head_dim**-0.5),
+            options=layer.options,
+            scoring=layer.options.scoring(layer.scale or head_dim**-0.5),
             backend=self.backend,
             window=pattern.limiting_window(layer.window),
             aligned=rows.aligned,

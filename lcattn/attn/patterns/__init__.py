@@ -5,6 +5,7 @@ from lcattn.attn.patterns.bands import AShape, SlidingWindow
 from lcattn.attn.patterns.base import Dense, ModelPattern, Pattern
 from lcattn.attn.patterns.block_sparse import Blocks, BlockSparse
 from lcattn.attn.patterns.hook import Band
+from lcattn.attn.patterns.mixed import Mixed
 from lcattn.attn.patterns.pattern_set import PatternSet, load_patterns
 from lcattn.attn.patterns.query_blocks import QueryBlocks
 from lcattn.attn.patterns.vertical_slash import Lines, VerticalSlash
@@ -17,6 +18,7 @@ __all__ = [
     "Blocks",
     "Dense",
     "Lines",
+    "Mixed",
     "ModelPattern",
     "Pattern",
     "PatternSet",

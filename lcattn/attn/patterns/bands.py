@@ -19,11 +19,13 @@ class SlidingWindow(Pattern):
     """The last `window` keys, the query's own included, and the first `sinks` keys.
 
     With RoPE the sinks stand just before the window, as in a cache that has dropped what lay
-    between: they are seen from position `min(i, sinks + window - 1)`.
+    between: they are seen from position `min(i, sinks + window - 1)`. With no causal mask, the
+    window reaches as far ahead as back, and every key keeps its position.
     """
 
     window: int
     sinks: int = 0
+    causal_only = False
 
     def __post_init__(self) -> None:
         window = whole_number("window", self.window, 1)
@@ -32,7 +34,8 @@ class SlidingWindow(Pattern):
     def select(self, inputs: AttentionInputs) -> list[Selection]:
         bands = [Band(farthest=self.window)]
         if self.sinks:
-            cap = None if inputs.positions.rope is None else self.sinks + self.window - 1
+            is_moved = inputs.positions.rope is not None and inputs.causal
+            cap = self.sinks + self.window - 1 if is_moved else None
             bands.insert(0, Band(key_limit=self.sinks, nearest=self.window, position_cap=cap))
         return [Selection(bands=tuple(bands))]
 
@@ -52,6 +55,7 @@ class AShape(Pattern):
 
     initial: int = 128
     local: int = 3968
+    causal_only = False
 
     def __post_init__(self) -> None:
         initial = whole_number("initial", self.initial, 0)

@@ -14,7 +14,7 @@ from lcattn.attn.patterns.block_shares import BLOCK
 from lcattn.attn.planning.inputs import AttentionInputs, Workload
 from lcattn.attn.planning.planner import Band, Selection
 from lcattn.checks import host_or_traced, set_fields
-from lcattn.shapes import UNBOUNDED
+from lcattn.shapes import UNBOUNDED, static
 
 QUERY_TILE = BLOCK
 """Sparse patterns count their blocks of this many queries from the start of a call."""
@@ -51,7 +51,7 @@ class ModelPattern:
         raise NotImplementedError
 
     @property
-    def decode_pattern(self) -> "Pattern":
+    def decode_pattern(self) -> "ModelPattern":
         """The pattern of the tokens after the prompt."""
         return Dense()
 
@@ -59,6 +59,10 @@ class ModelPattern:
     def is_sparse(self) -> bool:
         """Whether it thins out a prompt's attention in a way that decode does not."""
         return self.decode_pattern != self
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("lcattn.")
 
     @property
     def wanted_recall(self) -> float | None:
@@ -83,7 +87,9 @@ class Pattern(ModelPattern):
     where the question usually is, densely.
     """
 
-    causal_only: ClassVar[bool] = True
+    @property
+    def causal_only(self) -> bool:
+        return not self.definition
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         # This waits for the first instance, since decorators come after `__init_subclass__`.
@@ -97,7 +103,8 @@ class Pattern(ModelPattern):
         """The keys to attend, as bands and block lists. A key in several of them counts once.
 
         A block list is integers that broadcast to [B, H, query blocks, n]: the blocks of 128 keys
-        for each block of 128 queries, where -1 pads. Attention is causal whatever is returned.
+        for each block of 128 queries, where -1 pads. A causal call stays causal whatever is
+        returned.
         """
         raise NotImplementedError(f"{type(self).__name__} is built in; see attention_mask")
 
@@ -118,7 +125,7 @@ class Pattern(ModelPattern):
         return layer_window if self.cache_window is None else None
 
     def for_layer(self, layer: int) -> "Pattern":
-        return self
+        return InLayer(self, np.int32(layer)) if self.definition else self
 
     def check_model(self, num_layers: int, num_q_heads: int) -> None:
         self.check_shape(0, num_q_heads)
@@ -142,6 +149,25 @@ class Dense(Pattern):
 
     def select(self, inputs: AttentionInputs) -> list[Selection]:
         return [Selection(bands=(Band(),))]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class InLayer(Pattern):
+    """A pattern that is told its layer. The number is traced, so layers still share a program."""
+
+    pattern: Pattern
+    layer: Any
+    per_query: bool = static(default=False)  # whether each query chooses alone, as at decode
+
+    def select(self, inputs: AttentionInputs) -> list[Selection]:
+        return self.pattern.select(dataclasses.replace(inputs, layer=self.layer))
+
+    def check_shape(self, q_len: int, num_q_heads: int) -> None:
+        self.pattern.check_shape(q_len, num_q_heads)
+
+    def __str__(self) -> str:
+        return str(self.pattern)
 
 
 class ArrayPattern(Pattern):

@@ -12,7 +12,7 @@ from lcattn.attn.patterns import probes
 from lcattn.attn.planning.inputs import AttentionInputs, Workload
 from lcattn.attn.planning.planner import Band, Selection, TileList
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT
-from lcattn.shapes import UNBOUNDED, round_up
+from lcattn.shapes import UNBOUNDED, pad_axis, round_up
 
 _SLAB_SCORES = 2**27
 """Query blocks are scored in slabs of about this many floats, so that memory stays linear."""
@@ -25,7 +25,8 @@ class Grid:
         q_lo, q_hi = (x[:, None, q_blocks, None] for x in inputs.tile_ranges(block_size))
         key_lo = jnp.arange(0, inputs.kv.capacity, block_size)
         key_hi = key_lo + block_size
-        self.visible = (key_lo < q_hi) & (key_hi > q_lo + 1 - (inputs.window or UNBOUNDED))
+        end = q_hi if inputs.causal else inputs.kv.lens[:, None, None, None]
+        self.visible = (key_lo < end) & (key_hi > q_lo + 1 - (inputs.window or UNBOUNDED))
         self.diagonal = self.visible & (key_hi > q_lo)
         self.first = self.visible & (key_lo == 0)
 
@@ -47,6 +48,18 @@ def key_means(inputs: AttentionInputs, block_size: int) -> jax.Array:
     means = blocks.sum(2) / block_size
     means = means if kv.centres is None else means + kv.centres
     return inputs.cp.in_order(means, num_blocks, block_size)
+
+
+def query_means(inputs: AttentionInputs, block_size: int) -> jax.Array:
+    """The mean of each block's real queries in each rotation, [R, B, Q, H, D] in float32."""
+    (batch, length), means = inputs.q.shape[:2], []
+    size = round_up(length, block_size)
+    is_real = (jnp.arange(size) < inputs.q_lens[:, None]).reshape(batch, -1, block_size, 1, 1)
+    for n in range(probes.num_rotations(inputs)):
+        q = pad_axis(inputs.positions.rotate_probes(inputs.q, inputs.q_index, n), 1, size)
+        q = jnp.where(is_real, q.reshape(batch, -1, block_size, *q.shape[2:]), 0)
+        means.append(q.astype(jnp.float32).sum(2) / jnp.maximum(is_real.sum(2), 1))
+    return jnp.stack(means)
 
 
 def mean_scores(

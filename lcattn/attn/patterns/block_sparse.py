@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from lcattn.attn.patterns import block_lists, probes
+from lcattn.attn.patterns import block_lists
 from lcattn.attn.patterns.base import ArrayPattern, Pattern, check_heads, index_array, own_indices
 from lcattn.attn.planning import ranking
 from lcattn.attn.planning.inputs import AttentionInputs, Workload
 from lcattn.attn.planning.planner import Selection
 from lcattn.checks import set_fields, whole_number
-from lcattn.shapes import pad_axis, round_up
 
 
 @jax.tree_util.register_static
@@ -79,12 +78,7 @@ def _given(inputs: AttentionInputs, indices: jax.Array, block_size: int) -> Sele
 def estimate_top_k(inputs: AttentionInputs, top_k: int, block_size: int) -> Selection:
     """The `top_k` key blocks by the product of block means."""
     k_means = block_lists.key_means(inputs, block_size)
-    is_query = jnp.arange(inputs.q.shape[1]) < inputs.q_lens[:, None]
-    rotated = (
-        inputs.positions.rotate_probes(inputs.q, inputs.q_index, n)
-        for n in range(probes.num_rotations(inputs))
-    )
-    q_means = jnp.stack([_block_means(q, is_query, block_size) for q in rotated])
+    q_means = block_lists.query_means(inputs, block_size)
 
     def choose(q_blocks: jax.Array) -> jax.Array:
         first_query = inputs.q_index[:, q_blocks * block_size]
@@ -98,15 +92,6 @@ def estimate_top_k(inputs: AttentionInputs, top_k: int, block_size: int) -> Sele
         return block_lists.best(scores, grid.visible, count, max(top_k, 3))
 
     return block_lists.select(block_lists.in_slabs(inputs, choose, block_size), block_size)
-
-
-def _block_means(x: jax.Array, valid: jax.Array, block_size: int) -> jax.Array:
-    """Means of x [B, n, heads, D] over each block's valid [B, n] rows, in float32."""
-    x = jnp.where(valid[..., None, None], x, 0).astype(jnp.float32)
-    size = round_up(x.shape[1], block_size)
-    sums = pad_axis(x, 1, size).reshape(len(x), -1, block_size, *x.shape[2:]).sum(2)
-    counts = pad_axis(valid, 1, size).reshape(len(x), -1, block_size).sum(2)
-    return sums / jnp.maximum(counts, 1)[..., None, None]
 
 
 def _block_size(value: int) -> int:

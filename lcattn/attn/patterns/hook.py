@@ -26,7 +26,7 @@ from lcattn.shapes import UNBOUNDED
 class Band:
     """The keys `j` in `[first_key, key_limit)` at a distance `i - j` in `[nearest, farthest)`.
 
-    A limit of None is no limit.
+    A limit of None is no limit. With `causal=False` the distance is `|i - j|`.
     """
 
     first_key: int = 0
@@ -63,8 +63,39 @@ class BlockGrid:
     def key_blocks(self) -> jax.Array:
         return jnp.arange(-(-self._inputs.kv.capacity // BLOCK))
 
+    @property
+    def layer(self) -> jax.Array:
+        """The layer's number, as a traced integer. It is 0 outside a model."""
+        return jnp.int32(0) if self._inputs.layer is None else self._inputs.layer
+
+    def pooled_queries(self) -> jax.Array:
+        """The mean of each block's rotated queries: float32 [B, H, Q, D]."""
+        means = block_lists.query_means(jax.lax.stop_gradient(self._inputs), BLOCK)[-1]
+        return means.swapaxes(1, 2)[..., : self._inputs.positions.head_dim]
+
+    def pooled_keys(self) -> jax.Array:
+        """Likewise of the keys that each query head reads, [B, H, N, D], and 0 past their end."""
+        inputs = jax.lax.stop_gradient(self._inputs)
+        kv, blocks = inputs.kv, self.key_blocks[:, None, None]
+        num_whole = kv.lens[:, None] // BLOCK
+        rest = num_whole * BLOCK + jnp.arange(BLOCK)
+        is_real = rest < kv.lens[:, None]
+        k = kv.as_keys(kv.k[kv.slots(jnp.arange(len(rest))[:, None], rest * is_real)])
+        is_here = (is_real & inputs.cp.holds(rest))[..., None, None]
+        total = jnp.where(is_here, k, 0).sum(1, jnp.float32, keepdims=True)
+        total = total if inputs.cp.count == 1 else inputs.cp.sum(total)
+        last = total / jnp.maximum(is_real.sum(1), 1)[:, None, None, None]
+        num_whole = num_whole[..., None, None]
+        means = jnp.where(
+            blocks < num_whole, block_lists.key_means(inputs, BLOCK), last * (blocks == num_whole)
+        )
+        means = means.repeat(inputs.q.shape[2] // means.shape[2], axis=2)
+        return means.swapaxes(1, 2)[..., : inputs.positions.head_dim]
+
     def scores(self) -> jax.Array:
         """Each key block's share of each query block's attention, as `Adaptive` estimates it."""
+        if not self._inputs.causal:
+            raise ValueError("grid.scores() needs causal=True; rank blocks by their pooled keys")
         return jnp.exp2(BlockShares(self._inputs).log2(self._q_blocks))
 
     def best(self, scores: ArrayLike, count: int) -> jax.Array:

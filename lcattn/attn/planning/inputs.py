@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from lcattn.attn.backends.protocol import Backend
+from lcattn.attn.mods.options import ScoreOptions
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE, ContextParallel
 from lcattn.attn.positions.dual_chunk import Positions
 from lcattn.pallas_kernels.plan import PagedKV
@@ -34,8 +35,11 @@ class AttentionInputs:
     kv: PagedKV  # rotated
     positions: Positions
     heads: jax.Array | None = None  # [H]: the global numbers of one device's query heads
+    sequences: jax.Array | None = None  # [B]: likewise of its sequences
     segment_ids: jax.Array | None = None  # [B, S]
     part: Part | None = None
+    layer: jax.Array | None = None  # its number, where a pattern may ask
+    options: ScoreOptions = ScoreOptions()  # noqa: RUF009
     scoring: Scoring = static()
     backend: Backend = static()
     causal: bool = static(default=True)

@@ -67,6 +67,7 @@ def make_plan(
     """Returns the rotations of q that the plan calls for, [R, B, T, H, D], and the plan."""
     rotations: dict[tuple[int | None, int], Rotation] = {}
     key_runs, bands, ids = [], selection.bands, None
+    bands = bands if inputs.causal else _on_both_sides(bands)
     if (key_ids := inputs.segment_ids) is not None:
         ids = _labelled(inputs, key_ids)
         bands = _within_reach(bands, ids.q.ids[:, : inputs.q.shape[1]], key_ids, block_q)
@@ -131,6 +132,15 @@ def count(inputs: AttentionInputs, selection: Selection, plan: TilePlan) -> jax.
     if selection.recalled is not None:
         counts = counts._replace(recalled=selection.recalled, estimated=(hi - lo).sum(-1))
     return jnp.stack(jnp.broadcast_arrays(*counts), axis=-1)
+
+
+def _on_both_sides(bands: tuple[Band, ...]) -> tuple[Band, ...]:
+    """With no causal mask, a distance is `|i - j|`."""
+    found = []
+    for band in bands:
+        ahead = band._replace(nearest=1 - band.farthest, farthest=1 - band.nearest)
+        found += [band, ahead] if band.nearest else [band._replace(nearest=ahead.nearest)]
+    return tuple(found)
 
 
 def _labelled(inputs: AttentionInputs, key_ids: jax.Array) -> SegmentIds:
@@ -204,7 +214,7 @@ def _bounds(
     """One band and part as a key run with no tiles yet. Fields broadcast to [B, H, query tiles]."""
     q_lo, q_hi = (bound[:, None] for bound in inputs.tile_ranges(block_q))
     band_lo = q_lo + 1 - jnp.minimum(band.farthest, inputs.window or UNBOUNDED)
-    band_hi = q_lo + 1 - band.nearest if inputs.causal else jnp.full_like(q_lo, UNBOUNDED)
+    band_hi = q_lo + 1 - band.nearest
     limits = (band_hi + q_hi - q_lo - 1, part.hi, band.key_limit, inputs.kv.lens[:, None, None])
     return KeyRun.read(lambda _: jnp.int32(0))._replace(
         rotation=jnp.int32(rotation),

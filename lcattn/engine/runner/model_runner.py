@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from lcattn.attn.paged.draft_attention import CHOSEN_BLOCKS
 from lcattn.attn.paged.spec import CacheSpec
-from lcattn.attn.patterns import Dense, ModelPattern, Pattern
+from lcattn.attn.patterns import Dense, ModelPattern
 from lcattn.attn.planning.planner import NUM_COUNTS
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.memory.prediction import MemoryPlan
@@ -51,7 +51,7 @@ class _Forward:
 
     embed: Future[Compiled]
     blocks: list[Future[Compiled]]
-    patterns: list[Pattern | None]
+    patterns: list[programs.Patterns]
     buffers: Any  # for decode, the arrays that `embed` writes again at each step
 
 
@@ -232,7 +232,9 @@ class ModelRunner:
             last, rows = self._last_hidden
             places = {(x.running, x.end): row for row, x in enumerate(rows)}
             own = [places[x.running, x.start] for x in batch.decodes]
-            hidden = self._gather(last, np.resize(np.int32(own), len(sampling.hidden_rows)))
+            hidden = self._gather(
+                last, np.resize(np.array(own, np.int32), len(sampling.hidden_rows))
+            )
         hidden = self._run_head(source, hidden, step_inputs.for_head_draft(batch, self.memory))
         return self._sample_drafts(ends, hidden, sampling), hidden
 
@@ -370,7 +372,11 @@ class ModelRunner:
             x = x.update(sharding=self._replicated.update(spec=programs.SPLIT_TOKENS))
         size, counts = len(self._prefill_blocks) // len(blocks), self._counts_shape(inputs)
         program = programs.prefill_layers if has_chunks else programs.decode_layers
-        patterns = [pattern.for_layer(n) if has_chunks else None for n in range(len(blocks))]
+        decodes = map(inputs.metadata[0].decode_pattern.for_layer, range(len(self._prefill_blocks)))
+        patterns = [
+            programs.Patterns(pattern.for_layer(n) if has_chunks else None, list(own))
+            for n, own in enumerate(itertools.batched(decodes, size))
+        ]
         compiled = []
         mlp_slice = memory.mlp_slice if has_chunks else None
         for n, block in enumerate(blocks):
@@ -416,7 +422,9 @@ class ModelRunner:
         if rows := [x.sampling for x in requests if x.sampling and x.sampling.max_tokens > 1]:
             self._start_decodes(rows, requests[0].plan.decode_pattern)
 
-    def _start_decodes(self, rows: Sequence[Sampling], pattern: Pattern) -> list[Future[Compiled]]:
+    def _start_decodes(
+        self, rows: Sequence[Sampling], pattern: ModelPattern
+    ) -> list[Future[Compiled]]:
         """A batch shrinks as its requests end, so it meets each smaller size in turn."""
         counts, futures = range(1, min(len(rows), self.memory.max_running) + 1), []
         for size in sorted({row_bucket(count, self.memory) for count in counts}, reverse=True):

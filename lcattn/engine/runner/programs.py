@@ -109,13 +109,18 @@ class Layers(NamedTuple):
     mlp_slice: int | None
 
 
+class Patterns(NamedTuple):
+    prefill: Pattern | None  # A program with prefill rows has one layer.
+    decode: list[Pattern]  # for each layer
+
+
 def run_layers(
     static: Layers,
     weights: Weights,
     x: jax.Array,
     caches: Sequence[LayerCache],
     metadata: Sequence[AttentionMetadata],
-    pattern: Pattern | None,
+    patterns: Patterns,
     counts: jax.Array | None,
     ngram_rows: Mapping[int, jax.Array] | None = None,
 ) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
@@ -127,7 +132,8 @@ def run_layers(
     layers = jax.tree.unflatten(static.structure, weights)
     for n, (layer, group, cache) in enumerate(zip(layers, static.groups, caches, strict=True)):
         rows = (ngram_rows or {}).get(n)
-        x, cache, counted = run(layer, x, cache, metadata[group], pattern, static.mlp_slice, rows)
+        own = dataclasses.replace(metadata[group], decode_pattern=patterns.decode[n])
+        x, cache, counted = run(layer, x, cache, own, patterns.prefill, static.mlp_slice, rows)
         new_caches.append(cache)
         counts = counts if counts is None or counted is None else counts + counted
     return x, new_caches, counts
@@ -189,7 +195,8 @@ def run_head(
     x = head.inputs(model, hidden, tokens.known(last_sampled)).astype(hidden.dtype)
     arrays, structure = jax.tree.flatten(list(head.layers))
     layers = Layers(structure, (static.group,), None)
-    x, (cache,), _ = run_layers(layers, arrays, x, [cache], metadata, Dense(), None)
+    patterns = Patterns(Dense(), [metadata[0].decode_pattern.for_layer(0)])
+    x, (cache,), _ = run_layers(layers, arrays, x, [cache], metadata, patterns, None)
     return None if static.only_writes else x, cache
 
 

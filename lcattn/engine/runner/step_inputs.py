@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from lcattn.attn.paged.metadata import AttentionMetadata, Rows
 from lcattn.attn.paged.packing import Packing
 from lcattn.attn.paged.spec import PAGE_SIZE
-from lcattn.attn.patterns import Dense, Pattern
+from lcattn.attn.patterns import Dense, ModelPattern
 from lcattn.attn.patterns.base import QUERY_TILE
 from lcattn.attn.recurrent.state_cache import StateRows
 from lcattn.engine.frontend.params import Sampling
@@ -87,7 +87,7 @@ def for_chunks(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) 
 
 
 def for_decode(
-    decodes: Sequence[Scheduled], num_rows: int, pattern: Pattern, memory: MemoryPlan
+    decodes: Sequence[Scheduled], num_rows: int, pattern: ModelPattern, memory: MemoryPlan
 ) -> ForwardInputs:
     """A step of `decodes` alone, padded with idle rows."""
     tokens = _decode_tokens(decodes, num_rows)

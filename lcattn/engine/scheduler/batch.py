@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lcattn.attn.patterns import Dense, ModelPattern, Pattern
+from lcattn.attn.patterns import Dense, ModelPattern
 from lcattn.engine.cache.manager import SequenceCache
 from lcattn.engine.cache.page_pool import CountChain
 from lcattn.engine.cache.restore import Restore
@@ -126,7 +126,7 @@ class ScheduledBatch:
 
     num_running: int
     decodes: list[Scheduled] = dataclasses.field(default_factory=list)
-    decode_pattern: Pattern = dataclasses.field(default_factory=Dense)
+    decode_pattern: ModelPattern = dataclasses.field(default_factory=Dense)
     chunks: list[Scheduled] = dataclasses.field(default_factory=list)
     forks: list[Fork] = dataclasses.field(default_factory=list)
     answer_snapshots: dict[int, Scheduled] = dataclasses.field(default_factory=dict)

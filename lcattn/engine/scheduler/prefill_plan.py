@@ -87,12 +87,12 @@ class PrefillPlan:
     @property
     def shares_answer(self) -> bool:
         """Whether a prompt that held the answer would compute the pages that decode does."""
-        return self._shares and not self._exact and not self.pattern.is_sparse
+        return self._shares and not self._exact and self.decode_pattern == self.pattern
 
     @property
     def is_portable(self) -> bool:
         """Whether its hashes hold in other processes, where a user's code may have changed."""
-        return type(self.pattern).__module__.startswith("lcattn.")
+        return self.pattern.is_built_in
 
     def hash_after(self, page_hash: bytes | None, tokens: np.ndarray) -> bytes:
         """That of a page of the answer, which follows the page with `page_hash`."""

@@ -9,24 +9,14 @@ from jax import lax
 
 from lcattn.pallas_kernels.attention.backward import visits
 from lcattn.pallas_kernels.attention.backward.keys import key_gradients
-from lcattn.pallas_kernels.attention.backward.operands import Operands
+from lcattn.pallas_kernels.attention.backward.operands import Operands, spare_slots
 from lcattn.pallas_kernels.attention.backward.queries import query_gradients
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, State, TilePlan
-from lcattn.pallas_kernels.primitives.layouts import MAX_NARROW_HEAD
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.scores import Scoring
 
 _ENTRIES_AT_ONCE = 2**25
 """A list that all query tiles share would grow quadratically when it is spelled out for sorting."""
-
-
-def obstacle(kv: PagedKV) -> str | None:
-    """Why the kernels cannot serve, if they cannot. They take what `PagedKV.from_dense` gives."""
-    if kv.k.shape[-1] > MAX_NARROW_HEAD:
-        return f"heads of over {MAX_NARROW_HEAD}"
-    if kv.page_table.shape[1] > 1 or len(kv.k) != len(kv.lens) * kv.page_size:
-        return "arrays that are sharded by token"
-    return None
 
 
 def gradients(
@@ -43,8 +33,9 @@ def gradients(
     sum_over = functools.partial(key_gradients, mma, operands, normalizers)
 
     def sum_for_keys(find: Callable[..., visits.Visits], *q_tiles: jax.Array) -> list[jax.Array]:
-        sums = sum_over(functools.partial(find, plan, kv.page_size, *q_tiles), gathered=False)
-        return [d[:, : kv.page_size].reshape(kv.k.shape) for d in sums]
+        sums = sum_over(functools.partial(find, plan, kv.capacity, *q_tiles), gathered=False)
+        by_slot = (d[:, : operands.num_keys].reshape(-1, *kv.k.shape[1:]) for d in sums)
+        return [jnp.pad(d, ((spare_slots(kv), 0), (0, 0), (0, 0))) for d in by_slot]
 
     if plan.starts is None:
         by_key = sum_for_keys(visits.of_keys)
@@ -73,4 +64,4 @@ def gradients(
         gathered = tuple(
             d.swapaxes(1, 2).astype(inputs.q.dtype) for d in sum_over(by_column, gathered=True)
         )
-    return Differentiated(d_q[:, :, : inputs.q.shape[2]], paged, gathered)
+    return Differentiated(d_q[:, :, : inputs.q.shape[2]], paged, gathered, inputs.tables)

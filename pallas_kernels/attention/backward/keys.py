@@ -3,6 +3,8 @@
 Its matrices are the forward pass's transposed: a row is a key, and a column is a query.
 """
 
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,10 +23,19 @@ from lcattn.pallas_kernels.attention.backward.operands import (
 )
 from lcattn.pallas_kernels.attention.backward.queries import Normalizers
 from lcattn.pallas_kernels.attention.backward.visits import Visits
-from lcattn.pallas_kernels.attention.common import masks
+from lcattn.pallas_kernels.attention.common import masks, mod_tiles
+from lcattn.pallas_kernels.attention.common.mod_tiles import Place
 from lcattn.pallas_kernels.plan import WORD_BITS, KeyRun, shared_index
 from lcattn.pallas_kernels.primitives import layouts, pipeline
-from lcattn.pallas_kernels.primitives.layouts import ROWS, Ref, aligned, along_rows, filled, iota
+from lcattn.pallas_kernels.primitives.layouts import (
+    MAX_NARROW_HEAD,
+    ROWS,
+    Ref,
+    aligned,
+    along_rows,
+    filled,
+    iota,
+)
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles
 from lcattn.shapes import pad_axis, round_up
@@ -65,6 +76,11 @@ def key_gradients(
     tiling = BackwardTiling.choose(mma, head_dim, shares=not gathered, most=most)
     visits = find_visits(tiling.rows)
     batch, (num_key_runs, num_blocks) = len(operands.k), visits.first.shape[2:]
+    if not gathered:
+        num_blocks = -(-operands.num_keys // tiling.rows)
+    # The gradients of a wide head do not fit in the registers together, so blocks share its
+    # features.
+    width = head_dim if head_dim <= MAX_NARROW_HEAD else math.gcd(head_dim, MAX_NARROW_HEAD)
     num_owners = operands.num_q_heads if gathered else operands.num_kv_heads
     group_size = operands.num_q_heads // num_owners
     # A step's three numbers for each query lie together, and come by one copy.
@@ -81,12 +97,16 @@ def key_gradients(
         row, part = lax.axis_index("row"), lax.axis_index("part")
         # Under a causal mask the first keys have the most work, and they start first.
         block, owner = (f(part, jnp.int32(num_owners)) for f in (lax.div, lax.rem))
-        first_key = block * tiling.rows + pipe.group * ROWS
-        keys = aligned(first_key, ROWS, ROWS)
+        place = block * tiling.rows + pipe.group * ROWS
+        keys, first_key = aligned(place, ROWS, ROWS), place
+        if not gathered and inputs.pages is not None:
+            first_key = inputs.key_at(place)
+            block = lax.div(first_key, jnp.int32(tiling.rows))
+        own = features(lax.axis_index("features"), width) if width < head_dim else slice(None)
 
         def sum_visits(held: Tiles, sums: Any) -> _Sums:
             walk = _KeyWalk(
-                mma, inputs, by_query, visits, pipe, held, row, block, first_key, gathered
+                mma, inputs, by_query, visits, pipe, held, row, block, first_key, own, gathered
             )
 
             def add_run(n: jax.Array, sums: _Sums) -> _Sums:
@@ -102,12 +122,13 @@ def key_gradients(
         if gathered:
             source, at = inputs.plan.columns, (row, owner, keys)
         else:
-            source, at = inputs, (row, aligned(MARGIN + first_key, ROWS), features(owner, head_dim))
-        zeros = filled((ROWS, head_dim), 0)
+            source, at = inputs, (row, aligned(MARGIN + place, ROWS), features(owner, head_dim))
+        zeros = filled((ROWS, width), 0)
         sums = sum_visits(hold(pipe, held, (source.k.at[at], source.v.at[at])), (zeros, zeros))
-        layouts.store_scattered(d_k.at[row, keys, owner], sums[0] * operands.scoring.scale)
-        layouts.store_scattered(d_v.at[row, keys, owner], sums[1])
+        layouts.store_scattered(d_k.at[row, keys, owner, own], sums[0] * operands.scoring.scale)
+        layouts.store_scattered(d_v.at[row, keys, owner, own], sums[1])
 
+    plan = mod_tiles.for_kernels(operands.plan, transposed=True)
     num_keys = num_blocks * tiling.rows
     result = jax.ShapeDtypeStruct((batch, num_keys, num_owners, head_dim), jnp.float32)
     return pipeline.kernel(
@@ -115,10 +136,10 @@ def key_gradients(
         mma.card,
         streamed=streamed,
         groups=tiling.groups,
-        grid={"row": batch, "part": num_blocks * num_owners},
+        grid={"features": head_dim // width, "row": batch, "part": num_blocks * num_owners},
         out_type=(result, result),
         scratch=(tiling.held(mma, head_dim, dtype),),
-    )(operands, by_query, visits)
+    )(dataclasses.replace(operands, plan=plan), by_query, visits)
 
 
 class _KeyWalk(NamedTuple):
@@ -131,6 +152,7 @@ class _KeyWalk(NamedTuple):
     row: jax.Array
     block: jax.Array
     first_key: jax.Array
+    features: Any  # those that it sums
     gathered: bool
 
     @property
@@ -180,14 +202,17 @@ class _KeyWalk(NamedTuple):
                 self.inputs.scoring,
                 self._mask_columns if self.gathered else self._mask_keys,
             )
-            scores = scoring.scores(qk, lambda scores: mask(step, scores))
+            at = (self.row, step.head, step.q_tile, self._first_query(step), self.first_key)
+            place = Place(self.inputs.plan, *at, self.gathered, transposed=True)
+            scores, times_slope = scoring.with_slope(qk, place.rules(lambda x: mask(step, x)))
             # The other kernel found the maximum, and its matmuls need not have rounded alike.
             below_max = jnp.minimum(scores - by_query(0), 0)
             weights = jnp.exp2(below_max * scoring.log2_unit - by_query(1))
-            return weights, scoring.times_slope(weights, scores)
+            return weights, times_slope(weights)
 
         (weights, sloped), d_weights = self.mma.matmuls_transposed((k, q), (v, d_out), weigh)
         d_qk = sloped * (d_weights + by_query(2))
+        q, d_out = (x.at[:, self.features] for x in (q, d_out))
         d_v, d_k = self.mma.matmuls_add((sums[1], weights, d_out), (sums[0], d_qk, q))
         return d_k, d_v
 

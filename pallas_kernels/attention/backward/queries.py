@@ -4,6 +4,7 @@ It also finds each row's largest score and its sum of weights. The lse cannot st
 at very large scores, its rounding error is larger than 1.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,20 +14,27 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.attention.backward.operands import (
-    MARGIN,
     BackwardTiling,
     Operands,
     features,
     hold,
 )
-from lcattn.pallas_kernels.attention.common import masks
+from lcattn.pallas_kernels.attention.common import masks, mod_tiles
 from lcattn.pallas_kernels.attention.common.walk import Run, Walk
 from lcattn.pallas_kernels.plan import NO_SCORE
 from lcattn.pallas_kernels.primitives import layouts, pipeline
-from lcattn.pallas_kernels.primitives.layouts import PER_ROW, ROWS, Ref, aligned, along_rows, filled
+from lcattn.pallas_kernels.primitives.layouts import (
+    MAX_NARROW_HEAD,
+    PER_ROW,
+    ROWS,
+    Ref,
+    aligned,
+    along_rows,
+    filled,
+)
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles
-from lcattn.pallas_kernels.scores import Mask
+from lcattn.pallas_kernels.scores import TileRules
 
 
 class Normalizers(NamedTuple):
@@ -57,7 +65,9 @@ def _launch(mma: Mma, operands: Operands) -> tuple[jax.Array, ...]:
     (num_rotations, batch, q_len, _), plan = operands.q.shape, operands.plan
     num_heads, head_dim, dtype = operands.num_q_heads, operands.head_dim, operands.q.dtype
     shares, step = plan.block_q % (2 * ROWS) == 0, 2 * ROWS if plan.allows_step(2 * ROWS) else ROWS
-    tiling = BackwardTiling.choose(mma, head_dim, shares=shares, most=step)
+    tiling = BackwardTiling.choose(
+        mma, head_dim, shares=shares, most=ROWS if plan.mods.given else step
+    )
     num_parts = q_len // tiling.rows * num_rotations
 
     def query_walk(
@@ -101,29 +111,31 @@ def _launch(mma: Mma, operands: Operands) -> tuple[jax.Array, ...]:
         grid={"row": batch, "head": num_heads, "part": num_parts},
         out_type=(d_q, per_row, per_row),
         scratch=(tiling.held(mma, head_dim, dtype),),
-    )(operands)
+    )(dataclasses.replace(operands, plan=mod_tiles.for_kernels(plan)))
 
 
 def _load_queries(
     mma: Mma, inputs: Any, walk: Walk, pipe: Pipeline, held: Any, rotation: jax.Array
-) -> Callable[[Mask, Tiles, _Sums], _Sums]:
+) -> Callable[[TileRules, Tiles, _Sums], _Sums]:
     """Loads a warpgroup's queries, and returns the function that adds a tile of keys to them."""
     rows, own = aligned(walk.q_start, ROWS, ROWS), features(walk.head, inputs.head_dim)
     sources = inputs.q.at[rotation, walk.row, rows, own], inputs.d_out.at[walk.row, rows, own]
     d_shift = inputs.d_shift.at[walk.row, walk.head, rows]
     d_shift = plgpu.load(d_shift, layout=PER_ROW, optimized=False)
-    q, d_out = map(mma.kept, hold(pipe, held, sources))
+    q, d_out = hold(pipe, held, sources)
+    if inputs.head_dim <= MAX_NARROW_HEAD:
+        q, d_out = mma.kept(q), mma.kept(d_out)
 
-    def fold_in(mask: Mask, tiles: Tiles, sums: _Sums) -> _Sums:
+    def fold_in(rules: TileRules, tiles: Tiles, sums: _Sums) -> _Sums:
         def weigh(qk: jax.Array) -> tuple[_Sums, jax.Array]:
             scoring = inputs.scoring
-            scores = scoring.scores(qk, mask)
+            scores, times_slope = scoring.with_slope(qk, rules)
             row_max = jnp.maximum(sums.row_max, scores.max(axis=1))
             decay = jnp.exp2((sums.row_max - row_max) * scoring.log2_unit)
             weights = jnp.exp2((scores - along_rows(row_max, scores)) * scoring.log2_unit)
             row_sum = sums.row_sum * decay + layouts.sum_in_threads(weights)
             d_q = sums.d_q * along_rows(decay, sums.d_q)
-            return _Sums(row_max, row_sum, d_q), scoring.times_slope(weights, scores)
+            return _Sums(row_max, row_sum, d_q), times_slope(weights)
 
         k, v = tiles
         (sums, weights), d_weights = mma.matmuls_transposed((q, k), (d_out, v), weigh)
@@ -143,29 +155,32 @@ def _walk_keys(
         run: Run,
         sums: _Sums,
         sources: Callable[[jax.Array], Tiles],
-        mask_at: Callable[[jax.Array], Mask],
+        rules_at: Callable[[jax.Array], TileRules],
     ) -> _Sums:
         def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
-            return fold_in(mask_at(run.start(n)), tiles, sums)
+            return fold_in(rules_at(run.start(n)), tiles, sums)
 
         last = jnp.where(run.key_run.rotation == rotation, run.last, run.first)
         return pipe.run(run.first, last, sums, lambda n: sources(run.start(n)), visit)
 
     def keys(run: Run, sums: _Sums) -> _Sums:
         def sources(start: jax.Array) -> Tiles:
-            at = aligned(MARGIN + start, walk.step), features(walk.kv_head, inputs.head_dim)
+            place = inputs.place_of(start, jnp.maximum(start, run.key_run.key_lo))
+            at = aligned(place, walk.step), features(walk.kv_head, inputs.head_dim)
             return inputs.k.at[walk.row, *at], inputs.v.at[walk.row, *at]
 
-        def mask_at(start: jax.Array) -> Mask:
+        def rules_at(start: jax.Array) -> TileRules:
             return masks.of_keys(walk, run.key_run, start, first_row, ROWS, run.read_again)
 
-        return through(run, sums, sources, mask_at)
+        return through(run, sums, sources, rules_at)
 
     def columns(run: Run, sums: _Sums) -> _Sums:
         def sources(start: jax.Array) -> Tiles:
             at = walk.row, walk.head, aligned(start, walk.step)
             return inputs.plan.columns.k.at[at], inputs.plan.columns.v.at[at]
 
-        return through(run, sums, sources, lambda x: masks.of_columns(walk, run.key_run, x))
+        return through(
+            run, sums, sources, lambda x: masks.of_columns(walk, run.key_run, x, first_row)
+        )
 
     return walk.run(sums, rotate=lambda *_: None, keys=keys, columns=columns)[1]

@@ -1,9 +1,11 @@
 """Prefill and decode, as two uses of one kernel."""
 
+import dataclasses
 from typing import Protocol
 
 import jax
 
+from lcattn.pallas_kernels.attention.common import mod_tiles
 from lcattn.pallas_kernels.attention.merge import merge_splits
 from lcattn.pallas_kernels.plan import PagedKV, State, TilePlan
 from lcattn.pallas_kernels.scores import Scoring
@@ -23,7 +25,7 @@ class Launch(Protocol):
 def prefill(launch: Launch, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
     """Attends q [R, B, T, H, D]. Returns out [B, T, H, D] in q's type, and lse [B, T, H]."""
     q_len = q.shape[2]
-    out, lse = launch(q, kv, plan, scoring, split_keys=False)
+    out, lse = launch(q, kv, mod_tiles.for_kernels(plan), scoring, split_keys=False)
     return out[0, :, :q_len], lse[0, :, :, :q_len].swapaxes(1, 2)
 
 
@@ -36,7 +38,8 @@ def decode(launch: Launch, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: S
     num_rotations, batch, _, num_q_heads, head_dim = q.shape
     group_size = num_q_heads // kv.k.shape[1]
     rows = q.reshape(num_rotations, batch, -1, group_size, head_dim).swapaxes(2, 3)
-    outs, lses = launch(rows, kv, plan, scoring, split_keys=True)
+    plan = dataclasses.replace(plan, mods=mod_tiles.by_kv_head(plan.mods, kv.k.shape[1]))
+    outs, lses = launch(rows, kv, mod_tiles.for_kernels(plan), scoring, split_keys=True)
     if len(outs) == 1:  # A large batch fills the card with no splits, and has nothing to merge.
         out, lse = outs[0, :, :group_size].swapaxes(1, 2).astype(q.dtype), lses[0, ..., :group_size]
     else:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from lcattn.pallas_kernels.attention.common.mod_tiles import Place
 from lcattn.pallas_kernels.attention.common.walk import Walk
 from lcattn.pallas_kernels.plan import WORD_BITS, KeyRun, Labels
 from lcattn.pallas_kernels.primitives.layouts import (
@@ -19,7 +20,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
     load_by_column,
     split_columns,
 )
-from lcattn.pallas_kernels.scores import Mask
+from lcattn.pallas_kernels.scores import TileRules
 
 type Span = tuple[Labels, jax.Array]
 """The labels of a matrix's rows or columns, and the token that they start at."""
@@ -32,7 +33,7 @@ def of_keys(
     first_row: jax.Array,
     num_rows: int,
     read_again: Callable[[], KeyRun] | None = None,
-) -> Mask:
+) -> TileRules:
     """Masks a tile of keys, if it is at an edge of some row's range.
 
     With `read_again`, the rows' bounds take no registers between one edge and the next.
@@ -53,7 +54,7 @@ def of_keys(
         first_query = walk.q_tile * walk.plan.block_q + first_row
         return of_ids(walk.row, (ids.q, first_query), (ids.keys, start), scores)
 
-    return mask
+    return _place(walk, first_row, start, gathered=False).rules(mask)
 
 
 def of_ids(row: jax.Array, rows: Span, columns: Span, scores: jax.Array) -> jax.Array:
@@ -74,7 +75,7 @@ def of_ids(row: jax.Array, rows: Span, columns: Span, scores: jax.Array) -> jax.
     return lax.cond(is_mixed, mask, lambda scores: scores, scores)
 
 
-def of_columns(walk: Walk, key_run: KeyRun, start: jax.Array) -> Mask:
+def of_columns(walk: Walk, key_run: KeyRun, start: jax.Array, first_row: jax.Array) -> TileRules:
     """Masks a tile of gathered columns by their bits, which are read before the scores exist."""
     assert walk.plan.columns is not None
     first_word = lax.div(start, jnp.int32(WORD_BITS))
@@ -92,7 +93,13 @@ def of_columns(walk: Walk, key_run: KeyRun, start: jax.Array) -> Mask:
             word = jnp.where(column >= n * WORD_BITS, words[n], word)
         return jnp.where((word >> lane) & (1 << (column & (WORD_BITS - 1))) != 0, scores, -jnp.inf)
 
-    return mask
+    return _place(walk, first_row, start, gathered=True).rules(mask)
+
+
+def _place(walk: Walk, first_row: jax.Array, start: jax.Array, *, gathered: bool) -> Place:
+    block_q = walk.plan.block_q  # At decode it is 1, and the query tiles are splits of the keys.
+    first_query = first_row + (0 if block_q == 1 else walk.q_tile * block_q)
+    return Place(walk.plan, walk.row, walk.head, walk.q_tile, first_query, start, gathered)
 
 
 def _bits_from(bit: jax.Array) -> jax.Array:

@@ -20,6 +20,7 @@ from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, NO_SCORE, PROBE_BLOCK, PagedKV, Probes
 from lcattn.pallas_kernels.primitives import dequantize, layouts
 from lcattn.pallas_kernels.primitives.layouts import PER_ROW, ROWS, Ref, along_rows
+from lcattn.pallas_kernels.scores import TileRules
 
 _LOG2_E = math.log2(math.e)
 _SPARE = 8  # Extra columns that put the rows a warp stores together in different memory banks.
@@ -183,7 +184,9 @@ def _launch(
                         *(along_rows(x - first_key, scores) for x in (first, last))
                     )
                     qk = parts[n](q.at[rotation, row, rows, head])
-                    return probes.scoring.scores(qk, lambda x: jnp.where(seen, x, scores))
+                    return probes.scoring.scores(
+                        qk, TileRules(lambda x: jnp.where(seen, x, scores))
+                    )
 
                 nothing = layouts.filled((ROWS, part_width), -jnp.inf)
                 overlays = [functools.partial(overlay, n) for n in range(len(parts))]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from lcattn.pallas_kernels.plan import NO_SCORE, State
 from lcattn.pallas_kernels.primitives.layouts import along_rows, filled, sum_in_threads, sum_threads
-from lcattn.pallas_kernels.scores import Mask, Scoring
+from lcattn.pallas_kernels.scores import Scoring, TileRules
 
 _HUGE = 2.0**24
 """A score is scaled and shifted in one fused step, which leaves the shift's rounding error in the
@@ -26,14 +26,14 @@ def start(num_rows: int) -> Totals:
 
 
 def step(
-    totals: Totals, qk: jax.Array, mask: Mask, scoring: Scoring
+    totals: Totals, qk: jax.Array, rules: TileRules, scoring: Scoring
 ) -> tuple[Totals, jax.Array, jax.Array]:
     """Takes in a tile of `q . k` [rows, keys].
 
     Returns the new totals, the decay [rows] of what was summed before, and the keys' weights.
     """
     log2_scale, exact_scale = _scales(scoring)
-    scores = scoring.scores(qk, mask)
+    scores = scoring.scores(qk, rules)
     tile_max = scores.max(axis=1)
     row_scale = jnp.where(jnp.abs(tile_max * log2_scale) > _HUGE, exact_scale, log2_scale)
     row_max = jnp.maximum(totals.row_max, tile_max * row_scale)

@@ -38,7 +38,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
 )
 from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles
-from lcattn.pallas_kernels.scores import Scoring
+from lcattn.pallas_kernels.scores import Scoring, TileRules
 from lcattn.shapes import pad_axis, round_up
 
 LATENT_DIM = 576
@@ -133,7 +133,7 @@ def _launch(
                 if shifts is None:  # Widened fp8 values are never NaN.
                     is_past_end = start + ROWS > kv_len
                     pl.when(is_past_end)(lambda: clear_outside(tiles[-1], 0, kv_len - start))
-                scores = scoring.scores(qk, lambda x: jnp.where(is_seen, x, -jnp.inf))
+                scores = scoring.scores(qk, TileRules(lambda x: jnp.where(is_seen, x, -jnp.inf)))
                 return softmax.add(sums, scores, tiles[-1])
 
             cuts = ((run.last - run.first) * n for n in (part, part + 1))

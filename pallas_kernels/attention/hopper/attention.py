@@ -47,6 +47,7 @@ def _heads_per_block(kv: PagedKV, plan: TilePlan, num_heads: int) -> int:
     batch, plans_per_tile, num_tiles = plan.key_runs.shape[:3]
     is_short = max(kv.capacity, num_tiles * plan.block_q) <= _MAX_SHORT_LEN
     heads_alike = plans_per_tile == 1 and plan.starts is None and plan.columns is None
+    heads_alike &= not plan.mods.given
     if not (is_short and heads_alike and (plan.block_q, plan.block_kv) == _SHORT_TILE):
         return 1
     group_size, most = num_heads // kv.k.shape[1], batch * num_heads * num_tiles // _ENOUGH_BLOCKS

@@ -20,7 +20,7 @@ from lcattn.pallas_kernels.attention.hopper.walk import RingWalk
 from lcattn.pallas_kernels.plan import KeyRun
 from lcattn.pallas_kernels.primitives import wgmma
 from lcattn.pallas_kernels.primitives.layouts import ROWS, Ref, along_rows, filled, iota
-from lcattn.pallas_kernels.scores import Mask, Scoring
+from lcattn.pallas_kernels.scores import Scoring, TileRules
 
 type _Store = Callable[[jax.Array, jax.Array, jax.Array], None]
 """Called with the head, float32 out [ROWS, D] and lse [ROWS]."""
@@ -49,10 +49,10 @@ def attend(
         if num_groups == 2:
             plgpu.barrier_arrive(smem.turn.at[1 - group])
 
-    def fold_in(state: _Softmax, q: Ref, stage: jax.Array, mask: Mask) -> _Softmax:
+    def fold_in(state: _Softmax, q: Ref, stage: jax.Array, rules: TileRules) -> _Softmax:
         def weigh(qk: jax.Array) -> tuple[softmax.Totals, jax.Array, jax.Array]:
             plgpu.barrier_arrive(smem.k.free.at[stage])
-            results = softmax.step(state.totals, qk, mask, scoring)
+            results = softmax.step(state.totals, qk, rules, scoring)
             # These values are first needed for the next tile. Awaiting them here stops the
             # compilers from moving the softmax past the wait for the matmul in flight.
             results = lax.optimization_barrier(results)
@@ -89,7 +89,7 @@ def attend(
             return fold_in(state, q, at, masks.of_keys(walk, key_run, start, first_row, ROWS))
 
         def columns(key_run: KeyRun, start: jax.Array, at: jax.Array, state: _Softmax) -> _Softmax:
-            return fold_in(state, q, at, masks.of_columns(walk, key_run, start))
+            return fold_in(state, q, at, masks.of_columns(walk, key_run, start, first_row))
 
         # A walk starts as if after a tile of zero weights. Its values are the last head's last
         # tile, which this head also reads, or at first the zeros that the loader has written.

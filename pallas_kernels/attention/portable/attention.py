@@ -35,7 +35,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
     tile_buffer,
 )
 from lcattn.pallas_kernels.primitives.mma_sync import Buffer
-from lcattn.pallas_kernels.scores import Mask, Scoring
+from lcattn.pallas_kernels.scores import Scoring, TileRules
 from lcattn.shapes import pad_axis
 
 PREFILL_TILE = (2 * ROWS, 64)
@@ -100,7 +100,8 @@ def launch(
     check_outer_axes(batch, num_heads)
     num_tiles, heads_per_kv_head = plan.key_runs.shape[2], num_heads // kv.k.shape[1]
     tile_rows = q_len if split_keys else plan.block_q
-    tiling = PortableTiling.choose(card, min(tile_rows, q_len), head_dim)
+    most_rows = ROWS if plan.mods.given else tile_rows  # A mod's operands take registers too.
+    tiling = PortableTiling.choose(card, min(most_rows, q_len), head_dim)
     parts_per_tile = -(-min(tile_rows, q_len) // tiling.rows)
     # Whole tiles, since neither cp.async nor a plain store is clipped to its array.
     padded_len = (0 if split_keys else num_tiles - 1) * tile_rows + parts_per_tile * tiling.rows
@@ -214,7 +215,7 @@ def _attend(
         sources: tuple[Ref, Ref],
         find: Callable[[jax.Array], _Place],
         fetch: Callable[[Ref, Buffer, _Place], None],
-        mask_at: Callable[[jax.Array], Mask],
+        rules_at: Callable[[jax.Array], TileRules],
     ) -> _Sums:
         k, v = sources
 
@@ -237,7 +238,7 @@ def _attend(
             if fetches_early:
                 fetch_keys(n + 1, following)
             totals, decay, weights = softmax.step(
-                sums.totals, scores, mask_at(place.start), scoring
+                sums.totals, scores, rules_at(place.start), scoring
             )
             weights = mma_sync.as_left_operand(weights, walk.q.dtype)
             if not fetches_early:
@@ -252,21 +253,21 @@ def _attend(
         return lax.fori_loop(run.first, run.last, step, (sums, first))[0]
 
     def keys(run: Run, sums: _Sums) -> _Sums:
-        def mask_at(start: jax.Array) -> Mask:
+        def rules_at(start: jax.Array) -> TileRules:
             return masks.of_keys(walk, run.key_run, start, first_row, num_rows, run.read_again)
 
-        return fold_in(run, sums, (walk.kv.k, walk.kv.v), find_paged, fetch_paged, mask_at)
+        return fold_in(run, sums, (walk.kv.k, walk.kv.v), find_paged, fetch_paged, rules_at)
 
     def columns(run: Run, sums: _Sums) -> _Sums:
         gathered = walk.plan.columns
         assert gathered is not None
 
-        def mask_at(start: jax.Array) -> Mask:
+        def rules_at(start: jax.Array) -> TileRules:
             # Wide heads leave no registers to keep the key run in.
             key_run = run.read_again() if head_dim > MAX_NARROW_HEAD else run.key_run
-            return masks.of_columns(walk, key_run, start)
+            return masks.of_columns(walk, key_run, start, first_row)
 
-        return fold_in(run, sums, (gathered.k, gathered.v), _Place, fetch_gathered, mask_at)
+        return fold_in(run, sums, (gathered.k, gathered.v), _Place, fetch_gathered, rules_at)
 
     nothing = _Sums(softmax.start(num_rows), filled((num_rows, head_dim), 0))
     return walk.run(nothing, rotate=load_queries, keys=keys, columns=columns)[1]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from lcattn.attn.backends.xla.forward import QueryTile, Tile, einsum, scores_of
+from lcattn.attn.backends.xla.forward import QueryTile, Tile, einsum
 from lcattn.pallas_kernels.attention.backward.operands import live_rows
 from lcattn.pallas_kernels.plan import NO_SCORE, Differentiated, PagedKV, State, TilePlan
 from lcattn.pallas_kernels.scores import Scoring
@@ -38,11 +38,13 @@ def backward(
         share = jnp.where(is_live > 0, 1 / row_sum, 0)
 
         def visit(grads: Differentiated, tile: Tile) -> Differentiated:
-            scores = scores_of(tile, scoring)
+            scores, times_slope = scoring.with_slope(tile.products(), walk.rules(tile))
             weights = jnp.exp((scores - row_max) * scoring.unit) * share
             d_weights = einsum("ktd,skd->kts", d_rows, tile.v)
-            d_scores = scoring.times_slope(weights * (d_weights + row_d_lse), scores)
-            d_scores = (d_scores * scoring.scale).astype(dtype)
+            d_scores = weights * (d_weights + row_d_lse)
+            if any(x is not None for x in grads.tables):
+                grads = grads._replace(tables=_add_to_tables(walk, tile, scoring, d_scores, grads))
+            d_scores = (times_slope(d_scores) * scoring.scale).astype(dtype)
             d_k = einsum("kts,ktd->skd", d_scores, tile.q)
             d_v = einsum("kts,ktd->skd", weights.astype(dtype), d_rows)
             name = "gathered" if tile.gathered else "paged"
@@ -58,7 +60,19 @@ def backward(
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), inputs._replace(q=q))
     grads = lax.fori_loop(0, math.prod(grid), one_query_tile, zeros)
     grads = grads._replace(q=grads.q[:, :, :q_len])
-    return jax.tree.map(lambda x: x.astype(dtype), grads)
+    return jax.tree.map(lambda d, x: d.astype(x.dtype), grads, inputs)
+
+
+def _add_to_tables(
+    walk: QueryTile, tile: Tile, scoring: Scoring, d_scores: jax.Array, grads: Differentiated
+) -> tuple[jax.Array | None, ...]:
+    assert walk.plan.mods.score is not None
+    entries = walk.entries(walk.plan.mods.score, tile)
+    _, back = jax.vjp(lambda *xs: scoring.scores(tile.products(), walk.rules(tile, xs)), *entries)
+    return tuple(
+        None if total is None else total.at[walk.index_into(total, tile)].add(part)
+        for total, part in zip(grads.tables, back(d_scores), strict=True)
+    )
 
 
 def _softmax_totals(walk: QueryTile, shape: tuple[int, ...], scoring: Scoring) -> State:
@@ -68,7 +82,7 @@ def _softmax_totals(walk: QueryTile, shape: tuple[int, ...], scoring: Scoring) -
     """
 
     def visit(state: State, tile: Tile) -> State:
-        scores = scores_of(tile, scoring)
+        scores = scoring.scores(tile.products(), walk.rules(tile))
         row_max = jnp.maximum(state[0], scores.max(-1, keepdims=True))
         added = jnp.exp((scores - row_max) * scoring.unit).sum(-1, keepdims=True)
         return row_max, state[1] * jnp.exp((state[0] - row_max) * scoring.unit) + added

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from lcattn.pallas_kernels.mods import Mod
 from lcattn.pallas_kernels.plan import (
     NO_SCORE,
     WORD_BITS,
@@ -18,7 +19,7 @@ from lcattn.pallas_kernels.plan import (
     TilePlan,
     shared_index,
 )
-from lcattn.pallas_kernels.scores import Scoring
+from lcattn.pallas_kernels.scores import Scoring, TileRules
 from lcattn.shapes import pad_axis, round_up
 
 
@@ -32,6 +33,10 @@ class Tile(NamedTuple):
     rotation: jax.Array
     gathered: bool  # whether k and v come from the plan's columns, or from the pages
     at: tuple[jax.Array, ...]  # their index there
+    keys: jax.Array | None  # which keys they are
+
+    def products(self) -> jax.Array:
+        return einsum("ktd,skd->kts", self.q, self.k)
 
 
 class QueryTile:
@@ -79,11 +84,11 @@ class QueryTile:
             q = self.read(self.q, key_run.rotation)
             lo, hi = key_run.row_bounds(self.rows[:, None])
 
-            def tile(at: tuple, mask: jax.Array, gathered: bool) -> Tile:
+            def tile(at: tuple, mask: jax.Array, keys: jax.Array | None, gathered: bool) -> Tile:
                 source = plan.columns if gathered and plan.columns else kv
                 k, v = (x[at] if self.all_heads else x[at][:, None] for x in (source.k, source.v))
                 k, v = kv.as_keys(k, slice(None) if self.all_heads else kv_head), kv.as_values(v)
-                return Tile(q, k, v, mask, key_run.rotation, gathered, at)
+                return Tile(q, k, v, mask, key_run.rotation, gathered, at, keys)
 
             def visit_keys(n: jax.Array, carry: C) -> C:
                 start = n * plan.block_kv
@@ -97,14 +102,16 @@ class QueryTile:
                 if (ids := plan.segment_ids) is not None:
                     q_ids = ids.q.ids[row, self.q_start + self.rows[:, None]]
                     mask &= q_ids == ids.keys.ids[row, keys]
-                return visit(carry, tile(at, mask, gathered=False))
+                return visit(carry, tile(at, mask, keys, gathered=False))
 
             def visit_columns(n: jax.Array, carry: C) -> C:
                 assert plan.columns is not None
                 columns = n * plan.block_kv + within
                 kept = plan.columns.keep[*here, columns // WORD_BITS] >> (columns % WORD_BITS) & 1
                 mask = (kept == 1) & (columns >= key_run.column_lo) & (columns < key_run.column_hi)
-                return visit(carry, tile((row, head, columns), mask[None], gathered=True))
+                at = (row, head, columns)
+                keys = None if plan.columns.keys is None else plan.columns.keys[at]
+                return visit(carry, tile(at, mask[None], keys, gathered=True))
 
             carry = lax.fori_loop(key_run.first, key_run.last, visit_keys, carry)
             if plan.columns is not None:
@@ -112,6 +119,41 @@ class QueryTile:
             return carry
 
         return lax.fori_loop(0, plan.key_runs.shape[3], visit_key_run, carry)
+
+    def index_into(self, table: jax.Array, tile: Tile) -> tuple[jax.Array, ...]:
+        """A tile's entries of a mod's table, as [heads, block_q, keys] or 1 of any."""
+        (row, head, _), queries = self.here, self.q_start + jnp.arange(self.plan.block_q)
+        index = (row, head + jnp.arange(self.heads)[:, None, None], queries[:, None], tile.keys)
+        return tuple(
+            jnp.zeros((1, 1, 1), jnp.int32) if size == 1 else jnp.clip(x, 0, size - 1)
+            for size, x in zip(table.shape, index, strict=False)
+        )
+
+    def rules(self, tile: Tile, entries: Sequence[jax.Array] | None = None) -> TileRules:
+        """`entries` stand in for those of the `score_mod`'s tables."""
+        score_mod, mask_mod, _ = self.plan.mods
+
+        def apply(formula: Any, entries: Sequence[jax.Array], scores: jax.Array) -> list[jax.Array]:
+            assert tile.keys is not None
+            by_head = scores.reshape(self.heads, self.plan.block_q, -1)
+            results = formula.over(3, by_head, tile.keys[None, None], *entries)
+            return [x.reshape(scores.shape) for x in results]
+
+        def modify(scores: jax.Array, with_slope: bool) -> list[jax.Array]:
+            assert score_mod is not None
+            own = self.entries(score_mod, tile) if entries is None else entries
+            return apply(score_mod.with_slope if with_slope else score_mod.formula, own, scores)
+
+        def mask(scores: jax.Array) -> jax.Array:
+            is_seen = tile.mask
+            if mask_mod is not None:
+                is_seen &= apply(mask_mod.formula, self.entries(mask_mod, tile), scores)[0]
+            return jnp.where(is_seen, scores, -jnp.inf)
+
+        return TileRules(mask, None if score_mod is None else modify)
+
+    def entries(self, mod: Mod, tile: Tile) -> list[jax.Array]:
+        return [table[self.index_into(table, tile)] for table in mod.tables]
 
     def _corner(self, rotation: jax.Array | int) -> list[jax.Array]:
         row, head, _ = self.here
@@ -164,11 +206,6 @@ def merge(outs: jax.Array, lses: jax.Array) -> State:
     return _finish((row_max, weights.sum(0), (outs * weights[..., None]).sum(0)))
 
 
-def scores_of(tile: Tile, scoring: Scoring) -> jax.Array:
-    qk = einsum("ktd,skd->kts", tile.q, tile.k)
-    return scoring.scores(qk, lambda scores: jnp.where(tile.mask, scores, -jnp.inf))
-
-
 def _finish(state: _Softmax) -> State:
     row_max, row_sum, acc = state
     empty = row_sum == 0
@@ -211,7 +248,9 @@ def _attend(walk: QueryTile, scoring: Scoring) -> State:
     """Returns out [block_q, heads, D] and its lse."""
 
     def visit(state: _Softmax, tile: Tile) -> _Softmax:
-        return _fold_in(state, scores_of(tile, scoring) * scoring.unit, tile.v)
+        return _fold_in(
+            state, scoring.scores(tile.products(), walk.rules(tile)) * scoring.unit, tile.v
+        )
 
     full = functools.partial(jnp.full, dtype=jnp.float32)
     shape = (walk.kv_heads, len(walk.rows))
