@@ -13,11 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 import psutil
+from jax._src.distributed import global_state
 from jax.experimental import multihost_utils
 
 from lcattn.checks import whole_number
-from lcattn.shapes import bucket
 
+_LONGEST_WAIT_MS = 24 * 3600 * 1000
+"""JAX's heartbeat ends a job that has lost a process much sooner."""
+_exchanges = itertools.count()
 _SLURM_VARIABLES = [
     f"SLURM_{x}" for x in ("PROCID", "JOB_ID", "STEP_NODELIST", "NTASKS", "LOCALID")
 ]
@@ -80,12 +83,14 @@ def from_all(value: Any) -> list[Any]:
     """Every process's `value`, which is JSON content."""
     if jax.process_count() == 1:
         return [value]
-    data = json.dumps(value).encode()
-    with jax.set_mesh(None):
-        # Each size is a program to compile.
-        size = bucket(int(multihost_utils.process_allgather(np.int32(len(data))).max()))
-        rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size), np.uint8))
-    return [json.loads(row.tobytes()) for row in rows]
+    # It goes through the coordinator. A collective would wait for all that the devices have queued.
+    client, number, own = global_state.client, next(_exchanges), jax.process_index()
+    assert client is not None
+    client.key_value_set(f"lcattn/{number}/{own}", json.dumps(value))
+    keys = (f"lcattn/{number}/{n}" for n in range(jax.process_count()))
+    found = [json.loads(client.blocking_key_value_get(key, _LONGEST_WAIT_MS)) for key in keys]
+    client.key_value_delete(f"lcattn/{number - 1}/{own}")  # All have read that one by now.
+    return found
 
 
 def to_host(x: jax.Array) -> np.ndarray:

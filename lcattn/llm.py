@@ -18,7 +18,7 @@ from lcattn.analysis.report import Analysis
 from lcattn.analysis.ruler import Evaluation
 from lcattn.analysis.ruler_tasks import MANY_QUESTIONS
 from lcattn.attn.backends import BackendChoice
-from lcattn.attn.patterns import Pattern, PatternSet
+from lcattn.attn.patterns import ModelPattern, PatternSet
 from lcattn.attn.positions.dual_chunk import DualChunk
 from lcattn.checkpoints import saving, tensors
 from lcattn.checkpoints.hub import DEFAULT_MODEL
@@ -37,7 +37,7 @@ from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder
 
 type _Params = SamplingParams | Sequence[SamplingParams] | None
-type _Pattern = Pattern | PatternSet | str | None
+type _Pattern = ModelPattern | str | None
 
 _SETTINGS = {field.name for field in dataclasses.fields(EngineArgs)}
 
@@ -53,8 +53,8 @@ class LLM:
         dtype: "bfloat16", "float16" or "float32"; "auto" is the checkpoint's.
         quantization: "auto" is the checkpoint's; "fp8" quantizes a 16-bit one while it loads.
         kv_cache_dtype: "auto" is `dtype`; "fp8" rounds cached keys and values to one byte each.
-        pattern: the attention pattern for every prompt, or a `PatternSet`. "auto" uses the
-            checkpoint's pattern file, if it has one, for prompts past its threshold.
+        pattern: the attention pattern for every prompt, a `Mixed` or a `PatternSet`. "auto" uses
+            the checkpoint's pattern file, if it has one, for prompts past its threshold.
         dual_chunk: a `DualChunk` to read past the trained length; "auto" is the checkpoint's, and
             None or "off" is plain RoPE.
         max_model_len: the most tokens in a prompt and its answer. The cache is allocated for one
@@ -64,6 +64,7 @@ class LLM:
         tensor_parallel: the number of devices to split the model over, or a `Mesh` of them.
         context_parallel: the number of such splits that share each sequence's cache and work.
         data_parallel: the number of replicas of all that, which share the requests.
+        pipeline_parallel: the number of stages that split a replica's layers among them.
         cache_dir: a folder that keeps prompts' pages for later processes. What they said can be
             recovered from it.
         cache_dir_gib: its limit; by default 64, or half of the disk's free space if that is less.
@@ -87,13 +88,14 @@ class LLM:
         dtype: DTypeLike = "auto",
         quantization: str = "auto",
         kv_cache_dtype: str = "auto",
-        pattern: Pattern | PatternSet | str | None = "auto",
+        pattern: ModelPattern | str | None = "auto",
         dual_chunk: DualChunk | str | None = "auto",
         max_model_len: int | None = None,
         prefill_step: int | None = None,
         tensor_parallel: int | Mesh = 1,
         context_parallel: int = 1,
         data_parallel: int = 1,
+        pipeline_parallel: int = 1,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_dir_gib: float | None = None,
         host_cache_gib: float | None = None,
@@ -116,6 +118,7 @@ class LLM:
             tensor_parallel=tensor_parallel,
             context_parallel=context_parallel,
             data_parallel=data_parallel,
+            pipeline_parallel=pipeline_parallel,
             cache_dir=cache_dir,
             cache_dir_gib=cache_dir_gib,
             host_cache_gib=host_cache_gib,
@@ -313,6 +316,10 @@ class LLM:
         "peft" writes the LoRA alone, as an adapter.
         """
         config, target = self._engine.config, local_path(folder)
+        if config.num_stages > 1 and jax.process_count() > 1:
+            raise ValueError(
+                "no process has all the stages; save from one, or with tensor_parallel"
+            )
         distributed.on_first(lambda: saving.check_target(target, format))
         pattern = config.policy.pattern
         model, found = module_tree.without_lora(tensors.reshard(self.model, config.shards, False))

@@ -20,7 +20,7 @@ from lcattn.attn.paged.spec import CacheSpec
 from lcattn.attn.patterns import ModelPattern, Pattern
 from lcattn.attn.positions.rope import positions_in_segments
 from lcattn.attn.recurrent.state_cache import StateSpec
-from lcattn.models import module_tree
+from lcattn.models import module_tree, stages
 from lcattn.models.config import ModelConfig, formats_under
 from lcattn.models.layers.decoder_layer import (
     DecoderLayer,
@@ -148,6 +148,11 @@ class Decoder(nnx.Module):
         return jnp.where(is_real, scores.ravel()[: targets.size].reshape(targets.shape), 0)
 
     def _context(self, tokens: jax.Array, pattern: Any, *others: Any) -> WholeSequences:
+        if self.shards.stages:
+            raise ValueError(
+                "this model lies on several stages of a pipeline, which only its LLM can run; call "
+                "the .model of an LLM with tensor_parallel"
+            )
         if isinstance(pattern, ModelPattern) and not isinstance(pattern, Pattern):
             pattern.check_model(self.config.num_layers, self.config.num_q_heads)
             pattern = pattern.for_layer(0)
@@ -197,18 +202,27 @@ class Decoder(nnx.Module):
 
 def abstract_decoder(shards: Shards) -> Decoder:
     """A new decoder with shapes for weights."""
-    return _copy(_abstract_decoder(shards))
+    return stages.part_of(_copy(_abstract_decoder(shards)), shards)
+
+
+@functools.lru_cache(maxsize=256)
+def weight_bytes(shards: Shards) -> int:
+    """The weights that each device holds, in the stage that has the most."""
+    model = _abstract_decoder(Shards(shards.config, shards.count))
+    return max(_held_bytes(stages.part_of(model, part), shards.count) for part in shards.parts)
 
 
 @functools.lru_cache(maxsize=64)
-def weight_bytes(shards: Shards) -> int:
-    """The weights that each device holds."""
-    total = 0
-    for _, node in nnx.iter_graph(_abstract_decoder(shards)):
-        if isinstance(node, nnx.Param):
-            is_split = any(axes_of(node))
-            total += _bytes(node.get_value()) // (shards.count if is_split else 1)
-    return total
+def layer_bytes(shards: Shards) -> tuple[int, ...]:
+    """Those of each layer. The embeddings count with the first, and the head with the last."""
+    model = _abstract_decoder(Shards(shards.config, shards.count))
+    alone = (dataclasses.replace(shards, layers=range(n, n + 1)) for n in shards.held_layers)
+    return tuple(_held_bytes(stages.part_of(model, x), shards.count) for x in alone)
+
+
+def _held_bytes(module: nnx.Module, count: int) -> int:
+    parameters = (x for _, x in nnx.iter_graph(module) if isinstance(x, nnx.Param))
+    return sum(_bytes(x.get_value()) // (count if any(axes_of(x)) else 1) for x in parameters)
 
 
 @functools.lru_cache(maxsize=64)
@@ -217,7 +231,7 @@ def dequantized_bytes(shards: Shards) -> int:
 
     Experts are not among them, since only a few are dequantized at a time.
     """
-    model, most = _abstract_decoder(shards), 0
+    model, most = _abstract_decoder(Shards(shards.config, shards.count)), 0
     for part in (*model.layers, model.lm_head):
         modules = (x for _, x in nnx.iter_graph(part) if isinstance(x, Linear))
         shapes = (x.weight.shape for x in modules if x.scaling is not None)
@@ -229,6 +243,10 @@ def cache_specs(model: Decoder | ModelConfig) -> tuple[CacheSpec | StateSpec, ..
     """What each layer declares."""
     if isinstance(model, ModelConfig):
         model = _abstract_decoder(Shards(model))
+    if any(layer is None for layer in model.layers):
+        raise ValueError(
+            "some of this model's layers lie in other processes; load it from its files"
+        )
     specs = []
     for n, layer in enumerate(model.layers):
         with naming(f"layers.{n}", layer):

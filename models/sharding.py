@@ -47,6 +47,11 @@ class Groups(NamedTuple):
     size: int
 
 
+class Stage(NamedTuple):
+    layers: range
+    mesh: Mesh | None = None
+
+
 type Axis = str | Groups | None
 
 
@@ -64,6 +69,7 @@ class Shards:
     """A model split `count` ways. With no `mesh` it is a plain module, or only a plan.
 
     Under context parallelism each part lies on `context_count` devices, which share its cache.
+    Under pipeline parallelism it has `stages`, and each of its `parts` has only some `layers`.
     """
 
     config: ModelConfig
@@ -71,6 +77,8 @@ class Shards:
     mesh: Mesh | None = None
     ordered_sums: bool = False
     context_count: int = 1
+    stages: tuple[Stage, ...] = ()
+    layers: range | None = None
 
     def __post_init__(self) -> None:
         if self.count not in (counts := valid_counts(self.config)):
@@ -78,6 +86,24 @@ class Shards:
                 f"{self.config.num_q_heads} query heads cannot be split over "
                 f"tensor_parallel={self.count} devices; use {counts[0]} to {counts[-1]}"
             )
+
+    @functools.cached_property
+    def parts(self) -> tuple["Shards", ...]:
+        """One for each stage, in order."""
+        own = (dataclasses.replace(self, stages=(), **x._asdict()) for x in self.stages)
+        return tuple(own) or (self,)
+
+    @property
+    def held_layers(self) -> range:
+        return self.layers or range(self.config.num_layers)
+
+    @property
+    def is_first(self) -> bool:
+        return 0 in self.held_layers
+
+    @property
+    def is_last(self) -> bool:
+        return self.config.num_layers - 1 in self.held_layers
 
     @functools.cached_property
     def local(self) -> ModelConfig:
@@ -182,8 +208,7 @@ class Shards:
     @property
     def local_devices(self) -> list[jax.Device]:
         """Those of this process."""
-        assert self.mesh is not None
-        return list(self.mesh.local_devices)
+        return [x for part in self.parts if part.mesh is not None for x in part.mesh.local_devices]
 
     @property
     def num_devices(self) -> int:

@@ -100,6 +100,8 @@ def check(engine: Engine, length: int) -> None:
         length, f"a prompt of {length:,} tokens", engine.config.max_model_len
     )
     config = engine.config.policy.config
+    if engine.config.num_stages > 1:
+        raise ValueError("analysis runs on one stage; use tensor_parallel in place of a pipeline")
     if config.streams is not None:
         raise ValueError(
             "analysis holds a pattern to dense attention, and this model picks its own keys; use "

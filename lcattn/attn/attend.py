@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.typing import DTypeLike
 
 from lcattn.attn.backends.protocol import Backend, Tile
 from lcattn.attn.mods import planning
@@ -15,7 +16,7 @@ from lcattn.attn.patterns import Pattern
 from lcattn.attn.patterns.base import InLayer
 from lcattn.attn.patterns.query_blocks import QueryBlocks
 from lcattn.attn.planning.inputs import AttentionInputs
-from lcattn.attn.planning.planner import Selection, count, make_plan, split_keys
+from lcattn.attn.planning.planner import NUM_COUNTS, Selection, count, make_plan, split_keys
 from lcattn.distributed import default_device
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, State, TilePlan
 from lcattn.pallas_kernels.scores import Scoring
@@ -27,6 +28,16 @@ class Attended(NamedTuple):
     out: jax.Array  # [B, T, H, D]
     lse: jax.Array  # [B, T, H]
     counts: jax.Array  # [B, H, the fields of Counts]
+
+    @classmethod
+    def empty(cls, inputs: AttentionInputs, dtype: DTypeLike) -> "Attended":
+        """That of no keys."""
+        batch, q_len, num_heads, head_dim = inputs.q.shape
+        return cls(
+            out=jnp.zeros((batch, q_len, num_heads, inputs.kv.value_dim or head_dim), dtype),
+            lse=jnp.full((batch, q_len, num_heads), -jnp.inf, jnp.float32),
+            counts=jnp.zeros((batch, num_heads, NUM_COUNTS), jnp.float32),
+        )
 
 
 def attend(inputs: AttentionInputs, pattern: Pattern | Selection) -> Attended:
@@ -67,16 +78,16 @@ def attend(inputs: AttentionInputs, pattern: Pattern | Selection) -> Attended:
 def _attend_each_query(inputs: AttentionInputs, pattern: Pattern) -> Attended:
     """What decode would have computed, for tokens that are scored or computed again."""
 
-    def of_query(n: jax.Array) -> Attended:
+    def add_query(n: jax.Array, so_far: Attended) -> Attended:
         is_real = n < inputs.q_lens
         kv = dataclasses.replace(inputs.kv, lens=jnp.where(is_real, inputs.offsets + n + 1, 0))
         q, q_lens = inputs.q[:, n, None], is_real.astype(jnp.int32)
-        return attend(
-            dataclasses.replace(inputs, q=q, q_lens=q_lens, kv=kv, aligned=False), pattern
-        )
+        new = attend(dataclasses.replace(inputs, q=q, q_lens=q_lens, kv=kv, aligned=False), pattern)
+        out, lse = so_far.out.at[:, n].set(new.out[:, 0]), so_far.lse.at[:, n].set(new.lse[:, 0])
+        return Attended(out, lse, so_far.counts + new.counts)
 
-    out, lse, counts = jax.lax.map(of_query, jnp.arange(inputs.q.shape[1], dtype=jnp.int32))
-    return Attended(out[:, :, 0].swapaxes(0, 1), lse[:, :, 0].swapaxes(0, 1), counts.sum(0))
+    empty = Attended.empty(inputs, inputs.q.dtype)
+    return jax.lax.fori_loop(0, inputs.q_lens.max(), add_query, empty)
 
 
 def merged(backend: Backend, first: Attended, second: Attended) -> Attended:

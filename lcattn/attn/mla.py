@@ -19,7 +19,7 @@ from lcattn.attn.parallel.context_parallel import ONE_DEVICE
 from lcattn.attn.patterns import Dense
 from lcattn.attn.patterns.base import Pattern
 from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
-from lcattn.attn.planning.planner import NUM_COUNTS, Band, Selection
+from lcattn.attn.planning.planner import Band, Selection
 from lcattn.shapes import pad_axis
 
 _EXPANDING_PAYS = 256
@@ -78,7 +78,7 @@ def attend_latents(
 
 def _attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
     """Dense attention over cached latents, expanded a piece at a time and merged by LSE."""
-    latents, (batch, q_len, num_heads, _) = inputs.kv, inputs.q.shape
+    latents, (batch, q_len, *_) = inputs.kv, inputs.q.shape
     (_, key_dim, rank), value_dim = expansion.keys.shape, expansion.values.shape[1]
     latent_dim = rank + inputs.positions.head_dim - key_dim
     width, page_size = latents.page_table.shape[1], latents.page_size
@@ -102,12 +102,7 @@ def _attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
         out = new.out[..., :value_dim].astype(jnp.float32)
         return merged(XLA, new._replace(out=out), so_far)
 
-    # In float32, or the rounding of each merge would add up.
-    empty = Attended(
-        out=jnp.zeros((batch, q_len, num_heads, value_dim), jnp.float32),
-        lse=jnp.full((batch, q_len, num_heads), -jnp.inf, jnp.float32),
-        counts=jnp.zeros((batch, num_heads, NUM_COUNTS), jnp.float32),
-    )
+    empty = Attended.empty(inputs, jnp.float32)  # Or the rounding of each merge would add up.
     result = lax.fori_loop(0, -(-latents.lens.max() // (size * cp.count)), add_piece, empty)
     if cp.count > 1:  # Between them, the devices have computed every pair.
         result = result._replace(counts=result.counts.at[..., 0].set(result.counts[..., 1]))

@@ -13,7 +13,7 @@ from flax import nnx
 from lcattn.attn.parallel.head_split import PADDING
 from lcattn.distributed import to_host
 from lcattn.fp8 import FP8, FP8_MAX
-from lcattn.models import module_tree, ngram_table
+from lcattn.models import module_tree, ngram_table, stages
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
 from lcattn.models.layers.linear import Linear
@@ -100,6 +100,8 @@ def check(stored: Mapping[str, Stored], expected: Mapping[str, Stored]) -> None:
 
 def shard_weights(read: Read, shards: Shards, progress: bool) -> Decoder:
     """A decoder on `shards.mesh`. Each device is sent only its own part of each tensor."""
+    if shards.stages:
+        return _by_stage(shards, lambda part: shard_weights(read, part, progress))
     model = abstract_decoder(shards)
     for parameter, parts in progress_bar(
         progress, list(_parameters(model)), desc="Loading weights"
@@ -118,7 +120,9 @@ def reshard(model: Decoder, shards: Shards, progress: bool) -> Decoder:
 
     Weights that are already in place are shared, and a user's own lie whole on each device.
     """
-    new = nnx.clone(model)
+    if shards.stages:
+        return _by_stage(shards, lambda part: reshard(model, part, progress))
+    new = nnx.clone(stages.part_of(model, shards))
     quantizes = shards.config.weight_formats != model.config.weight_formats
     module_tree.set_shards(new, shards)
     moving = [
@@ -145,7 +149,12 @@ def reshard(model: Decoder, shards: Shards, progress: bool) -> Decoder:
 
 def is_in_place(model: Decoder, shards: Shards) -> bool:
     same_formats = model.config.weight_formats == shards.config.weight_formats
-    return same_formats and model.shards.count == shards.count
+    same_split = (model.shards.count, model.shards.stages) == (shards.count, shards.stages)
+    return same_formats and same_split
+
+
+def _by_stage(shards: Shards, make: Callable[[Shards], Decoder]) -> Decoder:
+    return stages.joined([make(part) for part in shards.parts if part.local_devices], shards)
 
 
 def quantized(read: Read, source: ModelConfig, target: ModelConfig) -> Read:

@@ -39,6 +39,7 @@ def inspect(
     devices: Annotated[
         int | None, Option(help="Compare the ways to use this many devices, and recommend one.")
     ] = None,
+    devices_per_host: Annotated[int, Option(help="How many of those share a host.")] = 8,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say what a model needs on each device and what fits, from its config alone."""
@@ -46,8 +47,7 @@ def inspect(
     config = model.config_of(checkpoint)
     policy = Policy.choose(config, attention.pattern(), model.dual_chunk, checkpoint)
     config = policy.config
-    layout = Layout.checked(model.tensor_parallel, model.context_parallel, model.data_parallel)
-    shards = layout.shards(config)
+    layout = Layout.checked(*(getattr(model, name) for name in Layout._fields))
     max_model_len, prefill_step = model.max_model_len, model.prefill_step
     length = policy.max_length if policy.max_length < MAX_LENGTH else checkpoint.config.max_position
     if max_model_len is not None:
@@ -55,6 +55,8 @@ def inspect(
         policy.check_length(length, f"--max-model-len {length:,}")
     if prefill_step is not None:
         whole_number("--prefill-step", prefill_step, 1)
+
+    shards = layout.shards(config, length=max_model_len)
 
     device = distributed.default_device()
     name, on_gpu, budget = (
@@ -71,6 +73,7 @@ def inspect(
         on_gpu=on_gpu,
         chosen=here,
         cache_dtype=cache,
+        max_model_len=max_model_len,
         prefill_step=prefill_step,
     )
     if model.speculation == "mtp":
@@ -132,7 +135,8 @@ def inspect(
     }
     if devices is not None:
         count = whole_number("--devices", devices, 1, MAX_DEVICES)
-        report["layouts"] = layouts.compare(engine, count, length, budget)
+        per_host = whole_number("--devices-per-host", devices_per_host, 1, MAX_DEVICES)
+        report["layouts"] = layouts.compare(engine, count, per_host, length, budget)
     print(json.dumps(report, indent=2) if as_json else _as_table(report, policy))
 
 
@@ -150,7 +154,7 @@ def _share_of(card_gib: float) -> int:
 def _as_table(report: dict[str, Any], policy: Policy) -> str:
     config, windows = policy.config, [size for size in report["windows"] if size is not None]
     verdict = "fits" if report["fits"] else "does not fit"
-    count = report["tensor_parallel"] * report["context_parallel"]
+    count = report["tensor_parallel"] * report["context_parallel"] * report["pipeline_parallel"]
     each = f" on each of {count}" if count > 1 else ""
     unrotated = f"; none in {len(config.no_rope_layers)} layers" if config.no_rope_layers else ""
     heads = f"{config.num_q_heads} query and {config.num_kv_heads} KV heads of {config.head_dim}"

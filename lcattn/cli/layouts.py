@@ -10,11 +10,14 @@ from lcattn.engine.memory import prediction, traffic
 type Row = dict[str, Any]
 
 
-def compare(engine: EngineConfig, num_devices: int, length: int, budget: int) -> list[Row]:
+def compare(
+    engine: EngineConfig, num_devices: int, per_host: int, length: int, budget: int
+) -> list[Row]:
     """Every layout of that many devices. Of those that fit, one is recommended."""
     rows, fastest = [], next(prediction.plans(engine, length))
     for layout in layouts_of(engine.policy.config, num_devices):
-        config = dataclasses.replace(engine, shards=layout.shards(engine.policy.config))
+        shards = layout.shards(engine.policy.config, length=engine.max_model_len)
+        config, size = dataclasses.replace(engine, shards=shards), shards.num_devices
         fitting = prediction.fit(config, length, budget)
         plan = fitting or list(prediction.plans(config, length))[-1]
         row = {
@@ -23,13 +26,16 @@ def compare(engine: EngineConfig, num_devices: int, length: int, budget: int) ->
             "prefill_step": plan.prefill_step,
             "prefill_step_bytes": traffic.prefill_bytes(config.shards, plan.prefill_step),
             "decode_token_bytes": traffic.decode_bytes(config.shards),
+            "stage_spans_hosts": size > 1 and num_devices > per_host and per_host % size != 0,
             "recommended": False,
         }
         rows.append(layout._asdict() | row)
 
-    def drawbacks(row: Row) -> tuple[int, int, float]:
+    def drawbacks(row: Row) -> tuple[float, ...]:
         shortening = fastest.prefill_step // row["prefill_step"]
-        return shortening, -row["data_parallel"], row["prefill_step_bytes"] / row["prefill_step"]
+        sent = row["prefill_step_bytes"] / row["prefill_step"]
+        copies, stages = row["data_parallel"], row["pipeline_parallel"]
+        return row["stage_spans_hosts"], shortening, -copies, stages, sent
 
     if best := min((row for row in rows if row["fits"]), key=drawbacks, default=None):
         best["recommended"] = True
@@ -37,14 +43,16 @@ def compare(engine: EngineConfig, num_devices: int, length: int, budget: int) ->
 
 
 def as_table(rows: list[Row]) -> str:
-    lines = [("Tensor", "Context", "Data", "Peak", "Step", "Sent a step", "Sent a token", "")]
+    names = [name.removesuffix("_parallel").title() for name in Layout._fields]
+    lines = [(*names, "Peak", "Step", "Sent a step", "Sent a token", "")]
     for row in rows:
-        verdict = "recommended" if row["recommended"] else "" if row["fits"] else "does not fit"
+        verdict = "spans hosts" if row["stage_spans_hosts"] else ""
+        verdict = (
+            "recommended" if row["recommended"] else verdict if row["fits"] else "does not fit"
+        )
         lines.append(
             (
-                str(row["tensor_parallel"]),
-                str(row["context_parallel"]),
-                str(row["data_parallel"]),
+                *(str(row[name]) for name in Layout._fields),
                 prediction.gib(row["peak_bytes"]),
                 f"{row['prefill_step']:,}",
                 prediction.gib(row["prefill_step_bytes"]),

@@ -118,6 +118,15 @@ class Model(Source):
             help="The number of replicas, which share the requests.",
         ),
     ] = 1
+    pipeline_parallel: Annotated[
+        int,
+        Option(
+            "--pipeline-parallel",
+            "--pipeline-parallel-size",
+            "-pp",
+            help="The number of stages that split a replica's layers.",
+        ),
+    ] = 1
     speculation: Annotated[
         str, Option(help="How tokens are drafted: auto, off, lookup, self or mtp.")
     ] = "auto"

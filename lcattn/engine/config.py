@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import os
+from collections.abc import Sequence
 
 import jax
 from jax.sharding import Mesh, NamedSharding
@@ -48,6 +49,7 @@ class EngineArgs:
     tensor_parallel: int | Mesh = 1
     context_parallel: int = 1
     data_parallel: int = 1
+    pipeline_parallel: int = 1
     cache_dir: str | os.PathLike[str] | None = None
     cache_dir_gib: float | None = None
     host_cache_gib: float | None = None
@@ -86,6 +88,11 @@ def _speculation(args: EngineArgs) -> str:
         raise ValueError(
             f"speculation={name!r} drafts on a replica's devices, and every process must know the "
             "drafts; use 'lookup', or a job for each replica"
+        )
+    if name in ("self", "mtp") and args.pipeline_parallel > 1:
+        raise ValueError(
+            f"speculation={name!r} needs the first and last layers on one device, and "
+            f"pipeline_parallel={args.pipeline_parallel} parts them; use 'lookup'"
         )
     return "off" if args.deterministic else name
 
@@ -132,7 +139,13 @@ class EngineConfig:
                 "from a config with that num_layers"
             )
         counts = args.tensor_parallel, args.context_parallel, args.data_parallel
-        replicas = choose_replicas(model, *counts, ordered_sums=args.deterministic)
+        replicas = choose_replicas(
+            model,
+            *counts,
+            args.pipeline_parallel,
+            ordered_sums=args.deterministic,
+            length=max_model_len,
+        )
         shards = next(shards for shards in replicas if shards.local_devices)
         device = shards.local_devices[0]
         cache = cache_dtype(args.kv_cache_dtype)
@@ -190,12 +203,25 @@ class EngineConfig:
     @functools.cached_property
     def cache_bytes_per_token(self) -> tuple[int, ...]:
         """For each group, what a device keeps of a token that it holds."""
-        return tuple(self.slot_bytes(x) * self.cache_specs.count(x) for x in self.cache_groups)
+        return tuple(self._most_bytes([x]) for x in self.cache_groups)
 
     @functools.cached_property
     def state_bytes(self) -> int:
         """What a device keeps of a sequence for the recurrent layers; 0 if there are none."""
-        return sum(self.slot_bytes(x) for x in self.cache_specs if isinstance(x, StateSpec))
+        return self._most_bytes([x for x in self.cache_specs if isinstance(x, StateSpec)])
+
+    def specs_of(self, part: Shards) -> tuple[CacheSpec | StateSpec, ...]:
+        """Those of one stage."""
+        return tuple(self.cache_specs[n] for n in part.layers or range(len(self.cache_specs)))
+
+    def _most_bytes(self, specs: Sequence[CacheSpec | StateSpec]) -> int:
+        """A slot of each such layer, in the stage that has the most."""
+        sizes = {x: self.slot_bytes(x) for x in dict.fromkeys(specs)}
+        return max(sum(sizes.get(x, 0) for x in self.specs_of(part)) for part in self.shards.parts)
+
+    @property
+    def num_stages(self) -> int:
+        return len(self.shards.parts)
 
     @property
     def num_snapshots(self) -> int:

@@ -171,7 +171,9 @@ class Engine:
             self._begin_change()
             for replica in self.replicas:
                 if batch := replica.schedule():
-                    pending = None if replica.runner is None else replica.runner.execute(batch)
+                    pending = None
+                    for runner in replica.runners:
+                        pending = runner.execute(batch)
                     replica.in_flight.append((batch, pending))
             self._changing = False
 
@@ -262,7 +264,7 @@ class Engine:
 
     @property
     def _runners(self) -> list[ModelRunner]:
-        return [replica.runner for replica in self.replicas if replica.runner is not None]
+        return [runner for replica in self.replicas for runner in replica.runners]
 
     def _load(
         self, plan: Callable[[MemoryPlanner], MemoryPlan], shared: Decoder | None = None
@@ -275,7 +277,7 @@ class Engine:
             Replica(
                 planner,
                 x,
-                self._model_on(model, x.config.shards),
+                [self._model_on(model, part) for part in x.config.shards.parts],
                 self._head_on(x.config),
                 self.tiers,
             )
@@ -304,7 +306,7 @@ class Engine:
         return model
 
     def _model_on(self, model: Decoder, shards: Shards) -> Decoder | None:
-        """`model`, or a copy of it for another replica of this process."""
+        """`model`, or a copy of it for a stage or another replica of this process."""
         if shards == self.config.shards:
             return model
         return tensors.reshard(model, shards, False) if shards.local_devices else None
@@ -327,7 +329,7 @@ class Engine:
         self._name_for_disk(None)
         self.tiers.clear_host()
         for runner in self._runners:
-            model = self._model_on(checked, runner.memory.config.shards)
+            model = self._model_on(checked, runner.shards)
             assert model is not None
             runner.read_weights(model)
         self._restart()

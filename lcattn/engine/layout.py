@@ -1,9 +1,13 @@
-"""How a model is laid out over devices: split by head, split by sequence, and copied."""
+"""How a model is laid out over devices: split by head, by sequence and by layer, and copied."""
 
+import dataclasses
+import itertools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -11,17 +15,22 @@ from lcattn.attn.parallel.context_parallel import CONTEXT_AXIS
 from lcattn.attn.parallel.shard_map_rules import HEAD_AXIS
 from lcattn.checks import whole_number
 from lcattn.distributed import default_device
-from lcattn.models.config import ModelConfig
-from lcattn.models.sharding import Shards, valid_counts
+from lcattn.models.config import ModelConfig, cached_head_dim, cached_heads
+from lcattn.models.decoder import layer_bytes
+from lcattn.models.names import is_recurrent
+from lcattn.models.sharding import Shards, Stage, valid_counts
+from lcattn.models.stages import balanced
 
 MAX_DEVICES = 2**16
 _MOST_NAMED = 6
+_USUAL_LENGTH = 32768
 
 
 class Layout(NamedTuple):
     tensor_parallel: int = 1
     context_parallel: int = 1
     data_parallel: int = 1
+    pipeline_parallel: int = 1
 
     @classmethod
     def checked(cls, *counts: int) -> "Layout":
@@ -30,11 +39,27 @@ class Layout(NamedTuple):
 
     @property
     def num_devices(self) -> int:
-        return self.tensor_parallel * self.context_parallel * self.data_parallel
+        return math.prod(self)
 
-    def shards(self, config: ModelConfig, ordered_sums: bool = False) -> Shards:
-        """The split of one replica, as a plan with no devices."""
-        return Shards(config, self.tensor_parallel, None, ordered_sums, self.context_parallel)
+    def shards(
+        self, config: ModelConfig, ordered_sums: bool = False, length: int | None = None
+    ) -> Shards:
+        """The split of one replica, as a plan with no devices.
+
+        Stages are balanced by their weights, with the cache of one sequence of `length` tokens.
+        """
+        shards = Shards(config, self.tensor_parallel, None, ordered_sums, self.context_parallel)
+        if self.pipeline_parallel == 1:
+            return shards
+        whole_number("pipeline_parallel", self.pipeline_parallel, 1, config.num_layers)
+        token = cached_heads(shards.local) * cached_head_dim(config) * (1 if config.latent else 2)
+        token *= jnp.dtype(config.dtype).itemsize
+        sizes, length = list(layer_bytes(Shards(config, shards.count))), length or _USUAL_LENGTH
+        for n, window in enumerate(config.windows):
+            if not is_recurrent(config, n):
+                sizes[n] += token * min(length, window or length) // self.context_parallel
+        runs = balanced(sizes, self.pipeline_parallel)
+        return dataclasses.replace(shards, stages=tuple(map(Stage, runs)))
 
     def __str__(self) -> str:
         settings = [f"{name}={count}" for name, count in self._asdict().items() if count > 1]
@@ -45,10 +70,13 @@ def layouts_of(config: ModelConfig, num_devices: int) -> list[Layout]:
     """Every way to use exactly that many devices, those with the most replicas first."""
     divisors = [n for n in range(1, num_devices + 1) if num_devices % n == 0]
     return [
-        Layout(tensor, each // tensor, num_devices // each)
+        Layout(tensor, each // stages // tensor, num_devices // each, stages)
         for each in divisors
+        for stages in divisors
         for tensor in reversed(divisors)
-        if each % tensor == 0 and tensor in valid_counts(config)
+        if each % (stages * tensor) == 0
+        and tensor in valid_counts(config)
+        and stages <= config.num_layers
     ]
 
 
@@ -57,8 +85,10 @@ def choose_replicas(
     tensor_parallel: int | Mesh,
     context_parallel: int = 1,
     data_parallel: int = 1,
+    pipeline_parallel: int = 1,
     *,
     ordered_sums: bool = False,
+    length: int | None = None,
 ) -> tuple[Shards, ...]:
     """Each copy of the model, split over devices of its own.
 
@@ -66,23 +96,27 @@ def choose_replicas(
     """
     mesh = tensor_parallel if isinstance(tensor_parallel, Mesh) else None
     count = tensor_parallel.size if isinstance(tensor_parallel, Mesh) else tensor_parallel
-    layout = Layout.checked(count, context_parallel, data_parallel)
-    layout.shards(config)
+    layout = Layout.checked(count, context_parallel, data_parallel, pipeline_parallel)
+    plan = layout.shards(config, ordered_sums, length)
     devices = _first_devices(config, layout) if mesh is None else _devices_of(mesh, layout)
     if not _suits_processes(layout, devices):
         everything = jax.devices(devices[0].platform)
         usable = (x for x in layouts_of(config, len(everything)) if _suits_processes(x, everything))
         raise ValueError(
             f"{layout} leaves some of the {jax.process_count()} processes with no device, or with "
-            f"part of a replica beside another; use {_list(usable)}"
+            f"part of a replica or stage beside another; use {_list(usable)}"
         )
 
-    def replica(grid: np.ndarray) -> Shards:
+    def mesh_of(grid: np.ndarray) -> Mesh:
         names = (CONTEXT_AXIS, HEAD_AXIS)
-        mesh = Mesh(grid, names) if len(grid) > 1 else Mesh(grid[0], names[1:])
-        return Shards(config, layout.tensor_parallel, mesh, ordered_sums, layout.context_parallel)
+        return Mesh(grid, names) if len(grid) > 1 else Mesh(grid[0], names[1:])
 
-    return tuple(map(replica, np.array(devices).reshape(layout[::-1])))
+    def replica(grids: np.ndarray) -> Shards:
+        stages = (x._replace(mesh=mesh_of(grids[n])) for n, x in enumerate(plan.stages))
+        return dataclasses.replace(plan, mesh=mesh_of(grids[0]), stages=tuple(stages))
+
+    shape = (layout.data_parallel, layout.pipeline_parallel, layout.context_parallel, -1)
+    return tuple(map(replica, np.array(devices).reshape(shape)))
 
 
 def _first_devices(config: ModelConfig, layout: Layout) -> list[jax.Device]:
@@ -111,17 +145,18 @@ def _devices_of(mesh: Mesh, layout: Layout) -> list[jax.Device]:
 
 
 def _suits_processes(layout: Layout, devices: list[jax.Device]) -> bool:
-    """Every process must have whole replicas, or a part of just one."""
-    processes = np.reshape([x.process_index for x in devices], (layout.data_parallel, -1))
-    holders = [set(replica) for replica in processes.tolist()]
-    return len(set().union(*holders)) == jax.process_count() and all(
+    """Every process must have whole replicas, or a part of just one. So too with stages."""
+    processes = [x.process_index for x in devices]
+    counts = (layout.data_parallel, layout.data_parallel * layout.pipeline_parallel)
+    holders = (map(set, np.reshape(processes, (count, -1)).tolist()) for count in counts)
+    return len(set(processes)) == jax.process_count() and all(
         len(first | second) == 1 or not first & second
-        for n, first in enumerate(holders)
-        for second in holders[:n]
+        for own in holders
+        for first, second in itertools.combinations(own, 2)
     )
 
 
 def _list(layouts: Iterable[Layout]) -> str:
     """Those that use the fewest axes come first."""
-    simplest = sorted(layouts, key=lambda layout: -layout.count(1))
+    simplest = sorted(layouts, key=lambda layout: (-layout.count(1), layout.pipeline_parallel))
     return ", or ".join(map(str, simplest[:_MOST_NAMED]))

@@ -40,7 +40,7 @@ def flex() -> Iterator[Row]:
     }
     for work, own in options.items():
         attend = functools.partial(ours, **own)
-        passes = {
+        passes: dict[str, Any] = {
             "forward": (jax.jit(lambda *xs, attend=attend: [attend(*xs)]), arrays[:3]),
             "with backward": (both_passes(attend), arrays),
         }

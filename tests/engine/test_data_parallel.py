@@ -152,7 +152,8 @@ def test_inspect_compares_layouts_and_recommends_one(run, tmp_path):
     def layouts(length):
         rows = json.loads(run(*command, length, "--devices", 8, "--json")[1])["layouts"]
         names = [f"{x}_parallel" for x in ("tensor", "context", "data")]
-        return {tuple(row[x] for x in names): row for row in rows}
+        assert len(rows) == 20
+        return {tuple(row[x] for x in names): row for row in rows if row["pipeline_parallel"] == 1}
 
     short, long = layouts(8192), layouts(2**22)
     assert len(short) == 10 and all(np.prod(layout) == 8 for layout in short)

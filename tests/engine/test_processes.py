@@ -62,10 +62,10 @@ def test_killed_again_and_again_it_gives_the_unbroken_results_once(run, model, t
     assert [name for name, _ in answers(output)] == list(range(400))
 
 
-@pytest.mark.in_ci("context")
+@pytest.mark.in_ci("pipeline")
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "axis", [pytest.param("tensor", marks=pytest.mark.exhaustive), "context", "data"]
+    "axis", [pytest.param("tensor", marks=pytest.mark.exhaustive), "context", "data", "pipeline"]
 )
 def test_two_processes_answer_as_one_and_survive_a_loss(run, model, tmp_path, axis):
     job, output = batch(model, tmp_path, 60), tmp_path / "out"

@@ -126,7 +126,7 @@ def test_check_passes_through_xla(run):
 
 def test_check_passes_through_the_kernels(run, kernels):
     status, out, _ = run("check", "--backend", kernels)
-    assert status == 0 and out.count(" ok ") == 25, out
+    assert status == 0 and out.count(" ok ") == 26, out
 
 
 @pytest.mark.slow

@@ -59,10 +59,11 @@ class Tiers:
         disk_bytes = _as_bytes("cache_dir_gib", args.cache_dir_gib, above=0)
         if args.cache_dir is None and disk_bytes is not None:
             raise ValueError(f"cache_dir_gib={args.cache_dir_gib} needs a folder; set cache_dir")
-        if jax.process_count() > 1 and (self._host_setting or args.cache_dir is not None):
+        self._is_possible = jax.process_count() == args.pipeline_parallel == 1
+        if not self._is_possible and (self._host_setting or args.cache_dir is not None):
             raise ValueError(
-                f"cache_dir and host_cache_gib are for one process, and there are "
-                f"{jax.process_count()}; leave them out"
+                f"cache_dir and host_cache_gib are for one process and one stage, and there are "
+                f"{jax.process_count()} and {args.pipeline_parallel}; leave them out"
             )
         self.disk = None
         if args.cache_dir is not None:
@@ -77,7 +78,7 @@ class Tiers:
     def set_sizes(self, *, keeps_documents: bool) -> None:
         """Once the model has loaded. A job never returns to a document, and needs no host tier."""
         share = psutil.virtual_memory().available // _SHARE_OF_FREE_MEMORY
-        by_default = keeps_documents and jax.process_count() == 1
+        by_default = keeps_documents and self._is_possible
         self.max_host_bytes = min(share, _MOST_DEFAULT_HOST_BYTES) if by_default else 0
         if self._host_setting is not None:
             self.max_host_bytes = self._host_setting

@@ -264,7 +264,8 @@ def ways_to_fit(config: EngineConfig, length: int, budget: int) -> list[str]:
 
 
 def _planned(shards: Shards, **changes: Any) -> Shards:
-    return dataclasses.replace(shards, mesh=None, **changes)
+    stages = tuple(x._replace(mesh=None) for x in shards.stages)
+    return dataclasses.replace(shards, mesh=None, stages=stages, **changes)
 
 
 def _more_of_the_card(config: EngineConfig) -> list[str]:

@@ -38,9 +38,10 @@ def with_cache_scales(model: Decoder, config: EngineConfig) -> Decoder:
     model, shape = nnx.clone(model), (1, _NUM_TOKENS, residual_size(model.config))
     x = np.random.default_rng(0).standard_normal(shape).astype(model.config.dtype)
     for n, layer in enumerate(model.layers):
-        if isinstance(config.cache_specs[n], StateSpec):
+        if layer is None or isinstance(config.cache_specs[n], StateSpec):
             continue
-        with jax.set_mesh(config.shards.mesh), quantized_matmul.backend(config.backend.name):
+        mesh = attention_of(layer).shards.mesh
+        with jax.set_mesh(mesh), quantized_matmul.backend(config.backend.name):
             if (report := _measure(layer, x)) is None:
                 continue
         keys, values, bias, uncentred = to_host(report).swapaxes(0, 1).reshape(4, -1)

@@ -20,6 +20,7 @@ from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.request import Request
 from lcattn.engine.runner import programs, step_inputs
 from lcattn.engine.runner.compiler import Compiler
+from lcattn.engine.runner.link import Link
 from lcattn.engine.runner.pending import PendingOutput
 from lcattn.engine.runner.programs import Bundle
 from lcattn.engine.runner.step_inputs import ForwardInputs, SampleInputs
@@ -62,27 +63,36 @@ class ModelRunner:
     block has a copy of the program, so that its CUDA graph always sees the same addresses.
     """
 
-    def __init__(self, model: Decoder, head: PredictionHead | None, memory: MemoryPlan) -> None:
-        self.memory, self._head = memory, head
+    def __init__(
+        self,
+        model: Decoder,
+        head: PredictionHead | None,
+        memory: MemoryPlan,
+        before: Link | None = None,
+        after: Link | None = None,
+    ) -> None:
+        """`model` may be one stage of a pipeline, with links to those `before` and `after` it."""
+        self.memory, self._head, self.shards = memory, head, model.shards
+        self._before, self._after = before, after
         self.cache: list[Any] = []  # for each layer and then any head, a tree of arrays
-        self._replicated = memory.config.shards.sharding()
-        assert memory.config.shards.mesh is not None
+        self._replicated = self.shards.sharding()
+        assert self.shards.mesh is not None
         config = memory.config
-        self.compiler = Compiler(memory.config.shards.mesh, config.backend.name, config.progress)
+        self.compiler = Compiler(self.shards.mesh, config.backend.name, config.progress)
         # Each layer's group of pages; None for a recurrent layer.
         numbers: dict[Any, int] = {spec: n for n, spec in enumerate(config.cache_groups)}
-        self._groups = tuple(map(numbers.get, config.cache_specs))
+        self._groups = tuple(map(numbers.get, config.specs_of(self.shards)))
         self._forwards: dict[Hashable, _Forward] = {}
         self._copies_decode = memory.config.on_gpu and jax.process_count() == 1
         # Simulated devices share a few threads, and deadlock with many collectives queued.
-        self._is_simulated = not memory.config.on_gpu and memory.config.shards.num_devices > 1
+        self._is_simulated = not memory.config.on_gpu and self.shards.num_devices > 1
         self._expected: Sequence[Request] = ()
         self.read_weights(model)
         self.allocate(memory, keep=False)
 
     def read_weights(self, model: Decoder) -> None:
         """Takes the model as it stands now."""
-        layers = list(model.layers)
+        layers = [model.layers[n] for n in self.shards.held_layers]
         most = self.memory.config.tuning.decode_layers
         size = max(n for n in range(1, most + 1) if len(layers) % n == 0)
         self._ends, ngrams = _Flat.of(without_layers(model)), model.config.ngrams
@@ -98,9 +108,9 @@ class ModelRunner:
         old, self.cache, self.memory = (self.cache if keep else []), [], memory
         config, sharding = (
             memory.config,
-            self._replicated.update(spec=memory.config.shards.cache_partition),
+            self._replicated.update(spec=self.shards.cache_partition),
         )
-        for spec, group in zip(config.cache_specs, self._groups, strict=True):
+        for spec, group in zip(config.specs_of(self.shards), self._groups, strict=True):
             num_slots = memory.num_state_slots if group is None else memory.num_slots[group]
             shapes = config.cache_shapes(spec, num_slots, sharding)
             self.cache.append(self._enlarged(old.pop(0) if old else None, shapes))
@@ -138,14 +148,15 @@ class ModelRunner:
             futures += self._start_decodes([sampling] * memory.max_running, pattern.decode_pattern)
         self.compiler.wait(futures)
 
-    def execute(self, batch: ScheduledBatch) -> PendingOutput:
-        """Dispatches a step, and returns before the device has run it."""
+    def execute(self, batch: ScheduledBatch) -> PendingOutput | None:
+        """Dispatches a step, and returns before the device has run it. The last stage has
+        results."""
         inputs = step_inputs.for_forward(batch, self.memory)
         num_decode_rows = inputs.metadata[0].num_decode_rows
         bundle = Bundle.of(inputs)
         forward = self._start_forward(inputs, bundle, batch.pattern)
         sample_inputs = None
-        if batch.samplers:
+        if batch.samplers and self._after is None:
             sample_inputs = step_inputs.for_sampling(batch, num_decode_rows, self.memory)
             self._load_penalties(batch.samplers)
             sampler = self._start_sampler(sample_inputs)
@@ -166,6 +177,9 @@ class ModelRunner:
             self._last_hidden = (rows, batch.sample_rows) if sampled else (None, ())
         if batch.forks:
             self._copy_forked_pages(batch)
+        if self._after is not None:
+            self._after.send((hidden, counts), self._passed_shapes(inputs))
+            return None
         if score_inputs := step_inputs.for_scoring(batch, num_decode_rows, self.memory):
             hidden_rows, targets = score_inputs
             arguments = (self._ends.arrays, self._gather(hidden, hidden_rows), targets)
@@ -284,7 +298,9 @@ class ModelRunner:
         embed, *compiled = self.compiler.wait([forward.embed, *forward.blocks])
         x, metadata = embed(self._ends.arrays, bundle, self._last_sampled, forward.buffers)
         counts, size = None, len(self._prefill_blocks) // len(compiled)
-        if (shape := self._counts_shape(inputs)) is not None:
+        if self._before is not None:
+            x, counts = self._before.receive(self._passed_shapes(inputs))
+        elif (shape := self._counts_shape(inputs)) is not None:
             counts = np.zeros(shape.shape, shape.dtype)
         for n, block in enumerate(self._blocks_for(inputs)):
             layers = slice(n * size, (n + 1) * size)
@@ -300,11 +316,11 @@ class ModelRunner:
             if self._is_simulated:
                 x.block_until_ready()
         if forward.buffers is not None:
-            forward.buffers = (x, metadata)
+            forward.buffers = (None if self._before else x, metadata)
         return x, counts
 
     def _copy_forked_pages(self, batch: ScheduledBatch) -> None:
-        shards = self.memory.config.shards
+        shards = self.shards
         for group in range(len(self.memory.num_pages)):
             copies = step_inputs.for_forks(batch, group, self.memory)
             for n, pages in itertools.product(self.layers_of(group), copies):
@@ -315,8 +331,8 @@ class ModelRunner:
             self._copy_states(step_inputs.for_forks(batch, None, self.memory))
 
     def _copy_states(self, copies: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        shards, layers = self.memory.config.shards, self.layers_of(None)
-        for slots in copies:
+        shards, layers = self.shards, self.layers_of(None)
+        for slots in copies if layers else ():
             states = [self.cache[n] for n in layers]
             states = self.compiler.run(programs.copy_states, shards, states, *slots)
             for n, state in zip(layers, states, strict=True):
@@ -367,14 +383,12 @@ class ModelRunner:
         if key in self._forwards and not any(map(_has_failed, self._forwards[key].blocks)):
             return self._forwards[key]
 
-        blocks, x = self._blocks_for(inputs), self._hidden_shape(*inputs.tokens.ids.shape)
-        if inputs.metadata[0].splits_tokens:
-            x = x.update(sharding=self._replicated.update(spec=programs.SPLIT_TOKENS))
-        size, counts = len(self._prefill_blocks) // len(blocks), self._counts_shape(inputs)
+        blocks, (x, counts) = self._blocks_for(inputs), self._passed_shapes(inputs)
+        size, numbers = len(self._prefill_blocks) // len(blocks), self.shards.held_layers
         program = programs.prefill_layers if has_chunks else programs.decode_layers
-        decodes = map(inputs.metadata[0].decode_pattern.for_layer, range(len(self._prefill_blocks)))
+        decodes = map(inputs.metadata[0].decode_pattern.for_layer, numbers)
         patterns = [
-            programs.Patterns(pattern.for_layer(n) if has_chunks else None, list(own))
+            programs.Patterns(pattern.for_layer(numbers[n]) if has_chunks else None, list(own))
             for n, own in enumerate(itertools.batched(decodes, size))
         ]
         compiled = []
@@ -390,7 +404,8 @@ class ModelRunner:
             }
             copy = n if self._copies_decode and not has_chunks else 0
             compiled.append(self.compiler.start(program, static, *arguments, rows, copy=copy))
-        buffers = None if has_chunks else (np.zeros(x.shape, x.dtype), inputs.metadata)
+        embedded = None if self._before or has_chunks else np.zeros(x.shape, x.dtype)
+        buffers = None if has_chunks else (embedded, inputs.metadata)
         embed = self.compiler.start(
             programs.embed,
             self._ends.structure,
@@ -430,15 +445,22 @@ class ModelRunner:
         for size in sorted({row_bucket(count, self.memory) for count in counts}, reverse=True):
             inputs = step_inputs.for_decode([], size, pattern, self.memory)
             futures += self._start_forward(inputs, Bundle.of(inputs), Dense()).blocks
-            futures.append(self._start_sampler(step_inputs.expected_sampling(rows, size)))
+            if self._after is None:
+                futures.append(self._start_sampler(step_inputs.expected_sampling(rows, size)))
         return futures
 
     def _tables_in(self, layers: slice) -> dict[int, NgramTable]:
-        tables = self._tables.items()
-        return {n - layers.start: x for n, x in tables if layers.start <= n < layers.stop}
+        numbers = self.shards.held_layers[layers]
+        return {numbers.index(n): x for n, x in self._tables.items() if n in numbers}
 
     def _blocks_for(self, inputs: ForwardInputs) -> list[_Flat]:
         return self._decode_blocks if inputs.metadata[0].prefills is None else self._prefill_blocks
+
+    def _passed_shapes(self, inputs: ForwardInputs) -> tuple[jax.ShapeDtypeStruct, Any]:
+        """What one layer gives the next: the hidden states, and the counts."""
+        spec = programs.SPLIT_TOKENS if inputs.metadata[0].splits_tokens else jax.P()
+        x = self._hidden_shape(*inputs.tokens.ids.shape)
+        return x.update(sharding=self._replicated.update(spec=spec)), self._counts_shape(inputs)
 
     def _hidden_shape(self, *shape: int) -> jax.ShapeDtypeStruct:
         config = self.memory.config.policy.config
@@ -447,7 +469,7 @@ class ModelRunner:
     def _counts_shape(self, inputs: ForwardInputs) -> jax.ShapeDtypeStruct | None:
         if (rows := inputs.metadata[0].prefills) is None:
             return None
-        shards = self.memory.config.shards
+        shards = self.shards
         shape = (shards.count, len(rows.q_lens), NUM_COUNTS)
         return jax.ShapeDtypeStruct(shape, np.float32, sharding=shards.sharding("devices"))
 

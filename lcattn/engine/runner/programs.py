@@ -79,7 +79,7 @@ class StepTokens(NamedTuple):
         return jnp.where(self.sample_rows < 0, self.ids, last_sampled[self.sample_rows])
 
 
-type Embedded = tuple[jax.Array, tuple[AttentionMetadata, ...]]
+type Embedded = tuple[jax.Array | None, tuple[AttentionMetadata, ...]]
 
 
 @program(static_argnums=0, donate_argnums=4, keep_unused=True)
@@ -97,6 +97,8 @@ def embed(
     """
     tokens, metadata = inputs.open()
     model = jax.tree.unflatten(structure, weights)
+    if not model.shards.is_first:  # The stage before sends the hidden states.
+        return None, metadata
     x = model.embed(tokens.known(last_sampled)).astype(model.config.dtype)
     if metadata[0].splits_tokens:
         x = lax.with_sharding_constraint(x, SPLIT_TOKENS)

@@ -15,16 +15,18 @@ import numpy as np
 from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.recurrent.state_cache import Recurrence
+from lcattn.checkpoints import tensors
 from lcattn.distributed import to_host
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.runner import programs
 from lcattn.models.config import residual_size
-from lcattn.models.decoder import Decoder, cache_specs, naming, without_layers
-from lcattn.models.layers.decoder_layer import attention_of, run_layer
+from lcattn.models.decoder import Decoder, naming, without_layers
+from lcattn.models.layers.decoder_layer import attention_of, cache_spec_of, run_layer
 from lcattn.models.layers.linear import Vocabulary
 from lcattn.models.layers.norm import RMSNorm
 from lcattn.models.module_tree import user_modules
 from lcattn.models.quantization import quantized_matmul
+from lcattn.models.sharding import Shards
 
 _NUM_TOKENS = 8
 _TOLERANCE = 0.02
@@ -32,25 +34,29 @@ _TOLERANCE = 0.02
 
 def check(model: Decoder, config: EngineConfig) -> None:
     """Raises ValueError, with the module's name. `model` is on `config.shards`."""
-    ends, specs = without_layers(model), cache_specs(model)
+    ends = without_layers(model)
     with naming("", ends):
         if type(model).__call__ is not Decoder.__call__:
             raise ValueError("it overrides __call__, which has no cache; override embed or logits")
         for name in ("embed_tokens", "lm_head"):
             if not isinstance(getattr(model, name), Vocabulary | None):
                 raise ValueError(f"{name} is replaced; override the Decoder's embed or logits")
-        if len(specs) != len(config.layer_specs):
+        if len(model.layers) != len(config.layer_specs):
             raise ValueError(
-                f"it has {len(specs)} layers, and its config {len(config.layer_specs)}"
+                f"it has {len(model.layers)} layers, and its config {len(config.layer_specs)}"
             )
-        if user_modules(ends):
-            _check_each_token_alone(_through_ends, ends, config)
+        for part in config.shards.parts if user_modules(ends) else ():
+            if part.local_devices and (part.is_first or part.is_last):
+                own = without_layers(tensors.reshard(model, part, False))
+                _check_each_token_alone(_through_ends, own, part, config)
 
     for n, layer in enumerate(model.layers):
+        if layer is None:  # Its stage lies in other processes.
+            continue
         with naming(f"layers.{n}", layer):
-            if specs[n] != config.layer_specs[n]:
+            if (spec := cache_spec_of(layer)) != config.layer_specs[n]:
                 raise ValueError(
-                    f"it needs {specs[n]}, and the cache was made for {config.layer_specs[n]}; "
+                    f"it needs {spec}, and the cache was made for {config.layer_specs[n]}; "
                     "pass the model to a new LLM"
                 )
             k_norm = getattr(attention_of(layer), "k_norm", None)
@@ -60,17 +66,19 @@ def check(model: Decoder, config: EngineConfig) -> None:
                     "kv_cache_dtype at 'auto'"
                 )
             if user_modules(layer):
-                _check_each_token_alone(_through_layer, layer, config)
+                _check_each_token_alone(_through_layer, layer, attention_of(layer).shards, config)
 
 
-def _check_each_token_alone(program: Callable[..., Any], module: Any, config: EngineConfig) -> None:
+def _check_each_token_alone(
+    program: Callable[..., Any], module: Any, shards: Shards, config: EngineConfig
+) -> None:
     """Equal tokens must give equal results, and a NaN in one must reach no other."""
     model = config.policy.config
     token = np.random.default_rng(0).standard_normal(residual_size(model)).astype(model.dtype)
     equal = np.tile(token, (1, _NUM_TOKENS, 1))
     spoiled = equal.copy()
     spoiled[:, [0, -1]] = np.nan
-    with jax.set_mesh(config.shards.mesh), quantized_matmul.backend(config.backend.name):
+    with jax.set_mesh(shards.mesh), quantized_matmul.backend(config.backend.name):
         clean, beside_nan = (to_host(program(module, x))[0] for x in (equal, spoiled))
     if not np.isfinite(clean).all():  # The run itself reports this.
         return
@@ -111,5 +119,6 @@ def _through_layer(layer: Any, x: jax.Array) -> jax.Array:
 
 @programs.program
 def _through_ends(model: Decoder, x: jax.Array) -> jax.Array:
-    embedded = model.embed(jnp.ones(x.shape[:2], jnp.int32))
-    return jnp.concatenate([embedded, model.logits(x)], axis=2, dtype=jnp.float32)
+    results = [model.embed(jnp.ones(x.shape[:2], jnp.int32))] if model.shards.is_first else []
+    results += [model.logits(x)] if model.shards.is_last else []
+    return jnp.concatenate(results, axis=2, dtype=jnp.float32)

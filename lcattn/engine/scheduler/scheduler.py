@@ -52,6 +52,7 @@ class Scheduler:
         self._free_slots = list(range(memory.config.batching.max_running))
         self._ends_before_admitting = 0
         self._num_steps = 0
+        self._before_preemption: ScheduledBatch | None = None
         self._last_chunks: list[Scheduled] = []
 
     def grow(self, memory: MemoryPlan) -> None:
@@ -96,6 +97,8 @@ class Scheduler:
         prefilling = [running for running in ready if running.prefilling]
         prefilling += [running for running in early if running.restore.is_done]
         decoding = [running for running in ready if running.decoding]
+        if self.memory.config.num_stages > 1:
+            decoding = self._next_group(decoding)
 
         take_turns = not self._batching.mixes_decodes and prefilling and decoding
         if not take_turns or self._num_steps % 2:
@@ -164,8 +167,18 @@ class Scheduler:
         decoding = [request for request, running in self.running.items() if running.decoding]
         return self._speculator.would_draft(decoding, self._num_spare)
 
+    def _next_group(self, decoding: Sequence[RunningRequest]) -> list[RunningRequest]:
+        """A pipeline has a group of decodes for each stage. Each waits until it has its tokens."""
+        ready = [running for running in decoding if running.position < running.request.length]
+        speculator = None if self._in_flight else self._speculator
+        if speculator and speculator.would_draft([x.request for x in ready], self._num_spare):
+            return ready
+        return ready[: -(-len(decoding) // self.memory.config.num_stages)]
+
     def _admit(self) -> None:
         """Starts waiting requests in their order, and makes room for one that lacks its share."""
+        if any(batch is self._before_preemption for batch in self._in_flight):
+            return  # In a pipeline, the results of a preempted request may still be in flight.
         if self.waiting and (not self.running or self._ends_before_admitting <= 0):
             self._start(self.memory.max_running)
             if not self.running:
@@ -332,6 +345,7 @@ class Scheduler:
         self._release(running)
         self.waiting.put_back(running.request)
         self.num_preemptions += 1
+        self._before_preemption = self._in_flight[-1] if self._in_flight else None
         self._pause_admission()
 
     def _release(self, running: RunningRequest) -> None:

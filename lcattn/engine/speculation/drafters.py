@@ -37,6 +37,7 @@ def proposers(config: EngineConfig, runner: ModelRunner | None) -> list[Proposer
     has_kernel = config.policy.config.latent is None and config.head_dim % FEATURES == 0
     is_everywhere = len(config.replicas) == 1 or jax.process_count() == 1
     may_pay = name == "auto" and config.backend.mma is not None and has_kernel and is_everywhere
+    may_pay &= config.num_stages == 1
     if runner is not None and (may_pay or name in ("self", "mtp")):
         found.append((HeadDrafter if name == "mtp" else SelfDrafter)(runner))
     return found
