@@ -53,6 +53,7 @@ class LLM:
         dtype: "bfloat16", "float16" or "float32"; "auto" is the checkpoint's.
         quantization: "auto" is the checkpoint's; "fp8" quantizes a 16-bit one while it loads.
         kv_cache_dtype: "auto" is `dtype`; "fp8" rounds cached keys and values to one byte each.
+        attention_dtype: "fp8" runs the attention of long chunks on Hopper's fp8 tensor cores.
         pattern: the attention pattern for every prompt, a `Mixed` or a `PatternSet`. "auto" uses
             the checkpoint's pattern file, if it has one, for prompts past its threshold.
         dual_chunk: a `DualChunk` to read past the trained length; "auto" is the checkpoint's, and
@@ -88,6 +89,7 @@ class LLM:
         dtype: DTypeLike = "auto",
         quantization: str = "auto",
         kv_cache_dtype: str = "auto",
+        attention_dtype: str = "auto",
         pattern: ModelPattern | str | None = "auto",
         dual_chunk: DualChunk | str | None = "auto",
         max_model_len: int | None = None,
@@ -111,6 +113,7 @@ class LLM:
             dtype=dtype,
             quantization=quantization,
             kv_cache_dtype=kv_cache_dtype,
+            attention_dtype=attention_dtype,
             pattern=pattern,
             dual_chunk=dual_chunk,
             max_model_len=max_model_len,

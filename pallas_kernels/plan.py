@@ -23,6 +23,9 @@ one page. TMA itself needs a multiple of 8."""
 DECODE_ALIGNMENT = 64
 """The kernels' tiles for a single query start at multiples of this."""
 
+FP8_ALIGNMENT = 128
+"""In fp8, a tile that starts elsewhere costs more copies of the values."""
+
 NO_SCORE = -1e30
 """A running maximum before any key. Finite, so that a fully masked tile gives 0 and not NaN."""
 
@@ -172,10 +175,23 @@ class TilePlan:
     mods: Mods = Mods()  # noqa: RUF009
     block_q: int = static()
     block_kv: int = static()
+    alignment: int = static(default=KEY_ALIGNMENT)  # Every tile starts at a multiple of it.
 
     def allows_step(self, step: int) -> bool:
         """Whether a walk that is not split may take that many keys at a time."""
         return self.block_kv % step == 0 or (self.starts is None and self.columns is None)
+
+
+class Fp8Operands(NamedTuple):
+    """A prefill's inputs in fp8, as are its plan's columns. Padding is zero."""
+
+    q: jax.Array  # [R, B, T, H, D]
+    k: jax.Array  # [B, S, K, D]
+    v: jax.Array
+    plan: TilePlan
+    factors: jax.Array  # [B, H]: a true product is `factor * (q . k) + shift`
+    shifts: jax.Array  # [R, B, H, T]
+    value_scales: jax.Array  # [B, H]
 
 
 @jax.tree_util.register_dataclass

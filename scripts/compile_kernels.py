@@ -22,6 +22,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
 
+import lcattn
 from lcattn.attn import backends
 from lcattn.attn.api import modified_attention
 from lcattn.attn.backends.pallas import HOPPER
@@ -142,9 +143,14 @@ def cases(
     yield "merge", (backend.merge, states)
 
 
-def mod_cases(backend: Backend, head_dim: int, dtype: str) -> Iterator[tuple[str, Case]]:
+def option_cases(backend: Backend, head_dim: int, dtype: str) -> Iterator[tuple[str, Case]]:
     x = jax.ShapeDtypeStruct((1, 8192, 8, head_dim), dtype)
     run = functools.partial(modified_attention, backend=backend.name)
+    if backend is HOPPER:
+        in_fp8 = functools.partial(lcattn.attention, backend=backend.name, attention_dtype="fp8")
+        lines = lcattn.Lines([[0]] * 8, [[999]] * 8)
+        yield "fp8 dense", (in_fp8, (x, x, x))
+        yield "fp8 lines", (functools.partial(in_fp8, pattern=lines), (x, x, x))
     yield "mods", (run, (x, x, x))
     yield "mods decode", (run, (x.update(shape=(1, 1, *x.shape[2:])), x, x))
     yield "mods backward", (jax.grad(lambda xs: run(*xs).sum()), ((x, x, x),))
@@ -235,7 +241,7 @@ def main() -> None:
         every = list(cases(chosen.backend, head_dim, arguments.dtype, fp8=False))
         from_fp8 = cases(chosen.backend, head_dim, arguments.dtype, fp8=True)
         every += [(f"fp8 cache {name}", case) for name, case in from_fp8 if name != "merge"]
-        every += mod_cases(chosen.backend, head_dim, arguments.dtype)
+        every += option_cases(chosen.backend, head_dim, arguments.dtype)
         if head_dim == arguments.head_dims[0]:
             for name, fp8 in (("latent decode", False), ("fp8 cache latent decode", True)):
                 of_latents = cases(chosen.backend, LATENT_DIM, arguments.dtype, fp8, value_dim=512)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from lcattn.attn import backends
 from lcattn.attn.attend import attend, tile_shape
-from lcattn.attn.backends import first_use
+from lcattn.attn.backends import first_use, pallas
 from lcattn.attn.backends.pallas import PortableBackend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.mods import planning
@@ -135,6 +135,25 @@ def check_at_first_use(
         first_use.check(asked, modified_attention, chosen.name, dtype, *calls)
 
 
+def uses_fp8(attention_dtype: str, backend: Backend, dtype: str) -> bool:
+    """Checks that setting, and at its first use on a card, the kernel."""
+    if attention_dtype not in ("auto", "fp8"):
+        raise ValueError(f"attention_dtype={attention_dtype!r} must be 'auto' or 'fp8'")
+    if attention_dtype == "fp8":
+        pallas.check_fp8(backend.mma)
+        keys = (1, 700, 2, 128)
+        first_use.check("auto", _fp8_attention, backend.name, dtype, ((1, 300, 8, 128), keys, keys))
+    return attention_dtype == "fp8"
+
+
+def _fp8_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
+    """The values have a mean, beside which XLA's unrounded weights differ little."""
+    options: dict[str, Any] = {"rope": None, "dual_chunk": None, "causal": True, "scale": 0.1}
+    chosen = backends.for_arrays(backend, [q])
+    inputs = whole_inputs(q, k, v + 0.2, None, None, None, backend=chosen, in_fp8=True, **options)
+    return jax.jit(attend)(inputs, Dense()).out
+
+
 def modified_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
     """Its mods read an array by head, one by query and one by key."""
     slopes, ids = jnp.arange(q.shape[2]) / 256, jnp.arange(k.shape[1]) // 200
@@ -238,6 +257,7 @@ def attention(
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     sink_logits: ArrayLike | None = None,
+    attention_dtype: str = "auto",
     mask: None = None,
     dropout_rate: float = 0.0,
 ) -> Any:
@@ -266,6 +286,8 @@ def attention(
             and `key` are the places of tokens among the S.
         mask_mod: `f(batch, head, query, key)`, false to hide a pair that would be attended.
         sink_logits: [H]. Each joins its head's softmax once, with no value.
+        attention_dtype: "fp8" rounds q, k, v and the weights to fp8, for a Hopper GPU's fp8 tensor
+            cores. It has no gradient, and a single query is not rounded.
         mask, dropout_rate: refused. Flax's Linen would drop them in silence if they had no name.
 
     Returns:
@@ -281,6 +303,7 @@ def attention(
         *(q, k, v, pattern, rope, dual_chunk, causal, q_lens, kv_lens, segment_ids, scale, backend),
         lambda heads: ScoreOptions.checked(heads, soft_cap, score_mod, mask_mod, sink_logits),
     )
+    options["in_fp8"] = uses_fp8(attention_dtype, options["backend"], arrays[0].dtype.name)
     return checked_attention(*arrays, None, return_lse=bool(return_lse), **options)
 
 
@@ -349,7 +372,7 @@ def attention_mask(
 _OPTIONS = ("rope", "dual_chunk", "causal", "scale", "backend", "window", "sharded")
 
 
-@functools.partial(jax.jit, static_argnames=(*_OPTIONS, "return_lse"))
+@functools.partial(jax.jit, static_argnames=(*_OPTIONS, "return_lse", "in_fp8"))
 def checked_attention(
     q: jax.Array,
     k: jax.Array,
@@ -444,6 +467,7 @@ def whole_inputs(
     segment_ids: jax.Array | None = None,
     score_options: ScoreOptions = ScoreOptions(),  # noqa: B008
     sequences: jax.Array | None = None,
+    in_fp8: bool = False,
     cp: ContextParallel = ONE_DEVICE,
 ) -> AttentionInputs:
     """The inputs for whole arrays with no cache, or for one device's queries and stripes."""
@@ -471,6 +495,7 @@ def whole_inputs(
         heads=heads,
         segment_ids=segment_ids,
         sequences=sequences,
+        in_fp8=in_fp8,
         options=score_options,
         scoring=score_options.scoring(scale),
         backend=backend,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 
+from lcattn.attn.backends import fp8_operands
 from lcattn.attn.backends.protocol import Backend, Tile
 from lcattn.attn.mods import planning
 from lcattn.attn.parallel.shard_selection import shard_selection
@@ -57,7 +58,10 @@ def attend(inputs: AttentionInputs, pattern: Pattern | Selection) -> Attended:
         arrays = Differentiated(
             q, (kv.k, kv.v), gathered, () if mods.score is None else mods.score.tables
         )
-        out, lse = _walk(backend, scoring, num_splits, arrays, kv, plan)
+        if inputs.in_fp8 and q.shape[2] > 1:
+            out, lse = _walk_in_fp8(backend, scoring, q, kv, plan)
+        else:
+            out, lse = _walk(backend, scoring, num_splits, arrays, kv, plan)
         if inputs.cp.count > 1:
             _, plan = make_plan(inputs, selection, *tile_shape(inputs, selection))
         new = Attended(out, lse, count(inputs, selection, plan))
@@ -135,6 +139,18 @@ def _walk_back(backend: Backend, scoring: Scoring, _: int, kept: tuple, cotangen
 _walk.defvjp(_walk_and_keep, _walk_back, symbolic_zeros=True)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _walk_in_fp8(
+    backend: Backend, scoring: Scoring, q: jax.Array, kv: PagedKV, plan: TilePlan
+) -> State:
+    return backend.prefill_in_fp8(fp8_operands.rounded(q, kv, plan), scoring, q.dtype)
+
+
+@_walk_in_fp8.defjvp
+def _refuse_gradient(*_: Any) -> Any:
+    raise ValueError("attention_dtype='fp8' has no gradient; leave it at 'auto' to train")
+
+
 def shard_plan(inputs: AttentionInputs, selection: Selection) -> tuple[jax.Array, TilePlan]:
     """`make_plan`, for the keys that this device holds."""
     if inputs.cp.count > 1:
@@ -151,7 +167,7 @@ def tile_shape(inputs: AttentionInputs, selection: Selection) -> Tile:
     tile = inputs.backend.prefill_tile(inputs.q.shape[1], inputs.kv.capacity)
     return (
         (tile[0], min(tile[1], planning.TILE[1]))
-        if inputs.options.mods and inputs.backend.mma
+        if (inputs.options.mods or inputs.in_fp8) and inputs.backend.mma
         else tile
     )
 

@@ -10,6 +10,8 @@ from typer import Option
 
 from lcattn import distributed
 from lcattn.attn import backends
+from lcattn.attn.api import uses_fp8
+from lcattn.attn.backends.xla import XLA
 from lcattn.checkpoints.stored_head import StoredHead
 from lcattn.checks import real_number, whole_number
 from lcattn.cli import layouts, options
@@ -73,6 +75,7 @@ def inspect(
         on_gpu=on_gpu,
         chosen=here,
         cache_dtype=cache,
+        in_fp8=uses_fp8(model.attention_dtype, XLA, config.dtype),
         max_model_len=max_model_len,
         prefill_step=prefill_step,
     )

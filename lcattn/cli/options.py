@@ -78,6 +78,9 @@ class Model(Source):
     kv_cache_dtype: Annotated[
         str, Option(help="auto (the model's dtype), or fp8 for a cache of one byte a number.")
     ] = "auto"
+    attention_dtype: Annotated[
+        str, Option(help="auto (the model's dtype), or fp8 for prefill on Hopper's fp8 cores.")
+    ] = "auto"
     dual_chunk: Annotated[
         str, Option(help="CHUNK,LOCAL to read past the trained length; auto or off.")
     ] = "auto"

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from lcattn.attn import backends
-from lcattn.attn.api import check_at_first_use
+from lcattn.attn.api import check_at_first_use, uses_fp8
 from lcattn.attn.backends import Chosen
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.backends.xla import XLA
@@ -42,6 +42,7 @@ class EngineArgs:
     dtype: DTypeLike = "auto"
     quantization: str = "auto"
     kv_cache_dtype: str = "auto"
+    attention_dtype: str = "auto"
     pattern: ModelPattern | str | None = "auto"
     dual_chunk: DualChunk | str | None = "auto"
     max_model_len: int | None = None
@@ -97,6 +98,17 @@ def _speculation(args: EngineArgs) -> str:
     return "off" if args.deterministic else name
 
 
+def _in_fp8(args: EngineArgs, model: ModelConfig, backend: Backend) -> bool:
+    obstacles = {
+        "deterministic=True": args.deterministic,
+        "this model's latent attention": model.latent,
+        "this model's indexer": model.indexer,
+    }
+    if args.attention_dtype == "fp8" and (found := [name for name, x in obstacles.items() if x]):
+        raise ValueError(f"attention_dtype='fp8' cannot serve {found[0]}; leave it at 'auto'")
+    return uses_fp8(args.attention_dtype, backend, model.dtype)
+
+
 def backend_for(model: ModelConfig, name: str, device: jax.Device) -> Chosen:
     head_dim, latent_dim = head_sizes(model)
     return backends.resolve(name, model.dtype, head_dim, device, latent_dim=latent_dim)
@@ -113,6 +125,7 @@ class EngineConfig:
     on_gpu: bool
     chosen: Chosen = Chosen(XLA, "the default")  # noqa: RUF009
     cache_dtype: str | None = None  # the model's own by default
+    in_fp8: bool = False  # whether long chunks are attended in fp8
     max_model_len: int | None = None
     prefill_step: int | None = None
     speculation: str = "off"
@@ -161,6 +174,7 @@ class EngineConfig:
             on_gpu=device.platform == "gpu",
             chosen=chosen,
             cache_dtype=cache,
+            in_fp8=_in_fp8(args, model, chosen.backend),
             max_model_len=max_model_len,
             prefill_step=prefill_step,
             speculation=_speculation(args),

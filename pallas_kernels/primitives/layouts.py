@@ -56,10 +56,10 @@ def check_outer_axes(batch: int, num_heads: int) -> None:
         )
 
 
-def tile_buffer(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
+def tile_buffer(shape: tuple[int, ...], dtype: DTypeLike, widest: int = 64) -> Any:
     """Shared memory in the layout that the tensor cores and the copies agree on."""
     itemsize = jnp.dtype(dtype).itemsize
-    row_bytes = math.gcd(shape[-1] * itemsize, 64 * itemsize, 128)
+    row_bytes = math.gcd(shape[-1] * itemsize, widest * itemsize, 128)
     tiling = plgpu.TilingTransform((8, row_bytes // itemsize))  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))

@@ -28,6 +28,14 @@ def lane_of_registers(x: Any, lane: int, layout: Any) -> Any:
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
 
+def with_joined_registers(x: Any, layout: Any) -> Any:
+    """Joins each register of a Mosaic matrix with the one 8 columns on, and moves nothing."""
+    with _explained("a FragmentedArray's registers"):
+        join = np.frompyfunc(lambda *pair: mgpu.utils.vector_concat(pair), 2, 1)
+        registers = join(x.registers[:, ::2], x.registers[:, 1::2])
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
 def with_whole_registers(x: Any, function: Callable[[Any], Any], element: Any) -> Any:
     """Maps each register of a 16-bit Mosaic array as one int32, to two numbers of a new type."""
     with _explained("a FragmentedArray's registers"):

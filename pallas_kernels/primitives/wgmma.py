@@ -8,8 +8,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from lcattn.fp8 import FP8
 from lcattn.pallas_kernels.card import Card
-from lcattn.pallas_kernels.primitives.layouts import Ref, interpreted_dot, interpreting
+from lcattn.pallas_kernels.primitives import private_jax
+from lcattn.pallas_kernels.primitives.layouts import MATRIX, Ref, interpreted_dot, interpreting
 
 CARD = Card(9, 0)
 
@@ -31,6 +33,27 @@ def matmul_add(acc: jax.Array, a: jax.Array, b: Ref) -> jax.Array:
     if interpreting():
         return acc + interpreted_dot(a, b[...])
     return pl.run_state(lambda ref: plgpu.wgmma(ref, a, b))(plgpu.ACC.init(acc))
+
+
+def as_fp8_operand(x: jax.Array) -> jax.Array:
+    """Rounds a matrix to a left operand, whose columns are `in_operand_order`."""
+    if interpreting():
+        return in_operand_order(x.astype(FP8))
+    layout = plgpu.Layout.WGMMA_8BIT
+    result = plgpu.ShapeDtypeStruct(x.shape, jnp.dtype(FP8), layout=layout)
+    relabel = plgpu.inline_mgpu(arg_types=(MATRIX,), return_type=result)
+    return relabel(lambda _, x: private_jax.with_joined_registers(x, layout.to_mgpu()))(
+        x.astype(FP8)
+    )
+
+
+def in_operand_order(x: jax.Array) -> jax.Array:
+    """Each 16 entries of the last axis as 0, 1, 8, 9, 2, 3, 10, 11 and so on.
+
+    A thread has two columns of every 8 of a result, and must have four of every 16 of an fp8
+    operand. In this order it already does.
+    """
+    return x.reshape(*x.shape[:-1], -1, 2, 4, 2).swapaxes(-3, -2).reshape(x.shape)
 
 
 def overlapped_matmuls[T](

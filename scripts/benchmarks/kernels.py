@@ -50,6 +50,19 @@ def dense() -> Iterator[Row]:
         }
 
 
+def fp8_prefill() -> Iterator[Row]:
+    """With the rounding of its operands. The values have a mean of 1, which tests its sums."""
+    if OPTIONS["backend"] == "pallas-portable":
+        return
+    for name, calls in (("32K", 10), ("128K", 1)):
+        q, k, v = draw_qkv(LENGTHS[name], LENGTHS[name])
+        run = functools.partial(ours, q, k, v + 1, attention_dtype="fp8")
+        peer = functools.partial(cudnn, q, k, v + 1, is_causal=True)
+        times = medians({"lcattn": run, "cuDNN": peer}, 7, calls)
+        error = spot_check.check_close([run()], [peer()])
+        yield {"work": f"fp8 prefill {name}", **compared(times, "cuDNN"), "error": error}
+
+
 def flash() -> Iterator[Row]:
     """FlashAttention 2 is the peer of the portable kernels, since it too uses `mma.sync`."""
     import peers
@@ -294,4 +307,6 @@ def _plan(step: AttentionInputs, pattern: Pattern) -> TilePlan:
 
 if __name__ == "__main__":
     dense_cases = (dense, flash, wide, narrow_values, short, decode, merge, dual_chunk, window)
-    contenders.main(__doc__, [*dense_cases, fp8_decode, latent_decode, blocks, lines, estimation])
+    contenders.main(
+        __doc__, [*dense_cases, fp8_prefill, fp8_decode, latent_decode, blocks, lines, estimation]
+    )

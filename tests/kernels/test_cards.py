@@ -218,11 +218,11 @@ def test_no_shape_of_any_portable_kernel_spills(cuda_compiler, capability):
 @compiles
 def test_hoppers_kernels_of_features_compile(cuda_compiler):
     cases = ["dense backward", "int4 decode", "fp8 cache decode", "latent decode", "experts"]
-    cases += HYBRID_CASES
+    cases += [*HYBRID_CASES, "fp8 dense"]
     rows = compiled(cuda_compiler, "9.0", "--head-dims=128", "--only", *cases)
     spilled = spills(rows)
     # Its loader takes registers, so the keys' kernel spills some scalars.
-    assert len(rows) == 9 and spilled.pop("dense backward", 0) <= 48 and not spilled
+    assert len(rows) == 10 and spilled.pop("dense backward", 0) <= 48 and not spilled
 
 
 def test_kernels_are_checked_once_on_a_new_card(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from lcattn.pallas_kernels.attention.common import launch, mod_tiles, probes
 from lcattn.pallas_kernels.attention.common.launch import Launch
 from lcattn.pallas_kernels.attention.decode import transposed
 from lcattn.pallas_kernels.attention.hopper import attention as hopper
+from lcattn.pallas_kernels.attention.hopper import in_fp8
 from lcattn.pallas_kernels.attention.hopper.probes import HopperProbes
 from lcattn.pallas_kernels.attention.portable import attention as portable
 from lcattn.pallas_kernels.attention.portable.probes import PortableProbes
@@ -27,6 +29,7 @@ from lcattn.pallas_kernels.indexer import best_blocks as indexer
 from lcattn.pallas_kernels.plan import (
     BlockLists,
     Differentiated,
+    Fp8Operands,
     IndexQueries,
     PagedKV,
     Probes,
@@ -85,6 +88,11 @@ class _PallasBackend:
         if _goes_to_xla(kv) or _mods_go_to_xla(plan):
             return XLA.prefill(q, kv, plan, scoring)
         return launch.prefill(self.launch, q, kv, plan, scoring)
+
+    def prefill_in_fp8(self, operands: Fp8Operands, scoring: Scoring, dtype: Any) -> State:
+        check_fp8(self.mma)
+        is_too_hard = _mods_go_to_xla(operands.plan)
+        return (XLA.prefill_in_fp8 if is_too_hard else in_fp8.prefill)(operands, scoring, dtype)
 
     def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
         if plan.mods.given and (_mods_go_to_xla(plan) or _goes_to_xla(kv)):
@@ -155,6 +163,14 @@ class _PallasBackend:
         rows = [pad_axis(out.reshape(-1, head_dim), 1, width) for out in outs]
         out, lse = merge.merge(rows, [lse.ravel() for lse in lses])
         return out[:, :head_dim].reshape(*shape, head_dim), lse.reshape(shape)
+
+
+def check_fp8(mma: Mma | None) -> None:
+    if mma is not None and not mma.uses_wgmma:
+        raise NotImplementedError(
+            "attention_dtype='fp8' needs the Hopper kernels, and these are the portable ones, for "
+            f"compute capability {mma.card}; leave it at 'auto'"
+        )
 
 
 def _goes_to_xla(kv: PagedKV) -> bool:

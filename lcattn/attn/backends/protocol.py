@@ -1,13 +1,14 @@
 """What a back end declares, and the walks that it implements."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 
 from lcattn.pallas_kernels.plan import (
     BlockLists,
     Differentiated,
+    Fp8Operands,
     IndexQueries,
     PagedKV,
     Probes,
@@ -55,6 +56,9 @@ class Backend(Protocol):
 
     def prefill(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
         """Attends q [R, B, T, H, D]. Returns out [B, T, H, D] in q's type, and lse [B, T, H]."""
+
+    def prefill_in_fp8(self, operands: Fp8Operands, scoring: Scoring, dtype: Any) -> State:
+        """Likewise from rounded operands, to an output of that type."""
 
     def decode(self, q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:
         """Split-KV attention for q [R, B, 1, H, D]. The plan's query tiles are the splits."""

@@ -26,6 +26,9 @@ from lcattn.fp8 import FP8_BITS
 from lcattn.pallas_kernels.plan import PagedKV
 from lcattn.shapes import pad_axis, static
 
+_FP8_PAYS = 512
+"""Each row first rounds or transposes all of its values, which needs many queries to pay."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,6 +84,7 @@ class AttentionMetadata:
     backend: Backend = static()
     dual_chunk: DualChunk | None = static(default=None)
     cp: ContextParallel = static(default=ONE_DEVICE)
+    in_fp8: bool = static(default=False)
     chooses_draft_blocks: bool = static(default=False)
 
     @property
@@ -199,6 +203,7 @@ class AttentionMetadata:
             backend=self.backend,
             window=pattern.limiting_window(layer.window),
             aligned=rows.aligned,
+            in_fp8=self.in_fp8 and rows.packing is None and rows.row_len >= _FP8_PAYS,
             cp=self.cp,
         )
 

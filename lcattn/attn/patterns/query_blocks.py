@@ -50,8 +50,11 @@ class QueryBlocks(ArrayPattern):
                 f"QueryBlocks has indices {list(indices.shape)}, and there are {batch} sequences "
                 f"of {length} queries; give a list for each"
             )
-        if inputs.options.mods:
-            raise ValueError("QueryBlocks, and a model's indexer, take no score_mod or mask_mod")
+        if inputs.options.mods or inputs.in_fp8:
+            raise ValueError(
+                "QueryBlocks, and a model's indexer, take no score_mod, mask_mod or "
+                "attention_dtype; leave it out"
+            )
         if inputs.positions.dual_chunk is not None:
             raise ValueError("QueryBlocks rotates each query once; leave out dual_chunk")
         is_new, past_end = (

@@ -43,6 +43,7 @@ class AttentionInputs:
     scoring: Scoring = static()
     backend: Backend = static()
     causal: bool = static(default=True)
+    in_fp8: bool = static(default=False)  # whether several queries are multiplied in fp8
     window: int | None = static(default=None)  # the layer's own; it limits any pattern
     aligned: bool = static(default=False)  # the first query's index is a multiple of 128
     cp: ContextParallel = static(default=ONE_DEVICE)  # which of the keys this device holds

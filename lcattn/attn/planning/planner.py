@@ -12,6 +12,7 @@ from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.positions.dual_chunk import Rotation
 from lcattn.pallas_kernels.plan import (
     DECODE_ALIGNMENT,
+    FP8_ALIGNMENT,
     KEY_ALIGNMENT,
     MAX_OVERHANG,
     WORD_BITS,
@@ -82,14 +83,16 @@ def make_plan(
     bounds = jnp.stack(jnp.broadcast_arrays(*(key_run.pack() for key_run in key_runs)), axis=3)
     if selection.within is not None:
         bounds = _cut_to_ranges(bounds, len(bands), *selection.within)
+    alignment = _alignment(inputs, selection, block_q, block_kv)
     plan = TilePlan(
-        key_runs=_with_tiles(KeyRun.unpack(bounds), selection, block_q, block_kv).pack(),
+        key_runs=_with_tiles(KeyRun.unpack(bounds), selection, alignment, block_kv).pack(),
         q_lens=inputs.q_lens,
         starts=None if selection.tiles is None else selection.tiles.starts,
         columns=selection.columns,
         segment_ids=ids,
         block_q=block_q,
         block_kv=block_kv,
+        alignment=alignment,
     )
     return inputs.positions.rotate_queries(inputs.q, inputs.q_index, rotations.values()), plan
 
@@ -236,14 +239,22 @@ def _cut_to_ranges(bounds: jax.Array, num_bands: int, lo: jax.Array, hi: jax.Arr
     return jnp.take_along_axis(packed, order[..., :most, None], axis=3)
 
 
-def _with_tiles(key_runs: KeyRun, selection: Selection, block_q: int, block_kv: int) -> KeyRun:
+def _alignment(inputs: AttentionInputs, selection: Selection, block_q: int, block_kv: int) -> int:
+    if (tiles := selection.tiles) is not None:
+        return block_kv if isinstance(tiles.base, int) else KEY_ALIGNMENT
+    if block_q == 1:
+        return math.gcd(block_kv, DECODE_ALIGNMENT)
+    return FP8_ALIGNMENT if inputs.in_fp8 else KEY_ALIGNMENT
+
+
+def _with_tiles(key_runs: KeyRun, selection: Selection, alignment: int, block_kv: int) -> KeyRun:
     """Finds the tiles and columns within the key ranges of key runs [B, H or 1, query tiles, n]."""
     key_lo, key_hi = key_runs.key_lo, key_runs.key_hi
     live = key_lo < key_hi
     if selection.heads is not None:
         live &= selection.heads[:, None, None]
     if selection.tiles is None:
-        base = key_lo & -(KEY_ALIGNMENT if block_q > 1 else math.gcd(block_kv, DECODE_ALIGNMENT))
+        base = key_lo & -alignment
         first, last = jnp.int32(0), -((base - key_hi) // block_kv)
     else:
         base = jnp.asarray(selection.tiles.base, jnp.int32)[..., None]

@@ -34,7 +34,8 @@ def identity(model: Decoder, config: EngineConfig, source: Checkpoint | None) ->
         *(__version__, jax.__version__, jaxlib.__version__, device.device_kind),
         *(config.shards.context_count, config.prefill_step),
     )
-    return ({"prediction_head": True} if config.head else {}) | {
+    rare = {"prediction_head": bool(config.head), "fp8_attention": config.in_fp8}
+    return {name: True for name, is_on in rare.items() if is_on} | {
         "model": _digest(model) if source is None else source.fingerprint(config.progress),
         "dtype": policy.config.dtype,
         "quantized": bool(policy.config.weight_formats),

@@ -186,6 +186,7 @@ class Processor:
             "dtype": policy.config.dtype,
             "quantization": "fp8" if is_requantized else None,
             "kv_cache_dtype": self._config.cache_dtype and "fp8",
+            "attention_dtype": "fp8" if self._config.in_fp8 else None,
             "pattern": f"{pattern} past {policy.dense_up_to}" if policy.dense_up_to else pattern,
             "dual_chunk": policy.dual_chunk and list(dataclasses.astuple(policy.dual_chunk)),
             "prefill_step": step if policy.pattern.looks_ahead else None,

@@ -147,6 +147,11 @@ class MemoryPlan:
             if self.config.backend.mma is not None:  # Scores with their maxima, and then the masks.
                 scores = min(step * self.max_length // indexer.block_size, MAX_SCORES)
                 estimation += max(5 * scores, step * indexer.budget * model.num_kv_heads * 2)
+        if self.config.in_fp8:  # Each operand as it is gathered, in fp8, and as it is laid out.
+            copies = 2 * (itemsize + 2) + 3 * policy.pattern.looks_ahead  # Diagonals shift values.
+            heads = copies * self.max_length * model.num_kv_heads
+            heads += (itemsize + 1) * step * rotations * model.num_q_heads
+            estimation += heads * self.config.head_dim
         packed = self.shared_step  # Its rows hold up to twice its tokens.
         mlp_token = (3 * model.mlp_size + 2 * model.hidden_size) * itemsize
         largest = max(

@@ -346,7 +346,10 @@ def _metadata(memory: MemoryPlan) -> tuple[AttentionMetadata, ...]:
     """For a step with no rows yet."""
     config = memory.config
     empty = AttentionMetadata(
-        backend=config.backend, dual_chunk=config.policy.dual_chunk, cp=config.cp
+        backend=config.backend,
+        dual_chunk=config.policy.dual_chunk,
+        cp=config.cp,
+        in_fp8=config.in_fp8,
     )
     return (empty,) * len(config.cache_groups)
 

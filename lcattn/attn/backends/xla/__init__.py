@@ -18,6 +18,7 @@ class XlaBackend:
     mma = None
 
     prefill = staticmethod(forward.prefill)
+    prefill_in_fp8 = staticmethod(forward.prefill_in_fp8)
     decode = staticmethod(forward.decode)
     backward = staticmethod(backward.backward)
     block_lse = staticmethod(probes.block_lse)

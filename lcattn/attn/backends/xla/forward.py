@@ -1,5 +1,6 @@
 """The forward pass: the kernels' walk, over the same plan, on any device."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from lcattn.pallas_kernels.mods import Mod
 from lcattn.pallas_kernels.plan import (
     NO_SCORE,
     WORD_BITS,
+    Fp8Operands,
     KeyRun,
     PagedKV,
     State,
@@ -187,6 +189,23 @@ def prefill(q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> Stat
     out, lse = _walk_all(q, kv, plan, scoring, q_stride=plan.block_q, dtype=q.dtype)
     out = out.reshape(batch, -1, num_q_heads, q.shape[-1])
     return out[:, :q_len], lse.reshape(out.shape[:-1])[:, :q_len]
+
+
+def prefill_in_fp8(operands: Fp8Operands, scoring: Scoring, dtype: Any) -> State:
+    """Float32 arithmetic on the rounded operands. The shift is one more feature."""
+
+    def extended(x: jax.Array, last: Any) -> jax.Array:
+        last = jnp.broadcast_to(jnp.float32(last), x.shape[:-1])[..., None]
+        return jnp.concatenate([x.astype(jnp.float32), last], axis=-1)
+
+    q = operands.q.astype(jnp.float32) * operands.factors[:, None, :, None]
+    q, plan = extended(q, operands.shifts.swapaxes(2, 3)), operands.plan
+    lens = jnp.full(len(operands.k), operands.k.shape[1])
+    kv = PagedKV.from_dense(extended(operands.k, 1), extended(operands.v, 0), lens)
+    if (columns := plan.columns) is not None:
+        columns = dataclasses.replace(columns, k=extended(columns.k, 1), v=extended(columns.v, 0))
+    out, lse = prefill(q, kv, dataclasses.replace(plan, columns=columns), scoring)
+    return (out[..., :-1] * operands.value_scales[:, None, :, None]).astype(dtype), lse
 
 
 def decode(q: jax.Array, kv: PagedKV, plan: TilePlan, scoring: Scoring) -> State:

@@ -1,0 +1,198 @@
+"""Prefill with both matmuls on Hopper's fp8 tensor cores.
+
+Those add up in too few bits for a long row. So each tile of keys is a softmax of its own, whose
+weights fill fp8's range, and its result is added to a float32 accumulator.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from lcattn.fp8 import FP8
+from lcattn.pallas_kernels.attention.common import masks, mod_tiles, softmax
+from lcattn.pallas_kernels.attention.common.walk import Run, Walk
+from lcattn.pallas_kernels.plan import FP8_ALIGNMENT, MAX_OVERHANG, NO_SCORE, Fp8Operands, State
+from lcattn.pallas_kernels.primitives import layouts, pipeline, wgmma
+from lcattn.pallas_kernels.primitives.layouts import (
+    MAX_NARROW_HEAD,
+    PER_ROW,
+    ROWS,
+    Ref,
+    aligned,
+    along_rows,
+    filled,
+)
+from lcattn.pallas_kernels.primitives.mma_sync import Buffer
+from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles
+from lcattn.pallas_kernels.scores import Scoring, TileRules
+from lcattn.shapes import pad_axis, round_up
+
+_STAGES = 4
+_MARGIN = round_up(MAX_OVERHANG, FP8_ALIGNMENT)
+_LOG2_LARGEST_WEIGHT = 8
+
+
+class _Sums(NamedTuple):
+    totals: softmax.Totals
+    accs: list[jax.Array]  # each has some of the values' features
+
+
+def prefill(operands: Fp8Operands, scoring: Scoring, dtype: Any) -> State:
+    """Returns out [B, T, H, D] of that type, and lse [B, T, H]."""
+    (_, batch, q_len, num_heads, head_dim), plan = operands.q.shape, operands.plan
+    layouts.check_outer_axes(batch, num_heads)
+    groups, num_tiles = plan.block_q // ROWS, plan.key_runs.shape[2]
+    has_room = head_dim <= MAX_NARROW_HEAD and not plan.mods.given
+    step = 2 * ROWS if has_room and plan.allows_step(2 * ROWS) else ROWS
+    width, length = math.gcd(head_dim, MAX_NARROW_HEAD), num_tiles * plan.block_q
+
+    def fp8_walk(pipe: Pipeline, inputs: Any, out_ref: Ref, lse_ref: Ref, held: Buffer) -> None:
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+        # Under a causal mask the last queries have the most work, so they start first.
+        q_tile = num_tiles - 1 - lax.axis_index("tile")
+        walk = Walk(
+            q=inputs.q,
+            kv=inputs,
+            plan=inputs.plan,
+            row=row,
+            head=head,
+            kv_head=lax.div(head, jnp.int32(num_heads // operands.k.shape[2])),
+            q_tile=q_tile,
+            q_start=q_tile * plan.block_q + pipe.group * ROWS,
+            step=step,
+        )
+        if pipe.only_loads:
+            _walk_keys(inputs, walk, pipe, None, lambda *_: None, None)
+            return
+        rows, q = aligned(walk.q_start, ROWS, ROWS), jax.tree.map(lambda x: x.at[pipe.group], held)
+
+        def load_queries(_: jax.Array, rotation: jax.Array) -> None:
+            q.fetch(inputs.q.at[rotation, row, rows, head])
+            q.wait()
+
+        def fold_in(rotation: jax.Array, rules: TileRules, tiles: Tiles, sums: _Sums) -> _Sums:
+            shifts = inputs.shifts.at[rotation, row, head, rows]
+            shift = plgpu.load(shifts, layout=PER_ROW, optimized=False)
+            products = wgmma.matmul_transposed(q.tile, tiles[0])
+            of_tile = _weigh(products, inputs.factors[row, head], shift, rules, scoring)
+            return _add(sums, *of_tile, tiles[1])
+
+        sums = _Sums(softmax.start(ROWS), [filled((ROWS, width), 0)] * (head_dim // width))
+        sums = _walk_keys(inputs, walk, pipe, sums, load_queries, fold_in)
+        is_real = layouts.iota((ROWS,), 0) + walk.q_start < inputs.plan.q_lens[row]
+        total = jnp.where(is_real, layouts.sum_threads(sums.totals.row_sum), 0.0)
+        factor = jnp.where(total == 0, 0.0, inputs.value_scales[row, head] / total)
+        for n, acc in enumerate(sums.accs):
+            target = out_ref.at[row, rows, head, pl.ds(n * width, width)]
+            layouts.store_scattered(target, (acc * along_rows(factor, acc)).astype(dtype))
+        lse = (sums.totals.row_max - _LOG2_LARGEST_WEIGHT) * math.log(2) + jnp.log(total)
+        lse_ref[row, head, rows] = jnp.where(total == 0, -jnp.inf, lse)
+
+    buffer = functools.partial(layouts.tile_buffer, dtype=FP8, widest=128)
+    out, lse = pipeline.kernel(
+        fp8_walk,
+        wgmma.CARD,
+        streamed=[buffer((_STAGES, step, head_dim)), buffer((_STAGES, head_dim, step))],
+        groups=groups,
+        grid={"row": batch, "head": num_heads, "tile": num_tiles},
+        out_type=(
+            jax.ShapeDtypeStruct((batch, length, num_heads, head_dim), dtype),
+            jax.ShapeDtypeStruct((batch, num_heads, length), jnp.float32),
+        ),
+        scratch=(Buffer(buffer((groups, ROWS, head_dim)), plgpu.Barrier(num_barriers=groups)),),
+    )(_laid_out(operands, length, step))
+    return out[:, :q_len], lse[..., :q_len].swapaxes(1, 2)
+
+
+def _laid_out(operands: Fp8Operands, q_len: int, step: int) -> Fp8Operands:
+    """Every tile is then one copy from inside an array.
+
+    fp8 has no transposed operand, so the values become [B, K, shifts, D, keys]. A copy from those
+    starts at a multiple of `step`, so they come shifted for each other start that the plan has.
+    """
+    plan, length = mod_tiles.for_kernels(operands.plan), round_up(operands.k.shape[1], step)
+    margins = ((0, 0), (_MARGIN, length - operands.k.shape[1] + _MARGIN + step), (0, 0), (0, 0))
+    k, v = (jnp.pad(x, margins) for x in (operands.k, operands.v))
+    v = wgmma.in_operand_order(v.transpose(0, 2, 3, 1))
+    firsts = range(0, step, math.gcd(plan.alignment, step))
+    if (columns := plan.columns) is not None:
+        columns = dataclasses.replace(columns, v=wgmma.in_operand_order(columns.v.swapaxes(2, 3)))
+    return operands._replace(
+        q=pad_axis(operands.q, 2, q_len),
+        k=k,
+        v=jnp.stack([v[..., first : first - step] for first in firsts], axis=2),
+        shifts=pad_axis(operands.shifts, 3, q_len),
+        plan=dataclasses.replace(plan, columns=columns),
+    )
+
+
+def _weigh(
+    products: jax.Array, factor: jax.Array, shift: jax.Array, rules: TileRules, scoring: Scoring
+) -> tuple[jax.Array, jax.Array]:
+    """A tile's largest scores in units of log 2, and its weights relative to those."""
+    if scoring.soft_cap is not None or scoring.is_modified:
+        products = products * factor + along_rows(shift, products)
+        factor, shift = jnp.float32(1), filled((ROWS,), 0)
+    scores, scale = scoring.scores(products, rules), factor * scoring.log2_unit
+    largest = jnp.maximum(scores.max(axis=1) * scale, NO_SCORE)
+    weights = jnp.exp2(scores * scale - along_rows(largest - _LOG2_LARGEST_WEIGHT, scores))
+    return largest + shift * scoring.log2_unit, weights
+
+
+def _add(sums: _Sums, tile_max: jax.Array, weights: jax.Array, values: Ref) -> _Sums:
+    row_max = jnp.maximum(sums.totals.row_max, tile_max)
+    decay, share = (jnp.exp2(x - row_max) for x in (sums.totals.row_max, tile_max))
+    row_sum = sums.totals.row_sum * decay + layouts.sum_in_threads(weights) * share
+    rounded, accs = wgmma.as_fp8_operand(weights), list[jax.Array]()
+    for n, acc in enumerate(sums.accs):
+        new = wgmma.matmul_transposed(rounded, values.at[pl.ds(n * acc.shape[1], acc.shape[1])])
+        accs.append(acc * along_rows(decay, acc) + new * along_rows(share, acc))
+    return _Sums(softmax.Totals(row_max, row_sum), accs)
+
+
+def _walk_keys(
+    inputs: Any, walk: Walk, pipe: Pipeline, sums: Any, rotate: Any, fold_in: Any
+) -> _Sums:
+    """`inputs` are the operands, as references."""
+    first_row = pipe.group * ROWS
+
+    def through(
+        run: Run, sums: _Sums, sources: Callable[[jax.Array], Tiles], rules_at: Any
+    ) -> _Sums:
+        def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
+            return fold_in(run.key_run.rotation, rules_at(run.start(n)), tiles, sums)
+
+        return pipe.run(run.first, run.last, sums, lambda n: sources(run.start(n)), visit)
+
+    def keys(run: Run, sums: _Sums) -> _Sums:
+        def sources(start: jax.Array) -> Tiles:
+            first, step = start + _MARGIN, walk.step
+            shift = lax.div(first & (step - 1), jnp.int32(step // inputs.v.shape[2]))
+            values = inputs.v.at[
+                walk.row, walk.kv_head, shift, :, aligned(first & -step, step, step)
+            ]
+            return inputs.k.at[walk.row, aligned(first, step), walk.kv_head], values
+
+        def rules_at(start: jax.Array) -> TileRules:
+            return masks.of_keys(walk, run.key_run, start, first_row, ROWS, run.read_again)
+
+        return through(run, sums, sources, rules_at)
+
+    def columns(run: Run, sums: _Sums) -> _Sums:
+        def sources(start: jax.Array) -> Tiles:
+            at, own = aligned(start, walk.step, walk.step), inputs.plan.columns
+            return own.k.at[walk.row, walk.head, at], own.v.at[walk.row, walk.head, :, at]
+
+        return through(
+            run, sums, sources, lambda x: masks.of_columns(walk, run.key_run, x, first_row)
+        )
+
+    return walk.run(sums, rotate=rotate, keys=keys, columns=columns)[1]
