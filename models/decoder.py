@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,7 @@ from lcattn.attn.positions.rope import positions_in_segments
 from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.models import module_tree, stages
 from lcattn.models.config import ModelConfig, formats_under
+from lcattn.models.layer_loop import in_one_loop
 from lcattn.models.layers.decoder_layer import (
     DecoderLayer,
     cache_spec_of,
@@ -170,15 +172,23 @@ class Decoder(nnx.Module):
 
         rows = self._ngram_rows(tokens, context.segment_ids)
 
-        def run(layer: DecoderLayer, x: jax.Array, n: int) -> jax.Array:
+        def with_options(n: int, layer: DecoderLayer) -> tuple[DecoderLayer, dict[str, Any]]:
             own: dict[str, Any] = {} if pattern is None else {"pattern": pattern.for_layer(n)}
-            own |= {"ngram_rows": rows[n]} if n in rows else {}
-            return layer(x, **options, **own).astype(x.dtype)
+            return layer, own | ({"ngram_rows": rows[n]} if n in rows else {})
+
+        def run(call: tuple[DecoderLayer, dict[str, Any]], x: jax.Array) -> jax.Array:
+            return call[0](x, **options, **call[1]).astype(x.dtype)
 
         with quantized_matmul.backend(context.backend):
-            x = self.embed(tokens)
-            for n, layer in enumerate(module_tree.with_matching_shards(self, self.shards).layers):
-                x = (jax.checkpoint(run, static_argnums=2) if remat else run)(layer, x, n)
+            x, layers = (
+                self.embed(tokens),
+                module_tree.with_matching_shards(self, self.shards).layers,
+            )
+            calls = list(itertools.starmap(with_options, enumerate(layers)))
+            if remat and all(map(_is_stock_with_lora, layers)):
+                return in_one_loop(run, calls, x)
+            for call in calls:
+                x = (jax.checkpoint(run) if remat else run)(call, x)
         return x
 
     def _ngram_rows(self, tokens: jax.Array, segment_ids: jax.Array | None) -> dict[int, jax.Array]:
@@ -198,6 +208,10 @@ class Decoder(nnx.Module):
             n: jax.pure_callback(x.rows, shape, windows, vmap_method="expand_dims")
             for n, x in pairs
         }
+
+
+def _is_stock_with_lora(layer: DecoderLayer) -> bool:
+    return any(module_tree.modules(layer, nnx.LoRA)) and not module_tree.user_modules(layer)
 
 
 def abstract_decoder(shards: Shards) -> Decoder:

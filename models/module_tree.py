@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 
 from lcattn.attn.parallel.shard_map_rules import HEAD_AXIS
 from lcattn.models.config import ModelConfig
@@ -32,6 +33,7 @@ def user_modules(root: Any) -> list[str]:
     for steps, node in nnx.iter_graph(root):
         code = node if hasattr(node, "__qualname__") else type(node)
         is_own = str(code.__module__).startswith("lcattn.") or code in (nnx.List, nnx.LoRA)
+        is_own |= isinstance(node, type) or node is promote_dtype  # These are LoRA's settings.
         if callable(node) and not isinstance(node, nnx.Variable) and not is_own:
             found.append(f"{code.__name__} at {'.'.join(map(str, steps))}".removesuffix(" at "))
     return found

@@ -106,3 +106,15 @@ def test_an_adapter_of_another_model_is_refused(tmp_path):
     lcattn.run_batch(*job, FIXTURES / "qwen3", backend="xla")
     with pytest.raises(ValueError, match="model was"):
         lcattn.run_batch(*job, FIXTURES / "qwen3", adapter=ADAPTERS / "patterns", backend="xla")
+
+
+@slow
+def test_the_disk_cache_keeps_an_adapters_pages_apart(tmp_path):
+    def cached_tokens(**options):
+        llm = load("qwen3", cache_dir=tmp_path, max_model_len=512, **options)
+        (result,) = llm.generate(random_prompt(300), greedy(1))
+        llm.clear_cache()  # It waits for the files.
+        return result.cached_tokens
+
+    adapted = {"adapter": ADAPTERS / "patterns"}
+    assert [cached_tokens(**x) for x in (adapted, {}, adapted)] == [0, 0, 256]

@@ -222,3 +222,29 @@ def test_the_script_learns_and_resumes_on_another_mesh_as_if_never_stopped(model
     whole, parts = (load(tmp_path / x / "step-6").score(text[-64:]) for x in ("whole", "parts"))
     assert after < before - 0.5 and -whole.mean() == pytest.approx(after, abs=1e-3)
     np.testing.assert_allclose(parts, whole, atol=1e-2)
+
+
+@pytest.mark.in_ci("smollm3")
+@slow
+@pytest.mark.parametrize(("name", "devices"), [("smollm3", 2), ("current/qwen3-next", 1)])
+def test_layers_with_lora_run_as_one_loop_with_the_same_gradients(name, devices):
+    model, rngs = load(name, tensor_parallel=devices, dtype="float32").model, nnx.Rngs(0)
+    for layer in model.layers:
+        owner = getattr(layer, "self_attn", None) or layer.linear_attn
+        path = "o_proj" if hasattr(owner, "o_proj") else "out_proj"
+        base, start = getattr(owner, path), nnx.initializers.normal(0.1)
+        sizes = (base.in_features, 2, base.out_features)
+        setattr(owner, path, nnx.LoRA(*sizes, base_module=base, b_initializer=start, rngs=rngs))
+
+    def gradients(remat):
+        def loss(model):
+            return model.score(np.arange(30)[None], pattern=lcattn.AShape(2, 9), remat=remat).sum()
+
+        return jax.tree.leaves(
+            nnx.jit(nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam)))(model)
+        )
+
+    traced = jax.make_jaxpr(lambda model: model.score(np.arange(30)[None], remat=True))(model)
+    assert [x.params["length"] for x in traced.eqns if x.primitive.name == "scan"] == [2, 1]
+    for got, want in zip(gradients(True), gradients(False), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4 * abs(want).max())
