@@ -1,5 +1,6 @@
 """The Pallas backward pass, and `segment_ids` in the kernels: interpreted, or on a GPU."""
 
+import dataclasses
 import functools
 import warnings
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+import share
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import draw, gradients, quadratic, spoil_padding
@@ -15,6 +17,8 @@ from support import backend_named, lower, needs_devices
 
 import lcattn
 from lcattn.attn.api import whole_inputs
+from lcattn.attn.attend import attend as attend_plan
+from lcattn.attn.parallel import ring_attention
 from lcattn.attn.planning.planner import make_plan, plan_mask
 from lcattn.pallas_kernels.attention.backward import gradients as launcher
 from lcattn.pallas_kernels.attention.backward import visits
@@ -165,18 +169,45 @@ def test_the_backward_pass_lowers_for_cuda(name):
     assert lower(gradient, (x, x, x)).count("custom_call @mosaic_gpu") == 3
 
 
-@pytest.mark.timeout(600)
-@pytest.mark.in_ci("pallas-(heads)")
+@pytest.mark.in_ci("pallas$")
 @slow
-@needs_devices
-@pytest.mark.parametrize(
-    ("head_dim", "axis"), [(256, "heads"), (64, "token")], ids=["heads", "token"]
-)
-def test_heads_of_256_and_arrays_sharded_by_token(any_kernels, head_dim, axis):
-    arrays = draw(6, 1, *[256 if axis == "token" else 130] * 2, 1, 1, head_dim, "float16")
+def test_heads_of_256_on_a_mesh_of_one_device(any_kernels):
+    arrays = draw(6, 1, 130, 130, 1, 1, 256, "float16")
     exact = functools.partial(quadratic, mask=oracle.mask_of(None, *arrays[:2]))
     want = gradients(exact, *(x.astype("float32") for x in arrays))
-    mesh = jax.make_mesh((2 if axis == "token" else 1,), ("x",))
-    with jax.set_mesh(mesh), warnings.catch_warnings(action="error"):
+    with jax.set_mesh(jax.make_mesh((1,), ("x",))), warnings.catch_warnings(action="error"):
         arrays = jax.device_put(arrays, jax.P(None, "x"))
         assert_close(gradients(functools.partial(attend, backend=any_kernels), *arrays), want)
+
+
+@pytest.mark.in_ci("pallas$")
+@slow
+def test_the_stripes_of_arrays_that_are_sharded_by_token(any_kernels):
+    """Two devices take turns, since the interpreter cannot run under ring attention's remat."""
+
+    def in_turn(q, k, v):
+        options = {"rope": None, "dual_chunk": None, "causal": True, "scale": 1 / 8}
+        whole = whole_inputs(
+            q, k, v, None, None, None, backend=backend_named(any_kernels), **options
+        )
+        states = []
+        for cp in (share.Alone(2, 128, number=n) for n in range(2)):
+            own = (x[:, cp.own(512, 1)] for x in (k, v))
+            kv = ring_attention.as_pages(cp, *own, whole.kv.lens)
+            states.append(attend_plan(dataclasses.replace(whole, kv=kv, cp=cp), lcattn.Dense())[:2])
+        return lcattn.merge_states(*zip(*states, strict=True), backend="xla")
+
+    arrays = draw(7, 1, 140, 512, 1, 1, 64, "float16")
+    exact = functools.partial(quadratic, mask=oracle.mask_of(None, *arrays[:2]))
+    want = gradients(exact, *(x.astype("float32") for x in arrays))
+    assert_close(gradients(in_turn, *arrays), want)
+
+
+@slow
+@needs_devices
+def test_arrays_that_are_sharded_by_token_lower_with_no_warning():
+    with jax.set_mesh(mesh := jax.make_mesh((2,), ("x",))), warnings.catch_warnings(action="error"):
+        sharding = jax.NamedSharding(mesh, jax.P(None, "x"))
+        x = jax.ShapeDtypeStruct((1, 1024, 2, 64), "bfloat16", sharding=sharding)
+        gradient = jax.grad(lambda xs: lcattn.attention(*xs, backend="pallas").sum())
+        assert lower(gradient, (x, x, x)).count("custom_call @mosaic_gpu") >= 3

@@ -27,11 +27,13 @@ class ArraySharding(NamedTuple):
 
 
 def sharding_of(x: jax.Array) -> NamedSharding | None:
-    """How `x` lies on a mesh of several devices. Inside `shard_map` it is already local."""
+    """How `x` lies on a mesh, if that matters. Inside `shard_map` it is already local."""
     sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
-    if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
-        return None if sharding.mesh.manual_axes else sharding
-    return None
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.manual_axes:
+        return None
+    # A kernel cannot index an array whose type names an axis, even one of a single device.
+    is_typed = sharding.mesh.explicit_axes and any(sharding.spec)
+    return sharding if sharding.mesh.size > 1 or is_typed else None
 
 
 def array_sharding(q: jax.Array, k: jax.Array) -> ArraySharding | None:
