@@ -64,7 +64,7 @@ def compare(arrays, options, backend, tolerance, *, of_bias):
         np.testing.assert_allclose(actual, expected, atol=tolerance * max(abs(expected).max(), 20))
 
 
-@pytest.mark.in_ci("^[1-4]$")
+@pytest.mark.in_ci("^[34]$")
 @pytest.mark.parametrize("seed", [0, *map(slow, range(1, 60))])
 def test_a_sweep_of_all_arguments(seed):
     compare(*arguments(seed, "float32", 8), "xla", 2e-5, of_bias=True)

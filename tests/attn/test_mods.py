@@ -133,7 +133,7 @@ def test_decode_and_gathered_columns(anywhere, q_len, pattern):
         check(["tables", "strided", "sinks"], qkv, anywhere, pattern, backward=q_len > 1)
 
 
-@pytest.mark.in_ci("^[012]$")
+@pytest.mark.in_ci("^[12]$")
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_seeded_mixtures(seed):
@@ -209,6 +209,7 @@ def test_empty_tiles_are_skipped():
     assert jax.jit(attend)(inputs, lcattn.Dense()).counts[0, 0, 0] <= 1024 * 256
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_million_tokens_need_no_array_of_all_pairs():
     x, ids = jax.ShapeDtypeStruct((1, 2**20, 1, 8), "bfloat16"), jnp.arange(2**20) // 5000

@@ -68,7 +68,7 @@ def assert_generates_as(llm, scores_of, **sampling):
 
 
 @needs_devices
-@pytest.mark.in_ci("one|context")
+@pytest.mark.in_ci("context")
 @pytest.mark.parametrize(
     "layout",
     [slow({}), slow({"tensor_parallel": 2}), slow({"context_parallel": 2})],
@@ -116,7 +116,7 @@ def own_block_and(n):
     return lambda i, j: (j // 128 == i // 128) | (j // 128 == n)
 
 
-@pytest.mark.in_ci("layer|decode")
+@pytest.mark.in_ci("decode")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "rules"),
@@ -142,6 +142,7 @@ def test_patterns_know_their_layer_and_apply_in_decode(pattern, rules):
     )
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_sparse_decode_gives_the_same_answer_after_a_preemption():
     prompts, params = [random_prompt(200, seed) for seed in (1, 2)], greedy(330, logprobs=0)

@@ -19,6 +19,7 @@ from lcattn.server.preprocessor import Sender
 @pytest.fixture(scope="module")
 def served(byte_model):
     with Served(byte_model).running() as served:
+        wait_until(lambda: served.engine.replicas)
         yield served
 
 

@@ -11,7 +11,7 @@ import pytest
 
 pytest.importorskip("fastapi")  # A machine that runs only the GPU tests may lack it.
 
-from serving import CHAT, CHAT_URL, HI, URL, Served
+from serving import CHAT, CHAT_URL, HI, URL, Served, wait_until
 from support import greedy, read_lines, write_lines
 
 import lcattn
@@ -97,6 +97,7 @@ def peak_gib():
 @pytest.fixture(scope="module")
 def served(byte_model):
     with Served(byte_model).running() as served:
+        wait_until(lambda: served.engine.replicas)
         yield served
 
 

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on
 @pytest.fixture(scope="module")
 def served(byte_model):
     with Served(byte_model).running() as served:
+        wait_until(lambda: served.engine.replicas)
         yield served
 
 
