@@ -101,6 +101,7 @@ def test_damage_is_named(tmp_path, damage, message):
         load(folder)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="it counts the devices' share as the host's"
 )

@@ -88,8 +88,8 @@ def test_log_probabilities_equal_one_devices(name, dual_chunk, context, tensor):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("vertical-slash", marks=SLOW),
-        *(pytest.param(x, marks=EXHAUSTIVE) for x in ("dense", "adaptive", "window")),
+        pytest.param("dense", marks=SLOW),
+        *(pytest.param(x, marks=EXHAUSTIVE) for x in ("vertical-slash", "adaptive", "window")),
     ],
 )
 def test_stripes_of_several_pages(monkeypatch, name):
