@@ -47,7 +47,7 @@ def check(model: Decoder, config: EngineConfig) -> None:
             )
         for part in config.shards.parts if user_modules(ends) else ():
             if part.local_devices and (part.is_first or part.is_last):
-                own = without_layers(tensors.reshard(model, part, False))
+                own = tensors.reshard(ends, part, False)
                 _check_each_token_alone(_through_ends, own, part, config)
 
     for n, layer in enumerate(model.layers):

@@ -19,7 +19,8 @@ from lcattn.pallas_kernels.attention.backward.operands import (
     features,
     hold,
 )
-from lcattn.pallas_kernels.attention.common import masks, mod_tiles
+from lcattn.pallas_kernels.attention.common import mod_tiles
+from lcattn.pallas_kernels.attention.common.streamed import walk_tiles
 from lcattn.pallas_kernels.attention.common.walk import Run, Walk
 from lcattn.pallas_kernels.plan import NO_SCORE
 from lcattn.pallas_kernels.primitives import layouts, pipeline
@@ -151,36 +152,22 @@ def _walk_keys(
     """`inputs` are the `Operands`, as references."""
     first_row = walk.q_start - walk.q_tile * walk.plan.block_q
 
-    def through(
-        run: Run,
-        sums: _Sums,
-        sources: Callable[[jax.Array], Tiles],
-        rules_at: Callable[[jax.Array], TileRules],
-    ) -> _Sums:
-        def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
-            return fold_in(rules_at(run.start(n)), tiles, sums)
+    def keys(run: Run, start: jax.Array) -> Tiles:
+        place = inputs.place_of(start, jnp.maximum(start, run.key_run.key_lo))
+        at = aligned(place, walk.step), features(walk.kv_head, inputs.head_dim)
+        return inputs.k.at[walk.row, *at], inputs.v.at[walk.row, *at]
 
-        last = jnp.where(run.key_run.rotation == rotation, run.last, run.first)
-        return pipe.run(run.first, last, sums, lambda n: sources(run.start(n)), visit)
+    def columns(_: Run, start: jax.Array) -> Tiles:
+        at = walk.row, walk.head, aligned(start, walk.step)
+        return inputs.plan.columns.k.at[at], inputs.plan.columns.v.at[at]
 
-    def keys(run: Run, sums: _Sums) -> _Sums:
-        def sources(start: jax.Array) -> Tiles:
-            place = inputs.place_of(start, jnp.maximum(start, run.key_run.key_lo))
-            at = aligned(place, walk.step), features(walk.kv_head, inputs.head_dim)
-            return inputs.k.at[walk.row, *at], inputs.v.at[walk.row, *at]
-
-        def rules_at(start: jax.Array) -> TileRules:
-            return masks.of_keys(walk, run.key_run, start, first_row, ROWS, run.read_again)
-
-        return through(run, sums, sources, rules_at)
-
-    def columns(run: Run, sums: _Sums) -> _Sums:
-        def sources(start: jax.Array) -> Tiles:
-            at = walk.row, walk.head, aligned(start, walk.step)
-            return inputs.plan.columns.k.at[at], inputs.plan.columns.v.at[at]
-
-        return through(
-            run, sums, sources, lambda x: masks.of_columns(walk, run.key_run, x, first_row)
-        )
-
-    return walk.run(sums, rotate=lambda *_: None, keys=keys, columns=columns)[1]
+    return walk_tiles(
+        walk,
+        pipe,
+        first_row,
+        sums,
+        lambda _, *tile: fold_in(*tile),
+        keys=keys,
+        columns=columns,
+        last_step=lambda run: jnp.where(run.key_run.rotation == rotation, run.last, run.first),
+    )

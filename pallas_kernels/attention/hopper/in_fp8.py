@@ -7,7 +7,6 @@ weights fill fp8's range, and its result is added to a float32 accumulator.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.fp8 import FP8
-from lcattn.pallas_kernels.attention.common import masks, mod_tiles, softmax
+from lcattn.pallas_kernels.attention.common import mod_tiles, softmax
+from lcattn.pallas_kernels.attention.common.streamed import walk_tiles
 from lcattn.pallas_kernels.attention.common.walk import Run, Walk
 from lcattn.pallas_kernels.plan import FP8_ALIGNMENT, MAX_OVERHANG, NO_SCORE, Fp8Operands, State
 from lcattn.pallas_kernels.primitives import layouts, pipeline, wgmma
@@ -78,8 +78,8 @@ def prefill(operands: Fp8Operands, scoring: Scoring, dtype: Any) -> State:
             q.fetch(inputs.q.at[rotation, row, rows, head])
             q.wait()
 
-        def fold_in(rotation: jax.Array, rules: TileRules, tiles: Tiles, sums: _Sums) -> _Sums:
-            shifts = inputs.shifts.at[rotation, row, head, rows]
+        def fold_in(run: Run, rules: TileRules, tiles: Tiles, sums: _Sums) -> _Sums:
+            shifts = inputs.shifts.at[run.key_run.rotation, row, head, rows]
             shift = plgpu.load(shifts, layout=PER_ROW, optimized=False)
             products = wgmma.matmul_transposed(q.tile, tiles[0])
             of_tile = _weigh(products, inputs.factors[row, head], shift, rules, scoring)
@@ -164,35 +164,16 @@ def _walk_keys(
     """`inputs` are the operands, as references."""
     first_row = pipe.group * ROWS
 
-    def through(
-        run: Run, sums: _Sums, sources: Callable[[jax.Array], Tiles], rules_at: Any
-    ) -> _Sums:
-        def visit(n: jax.Array, tiles: Tiles, sums: _Sums) -> _Sums:
-            return fold_in(run.key_run.rotation, rules_at(run.start(n)), tiles, sums)
+    def keys(_: Run, start: jax.Array) -> Tiles:
+        first, step = start + _MARGIN, walk.step
+        shift = lax.div(first & (step - 1), jnp.int32(step // inputs.v.shape[2]))
+        values = inputs.v.at[walk.row, walk.kv_head, shift, :, aligned(first & -step, step, step)]
+        return inputs.k.at[walk.row, aligned(first, step), walk.kv_head], values
 
-        return pipe.run(run.first, run.last, sums, lambda n: sources(run.start(n)), visit)
+    def columns(_: Run, start: jax.Array) -> Tiles:
+        at, own = aligned(start, walk.step, walk.step), inputs.plan.columns
+        return own.k.at[walk.row, walk.head, at], own.v.at[walk.row, walk.head, :, at]
 
-    def keys(run: Run, sums: _Sums) -> _Sums:
-        def sources(start: jax.Array) -> Tiles:
-            first, step = start + _MARGIN, walk.step
-            shift = lax.div(first & (step - 1), jnp.int32(step // inputs.v.shape[2]))
-            values = inputs.v.at[
-                walk.row, walk.kv_head, shift, :, aligned(first & -step, step, step)
-            ]
-            return inputs.k.at[walk.row, aligned(first, step), walk.kv_head], values
-
-        def rules_at(start: jax.Array) -> TileRules:
-            return masks.of_keys(walk, run.key_run, start, first_row, ROWS, run.read_again)
-
-        return through(run, sums, sources, rules_at)
-
-    def columns(run: Run, sums: _Sums) -> _Sums:
-        def sources(start: jax.Array) -> Tiles:
-            at, own = aligned(start, walk.step, walk.step), inputs.plan.columns
-            return own.k.at[walk.row, walk.head, at], own.v.at[walk.row, walk.head, :, at]
-
-        return through(
-            run, sums, sources, lambda x: masks.of_columns(walk, run.key_run, x, first_row)
-        )
-
-    return walk.run(sums, rotate=rotate, keys=keys, columns=columns)[1]
+    return walk_tiles(
+        walk, pipe, first_row, sums, fold_in, keys=keys, columns=columns, rotate=rotate
+    )
