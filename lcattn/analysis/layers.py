@@ -133,7 +133,7 @@ def walk(engine: Engine, prompt: np.ndarray, title: str) -> Iterator[Layer]:
         )
     model, mesh = engine.checked_model(), engine.config.shards.mesh
     assert mesh is not None
-    size = min(bucket(len(prompt)), engine.config.tuning.mlp_slice)
+    size = min(bucket(len(prompt)), engine.config.tuning.packed_step)
     tokens = np.pad(prompt, (0, round_up(len(prompt), size) - len(prompt)))
     x, lens = _embed(without_layers(model), tokens[None]), np.full(1, len(prompt), np.int32)
     for n, module in enumerate(

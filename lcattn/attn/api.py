@@ -150,7 +150,7 @@ def _fp8_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> ja
     """The values have a mean, beside which XLA's unrounded weights differ little."""
     options: dict[str, Any] = {"rope": None, "dual_chunk": None, "causal": True, "scale": 0.1}
     chosen = backends.for_arrays(backend, [q])
-    inputs = whole_inputs(q, k, v + 0.2, None, None, None, backend=chosen, in_fp8=True, **options)
+    inputs = whole_inputs(q, k, v + 0.6, None, None, None, backend=chosen, in_fp8=True, **options)
     return jax.jit(attend)(inputs, Dense()).out
 
 

@@ -21,7 +21,8 @@ class Tuning:
 
     dense_step: int  # It fills the device. A window's cache grows with it.
     sparse_step: int  # Estimation is paid once a step, so this one is longer.
-    mlp_slice: int  # This is also the budget of a packed step.
+    mlp_slice: int
+    packed_step: int  # the budget of a step that several prompts share
     max_running: int  # requests
     decode_layers: int  # to a compiled program; more cost compilation, and fewer cost dispatches
     worth_cascade: int  # the key reads that cascade attention must save
@@ -43,7 +44,8 @@ class Tuning:
 GPU_TUNING = Tuning(  # Measured on an H100.
     dense_step=16384,
     sparse_step=65536,
-    mlp_slice=8192,
+    mlp_slice=16384,
+    packed_step=8192,
     max_running=512,
     decode_layers=8,
     worth_cascade=32768,
@@ -61,6 +63,7 @@ CPU_TUNING = Tuning(
     dense_step=1024,
     sparse_step=8192,
     mlp_slice=1024,
+    packed_step=1024,
     max_running=64,
     decode_layers=1,
     worth_cascade=1024,
@@ -111,7 +114,7 @@ class Batching:
 
     def mlp_slices(self, step: int) -> list[int]:
         widest = min(bucket(step), self.tuning.mlp_slice)
-        return [widest, widest // 2, widest // 4]
+        return [widest >> n for n in range(4)]
 
     def default_seed(self, prompt: np.ndarray, seeds: random.Random) -> int:
         return seeds.getrandbits(64)
@@ -144,7 +147,7 @@ class InvariantBatching(Batching):
         return [self.tuning.sparse_step if pattern.looks_ahead else self.tuning.exact_step]
 
     def mlp_slices(self, step: int) -> list[int]:
-        return [min(bucket(step), self.tuning.mlp_slice // 4)]
+        return [min(bucket(step), self.tuning.packed_step // 4)]
 
     def default_seed(self, prompt: np.ndarray, seeds: random.Random) -> int:
         return zlib.crc32(prompt.data)

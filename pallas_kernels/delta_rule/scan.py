@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Tokens
 from lcattn.pallas_kernels.delta_rule.solve import Gates, in_two_parts, solve
@@ -25,8 +26,11 @@ MAX_KEY_SIZE = 128
 """A larger state would not fit in the registers."""
 
 _MAX_STAGES = 3
-_OWN_BYTES = 2 * CHUNK * ROWS + 1024  # the output's tile and the barriers
+_OWN_BYTES = 2 * CHUNK * ROWS + 2048  # the output's tile, the factors and the barriers
 _NO_SLOT = -1
+
+type _Carry = tuple[jax.Array, jax.Array, jax.Array]
+"""The state, and the next chunk's factors and source."""
 
 
 class _Factors(NamedTuple):
@@ -100,14 +104,14 @@ def _scan(
     counts: jax.Array,
     states: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    (batch, _, _, num_heads, value_size), dtype = tokens.v.shape, tokens.v.dtype
+    (batch, num_chunks, _, num_heads, value_size), dtype = tokens.v.shape, tokens.v.dtype
     group_size, key_size = num_heads // tokens.k.shape[3], tokens.k.shape[4]
     widths = (key_size, key_size, ROWS, 3 * CHUNK)
     stage_bytes = 2 * CHUNK * sum(widths)
     stages = min((mma.card.shared_bytes() - _OWN_BYTES) // stage_bytes, _MAX_STAGES)
     slots = jax.new_ref(states)
 
-    def scan_chunks(pipe: Pipeline, inputs: Any, out: Ref, out_tile: Ref) -> None:
+    def scan_chunks(pipe: Pipeline, inputs: Any, out: Ref, out_tile: Ref, own_factors: Ref) -> None:
         (q, k, v), solved, factors, moves, counts = inputs
         row, head, part = map(lax.axis_index, ("row", "head", "part"))
         of_keys = aligned(lax.div(head, jnp.int32(group_size)) * key_size, key_size, key_size)
@@ -123,9 +127,16 @@ def _scan(
             heads = (x.at[row, n, :, at] for x, at in ((q, of_keys), (k, of_keys), (v, of_values)))
             return *heads, solved.at[row, n, head]
 
-        def visit(n: jax.Array, tiles: Tiles, state: jax.Array) -> jax.Array:
-            own = _Factors(*(factors.at[row, n, head, pl.ds(x * CHUNK, CHUNK)] for x in range(4)))
-            source = moves.sources[row, n]
+        def factors_of(n: jax.Array) -> jax.Array:
+            at = factors.at[row, jnp.minimum(n, num_chunks - 1), head]
+            return plgpu.load(at, layout=plgpu.Layout.WG_STRIDED(at.shape, 2), optimized=False)
+
+        def visit(n: jax.Array, tiles: Tiles, carry: _Carry) -> _Carry:
+            # Global memory is read a chunk before it is needed, since no other warp hides the wait.
+            following = factors_of(n + 1), moves.sources[row, jnp.minimum(n + 1, num_chunks - 1)]
+            state, own_factors[...], source = carry
+            targets = moves.targets[row, n], moves.snapshots[row, n]
+            own = _Factors(*(own_factors.at[pl.ds(x * CHUNK, CHUNK)] for x in range(4)))
             state = lax.cond(
                 source == _NO_SLOT, lambda: state, lambda: layouts.load_transposed(state_in(source))
             )
@@ -135,11 +146,12 @@ def _scan(
                 out[row, n, :, of_values] = layouts.load_rows(out_tile)
 
             state = _advance(mma, state, tiles, own, emit)
-            for slot in (moves.targets[row, n], moves.snapshots[row, n]):
+            for slot in targets:
                 pl.when(slot != _NO_SLOT)(functools.partial(store, slot, state))
-            return state
+            return state, *following
 
-        pipe.run(jnp.int32(0), counts[row], filled((ROWS, key_size), 0), sources, visit)
+        start = filled((ROWS, key_size), 0), factors_of(jnp.int32(0)), moves.sources[row, 0]
+        pipe.run(jnp.int32(0), counts[row], start, sources, visit)
 
     arrays = [x.reshape(*x.shape[:3], -1) for x in tokens[:3]]
     out = pipeline.kernel(
@@ -149,7 +161,7 @@ def _scan(
         groups=1,
         grid={"row": batch, "head": num_heads, "part": value_size // ROWS},
         out_type=jax.ShapeDtypeStruct(arrays[2].shape, dtype),
-        scratch=[tile_buffer((CHUNK, ROWS), dtype)],
+        scratch=[tile_buffer((CHUNK, ROWS), dtype), plgpu.SMEM(factors.shape[3:], jnp.float32)],
     )((arrays, solved, factors, moves, counts))
     return out.reshape(tokens.v.shape), jax.freeze(slots)
 
@@ -157,26 +169,29 @@ def _scan(
 def _advance(
     mma: Mma, state: jax.Array, tiles: Tiles, factors: _Factors, emit: Callable[[jax.Array], None]
 ) -> jax.Array:
-    """The state [features, key size] after a chunk. `emit` gets the output [features, tokens]."""
+    """The state [features, key size] after a chunk. `emit` gets the output [features, tokens].
+
+    Each matmul waits for the one before, so whatever can is done while one is in flight.
+    """
     (q, k, v, solved), nothing = tiles, filled((ROWS, CHUNK), 0)
     high, low, scores = (solved.at[:, pl.ds(n * CHUNK, CHUNK)] for n in range(3))
+    by_token = layouts.load_by_column
 
-    def times(acc: jax.Array, x: jax.Array, tile: Ref) -> jax.Array:
-        step = x.shape[1] if mma.uses_wgmma else CHUNK  # `mma.sync` loads the tile to registers.
-        for n in range(0, x.shape[1], step):
-            part = x[:, n : n + step].astype(tile.dtype)
-            acc = mma.matmul_add_transposed(acc, part, tile.at[:, pl.ds(n, step)])
-        return acc
-
-    held = layouts.load_by_column(factors.of_keys) * times(nothing, state, k)
-    left = (layouts.load_transposed(v).astype(jnp.float32) - held).astype(v.dtype)
-    out = layouts.load_by_column(factors.of_queries) * times(nothing, state, q)
-    corrections = times(times(nothing, left, high), left, low)
-    state *= factors.kept[0]
-    for part in in_two_parts(corrections, v.dtype):
-        out = times(out, part, scores)
-    emit(out)
-    until_end = layouts.load_by_column(factors.until_end)
-    for part in in_two_parts(corrections * until_end, v.dtype):
-        (state,) = mma.matmuls_add((state, part, k))
-    return state
+    (held, out), state = mma.sums(
+        *((nothing, [(state, x)]) for x in (k, q)),
+        transposed=True,
+        meanwhile=lambda: state * factors.kept[0],
+    )
+    left = layouts.load_transposed(v).astype(jnp.float32) - by_token(factors.of_keys) * held
+    (corrections,), out = mma.sums(
+        (nothing, [(left, high), (left, low)]),
+        transposed=True,
+        meanwhile=lambda: by_token(factors.of_queries) * out,
+    )
+    (out,), written = mma.sums(
+        (out, [(part, scores) for part in in_two_parts(corrections, v.dtype)]),
+        transposed=True,
+        meanwhile=lambda: in_two_parts(corrections * by_token(factors.until_end), v.dtype),
+    )
+    terms = [(part, k) for part in written]
+    return mma.sums((state, terms), transposed=False, meanwhile=lambda: emit(out))[0][0]

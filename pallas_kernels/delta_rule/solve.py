@@ -18,11 +18,13 @@ from lcattn.pallas_kernels.primitives.layouts import (
     PER_ROW,
     Ref,
     aligned,
+    along_rows,
     columns_in,
     filled,
     iota,
     load_by_column,
-    store_scattered,
+    load_rows,
+    split_columns,
     tile_buffer,
 )
 from lcattn.pallas_kernels.primitives.mma import Mma
@@ -39,6 +41,13 @@ class Gates(NamedTuple):
     beta: Any
     q_scale: Any
     k_scale: Any
+
+
+class _Scratch(NamedTuple):
+    system: Any
+    inverse: Any
+    result: Any  # a matrix on its way out, so that whole rows are written
+    columns: Any  # gates, on their way from one for each row to one for each column
 
 
 def in_two_parts(x: jax.Array, dtype: jnp.dtype) -> list[jax.Array]:
@@ -58,63 +67,58 @@ def solve(mma: Mma, q: jax.Array, k: jax.Array, gates: Gates, counts: jax.Array)
     decayed scores `q . k`.
     """
     (batch, num_chunks, _, num_key_heads, size), dtype = q.shape, q.dtype
-    group_size = gates.total.shape[2] // num_key_heads
+    num_heads = gates.total.shape[2]
 
     def solve_chunk(
-        pipe: Pipeline, arrays: Any, twice: list[Gates], counts: Ref, out: Ref, *tiles: Ref
+        pipe: Pipeline, arrays: Any, gates: Gates, counts: Ref, out: Ref, scratch: _Scratch
     ) -> None:
         row, part = lax.axis_index("row"), lax.axis_index("part")
-        chunk, key_head = (f(part, jnp.int32(num_key_heads)) for f in (lax.div, lax.rem))
+        chunk, head = (f(part, jnp.int32(num_heads)) for f in (lax.div, lax.rem))
+        features = aligned(lax.div(head, jnp.int32(num_heads // num_key_heads)) * size, size, size)
+        own = Gates(
+            *(plgpu.load(x.at[row, chunk, head], layout=PER_ROW, optimized=False) for x in gates)
+        )
 
-        def sources(_: jax.Array) -> Tiles:
-            return [x.at[row, chunk, :, aligned(key_head * size, size, size)] for x in arrays]
+        @pl.when(chunk < counts[row])
+        def _() -> None:
+            tiles = pipe.fetch_once([x.at[row, chunk, :, features] for x in arrays])
+            _solve_head(mma, tiles, own, out.at[row, chunk, head], scratch)
 
-        def visit(step: jax.Array, loaded: Tiles, carry: None) -> None:
-            queries, keys = loaded
-            kk, qk = mma.matmuls_transposed((keys, keys), (queries, keys), lambda x: x)
-
-            @pl.loop(key_head * group_size, (key_head + 1) * group_size)
-            def _(head: jax.Array) -> None:
-                rows, columns, target = jax.tree.map(
-                    lambda x: x.at[row, chunk, head], (*twice, out)
-                )
-                sees = _in_columns(_per_row(rows.first), iota((CHUNK,), 0) + 1)
-                # Differences come before exponentials, which would overflow by themselves.
-                decay = jnp.where(
-                    sees, _by_row(rows.total) - load_by_column(columns.total), -jnp.inf
-                )
-                decay = jnp.exp(decay) * load_by_column(columns.k_scale)
-                scores = qk * decay * _by_row(rows.q_scale)
-                store_scattered(target.at[:, 2 * CHUNK :], scores.astype(dtype))
-                system = kk * decay * (_by_row(rows.beta) * _by_row(rows.k_scale))
-                solution = _inverse(mma, system, *tiles) * load_by_column(columns.beta)
-                for n, matrix in enumerate(in_two_parts(solution, dtype)):
-                    store_scattered(target.at[:, pl.ds(n * CHUNK, CHUNK)], matrix.astype(dtype))
-
-        pipe.run(chunk, jnp.minimum(chunk + 1, counts[row]), None, sources, visit)
-
+    square = tile_buffer(_SQUARE, jnp.dtype(jnp.float16))
+    columns = plgpu.SMEM((3, CHUNK), jnp.float32)
     return pipeline.kernel(
         solve_chunk,
         mma.card,
         streamed=[tile_buffer((1, CHUNK, size), dtype)] * 2,
         groups=1,
-        grid={"row": batch, "part": num_chunks * num_key_heads},
+        grid={"row": batch, "part": num_chunks * num_heads},
         out_type=jax.ShapeDtypeStruct((*gates.total.shape, 3 * CHUNK), dtype),
-        scratch=[tile_buffer(_SQUARE, jnp.dtype(jnp.float16))] * 2,
-        # Mosaic would join two loads of one array, and then find no layout that suits both.
-    )([x.reshape(*x.shape[:3], -1) for x in (q, k)], [gates, gates], counts)
+        scratch=[_Scratch(square, square, tile_buffer(_SQUARE, dtype), columns)],
+    )([x.reshape(*x.shape[:3], -1) for x in (q, k)], gates, counts)
 
 
-def _per_row(source: Ref) -> jax.Array:
-    return plgpu.load(source, layout=PER_ROW, optimized=False)
+def _solve_head(mma: Mma, tiles: Tiles, gates: Gates, out: Ref, scratch: _Scratch) -> None:
+    def store(n: int, matrix: jax.Array) -> None:
+        scratch.result[...] = matrix.astype(out.dtype)
+        out[:, pl.ds(n * CHUNK, CHUNK)] = load_rows(scratch.result)
 
+    def decayed(left: Ref, scale: jax.Array) -> jax.Array:
+        return mma.matmul_transposed(left, keys) * decay * along_rows(scale, decay)
 
-def _by_row(source: Ref) -> jax.Array:
-    return lax.broadcast_in_dim(_per_row(source), _SQUARE, (0,))
-
-
-def _in_columns(lo: jax.Array, hi: jax.Array) -> jax.Array:
-    return columns_in(*(lax.broadcast_in_dim(x, _SQUARE, (0,)) for x in (lo, hi)))
+    queries, keys = tiles
+    total, k_scale, beta = columns = [scratch.columns.at[n] for n in range(3)]
+    for target, values in zip(columns, (gates.total, gates.k_scale, gates.beta), strict=True):
+        target[...] = values
+    ends = gates.first, iota((CHUNK,), 0) + 1
+    sees = columns_in(*(lax.broadcast_in_dim(x, _SQUARE, (0,)) for x in ends))
+    # Differences come before exponentials, which would overflow by themselves.
+    decay = jnp.where(sees, along_rows(gates.total, sees) - load_by_column(total), -jnp.inf)
+    decay = jnp.exp(decay) * load_by_column(k_scale)
+    store(2, decayed(queries, gates.q_scale))
+    system = decayed(keys, gates.beta * gates.k_scale)
+    solution = _inverse(mma, system, scratch.system, scratch.inverse) * load_by_column(beta)
+    for n, matrix in enumerate(in_two_parts(solution, out.dtype)):
+        store(n, matrix)
 
 
 def _inverse(mma: Mma, a: jax.Array, a_tile: Ref, inverse_tile: Ref) -> jax.Array:
@@ -124,17 +128,18 @@ def _inverse(mma: Mma, a: jax.Array, a_tile: Ref, inverse_tile: Ref) -> jax.Arra
     diagonal, by `[[X, 0], [-Y A X, Y]]`. A product of powers of `a` would lose every digit on
     repeated keys.
     """
-    i = iota((CHUNK,), 0)
+    i, (column, lane) = iota((CHUNK,), 0), split_columns(_SQUARE)
 
-    def between_blocks(size: Any, x: jax.Array) -> jax.Array:
-        return jnp.where(_in_columns(i & -2 * size, i & -size), x, 0.0)
+    def between_blocks(level: int, x: jax.Array) -> jax.Array:
+        """Minus x where an odd block of rows meets the block of columns before it."""
+        before = jnp.where(i >> level & 1 == 1, (i >> level) - 1, -1)
+        return jnp.where(column >> level == along_rows(before, x) - (lane >> level), -x, 0.0)
 
-    def join(level: jax.Array, inverse: jax.Array) -> jax.Array:
+    a_tile[...] = a.astype(jnp.float16)
+    inverse = jnp.where(column == along_rows(i, a) - lane, 1.0, between_blocks(0, a))
+    for level in range(1, CHUNK.bit_length() - 1):
         inverse_tile[...] = inverse.astype(jnp.float16)
         mma.publish()
         (product,) = mma.matmuls_add((filled(_SQUARE, 0), inverse, a_tile))
-        return mma.matmuls_add((inverse, -between_blocks(1 << level, product), inverse_tile))[0]
-
-    a_tile[...] = a.astype(jnp.float16)
-    of_pairs = jnp.where(_in_columns(i, i + 1), 1.0, -between_blocks(1, a))
-    return lax.fori_loop(1, CHUNK.bit_length() - 1, join, of_pairs)
+        (inverse,) = mma.matmuls_add((inverse, between_blocks(level, product), inverse_tile))
+    return inverse

@@ -43,16 +43,13 @@ def best_blocks(
 
     def of_tiles(some: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
         _, visible, rows = some
-        scores, maxima = (
-            x.reshape(visible.size, -1)
-            for x in index_scores.scores(mma, some[0], visible, rows, keys)
-        )
+        scores, maxima = index_scores.scores(mma, some[0], visible, rows, keys)
 
         def masked(x: jax.Array, blocks: jax.Array) -> jax.Array:
             is_seen = (blocks < visible.reshape(-1, 1)) & queries.holds(blocks, keys)
             return jnp.where(is_seen, x, NO_BLOCK)
 
-        return top_k.top_k(mma, scores, count, masked, maxima)
+        return top_k.top_k(mma, scores, count, masked, maxima.reshape(visible.size, -1))
 
     scores, blocks = (
         x.reshape(-1, count)[: len(rows) * tile].reshape(batch, -1, count)[:, :length]

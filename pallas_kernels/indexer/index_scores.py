@@ -40,7 +40,7 @@ def scores(
 ) -> tuple[jax.Array, jax.Array]:
     """For tiles of ROWS queries or of one, q [N, T, heads, D], of the sequences `rows` [N].
 
-    Returns scores [N, T, capacity] and maxima [N, T, groups]. Past a query's `visible` [N, T]
+    Returns scores [N, tiles, T, KEYS] and maxima [N, T, groups]. Past a query's `visible` [N, T]
     blocks they hold anything, but the maximum of a group that has some of those is right.
     """
     (count, length, num_heads, size), num_tiles = q.shape, keys.capacity // KEYS
@@ -55,25 +55,33 @@ def scores(
         n, first = lax.axis_index("queries"), lax.axis_index("keys") * per_block
         last = jnp.minimum(first + per_block, ends[n])
 
-        def visit(tile: jax.Array, loaded: Tiles, carry: None) -> None:
-            def add_head(head: jax.Array, total: jax.Array) -> jax.Array:
-                qk = mma.matmul_add_transposed(filled(tile_shape, 0), q_tiles.at[head], loaded[0])
-                return total + jnp.maximum(qk, 0)
+        def summed(keys: Ref) -> jax.Array:
+            def positive(qk: jax.Array) -> jax.Array:
+                return jnp.maximum(qk, 0)
 
-            total = lax.fori_loop(0, q_tiles.shape[0], add_head, filled(tile_shape, 0))
-            columns = aligned(tile * KEYS, KEYS, KEYS)
+            def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
+                both = ((q_tiles.at[2 * pair + n], keys) for n in (0, 1))
+                total, qk = mma.matmuls_transposed(*both, lambda qk: total + positive(qk))
+                return total + positive(qk)
+
+            num_pairs, total = q_tiles.shape[0] // 2, filled(tile_shape, 0)
+            if q_tiles.shape[0] % 2:
+                total = positive(mma.matmul_transposed(q_tiles.at[2 * num_pairs], keys))
+            return lax.fori_loop(0, num_pairs, add_pair, total)
+
+        def visit(tile: jax.Array, loaded: Tiles, limit: Any) -> Any:
+            total = summed(loaded[0])
             if is_single:
-                store_scattered(out.at[n, 0, columns], total.sum(axis=0))
-                return
-            limit = plgpu.load(visible.at[n], layout=PER_ROW, optimized=False) - tile * KEYS
-            is_seen = layouts.columns_in(
-                filled(tile_shape, 0, jnp.int32), layouts.along_rows(limit, total)
-            )
+                store_scattered(out.at[n, tile, 0], total.sum(axis=0))
+                return None
+            column, lane = layouts.split_columns(tile_shape)
+            is_seen = column < layouts.along_rows(limit - tile * KEYS, total) - lane
             total = jnp.where(is_seen, total, NO_BLOCK)
-            store_scattered(out.at[n, :, columns], total)
+            store_scattered(out.at[n, tile], total)
             for group in range(KEYS // GROUP):
                 largest = total[:, group * GROUP : (group + 1) * GROUP].max(axis=1)
                 maxima[n, tile * (KEYS // GROUP) + group] = largest
+            return limit
 
         @pl.when(first < last)
         def _() -> None:
@@ -82,7 +90,10 @@ def scores(
                 q_tiles[head] = layouts.load_rows(q.at[n, head])
 
             mma.publish()
-            pipe.run(first, last, None, lambda tile: [k.at[aligned(slots[n, tile], KEYS)]], visit)
+            limit = (
+                None if is_single else plgpu.load(visible.at[n], layout=PER_ROW, optimized=False)
+            )
+            pipe.run(first, last, limit, lambda tile: [k.at[aligned(slots[n, tile], KEYS)]], visit)
 
     out, maxima = pipeline.kernel(
         score_tiles,
@@ -92,13 +103,13 @@ def scores(
         # Blocks that run together then read the same keys.
         grid={"keys": -(-num_tiles // per_block), "queries": count},
         out_type=(
-            jax.ShapeDtypeStruct((count, length, keys.capacity), jnp.float32),
+            jax.ShapeDtypeStruct((count, num_tiles, length, KEYS), jnp.float32),
             jax.ShapeDtypeStruct((count, keys.capacity // GROUP, length), jnp.float32),
         ),
         scratch=[tile_buffer((1 if is_single else num_heads, ROWS, size), q.dtype)],
         reduction_bytes=1024 * is_single,
     )((q, visible, keys.k[:, 0], slots, ends))
     if is_single:
-        seen = jnp.where(jnp.arange(keys.capacity) < visible[..., None], out, NO_BLOCK)
+        seen = jnp.where(jnp.arange(keys.capacity) < visible, out.reshape(count, -1), NO_BLOCK)
         return out, seen.reshape(count, 1, -1, GROUP).max(3)
     return out, maxima.swapaxes(1, 2)

@@ -1,8 +1,8 @@
 """An exact top-k with no sort and no atomics, in which a tie goes to the lower place.
 
-A block holds one row in its registers, as a matrix. It finds the cut a bit at a time, by counting.
-Matmuls then turn the mask of what is kept into a list. The best k of a longer row all lie in the k
-groups with the largest maxima, so such a row takes two rounds.
+A block holds one row in its registers, as a matrix. It finds the cut by bisection, counting each
+time. Matmuls then turn the mask of what is kept into a list. The best k of a longer row all lie in
+the k groups with the largest maxima, so such a row takes two rounds.
 """
 
 import functools
@@ -36,6 +36,8 @@ do."""
 _SQUARE = (ROWS, ROWS)
 _MAX_ROW = 4 * ROWS * ROWS
 MAX_COUNT = _MAX_ROW // GROUP
+_OCTAVE = 2**23
+"""In the bits of a score. The cut is seldom below half of the best, so that is tried first."""
 
 type Masked = Callable[[jax.Array, jax.Array], jax.Array]
 """Given some scores [rows, n] and their places, it sets those that do not count to NO_BLOCK."""
@@ -44,22 +46,39 @@ type Masked = Callable[[jax.Array, jax.Array], jax.Array]
 def top_k(
     mma: Mma, scores: jax.Array, count: int, masked: Masked, maxima: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """The best of scores [rows, n] and their places, which ascend. What pads them is NO_BLOCK.
+    """The best scores of each row [N * T, count] and their places, which ascend.
 
-    A group of `maxima` counts if its first place does.
+    Scores come as [N, tiles, T, a multiple of GROUP], and what pads the best is NO_BLOCK. A group
+    of `maxima` [N * T, groups] counts if its first place does.
     """
-    (num_rows, length), places = scores.shape, jnp.arange(scores.shape[1], dtype=jnp.int32)[None]
+    num_rows, length = len(scores) * scores.shape[2], scores.shape[1] * scores.shape[3]
+    places = jnp.arange(length, dtype=jnp.int32)[None]
     if length > _MAX_ROW:
-        groups = pad_axis(scores, 1, round_up(length, GROUP), NO_BLOCK).reshape(num_rows, -1, GROUP)
-        maxima = groups.max(2) if maxima is None else maxima
-        best, chosen = top_k(mma, masked(maxima, places[:, ::GROUP]), count, lambda x, _: x)
-        members = jnp.take_along_axis(groups, chosen[..., None], axis=1, mode="clip")
-        scores = jnp.where(best[..., None] < 0, NO_BLOCK, members).reshape(num_rows, -1)
+        maxima = _by_row(scores).reshape(num_rows, -1, GROUP).max(2) if maxima is None else maxima
+        maxima = masked(maxima, places[:, ::GROUP])
+        maxima = pad_axis(maxima, 1, round_up(maxima.shape[1], GROUP), NO_BLOCK)
+        best, chosen = top_k(mma, maxima[:, None, None], count, lambda x, _: x)
         places = (chosen[..., None] * GROUP + jnp.arange(GROUP)).reshape(num_rows, -1)
-    scores = masked(scores, places)
+        scores = jnp.where(best[..., None] < 0, NO_BLOCK, _members(scores, chosen))
+        scores = masked(scores.reshape(places.shape), places)
+    else:
+        scores = masked(_by_row(scores), places)
     kept = _kept_places(mma, scores, count)
     best = jnp.take_along_axis(scores, kept, axis=1, mode="fill", fill_value=NO_BLOCK)
     return best, jnp.take_along_axis(places, kept, axis=1, mode="clip")
+
+
+def _by_row(scores: jax.Array) -> jax.Array:
+    return scores.swapaxes(1, 2).reshape(len(scores) * scores.shape[2], -1)
+
+
+def _members(scores: jax.Array, groups: jax.Array) -> jax.Array:
+    """The scores [N * T, n, GROUP] of some groups of each row."""
+    _, num_tiles, height, width = scores.shape
+    n, row = jnp.divmod(jnp.arange(len(groups))[:, None], height)
+    tile, group = jnp.divmod(groups, width // GROUP)
+    at = ((n * num_tiles + tile) * height + row) * (width // GROUP) + group
+    return jnp.take(scores.reshape(-1, GROUP), at, axis=0, mode="clip")
 
 
 def _kept_places(mma: Mma, scores: jax.Array, count: int) -> jax.Array:
@@ -70,7 +89,7 @@ def _kept_places(mma: Mma, scores: jax.Array, count: int) -> jax.Array:
     parts = [pl.ds(first, ROWS) for first in range(0, width, ROWS)]
 
     def select(bits: Ref, out: Ref, triangle: Ref, so_far: Ref) -> None:
-        row = lax.axis_index("row")
+        row, size = lax.axis_index("row"), jnp.int32(ROWS * width)
         i, j = iota(_SQUARE, 0), iota(_SQUARE, 1)
         values = [plgpu.load(bits.at[row, :, x], layout=MATRIX, optimized=False) for x in parts]
 
@@ -84,12 +103,12 @@ def _kept_places(mma: Mma, scores: jax.Array, count: int) -> jax.Array:
         def number(masks: list[jax.Array]) -> jax.Array:
             return functools.reduce(jnp.add, masks).sum(axis=1).sum()
 
-        cut = _largest(31, lambda cut: number(kept(cut)) >= count)
-        place_bits = (ROWS * width).bit_length()
+        largest = functools.reduce(jnp.maximum, values).max(axis=1).max()
+        cut, num_kept = _bisect(lambda cut: number(kept(cut)), count, largest + 1)
         ties_end = lax.cond(
-            number(kept(cut)) > count,
-            lambda: _largest(place_bits, lambda end: number(kept(cut, end)) <= count),
-            lambda: jnp.int32(ROWS * width),
+            num_kept > count,
+            lambda: size - _bisect(lambda n: number(kept(cut, size - n)), count, size)[0],
+            lambda: size,
         )
 
         # `so_far` counts what is kept along each row of the matrix, and `ends` down its rows.
@@ -123,11 +142,26 @@ def _kept_places(mma: Mma, scores: jax.Array, count: int) -> jax.Array:
     )(bits)[:, :count]
 
 
-def _largest(num_bits: int, holds: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """The largest number for which `holds`, which is true up to some point; 0 if there is none."""
+def _bisect(
+    number: Callable[[jax.Array], jax.Array], wanted: int, end: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A point below `end` where the falling `number` is `wanted`, and that number.
 
-    def with_bit(n: jax.Array, found: jax.Array) -> jax.Array:
-        trial = found | (1 << (num_bits - 1 - n))
-        return jnp.where(holds(trial), trial, found)
+    Failing that, it is the last point where it is larger, or else 0.
+    """
 
-    return lax.fori_loop(0, num_bits, with_bit, jnp.int32(0))
+    def is_open(state: tuple[jax.Array, ...]) -> jax.Array:
+        lo, hi, _, found = state
+        return (hi - lo > 1) & (found > wanted)
+
+    def narrowed(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        lo, hi, reach, found = state
+        down = jnp.minimum((hi - lo) >> 1, reach)
+        there = number(hi - down)
+        is_enough = there >= wanted
+        lo, hi = jnp.where(is_enough, hi - down, lo), jnp.where(is_enough, hi, hi - down)
+        return lo, hi, 2 * down, jnp.where(is_enough, there, found)
+
+    start = jnp.int32(0), end, jnp.int32(_OCTAVE), number(jnp.int32(0))
+    lo, *_, found = lax.while_loop(is_open, narrowed, start)
+    return lo, found

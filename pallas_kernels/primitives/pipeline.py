@@ -41,7 +41,7 @@ class Ring(NamedTuple):
     def stages(self) -> int:
         return self.tiles.shape[0]
 
-    def at(self, stage: jax.Array) -> "Ring":
+    def at(self, stage: jax.Array | int) -> "Ring":
         return jax.tree.map(lambda ref: ref.at[stage], self)
 
     def load(self, stage: jax.Array, *sources: Ref) -> None:
@@ -108,6 +108,12 @@ class Pipeline(NamedTuple):
             return lax.fori_loop(first, last, shared_step, carry)
         pl.loop(first, first + ahead)(fetch)
         return lax.fori_loop(first, last, own_step, carry)
+
+    def fetch_once(self, sources: Tiles) -> Tiles:
+        """For a block that reads only one set of tiles."""
+        buffers = self.ring.at(0).buffers
+        fetch_all(buffers, sources)
+        return wait_for_all(buffers)
 
 
 def kernel(

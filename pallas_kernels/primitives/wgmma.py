@@ -102,6 +102,23 @@ def overlapped_transposed[T](
     return pl.run_scoped(issue, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 
+def sums_of_matmuls[T](
+    sums: Sequence[tuple[jax.Array, Sequence[tuple[jax.Array, Ref]]]], meanwhile: Callable[[], T]
+) -> tuple[list[jax.Array], T]:
+    """Adds each `a @ b` to its accumulator. All are in flight while `meanwhile` runs."""
+
+    def issue(*accs: Ref) -> tuple[list[jax.Array], T]:
+        for acc, (start, _) in zip(accs, sums, strict=True):
+            acc[...] = start
+        for acc, (_, terms) in zip(accs, sums, strict=True):
+            for a, b in terms:
+                plgpu.wgmma(acc, a, b)
+        result = meanwhile()
+        return [lax.optimization_barrier(acc[...]) for acc in accs], result
+
+    return pl.run_scoped(issue, *(plgpu.ACC(acc.shape, jnp.float32) for acc, _ in sums))
+
+
 def matmuls_add(matmuls: Sequence[tuple[jax.Array, jax.Array, Ref]]) -> list[jax.Array]:
     """Several of `matmul_add`, with one wait for them all."""
     if interpreting():

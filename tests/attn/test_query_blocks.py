@@ -166,7 +166,9 @@ def test_top_k_across_the_parts_of_a_long_row(any_kernels, kind):
     scores = np.float32(np.random.default_rng(0).random((1, 8000)) ** 20)
     scores = {"distinct": scores, "ties": (scores * 2).round(), "too few": scores - 0.9}[kind]
     mma = backend_named(any_kernels).mma
-    best, places = jax.jit(lambda x: top_k.top_k(mma, x, 100, lambda x, _: x))(scores)
+    best, places = jax.jit(lambda x: top_k.top_k(mma, x[:, None, None], 100, lambda x, _: x))(
+        scores
+    )
     want = [x for x in sorted(np.argsort(-scores[0], kind="stable")[:100]) if scores[0, x] >= 0]
     assert places[best >= 0].tolist() == want and (len(want) < 100) == (kind == "too few")
 
@@ -183,4 +185,4 @@ def test_a_layer_at_a_million_tokens_lowers_with_a_bounded_workspace(backend):
 
     heads = ((16, 256), (2, 256), (4, 128), (1, 128))
     text = lower(layer, *(jax.ShapeDtypeStruct((1, 2**20, *x), "bfloat16") for x in heads))
-    assert text.count("custom_call @mosaic_gpu") == 4 and "tensor<1024x262144xf32>" in text
+    assert text.count("custom_call @mosaic_gpu") == 4 and "tensor<16x4096x64x64xf32>" in text

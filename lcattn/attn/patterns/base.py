@@ -207,14 +207,17 @@ def own_indices(inputs: AttentionInputs, indices: jax.Array) -> jax.Array:
 
 def index_array(name: str, value: Any, shape: str) -> jax.Array:
     """Checks a list of indices. Repeats, any order and indices past the end are all harmless."""
-    array = host_or_traced(value)
+    is_large = isinstance(value, jax.Array) and value.dtype == jnp.int32 and value.size > 2**20
+    array = value if is_large else host_or_traced(value)
     is_integer = array.size == 0 or jnp.issubdtype(array.dtype, jnp.integer)
     if array.ndim != shape.count(",") + 1 or not is_integer:
         raise ValueError(f"{name} must be integers {shape}, not {array.dtype} {list(array.shape)}")
     if array.size == 0:
         return jnp.full((*array.shape[:-1], 1), -1, jnp.int32)
+    if not isinstance(array, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():  # A large one is checked on its device.
+            if (least := int(array.min())) < -1:
+                raise ValueError(f"{name} holds {least}; use indices from 0, and -1 for padding")
     if isinstance(array, np.ndarray):
-        if array.min() < -1:
-            raise ValueError(f"{name} holds {array.min()}; use indices from 0, and -1 for padding")
         array = np.minimum(array.astype(np.int64), UNBOUNDED)
     return jnp.asarray(array, jnp.int32)

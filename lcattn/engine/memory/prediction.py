@@ -56,7 +56,7 @@ class MemoryPlan:
     @property
     def shared_step(self) -> int:
         """The most prompt tokens in a step that several requests share."""
-        return min(self.prefill_step, self.mlp_slice)
+        return min(self.prefill_step, self.mlp_slice, self.config.tuning.packed_step)
 
     def windows(self, request: Request) -> list[Window | None]:
         """For each group. A request that ends within a window has no pages to free."""
@@ -153,13 +153,14 @@ class MemoryPlan:
             heads += (itemsize + 1) * step * rotations * model.num_q_heads
             estimation += heads * self.config.head_dim
         packed = self.shared_step  # Its rows hold up to twice its tokens.
+        mlp_tokens = max(min(step, self.mlp_slice), packed) + self.max_running
         mlp_token = (3 * model.mlp_size + 2 * model.hidden_size) * itemsize
         largest = max(
             attention(step, step) + estimation,
             attention(packed, 2 * packed),
             self._recurrent_bytes(max(step, packed)),
-            (packed + self.max_running) * mlp_token,
-            moe.workspace_bytes(shards, packed + self.max_running),
+            mlp_tokens * mlp_token,
+            moe.workspace_bytes(shards, mlp_tokens),
             min(step, SCORE_SLICE) * vocab_size * 8,
             self.max_running * vocab_size * 12,  # sampling
         )

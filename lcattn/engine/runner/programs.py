@@ -62,13 +62,15 @@ type Weights = list[jax.Array]
 # XLA would time several algorithms for each matmul and keep the fastest, so two processes could
 # round differently. cuBLAS's own choice depends on the shapes alone.
 _FIXED_ALGORITHMS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# XLA would join the weights of matmuls that share an input, and copy them at every step to do so.
+_OPTIONS = _FIXED_ALGORITHMS | {"xla_gpu_dot_merger_threshold_mb": 0}
 # Decode's kernels are too short to fill the card, so those that are independent run side by side.
 _SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 SPLIT_TOKENS = jax.P(None, CONTEXT_AXIS)
 """How hidden states [1, tokens, hidden] lie, in a step whose tokens the devices share."""
 
-program = functools.partial(jax.jit, compiler_options=_FIXED_ALGORITHMS)
+program = functools.partial(jax.jit, compiler_options=_OPTIONS)
 
 
 class StepTokens(NamedTuple):
@@ -170,7 +172,7 @@ decode_layers = jax.jit(
     run_layers,
     static_argnums=0,
     donate_argnums=(2, 3),
-    compiler_options=_FIXED_ALGORITHMS | _SIDE_BY_SIDE,
+    compiler_options=_OPTIONS | _SIDE_BY_SIDE,
 )
 
 

@@ -54,7 +54,7 @@ class TokenBudget:
         step, width = memory.step_for(first.plan), table_width(memory)
         if fixed := memory.config.batching.fixed_step(first.before_last_page):
             return cls._packed(min(step, fixed), QUERY_TILE, width, fixed=True)
-        limit = min(step, memory.mlp_slice)
+        limit = min(step, memory.shared_step)
         if len(candidates) == 1 or wanted > limit:
             return cls._one_row(wanted, width)
         lengths = [wanted_tokens(running, memory) for running in candidates]
