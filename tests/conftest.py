@@ -15,7 +15,9 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
-    "--xla_backend_optimization_level=1",
+    "--xla_backend_optimization_level=1 "
+    # Timing a matmul's algorithms takes minutes when processes share a GPU.
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false",
 )
 
 import re

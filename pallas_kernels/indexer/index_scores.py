@@ -60,8 +60,8 @@ def scores(
                 return jnp.maximum(qk, 0)
 
             def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
-                both = ((q_tiles.at[2 * pair + n], keys) for n in (0, 1))
-                total, qk = mma.matmuls_transposed(*both, lambda qk: total + positive(qk))
+                one, other = ((q_tiles.at[2 * pair + n], keys) for n in (0, 1))
+                total, qk = mma.matmuls_transposed(one, other, lambda qk: total + positive(qk))
                 return total + positive(qk)
 
             num_pairs, total = q_tiles.shape[0] // 2, filled(tile_shape, 0)

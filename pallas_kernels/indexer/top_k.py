@@ -162,6 +162,6 @@ def _bisect(
         lo, hi = jnp.where(is_enough, hi - down, lo), jnp.where(is_enough, hi, hi - down)
         return lo, hi, 2 * down, jnp.where(is_enough, there, found)
 
-    start = jnp.int32(0), end, jnp.int32(_OCTAVE), number(jnp.int32(0))
+    start: tuple[jax.Array, ...] = jnp.int32(0), end, jnp.int32(_OCTAVE), number(jnp.int32(0))
     lo, *_, found = lax.while_loop(is_open, narrowed, start)
     return lo, found

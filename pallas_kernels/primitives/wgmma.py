@@ -116,7 +116,8 @@ def sums_of_matmuls[T](
         result = meanwhile()
         return [lax.optimization_barrier(acc[...]) for acc in accs], result
 
-    return pl.run_scoped(issue, *(plgpu.ACC(acc.shape, jnp.float32) for acc, _ in sums))
+    shapes = [(acc.shape[0], acc.shape[1]) for acc, _ in sums]
+    return pl.run_scoped(issue, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
 
 
 def matmuls_add(matmuls: Sequence[tuple[jax.Array, jax.Array, Ref]]) -> list[jax.Array]:

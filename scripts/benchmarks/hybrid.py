@@ -41,39 +41,45 @@ def indexed() -> Iterator[Row]:
     """One layer of Qwen4-35B-A3B over a million tokens, in the engine's steps."""
     length, backend = LENGTHS["1M"], backends.for_arrays(OPTIONS["backend"], [normal(0, (128,))])
     q, k, v = (normal(n, (1, *x, 256)) for n, x in enumerate([(STEP, 16), *[(length, 2)] * 2]))
-    keys, ends = normal(3, (1, length // 4, 1, 128)), jnp.arange(STEP, length + 1, STEP)[:, None]
+    keys, ends = normal(3, (1, length // 4, 1, 128)), np.arange(STEP, length + 1, STEP)[:, None]
 
     @jax.jit
     def choose(index_q: jax.Array, keys: jax.Array, end: jax.Array) -> jax.Array:
         queries = IndexQueries(index_q, (end[None] - STEP + 1 + jnp.arange(STEP)) // 4)
         return backend.best_blocks(queries, PagedKV.from_dense(keys, keys, end // 4), KEPT)[1]
 
-    def attend(blocks: jax.Array | None, end: jax.Array) -> jax.Array:
+    @jax.jit
+    def last_row(qkv: tuple[jax.Array, ...], blocks: jax.Array | None, end: jax.Array) -> jax.Array:
         pattern = None if blocks is None else lcattn.QueryBlocks(blocks)
-        return ours(q, k, v, pattern, q_lens=jnp.array([STEP]), kv_lens=end)
+        return ours(*qkv, pattern, q_lens=jnp.array([STEP]), kv_lens=end)[0, -1]
+
+    attend = functools.partial(last_row, (q, k, v))
 
     def layer(index_q: jax.Array) -> jax.Array:
-        return jnp.stack([attend(choose(index_q, keys, end), end)[0, -1] for end in ends])
+        return jnp.stack([attend(choose(index_q, keys, end), end) for end in ends])
 
     attend(None, ends[0]).block_until_ready()
-    dense = medians({"": lambda: [attend(None, end)[0, -1] for end in ends]}, 1, warm_up=False)[""]
+    dense = medians({"": lambda: [attend(None, end) for end in ends]}, 1, warm_up=False)[""]
 
     def timed(work: str, index_q: jax.Array) -> Row:
-        out, last = layer(index_q), np.asarray(choose(index_q, keys, ends[-1])[0, -2:])
-        scores = np.asarray(index_q[0, -1], float) @ np.asarray(keys[0, :, 0], float).T
-        scores, seen = scores.clip(0).sum(0), np.isin(np.arange(length) // 4, last[1])
-        assert scores[last[1]].min() > np.sort(scores)[-KEPT] - 1e-3 and seen.sum() == 4 * KEPT
-        assert (layer(index_q) == out).all()
-        times = medians({"lcattn": lambda: layer(index_q)}, 3) | {"dense": dense}
-        times |= medians({"indexer": lambda: [choose(index_q, keys, x)[0, -1] for x in ends]}, 3)
+        blocks = choose(index_q, keys, ends[-1])
+        for row in np.linspace(0, STEP - 1, 8, dtype=int):
+            visible, own = (length - STEP + row + 1) // 4, np.asarray(blocks[0, row])
+            scores = (np.asarray(index_q[0, row], float) @ exact_keys[:visible].T).clip(0).sum(0)
+            assert scores[own].min() > np.sort(scores)[-KEPT] - 1e-3 and len(set(own)) == KEPT
+        out, seen = layer(index_q), np.isin(np.arange(length) // 4, own)
+        times = medians({"lcattn": lambda: layer(index_q)}, 1, warm_up=False) | {"dense": dense}
+        assert (attend(choose(index_q, keys, ends[-1]), ends[-1]) == out[-1]).all()
+        indexer = {"indexer": lambda: [choose(index_q, keys, x)[0, -1] for x in ends]}
         return {
             "work": f"indexed layer 1M, {work}",
             **compared(times, "dense"),
-            "indexer_ms": times["indexer"] * 1e3,
-            "shared": len(np.intersect1d(last[0], last[1])) / KEPT,
+            "indexer_ms": medians(indexer, 1)["indexer"] * 1e3,
+            "shared": len(np.intersect1d(own, blocks[0, -2])) / KEPT,
             "error": check_rows(out[None, -1:], q[:, -1:], k, v, lambda _: seen),
         }
 
+    exact_keys = np.asarray(keys[0, :, 0], float)
     yield timed("random", own := normal(4, (1, STEP, 4, 128)))
     yield timed("neighbours alike", own / 20 + normal(5, (1, STEP // 64, 4, 128)).repeat(64, 1))
 

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import sys
 import tempfile
 import time
 import zlib
@@ -18,6 +19,7 @@ from unittest import mock
 import jax
 import numpy as np
 import timing
+import vllm_peer
 import workloads
 from flax import nnx
 from timing import Row, compared, medians
@@ -132,20 +134,39 @@ def lengths(fields: dict[str, Any], *counts: int, **options: Any) -> Iterator[Ro
     yield _peak(llm, "memory there")
 
 
-def questions(sparse: bool, fields: dict[str, Any] = workloads.QWEN_7B) -> Iterator[Row]:
-    """The document is new each time, so its prefill is part of both timings."""
-    length = LENGTHS["128K"]
-    pattern = workloads.IMPOSED if sparse else None
-    llm = _load(fields, length + 50, pattern=pattern)
+def hybrid(python: str) -> Iterator[Row]:
+    """Beside vLLM, and then many questions on the same model."""
+    longest = LENGTHS["128K"] + 50
+    with vllm_peer.started(python, workloads.QWEN3_5_9B_WRAPPED, longest + NEW_TOKENS) as peer:
+        llm = _load(workloads.QWEN3_5_9B, longest)
+        _run(llm, [fresh(LENGTHS["32K"])], 2)
+        version = peer(fresh(LENGTHS["32K"]).tolist(), 2).version
+        for name in ("32K", "128K"):
+            ours = _run(llm, [fresh(LENGTHS[name])])
+            theirs = peer(fresh(LENGTHS[name]).tolist(), NEW_TOKENS)
+            for work, part in (("prefill of", "prefill"), ("decode at", "step")):
+                times = {"lcattn": getattr(ours, part), f"vLLM {version}": getattr(theirs, part)}
+                yield {"work": f"{work} {name}", **compared(times, f"vLLM {version}")}
+    yield _questions(llm, "hybrid")
 
-    def ask(document: np.ndarray, count: int, new_tokens: int = NEW_TOKENS) -> _Run:
+
+def questions(pattern: lcattn.Adaptive | None) -> Iterator[Row]:
+    llm = _load(workloads.QWEN_7B, LENGTHS["128K"] + 50, pattern=pattern)
+    yield _questions(llm, "sparse" if pattern else "dense")
+
+
+def _questions(llm: lcattn.LLM, name: str) -> Row:
+    """The document is new each time, so its prefill is part of both timings."""
+
+    def ask(count: int, new_tokens: int = NEW_TOKENS) -> _Run:
+        document = fresh(LENGTHS["128K"])
         return _run(llm, [np.r_[document, fresh(50)] for _ in range(count)], new_tokens)
 
     for count in (64, 1):
-        ask(fresh(length), count, 2)
-    one, many = ask(fresh(length), 1), ask(fresh(length), 64)
-    yield {
-        "work": f"64 questions at 128K, {'sparse' if sparse else 'dense'}",
+        ask(count, 2)
+    one, many = ask(1), ask(64)
+    return {
+        "work": f"64 questions at 128K, {name}",
         "s": many.seconds,
         "one_question_s": one.seconds,
         "ratio": many.seconds / one.seconds,
@@ -328,10 +349,9 @@ if __name__ == "__main__":
         "experts_million": lambda: million(
             workloads.QWEN_30B_A3B_1M, 1_010_000 - NEW_TOKENS, **ALL_FP8
         ),
-        "questions": lambda: questions(sparse=False),
-        "sparse_questions": lambda: questions(sparse=True),
-        "hybrid": lambda: lengths(workloads.QWEN3_5_9B, LENGTHS["32K"], LENGTHS["128K"]),
-        "hybrid_questions": lambda: questions(sparse=False, fields=workloads.QWEN3_5_9B),
+        "questions": lambda: questions(None),
+        "sparse_questions": lambda: questions(workloads.IMPOSED),
+        "hybrid": lambda: hybrid(arguments.vllm_python),
         "hybrid_million": lambda: million(
             workloads.QWEN3_6_35B_1M, quantization="fp8", pattern=None
         ),
@@ -345,12 +365,15 @@ if __name__ == "__main__":
     }
     parser = timing.parser_for(__doc__, cases)
     parser.add_argument("--patterns", type=Path, help="the file for the pattern_file case")
+    parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
     for axis in ("tensor", "context"):
         parser.add_argument(f"--{axis}-parallel", type=int, default=1, help="the GPUs to use")
     arguments: Any = parser.parse_args()
     names = arguments.cases or ["dense"]
     OPTIONS.update({x: getattr(arguments, x) for x in ("tensor_parallel", "context_parallel")})
-    # Two cases share the card with Transformers.
-    fraction = 0.5 if {"dense", "experts"} & set(names) else card_memory.fraction_to_take()
+    # These share the card with another engine.
+    fraction = (
+        0.5 if {"dense", "experts", "hybrid"} & set(names) else card_memory.fraction_to_take()
+    )
     os.environ.setdefault(card_memory.FRACTION_VARIABLES[0], str(fraction))
     timing.report(cases, names, arguments.json)

@@ -58,13 +58,14 @@ def flex() -> Iterator[Row]:
 
 def overhead() -> Iterator[Row]:
     """Neither changes a result."""
-    plain = functools.partial(ours, *draw(LENGTH)[:3])
+    qkv = draw(LENGTH)[:3]
+    plain = functools.partial(jax.jit(ours), *qkv)
     options: dict[str, dict[str, Any]] = {
         "sink logits": {"sink_logits": jnp.full(NUM_Q_HEADS, -100.0)},
         "the identity as score_mod": {"score_mod": lambda score, *_: score},
     }
     for work, own in options.items():
-        run = functools.partial(plain, **own)
+        run = functools.partial(jax.jit(functools.partial(ours, **own)), *qkv)
         times, error = (
             medians({"lcattn": run, "plain": plain}, 7, 3),
             check_close([run()], [plain()]),

@@ -112,6 +112,23 @@ QWEN3_5_9B: dict[str, Any] = {
     "rope_theta": 1e7,
     "dtype": "bfloat16",
 }
+QWEN3_5_9B_WRAPPED = {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "model_type": "qwen3_5",
+    "vision_config": {"model_type": "qwen3_5", "out_hidden_size": 4096},
+    "text_config": {k: v for k, v in QWEN3_5_9B.items() if k != "rope_theta"}
+    | {
+        "mamba_ssm_dtype": "float32",
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": QWEN3_5_9B["rope_theta"],
+            "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True,
+            "mrope_section": [11, 11, 10],
+        },
+    },
+}
+"""As the hub has it, which is the only form that vLLM loads."""
 _35B_A3B = QWEN3_5_9B | {
     "hidden_size": 2048,
     "moe_intermediate_size": 512,

@@ -54,6 +54,7 @@ class _Forward:
     blocks: list[Future[Compiled]]
     patterns: list[programs.Patterns]
     buffers: Any  # for decode, the arrays that `embed` writes again at each step
+    ngram_rows: dict[NgramTable, jax.Array] = dataclasses.field(default_factory=dict)  # likewise
 
 
 class ModelRunner:
@@ -305,9 +306,7 @@ class ModelRunner:
         for n, block in enumerate(self._blocks_for(inputs)):
             layers = slice(n * size, (n + 1) * size)
             rows = {  # The device has the earlier blocks to run meanwhile.
-                place: table.rows(
-                    step_inputs.ngram_windows(batch, inputs, table.config.size, self._last_sampled)
-                )
+                place: self._ngram_rows(forward, table, batch, inputs)
                 for place, table in self._tables_in(layers).items()
             }
             x, self.cache[layers], counts = compiled[n](
@@ -318,6 +317,17 @@ class ModelRunner:
         if forward.buffers is not None:
             forward.buffers = (None if self._before else x, metadata)
         return x, counts
+
+    def _ngram_rows(
+        self, forward: _Forward, table: NgramTable, batch: ScheduledBatch, inputs: ForwardInputs
+    ) -> Any:
+        windows = step_inputs.ngram_windows(batch, inputs, table.config.size, self._last_sampled)
+        rows = table.rows(windows)
+        if forward.buffers is None:
+            return rows
+        old = forward.ngram_rows.pop(table, rows)
+        new = self.compiler.run(programs.overwrite, None, old, rows, np.int32(0))
+        return forward.ngram_rows.setdefault(table, new)
 
     def _copy_forked_pages(self, batch: ScheduledBatch) -> None:
         shards = self.shards

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from lcattn import distributed
 from lcattn.attn.paged.spec import PAGE_SIZE
@@ -29,6 +30,7 @@ _BLOCK_BYTES, _MOST_IN_A_BLOCK = 2**26, 16
 """A program moves one page, or a block of them."""
 
 _copier = ThreadPoolExecutor(1, "lcattn-copy")
+_senders = ThreadPoolExecutor(4, "lcattn-send")
 
 
 class _Layout(NamedTuple):
@@ -40,6 +42,11 @@ class _Layout(NamedTuple):
         """Of places [context devices, n], and of their rows [context devices, n, bytes]."""
         context = CONTEXT_AXIS if self.shards.context_count > 1 else None
         return jax.P(context), jax.P(context, None, HEAD_AXIS)
+
+    @property
+    def of_row(self) -> NamedSharding:
+        """For one row of each device: [context devices, bytes]."""
+        return self.shards.sharding().update(spec=jax.P(*self.specs[0], HEAD_AXIS))
 
 
 class Transfers:
@@ -77,16 +84,26 @@ class Transfers:
         return [rows[number] for number in numbers]
 
     def write(self, group: Group, numbers: Sequence[int], rows: Sequence[np.ndarray]) -> None:
+        """Rows go to the device side by side and as they lie: joining them would take longer."""
         runner, layout = self._runner, self._layout(group)
         by_number = dict(zip(numbers, rows, strict=True))
-        sharding = layout.shards.sharding().update(spec=layout.specs[1])
+        jax.block_until_ready(self._of(group))  # The rows of the last call are then freed.
+
+        def on_devices(numbers: dict[int, int]) -> jax.Array:
+            """One for each device of context parallelism. Any row will do where none is written."""
+            first = next(iter(numbers.values()))
+            own = [by_number[numbers.get(n, first)] for n in range(layout.shards.context_count)]
+            return jax.device_put(own[0][None] if len(own) == 1 else np.stack(own), layout.of_row)
+
+        blocks = []
         for places, where in self._blocks(group, numbers):
-            block = np.empty((*places.shape, self.size(group)), np.uint8)
+            by_row = collections.defaultdict[int, dict[int, int]](dict)
             for number, (device, row) in where.items():
-                block[slice(None) if group is None else device, row] = by_number[number]
-            caches = jax.block_until_ready(self._of(group))  # The block before is then freed.
-            on_device = jax.device_put(block, sharding)
-            caches = runner.compiler.run(write_rows, layout, caches, places, on_device)
+                by_row[row][device] = number
+            blocks.append((places, _senders.map(on_devices, by_row.values())))
+        for places, sent in blocks:
+            block = list(itertools.islice(itertools.cycle(sent), places.shape[1]))
+            caches = runner.compiler.run(write_rows, layout, self._of(group), places, block)
             for layer, cache in zip(runner.layers_of(group), caches, strict=True):
                 runner.cache[layer] = cache
 
@@ -97,13 +114,12 @@ class Transfers:
         memory, compiler, futures = self._runner.memory, self._runner.compiler, []
         for group in [*range(len(memory.num_pages)), *[None] * bool(memory.config.state_bytes)]:
             layout, caches = self._layout(group), self._of(group)
-            sharding = layout.shards.sharding().update(spec=layout.specs[1])
+            shape = (layout.shards.context_count, self.size(group))
+            row = jax.ShapeDtypeStruct(shape, np.uint8, sharding=layout.of_row)
             for count in {1, self._block_size(group)}:
                 places = np.zeros((layout.shards.context_count, count), np.int32)
-                shape = (*places.shape, self.size(group))
-                block = jax.ShapeDtypeStruct(shape, np.uint8, sharding=sharding)
                 futures.append(compiler.start(read_rows, layout, caches, places))
-                futures.append(compiler.start(write_rows, layout, caches, places, block))
+                futures.append(compiler.start(write_rows, layout, caches, places, [row] * count))
         compiler.wait(futures)
 
     def _blocks(
@@ -157,7 +173,7 @@ def read_rows(layout: _Layout, caches: Any, places: jax.Array) -> jax.Array:
 
 
 @programs.program(static_argnums=0, donate_argnums=1)
-def write_rows(layout: _Layout, caches: Any, places: jax.Array, rows: jax.Array) -> Any:
+def write_rows(layout: _Layout, caches: Any, places: jax.Array, rows: list[jax.Array]) -> Any:
     def local(arrays: list[jax.Array], places: jax.Array, rows: jax.Array) -> list[jax.Array]:
         pages = [_by_place(x, layout) for x in arrays]
         ends = itertools.accumulate(math.prod(x.shape[1:]) * x.itemsize for x in pages[:-1])
@@ -170,4 +186,4 @@ def write_rows(layout: _Layout, caches: Any, places: jax.Array, rows: jax.Array)
     assert shards.mesh is not None
     own = shards.cache_partition
     write = on_mesh(shards.mesh, local, (own, *layout.specs), own)
-    return jax.tree.unflatten(structure, write(arrays, places, rows))
+    return jax.tree.unflatten(structure, write(arrays, places, jnp.stack(rows, axis=1)))
