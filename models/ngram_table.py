@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,8 @@ NO_TOKEN = -1
 """Stands for a token before the start of a sequence."""
 TABLE = ".ple_embedding."
 _HASH = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
+_NUM_READERS, _WORTH_THREADS = 4, 2**15
+_readers = ThreadPoolExecutor(_NUM_READERS, "lcattn-ngrams")
 
 
 def layout(config: NgramConfig, layer: int, dtype: str) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -75,7 +78,15 @@ class NgramTable:
     def _gather(self, shards: Sequence[Any], rows: np.ndarray) -> np.ndarray:
         numbers, places = np.divmod(rows, len(shards[0]))
         found = np.empty((len(rows), self.config.embed_dim // self.config.num_heads), self.dtype)
-        order = np.argsort(numbers)
-        for these in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-            found[these] = shards[numbers[these[0]]][places[these]]
+        order = np.argsort(numbers.astype(np.min_scalar_type(len(shards))), kind="stable")
+        by_shard = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1)
+
+        def read(some: Sequence[np.ndarray]) -> None:
+            for these in some:
+                found[these] = shards[numbers[these[0]]][places[these]]
+
+        if len(rows) < _WORTH_THREADS:
+            read(by_shard)
+        else:
+            list(_readers.map(read, (by_shard[n::_NUM_READERS] for n in range(_NUM_READERS))))
         return found

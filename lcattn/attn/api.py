@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 from lcattn.attn import backends
 from lcattn.attn.attend import attend, tile_shape
 from lcattn.attn.backends import first_use, pallas
-from lcattn.attn.backends.pallas import PortableBackend
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.mods import planning
 from lcattn.attn.mods.options import MaskMod, ScoreMod, ScoreOptions
@@ -124,34 +123,23 @@ def check_at_first_use(
     has_query_blocks: bool,
     has_mods: bool = False,
 ) -> None:
-    """Hopper's tile kernels have run on their own card, and the others have not."""
     keys = (1, 700, 2, min(head_dim, max(HEAD_DIMS)))
     calls = [((1, q_len, 8, keys[3]), keys, keys) for q_len in (300, 1)]
-    if isinstance(chosen, PortableBackend):
-        first_use.check(asked, attention, chosen.name, dtype, *calls)
-    if has_query_blocks:
-        first_use.check(asked, _indexed_attention, chosen.name, dtype, *calls)
-    if has_mods:
-        first_use.check(asked, modified_attention, chosen.name, dtype, *calls)
+    trials: dict[first_use.Trial, bool] = {
+        attention: True,
+        _indexed_attention: has_query_blocks,
+        modified_attention: has_mods,
+    }
+    for trial in filter(trials.get, trials):
+        first_use.check(asked, trial, chosen, dtype, *calls)
 
 
-def uses_fp8(attention_dtype: str, backend: Backend, dtype: str) -> bool:
-    """Checks that setting, and at its first use on a card, the kernel."""
+def uses_fp8(attention_dtype: str, backend: Backend) -> bool:
     if attention_dtype not in ("auto", "fp8"):
         raise ValueError(f"attention_dtype={attention_dtype!r} must be 'auto' or 'fp8'")
     if attention_dtype == "fp8":
         pallas.check_fp8(backend.mma)
-        keys = (1, 700, 2, 128)
-        first_use.check("auto", _fp8_attention, backend.name, dtype, ((1, 300, 8, 128), keys, keys))
     return attention_dtype == "fp8"
-
-
-def _fp8_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
-    """The values have a mean, beside which XLA's unrounded weights differ little."""
-    options: dict[str, Any] = {"rope": None, "dual_chunk": None, "causal": True, "scale": 0.1}
-    chosen = backends.for_arrays(backend, [q])
-    inputs = whole_inputs(q, k, v + 0.6, None, None, None, backend=chosen, in_fp8=True, **options)
-    return jax.jit(attend)(inputs, Dense()).out
 
 
 def modified_attention(q: jax.Array, k: jax.Array, v: jax.Array, backend: str) -> jax.Array:
@@ -303,7 +291,7 @@ def attention(
         *(q, k, v, pattern, rope, dual_chunk, causal, q_lens, kv_lens, segment_ids, scale, backend),
         lambda heads: ScoreOptions.checked(heads, soft_cap, score_mod, mask_mod, sink_logits),
     )
-    options["in_fp8"] = uses_fp8(attention_dtype, options["backend"], arrays[0].dtype.name)
+    options["in_fp8"] = uses_fp8(attention_dtype, options["backend"])
     return checked_attention(*arrays, None, return_lse=bool(return_lse), **options)
 
 

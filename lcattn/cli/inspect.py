@@ -75,7 +75,7 @@ def inspect(
         on_gpu=on_gpu,
         chosen=here,
         cache_dtype=cache,
-        in_fp8=uses_fp8(model.attention_dtype, XLA, config.dtype),
+        in_fp8=uses_fp8(model.attention_dtype, XLA),
         max_model_len=max_model_len,
         prefill_step=prefill_step,
     )

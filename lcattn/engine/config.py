@@ -106,7 +106,7 @@ def _in_fp8(args: EngineArgs, model: ModelConfig, backend: Backend) -> bool:
     }
     if args.attention_dtype == "fp8" and (found := [name for name, x in obstacles.items() if x]):
         raise ValueError(f"attention_dtype='fp8' cannot serve {found[0]}; leave it at 'auto'")
-    return uses_fp8(args.attention_dtype, backend, model.dtype)
+    return uses_fp8(args.attention_dtype, backend)
 
 
 def backend_for(model: ModelConfig, name: str, device: jax.Device) -> Chosen:

@@ -127,6 +127,10 @@ def _scan(
             heads = (x.at[row, n, :, at] for x, at in ((q, of_keys), (k, of_keys), (v, of_values)))
             return *heads, solved.at[row, n, head]
 
+        if pipe.only_loads:
+            pipe.run(jnp.int32(0), counts[row], None, sources, lambda *_: None)
+            return
+
         def factors_of(n: jax.Array) -> jax.Array:
             at = factors.at[row, jnp.minimum(n, num_chunks - 1), head]
             return plgpu.load(at, layout=plgpu.Layout.WG_STRIDED(at.shape, 2), optimized=False)
@@ -159,6 +163,7 @@ def _scan(
         mma.card,
         streamed=[tile_buffer((stages, CHUNK, width), dtype) for width in widths],
         groups=1,
+        has_loader=mma.uses_wgmma,
         grid={"row": batch, "head": num_heads, "part": value_size // ROWS},
         out_type=jax.ShapeDtypeStruct(arrays[2].shape, dtype),
         scratch=[tile_buffer((CHUNK, ROWS), dtype), plgpu.SMEM(factors.shape[3:], jnp.float32)],

@@ -127,27 +127,32 @@ def kernel(
     scratch: Any = (),
     reduction_bytes: int = 0,
     pieces: int = 1,
+    has_loader: bool = False,
 ) -> Callable[..., Any]:
     """Like `plgpu.kernel`. `body` gets a `Pipeline`, then trees of references for all the rest.
 
     `streamed` is shared memory with a first axis of stages, and `groups` are those that compute.
+    Several always get a loader. One that is alone on its multiprocessor gains from `has_loader`.
     """
     stages, is_shared = streamed[0].shape[0], groups > 1
+    has_loader |= is_shared
     landed = plgpu.Barrier(num_arrivals=pieces, num_barriers=stages) if card.has_tma else None
-    free = plgpu.Barrier(num_arrivals=groups, num_barriers=stages) if is_shared else None
+    free = plgpu.Barrier(num_arrivals=groups, num_barriers=stages) if has_loader else None
 
     def in_roles(pipe: Pipeline, *refs: Any) -> None:
         group = lax.axis_index("group")
 
         @pl.when(group == groups)
         def _() -> None:
-            plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
+            if is_shared:
+                plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
             body(pipe._replace(only_loads=True), *refs)
             pipe.ring.drain()
 
         @pl.when(group < groups)
         def _() -> None:
-            plgpu.set_max_registers(_COMPUTE_REGISTERS, action="increase")
+            if is_shared:
+                plgpu.set_max_registers(_COMPUTE_REGISTERS, action="increase")
             pipe.ring.free_all()
             body(pipe._replace(group=group), *refs)
 
@@ -157,10 +162,10 @@ def kernel(
         def block(*refs: Any) -> None:
             *others, ring = refs[len(leaves) :]
             inputs = jax.tree.unflatten(structure, refs[: len(leaves)])
-            (in_roles if is_shared else body)(Pipeline(ring, pieces=pieces), *inputs, *others)
+            (in_roles if has_loader else body)(Pipeline(ring, pieces=pieces), *inputs, *others)
 
         block.__name__ = body.__name__
-        threads: Any = {"num_threads": groups + 1, "thread_name": "group"} if is_shared else {}
+        threads: Any = {"num_threads": groups + 1, "thread_name": "group"} if has_loader else {}
         return plgpu.kernel(
             block,
             out_type=out_type,

@@ -113,7 +113,7 @@ def sums_of_matmuls[T](
         for acc, (_, terms) in zip(accs, sums, strict=True):
             for a, b in terms:
                 plgpu.wgmma(acc, a, b)
-        result = meanwhile()
+        result = jax.tree.map(lax.optimization_barrier, meanwhile())
         return [lax.optimization_barrier(acc[...]) for acc in accs], result
 
     shapes = [(acc.shape[0], acc.shape[1]) for acc, _ in sums]

@@ -104,13 +104,8 @@ def experts() -> Iterator[Row]:
 
 def million(fields: dict[str, Any], length: int = 10**6, **options: Any) -> Iterator[Row]:
     llm = _load(fields, length, **{"pattern": workloads.IMPOSED} | options)
-    # The warm-up skips the middle of a prompt, whose steps have the shape of the first.
-    engine, started = llm._engine, time.perf_counter()
-    samples = engine.processor.to_generate(fresh(length), lcattn.SamplingParams(max_tokens=2))
-    step = engine.memory.prefill_step
-    for _ in engine.run([samples]):
-        for running in engine.replicas[0].scheduler.running.values():
-            running.position = max(running.position, length // step * step)
+    started = time.perf_counter()
+    _warm_up(llm, length)
     yield {"work": "compile and warm up", "s": time.perf_counter() - started}
     run = _run(llm, [fresh(length)])
     (result,) = run.results
@@ -128,7 +123,7 @@ def lengths(fields: dict[str, Any], *counts: int, **options: Any) -> Iterator[Ro
     """Prefill and decode at each length, with no pattern passed."""
     llm = _load(fields, max(counts), **options)
     for length in counts:
-        _run(llm, [fresh(length)], 2)
+        _warm_up(llm, length)
         run = _run(llm, [fresh(length)])
         yield _decode(llm, f"prefill and decode at {length:,}", run) | {"prefill_s": run.prefill}
     yield _peak(llm, "memory there")
@@ -304,6 +299,16 @@ def _run(
         started = time.perf_counter()
         results = llm.generate(list(prompts), lcattn.SamplingParams(max_tokens=new_tokens))
     return _Run(results, time.perf_counter() - started, first_tokens[-1] - started)
+
+
+def _warm_up(llm: lcattn.LLM, length: int) -> None:
+    """Skips the middle of a prompt, whose steps have the shape of the first."""
+    llm.clear_cache()
+    engine, step = llm._engine, llm._engine.memory.prefill_step
+    samples = engine.processor.to_generate(fresh(length), lcattn.SamplingParams(max_tokens=2))
+    for _ in engine.run([samples]):
+        for running in engine.replicas[0].scheduler.running.values():
+            running.position = max(running.position, (running.plan.last_page - 1) // step * step)
 
 
 def _decode(llm: lcattn.LLM, work: str, run: _Run) -> Row:

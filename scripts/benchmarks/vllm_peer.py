@@ -37,7 +37,8 @@ def started(python: str, config: dict[str, Any], max_length: int) -> Iterator[Ge
     """`python` is the command of an interpreter that has vLLM. It loads in the background."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        command = [*shlex.split(python), __file__, folder, str(max_length)]
+        # Without -P, `kernels.py` in this folder would hide a package that Transformers imports.
+        command = [*shlex.split(python), "-P", __file__, folder, str(max_length)]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=os.environ | _ENVIRONMENT, **pipes) as process:
 

@@ -11,8 +11,11 @@ import jax
 import jaxlib
 import numpy as np
 
+from lcattn.attn.backends.pallas import PortableBackend
+from lcattn.attn.backends.protocol import Backend
 from lcattn.distributed import default_device
 from lcattn.files import cache_folder
+from lcattn.pallas_kernels.card import Card, stand_in
 from lcattn.version import __version__
 
 type Trial = Callable[..., jax.Array]
@@ -23,23 +26,37 @@ type Shapes = tuple[tuple[int, ...], ...]
 _TOLERANCE = 3e-2
 
 
-def check(asked: str, trial: Trial, name: str, dtype: str, *calls: Shapes) -> None:
-    """Raises RuntimeError if "auto" has chosen kernels that differ from XLA in those calls."""
-    if asked == "auto" and name != "xla" and (device := default_device()).platform == "gpu":
-        compare(trial, name, dtype, calls, device)
+def check(asked: str, trial: Trial, chosen: Backend, dtype: str, *calls: Shapes) -> None:
+    """Raises RuntimeError if "auto" has chosen portable kernels that differ from XLA in those
+    calls."""
+    is_untried = asked == "auto" and isinstance(chosen, PortableBackend)
+    if is_untried and (device := default_device()).platform == "gpu":
+        compare(trial, chosen.name, dtype, calls, device, stand_in.value)
 
 
 @functools.cache
-def compare(trial: Trial, name: str, dtype: str, calls: tuple[Shapes, ...], device: Any) -> None:
-    """A pass is remembered on disk."""
+def compare(
+    trial: Trial,
+    name: str,
+    dtype: str,
+    calls: tuple[Shapes, ...],
+    device: Any,
+    card: Card | None = None,
+) -> None:
+    """A pass is remembered on disk. `card` is one that the device stands in for."""
     versions = (__version__, jax.__version__, jaxlib.__version__, device.client.platform_version)
-    key = repr((trial.__name__, name, dtype, calls, device.device_kind, versions))
+    key = repr((trial.__name__, name, dtype, calls, device.device_kind, card, versions))
     passed = cache_folder() / "checked" / hashlib.sha256(key.encode()).hexdigest()[:32]
     if passed.exists():
         return
+
+    def largest_error() -> float:
+        with stand_in(card):
+            return _largest_error(trial, name, dtype, calls, device)
+
     # The caller may be tracing, and another thread is not.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        error = thread.submit(_largest_error, trial, name, dtype, calls, device).result()
+        error = thread.submit(largest_error).result()
     if not error <= _TOLERANCE:
         raise RuntimeError(
             f"lcattn's kernels are wrong on this {device.device_kind}, by {error:.2g} of a row; "

@@ -57,14 +57,14 @@ def gated_delta_rule(
     tokens = _checked(Tokens(*map(jnp.asarray, (q, k, v, g, beta))))
     batch, length, num_heads, value_dim = tokens.v.shape
     shape = (batch, num_heads, tokens.k.shape[3], value_dim)
-    state = jnp.zeros(shape) if initial_state is None else jnp.asarray(initial_state)
-    if state.shape != shape:
+    state = None if initial_state is None else jnp.asarray(initial_state)
+    if state is not None and state.shape != shape:
         raise ValueError(f"initial_state has shape {list(state.shape)}, and must be {list(shape)}")
     lens = check_lengths("lens", lens, batch, length)
     ids = check_segment_ids(segment_ids, batch, length)
     rule = DeltaRule(mma_for(backend, tokens.v, *shape[2:]), bool(normalize_qk))
     sharded = None if rule.mma is None else array_sharding(tokens.q, tokens.k)
-    out, state = _run(rule, sharded, tokens, state.astype(jnp.float32), lens, ids)
+    out, state = _run(rule, sharded, tokens, state, lens, ids)
     return (out, state) if return_state else out
 
 
@@ -82,7 +82,7 @@ def mma_for(asked: str, x: jax.Array, key_size: int, value_size: int) -> Mma | N
         return None
     heads = ((2, key_size), (2, key_size), (4, value_size))
     calls = ((*((2, n, *x) for x in heads), (2, 4, key_size, value_size)) for n in (300, 1))
-    first_use.check(asked, _trial, chosen.name, x.dtype.name, *calls)
+    first_use.check(asked, _trial, chosen, x.dtype.name, *calls)
     return chosen.mma
 
 
@@ -101,13 +101,17 @@ def _checked(tokens: Tokens) -> Tokens:
 
 @jax.jit(static_argnums=(0, 1))
 def _run(rule: DeltaRule, sharded: ArraySharding | None, *arguments: Any) -> Result:
-    def local(tokens: Tokens, states: jax.Array, lens: Any, ids: Any) -> Result:
+    def local(tokens: Tokens, given: Any, lens: Any, ids: Any) -> Result:
+        batch, _, num_heads, value_dim = tokens.v.shape
+        states = (
+            jnp.zeros((batch, num_heads, tokens.k.shape[3], value_dim)) if given is None else given
+        )
         restarts = None
         if ids is not None:
             index = jnp.arange(ids.shape[1])
             restarts = (positions_in_segments(ids) == 0) & (index > 0)
             restarts &= True if lens is None else index < lens[:, None]
-        return rule.whole(tokens, states, lens, restarts)
+        return rule.whole(tokens, states.astype(jnp.float32), lens, restarts)
 
     if sharded is None:
         return local(*arguments)

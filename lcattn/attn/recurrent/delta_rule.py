@@ -45,7 +45,8 @@ class DeltaRule:
 
     def extend(self, tokens: Tokens, states: jax.Array, pieces: Pieces) -> Result:
         """For tokens [pieces, CHUNK, ...]."""
-        tokens = without_padding(tokens, pieces.lens)
+        # Fused with the sums for their norms, the convolution before this takes twice as long.
+        tokens = lax.optimization_barrier(without_padding(tokens, pieces.lens))
         if self.mma is not None:
             tokens, pieces = jax.tree.map(lambda x: x[None], (tokens, pieces))
             out, states = scan.prefill(self.mma, tokens, states, pieces, normalizes=self.normalizes)

@@ -30,7 +30,7 @@ _BLOCK_BYTES, _MOST_IN_A_BLOCK = 2**26, 16
 """A program moves one page, or a block of them."""
 
 _copier = ThreadPoolExecutor(1, "lcattn-copy")
-_senders = ThreadPoolExecutor(4, "lcattn-send")
+_senders = ThreadPoolExecutor(8, "lcattn-send")
 
 
 class _Layout(NamedTuple):
