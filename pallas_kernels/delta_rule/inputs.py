@@ -10,6 +10,10 @@ CHUNK = 64
 _NO_MEMORY = -88.0  # A lower g leaves as little of the state, and would swamp the sums of others.
 
 
+def unit_scale(squared_norm: jax.Array) -> jax.Array:
+    return lax.rsqrt(squared_norm + 1e-6)
+
+
 class Tokens(NamedTuple):
     """Value head h has the query and key of head `h // (V / K)`. Padding has g = beta = 0."""
 
@@ -22,7 +26,7 @@ class Tokens(NamedTuple):
     def scales(self, normalizes: bool) -> tuple[jax.Array, jax.Array]:
         """What q and k are to be multiplied by, [..., K]."""
         squares = (jnp.square(x.astype(jnp.float32)).sum(-1) for x in (self.q, self.k))
-        of_q, of_k = (lax.rsqrt(x + 1e-6) if normalizes else jnp.ones_like(x) for x in squares)
+        of_q, of_k = (unit_scale(x) if normalizes else jnp.ones_like(x) for x in squares)
         return of_q * self.q.shape[-1] ** -0.5, of_k
 
     def in_float32(self, normalizes: bool) -> "Tokens":

@@ -1,7 +1,6 @@
 """An indexer's scores, and the largest of each group of them, which is all that top-k reads of
 most groups."""
 
-import functools
 from typing import Any
 
 import jax
@@ -44,36 +43,37 @@ def scores(
     Returns scores [N, tiles, T, KEYS] and maxima [N, T, groups]. Past a query's `visible` [N, T]
     blocks they hold anything, but the maximum of a group that has some of those is right.
     """
-    (count, length, _, size), num_tiles = q.shape, keys.capacity // KEYS
+    (count, length, num_heads, size), num_tiles = q.shape, keys.capacity // KEYS
     is_single = length == 1  # Its heads are then the rows.
     q = pad_axis(q, 2, ROWS) if is_single else q.swapaxes(1, 2)
     slots = keys.slots(rows[:, None], jnp.arange(num_tiles, dtype=jnp.int32) * KEYS) & -KEYS
     ends, tile_shape = -(-visible.max(1) // KEYS), (ROWS, KEYS)
     per_block = _TILES_PER_BLOCK // (2 if is_single else 1)
 
-    def score_tiles(pipe: Pipeline, inputs: Any, out: Ref, maxima: Ref, *q_tiles: Ref) -> None:
+    def score_tiles(pipe: Pipeline, inputs: Any, out: Ref, maxima: Ref, q_tiles: Ref) -> None:
         q, visible, k, slots, ends = inputs
         n, first = lax.axis_index("queries"), lax.axis_index("keys") * per_block
         last = jnp.minimum(first + per_block, ends[n])
 
-        def queries() -> Any:
-            """Each head's. `wgmma` is quicker with them in registers, and `mma.sync` has no
-            room."""
-            heads = range(q.shape[1])
-            if mma.uses_wgmma:
-                return [
-                    plgpu.load(q.at[n, x], layout=layouts.MATRIX, optimized=False) for x in heads
-                ]
-            for head in heads:
-                q_tiles[0][head] = layouts.load_rows(q.at[n, head])
-            mma.publish()
-            return q_tiles[0]
+        def summed(keys: Ref) -> jax.Array:
+            def positive(qk: jax.Array) -> jax.Array:
+                return jnp.maximum(qk, 0)
 
-        def visit(heads: Any, limit: Any, tile: jax.Array, loaded: Tiles, _: None) -> None:
-            total = _summed(mma, heads, loaded[0])
+            def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
+                one, other = ((q_tiles.at[2 * pair + n], keys) for n in (0, 1))
+                total, qk = mma.matmuls_transposed(one, other, lambda qk: total + positive(qk))
+                return total + positive(qk)
+
+            num_pairs, total = q_tiles.shape[0] // 2, filled(tile_shape, 0)
+            if q_tiles.shape[0] % 2:
+                total = positive(mma.matmul_transposed(q_tiles.at[2 * num_pairs], keys))
+            return lax.fori_loop(0, num_pairs, add_pair, total)
+
+        def visit(tile: jax.Array, loaded: Tiles, limit: Any) -> Any:
+            total = summed(loaded[0])
             if is_single:
                 store_scattered(out.at[n, tile, 0], total.sum(axis=0))
-                return
+                return None
             column, lane = layouts.split_columns(tile_shape)
             is_seen = column < layouts.along_rows(limit - tile * KEYS, total) - lane
             total = jnp.where(is_seen, total, NO_BLOCK)
@@ -81,19 +81,19 @@ def scores(
             for group in range(KEYS // GROUP):
                 largest = total[:, group * GROUP : (group + 1) * GROUP].max(axis=1)
                 maxima[n, tile * (KEYS // GROUP) + group] = largest
+            return limit
 
         @pl.when(first < last)
         def _() -> None:
+            @pl.loop(0, q_tiles.shape[0])
+            def _(head: jax.Array) -> None:
+                q_tiles[head] = layouts.load_rows(q.at[n, head])
+
+            mma.publish()
             limit = (
                 None if is_single else plgpu.load(visible.at[n], layout=PER_ROW, optimized=False)
             )
-            pipe.run(
-                first,
-                last,
-                None,
-                lambda tile: [k.at[aligned(slots[n, tile], KEYS)]],
-                functools.partial(visit, queries(), limit),
-            )
+            pipe.run(first, last, limit, lambda tile: [k.at[aligned(slots[n, tile], KEYS)]], visit)
 
     out, maxima = pipeline.kernel(
         score_tiles,
@@ -106,22 +106,10 @@ def scores(
             jax.ShapeDtypeStruct((count, num_tiles, length, KEYS), jnp.float32),
             jax.ShapeDtypeStruct((count, keys.capacity // GROUP, length), jnp.float32),
         ),
-        scratch=[] if mma.uses_wgmma else [tile_buffer(q.shape[1:], q.dtype)],
+        scratch=[tile_buffer((1 if is_single else num_heads, ROWS, size), q.dtype)],
         reduction_bytes=1024 * is_single,
     )((q, visible, keys.k[:, 0], slots, ends))
     if is_single:
         seen = jnp.where(jnp.arange(keys.capacity) < visible, out.reshape(count, -1), NO_BLOCK)
         return out, seen.reshape(count, 1, -1, GROUP).max(3)
     return out, maxima.swapaxes(1, 2)
-
-
-def _summed(mma: Mma, heads: Any, keys: Ref) -> jax.Array:
-    """Over the heads, of the positive part of `q . k`."""
-
-    def added(total: jax.Array, head: Any) -> jax.Array:
-        return total + jnp.maximum(mma.matmul_transposed(head, keys), 0)
-
-    zeros = filled((ROWS, KEYS), 0)
-    if isinstance(heads, list):
-        return functools.reduce(added, heads, zeros)
-    return lax.fori_loop(0, heads.shape[0], lambda n, total: added(total, heads.at[n]), zeros)

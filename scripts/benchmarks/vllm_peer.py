@@ -65,7 +65,7 @@ def _serve(folder: str, max_length: int) -> None:
         max_model_len=max_length,
         max_num_seqs=4,
         enable_prefix_caching=False,
-        gpu_memory_utilization=0.35,
+        gpu_memory_utilization=0.1,
         kv_cache_memory_bytes=_MAX_CACHE_BYTES,
         additional_config={"gdn_prefill_backend": "triton"},
     ).llm_engine
