@@ -23,7 +23,7 @@ one page. TMA itself needs a multiple of 8."""
 DECODE_ALIGNMENT = 64
 """The kernels' tiles for a single query start at multiples of this."""
 
-FP8_ALIGNMENT = 128
+FP8_ALIGNMENT = 256
 """In fp8, a tile that starts elsewhere costs more copies of the values."""
 
 NO_SCORE = -1e30

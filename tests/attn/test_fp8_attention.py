@@ -34,12 +34,13 @@ def assert_rounded(got, want):
     ("pattern", "head_dim", "options"),
     [
         slow(None, 128, {}),
+        slow(lcattn.SlidingWindow(70), 64, {"soft_cap": 3.0}),
         slow(None, 256, {"soft_cap": 3.0}),
         slow(lcattn.Lines([[3, 40]] * 2, [[290]] * 2), 64, {}),
         slow(lcattn.Blocks([[[0, 5], [1, 6], [2, 6]]] * 2, 64), 128, {}),
         slow(lcattn.AShape(5, 100), 128, {"rope": lcattn.Rope(100), "dual_chunk": CHUNKS}),
     ],
-    ids=["dense", "wide and capped", "columns", "blocks of 64", "dual chunk"],
+    ids=["dense", "window", "wide and capped", "columns", "blocks of 64", "dual chunk"],
 )
 def test_each_kind_of_walk(anywhere, pattern, head_dim, options):
     q, k, v = draw(0, 1, 140, 450, 2, 1, head_dim, "float16")

@@ -19,7 +19,14 @@ from lcattn.fp8 import FP8
 from lcattn.pallas_kernels.attention.common import mod_tiles, softmax
 from lcattn.pallas_kernels.attention.common.streamed import walk_tiles
 from lcattn.pallas_kernels.attention.common.walk import Run, Walk
-from lcattn.pallas_kernels.plan import FP8_ALIGNMENT, MAX_OVERHANG, NO_SCORE, Fp8Operands, State
+from lcattn.pallas_kernels.plan import (
+    FP8_ALIGNMENT,
+    MAX_OVERHANG,
+    NO_SCORE,
+    Fp8Operands,
+    State,
+    TilePlan,
+)
 from lcattn.pallas_kernels.primitives import layouts, pipeline, wgmma
 from lcattn.pallas_kernels.primitives.layouts import (
     MAX_NARROW_HEAD,
@@ -35,7 +42,7 @@ from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles
 from lcattn.pallas_kernels.scores import Scoring, TileRules
 from lcattn.shapes import pad_axis, round_up
 
-_STAGES = 4
+_MAX_STAGES, _BUFFERED_KEYS = 4, 3 * FP8_ALIGNMENT
 _MARGIN = round_up(MAX_OVERHANG, FP8_ALIGNMENT)
 _LOG2_LARGEST_WEIGHT = 8
 
@@ -50,8 +57,8 @@ def prefill(operands: Fp8Operands, scoring: Scoring, dtype: Any) -> State:
     (_, batch, q_len, num_heads, head_dim), plan = operands.q.shape, operands.plan
     layouts.check_outer_axes(batch, num_heads)
     groups, num_tiles = plan.block_q // ROWS, plan.key_runs.shape[2]
-    has_room = head_dim <= MAX_NARROW_HEAD and not plan.mods.given
-    step = 2 * ROWS if has_room and plan.allows_step(2 * ROWS) else ROWS
+    step = _step(plan, head_dim)
+    stages = min(_MAX_STAGES, _BUFFERED_KEYS // step)
     width, length = math.gcd(head_dim, MAX_NARROW_HEAD), num_tiles * plan.block_q
 
     def fp8_walk(pipe: Pipeline, inputs: Any, out_ref: Ref, lse_ref: Ref, held: Buffer) -> None:
@@ -100,7 +107,7 @@ def prefill(operands: Fp8Operands, scoring: Scoring, dtype: Any) -> State:
     out, lse = pipeline.kernel(
         fp8_walk,
         wgmma.CARD,
-        streamed=[buffer((_STAGES, step, head_dim)), buffer((_STAGES, head_dim, step))],
+        streamed=[buffer((stages, step, head_dim)), buffer((stages, head_dim, step))],
         groups=groups,
         grid={"row": batch, "head": num_heads, "tile": num_tiles},
         out_type=(
@@ -110,6 +117,17 @@ def prefill(operands: Fp8Operands, scoring: Scoring, dtype: Any) -> State:
         scratch=(Buffer(buffer((groups, ROWS, head_dim)), plgpu.Barrier(num_barriers=groups)),),
     )(_laid_out(operands, length, step))
     return out[:, :q_len], lse[..., :q_len].swapaxes(1, 2)
+
+
+def _step(plan: TilePlan, head_dim: int) -> int:
+    """The keys in a tile. A long one spreads the cost of the second accumulator.
+
+    On an H200, 256 keys are a quarter quicker than 128, and turns between warpgroups gain nothing.
+    """
+    if head_dim > MAX_NARROW_HEAD or plan.mods.given or not plan.allows_step(2 * ROWS):
+        return ROWS
+    has_lists = any(x is not None for x in (plan.starts, plan.columns, plan.segment_ids))
+    return 2 * ROWS if has_lists else FP8_ALIGNMENT
 
 
 def _laid_out(operands: Fp8Operands, q_len: int, step: int) -> Fp8Operands:
