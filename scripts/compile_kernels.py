@@ -62,7 +62,9 @@ _TARGET = """platform_name: "CUDA" device_description_str: "sm_{card}" gpu_devic
   cuda_compute_capability {{ major: {card.major} minor: {card.minor} {features} }} }}"""
 
 
-def compile_for(card: Card, function: Callable[..., Any], *arguments: Any) -> Any:
+def compile_for(
+    card: Card, function: Callable[..., Any], *arguments: Any, jit: Any = jax.jit
+) -> Any:
     """Compiles for arguments of these shapes. Mosaic refuses to pass the card's shared memory."""
     features = "feature_extension: ACCELERATED_FEATURES" if card.has_tma else ""
     target = _TARGET.format(card=card, shared=card.shared_bytes(), features=features)
@@ -72,7 +74,7 @@ def compile_for(card: Card, function: Callable[..., Any], *arguments: Any) -> An
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), arguments
     )
     with private_jax.compiling_for(card):
-        return jax.jit(function).lower(*shapes).compile()
+        return jit(function).lower(*shapes).compile()
 
 
 def cases(

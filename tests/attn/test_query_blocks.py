@@ -173,6 +173,29 @@ def test_top_k_across_the_parts_of_a_long_row(any_kernels, kind):
     assert places[best >= 0].tolist() == want and (len(want) < 100) == (kind == "too few")
 
 
+def test_the_cut_of_top_k_is_found_at_any_scale_and_spacing():
+    @jax.jit
+    def cut(bits, wanted):
+        return top_k._bisect(lambda at: jnp.float32((bits >= at).sum()), wanted, bits.max() + 1)
+
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        spread = 2 ** rng.integers(31)
+        bits = np.int32(rng.integers(2**31 - spread) + rng.integers(spread, size=40))
+        bits[: rng.integers(41)] = np.float32(top_k.NO_BLOCK).view(np.int32)
+        wanted = int(rng.integers(1, 41))
+        at, number = map(int, cut(bits, wanted))
+        is_kept = bits >= max(np.sort(bits)[-wanted], 0)
+        assert ((bits >= at) == is_kept).all() and number == is_kept.sum()
+
+
+def test_a_long_list_on_a_device_is_checked_there():
+    lists = jnp.zeros((1, 2**12, 2**9), jnp.int32)
+    assert lcattn.QueryBlocks(lists).indices is lists
+    with pytest.raises(ValueError, match="holds -2"):
+        lcattn.QueryBlocks(lists.at[0, -1, -1].set(-2))
+
+
 @pytest.mark.parametrize(
     "backend", ["pallas", pytest.param("pallas-portable", marks=pytest.mark.slow)]
 )

@@ -21,6 +21,7 @@ from lcattn.analysis import kernel_checks
 from lcattn.analysis.kernel_checks import FEATURE_CHECKS
 from lcattn.attn import backends
 from lcattn.attn.backends import first_use
+from lcattn.attn.backends.pallas import HOPPER, PortableBackend
 from lcattn.attn.backends.xla import XlaBackend
 from lcattn.models import Decoder
 from lcattn.pallas_kernels.card import Card
@@ -154,10 +155,10 @@ def cuda_compiler(tmp_path_factory):
     return folder
 
 
-def compiled(cuda_compiler, *arguments):
-    variables = {"PYTHONPATH": f"{cuda_compiler}:{ROOT}", "XLA_FLAGS": ""}
+def compiled(cuda_compiler, *arguments, script=ROOT / "scripts" / "compile_kernels.py"):
+    variables = {"PYTHONPATH": f"{cuda_compiler}:{ROOT}:{ROOT / 'scripts'}", "XLA_FLAGS": ""}
     done = subprocess.run(
-        [sys.executable, ROOT / "scripts" / "compile_kernels.py", *arguments],
+        [sys.executable, script, *arguments],
         env=os.environ | variables,
         capture_output=True,
         text=True,
@@ -223,6 +224,34 @@ def test_hoppers_kernels_of_features_compile(cuda_compiler):
     spilled = spills(rows)
     # Its loader takes registers, so the keys' kernel spills some scalars.
     assert len(rows) == 10 and spilled.pop("dense backward", 0) <= 48 and not spilled
+
+
+TWO_PROJECTIONS = """
+import jax
+from compile_kernels import Card, compile_for
+from lcattn.engine.runner import programs
+
+jax.config.update("jax_platforms", "cpu")
+shapes = [jax.ShapeDtypeStruct((rows, 4096), "bfloat16") for rows in (4, 2048, 4096)]
+step = compile_for(Card(9, 0), lambda x, a, b: (x @ a.T, x @ b.T), *shapes, jit=programs.program)
+print(step.as_text().count("[6144,4096]"))
+"""
+
+
+@pytest.mark.slow
+@compiles
+def test_a_step_does_not_join_the_weights_that_share_an_input(cuda_compiler):
+    assert compiled(cuda_compiler, TWO_PROJECTIONS, script="-c") == [0]
+
+
+def test_only_portable_kernels_that_auto_chose_are_checked(monkeypatch):
+    compared = []
+    monkeypatch.setattr(first_use, "default_device", lambda: types.SimpleNamespace(platform="gpu"))
+    monkeypatch.setattr(first_use, "compare", lambda *arguments: compared.append(arguments[1]))
+    for asked in ("auto", "pallas"):
+        for chosen in (backends.XLA, HOPPER, PortableBackend(Card(8, 6))):
+            first_use.check(asked, lcattn.attention, chosen, "bfloat16")
+    assert compared == ["pallas-portable"]
 
 
 def test_kernels_are_checked_once_on_a_new_card(tmp_path, monkeypatch):

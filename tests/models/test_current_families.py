@@ -269,3 +269,9 @@ def test_the_engine_gives_xlas_answers_through_the_hybrid_kernels(any_kernels, r
     assert not [x for x in recwarn if "XLA" in str(x.message)]
     want = load(model).score(prompt)[-len(got) :]
     np.testing.assert_allclose(got, want, atol=0.02)
+
+
+def test_a_long_steps_ngram_rows_are_those_of_its_tokens_alone():
+    (table,) = shared_llm("current/qwen4-moe").model.ngram_tables
+    windows = np.random.default_rng(0).integers(60, size=(128, 256, table.config.size))
+    np.testing.assert_array_equal(table.rows(windows), list(map(table.rows, windows)))
