@@ -32,6 +32,7 @@ CALLS_PALLAS = [  # It changes quickly. Hopper's and the portable kernels, and i
     "kernels/test_kernels_on_cpu.py::test_attention_lowers_for_cuda",
     "kernels/test_kernels_on_cpu.py::test_interpreted_merge",
     "attn/test_delta_rule.py::test_states_move_through_their_slots_in_order",
+    "attn/test_delta_rule.py::test_prefill_and_decode_lower_for_hopper",
     "attn/test_query_blocks.py::test_a_layer_at_a_million_tokens_lowers_with_a_bounded_workspace",
     "kernels/test_cards.py::test_amperes_copies_lower",
     "kernels/test_quantized_matmul.py::test_every_value_is_exact_at_each_place_of_a_word",

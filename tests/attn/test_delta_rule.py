@@ -221,3 +221,12 @@ def test_the_kernels_lower_on_each_device_and_take_xlas_gradient(backend):
     assert text.count("custom_call @mosaic_gpu") == 2 and "tensor<1x2x128x128xf32>" in text
     with pytest.warns(UserWarning, match="XLA's for keys of 16 and values of 8"):
         assert "mosaic" not in lower(loss, narrow(draw(4)))
+
+
+@pytest.mark.parametrize("length", [1, 100])
+def test_prefill_and_decode_lower_for_hopper(length):
+    def run(arrays):
+        return lcattn.gated_delta_rule(*arrays, normalize_qk=True, backend="pallas")
+
+    text = lower(run, narrow(draw(length, sizes=(128, 128))))
+    assert text.count("custom_call @mosaic_gpu") == 1 + (length > 1)
