@@ -125,13 +125,11 @@ def check_at_first_use(
 ) -> None:
     keys = (1, 700, 2, min(head_dim, max(HEAD_DIMS)))
     calls = [((1, q_len, 8, keys[3]), keys, keys) for q_len in (300, 1)]
-    trials: dict[first_use.Trial, bool] = {
-        attention: True,
-        _indexed_attention: has_query_blocks,
-        modified_attention: has_mods,
-    }
-    for trial in filter(trials.get, trials):
-        first_use.check(asked, trial, chosen, dtype, *calls)
+    first_use.check(asked, attention, chosen, dtype, *calls)
+    if has_query_blocks:
+        first_use.check(asked, _indexed_attention, chosen, dtype, *calls)
+    if has_mods:
+        first_use.check(asked, modified_attention, chosen, dtype, *calls)
 
 
 def uses_fp8(attention_dtype: str, backend: Backend) -> bool:

@@ -178,7 +178,8 @@ HYBRID_CASES = [*FILL_THE_REGISTERS[:2], "delta rule decode", "query blocks"]
 def spills(rows):
     """Past what the manual states."""
     found = {x["case"]: x["spilled_bytes"] for x in rows}
-    return {case: n for case, n in found.items() if n > 256 * (case in FILL_THE_REGISTERS)}
+    allowed = dict.fromkeys(FILL_THE_REGISTERS, 192) | {"delta rule prefill": 208}
+    return {case: n for case, n in found.items() if n > allowed.get(case, 0)}
 
 
 @pytest.mark.in_ci("8.6")

@@ -325,9 +325,11 @@ class ModelRunner:
         rows = table.rows(windows)
         if forward.buffers is None:
             return rows
+        # Decode's rows take the last step's buffer, so that its CUDA graph sees one address.
         old = forward.ngram_rows.pop(table, rows)
         new = self.compiler.run(programs.overwrite, None, old, rows, np.int32(0))
-        return forward.ngram_rows.setdefault(table, new)
+        forward.ngram_rows[table] = new
+        return new
 
     def _copy_forked_pages(self, batch: ScheduledBatch) -> None:
         shards = self.shards
