@@ -138,6 +138,9 @@ class Device:
             future.set_result(np.frombuffer(content, np.uint8))
         return futures
 
+    def send(self, group, row):
+        return row
+
     def write(self, group, numbers, rows):
         for n, row in zip(numbers, rows, strict=True):
             if group is None:

@@ -228,6 +228,16 @@ def test_weights_that_change_in_memory_get_pages_of_their_own(tmp_path):
     assert cached == [0, 0, 512]
 
 
+@pytest.mark.slow
+def test_an_n_gram_table_in_memory_is_part_of_the_model(tmp_path):
+    model = load("current/qwen4-moe").model
+    ask(load(model, cache_dir=tmp_path))
+    assert finds_the_first_page(load(model, cache_dir=tmp_path))
+    tensors = model.ngram_tables[0].tensors
+    tensors[max(tensors)] = -tensors[max(tensors)]
+    assert not finds_the_first_page(load(model, cache_dir=tmp_path))
+
+
 def test_a_users_code_is_never_trusted_to_be_the_same(tmp_path):
     class Doubled(nnx.Module):
         def __init__(self, inner):

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ from lcattn.models import module_tree
 from lcattn.models.decoder import Decoder
 from lcattn.models.families.registry import is_registered
 from lcattn.version import __version__
+
+_READERS = 4
 
 
 def identity(model: Decoder, config: EngineConfig, source: Checkpoint | None) -> dict[str, Any]:
@@ -49,14 +52,14 @@ def identity(model: Decoder, config: EngineConfig, source: Checkpoint | None) ->
 
 def _digest(model: Decoder) -> str:
     """Of the modules' settings, and of every weight."""
-    if model.ngram_tables:
-        raise ValueError(
-            "cache_dir knows a model with an n-gram table only by its files; save it, and load "
-            "that folder"
-        )
     arrays, structure = jax.tree.flatten(model)
-    # JAX keeps an array's copy on the host for as long as the array, so each is copied first.
-    checksums = [
-        (x.shape, x.dtype.name, zlib.crc32(np.ravel(x.copy()).view(np.uint8))) for x in arrays
-    ]
+    arrays += [x for table in model.ngram_tables for x in table.tensors.values()]
+    with ThreadPoolExecutor(_READERS) as readers:
+        checksums = list(readers.map(_checksum, arrays))
     return hashlib.sha256(repr((structure, checksums)).encode()).hexdigest()
+
+
+def _checksum(x: Any) -> tuple:
+    # JAX keeps an array's copy on the host for as long as the array, so it is copied first.
+    values = np.asarray(x.copy() if isinstance(x, jax.Array) else x)
+    return values.shape, values.dtype.name, zlib.crc32(values.ravel().view(np.uint8))

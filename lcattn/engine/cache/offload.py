@@ -5,10 +5,11 @@ where they overlap with compute, and only a page that a step is about to write c
 device runs copies and steps in the order in which they are asked for.
 """
 
+import functools
 import itertools
 from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -31,7 +32,10 @@ class Device(Protocol):
 
     def read(self, group: Group, numbers: Sequence[int]) -> list[Future[np.ndarray]]: ...
 
-    def write(self, group: Group, numbers: Sequence[int], rows: Sequence[np.ndarray]) -> None: ...
+    def send(self, group: Group, row: np.ndarray) -> Any:
+        """Makes a row ready for `write`. It is called from other threads."""
+
+    def write(self, group: Group, numbers: Sequence[int], rows: Sequence[Any]) -> None: ...
 
 
 class _Unsaved(NamedTuple):
@@ -46,6 +50,7 @@ class Offloader:
         self.bytes_to_load = BYTES_IN_A_STEP  # what is left for this step
         self._unsaved: dict[Place, _Unsaved] = {}
         self._written_in: dict[Place, int] = {}
+        self._fetched: dict[Key, Future[Loaded | None]] = {}
         self._step = 0
 
     @property
@@ -54,6 +59,8 @@ class Offloader:
         return any(x.to_disk for x in self._unsaved.values())
 
     def begin_step(self) -> None:
+        if self.bytes_to_load == BYTES_IN_A_STEP:  # The request that they were for has ended.
+            self._fetched = {}
         self._step, self.bytes_to_load = self._step + 1, BYTES_IN_A_STEP
 
     def filled(self, number: int, key: Key, origin: Origin | None, last_use: int) -> None:
@@ -95,8 +102,19 @@ class Offloader:
         self._save([place for place, key in evicted if hashes is None or key.page_hash in hashes])
 
     def forget_evicted(self) -> None:
-        unsaved = self._unsaved.items()
+        unsaved, self._fetched = self._unsaved.items(), {}
         self._unsaved = {place: x._replace(to_host=False) for place, x in unsaved if x.to_disk}
+
+    def take(self, group: Group, keys: Sequence[Key], later: Sequence[Key]) -> list[Loaded | None]:
+        """Takes `keys` out of their tiers. The `later` ones start on their way meanwhile."""
+        size, send = self.device.size(group), functools.partial(self.device.send, group)
+        futures = {
+            x: self._fetched.get(x) or self.tiers.fetch(x, size, send) for x in (*keys, *later)
+        }
+        self._fetched = {key: futures[key] for key in later}
+        self.bytes_to_load -= size * len(keys)
+        self.tiers.remove_from_host(keys)
+        return [futures[key].result() for key in keys]
 
     def load(self, group: Group, numbers: Sequence[int], found: Sequence[Loaded]) -> None:
         self._save([(group, number) for number in numbers])

@@ -93,14 +93,16 @@ class Restore:
 
     def _load_some(self, missing: dict[Group, list[int]]) -> None:
         group, offloader = next(iter(missing)), self._offloader
-        size = offloader.device.size(group)
-        count = max(offloader.bytes_to_load // size, 1)
-        places = [x for x in missing[group][:count] if not self._is_loaded(group, x)]
+        count = -(-offloader.bytes_to_load // offloader.device.size(group))
+        places, later = (
+            [x for x in missing[group][first : first + count] if not self._is_loaded(group, x)]
+            for first in (0, count)
+        )
         missing[group] = missing[group][count:]
         if not missing[group]:
             del missing[group]
-        offloader.bytes_to_load -= size * len(places)
-        taken = self._tiers.take([Key(group, self._hashes[x]) for x in places], size)
+        keys = ([Key(group, self._hashes[x]) for x in some] for some in (places, later))
+        taken = offloader.take(group, *keys)
         found = {x: loaded for x, loaded in zip(places, taken, strict=True) if loaded}
         if len(found) < len(places):
             self._missing = None  # A shorter prefix may still be whole.

@@ -6,7 +6,7 @@ An engine's replicas share these. A page leaves the host tier when it returns to
 import collections
 import concurrent.futures
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ _SHARE_OF_FREE_MEMORY = 8
 be written."""
 _MOST_DEFAULT_HOST_BYTES, _MOST_QUEUED_BYTES = 8 * 2**30, 2 * 2**30
 
-_readers = ThreadPoolExecutor(8, "lcattn-read")
+_readers = ThreadPoolExecutor(12, "lcattn-read")
 _writer = ThreadPoolExecutor(1, "lcattn-write")  # Python waits for it before it exits.
 
 type Group = int | None
@@ -48,7 +48,7 @@ class Entry(NamedTuple):
 
 class Loaded(NamedTuple):
     origin: Origin | None
-    content: np.ndarray
+    content: Any  # as it was sent to the device
     tier: str
 
 
@@ -98,17 +98,23 @@ class Tiers:
     def has_on_disk(self, key: Key) -> bool:
         return self.disk is not None and self.disk.has(_name(self._identity, key))
 
-    def take(self, keys: Sequence[Key], size: int) -> list[Loaded | None]:
-        """None for one that is no longer there, or is damaged."""
-        on_host = {key: self._host.pop(key) for key in keys if key in self._host}
+    def fetch(
+        self, key: Key, size: int, send: Callable[[np.ndarray], Any]
+    ) -> Future[Loaded | None]:
+        """Reads it and sends it, in another thread. None for one that is gone, or is damaged."""
+        entry, name = self._host.get(key), _name(self._identity, key)
 
-        def load(key: Key) -> Loaded | None:
-            if entry := on_host.get(key):
-                return Loaded(entry.origin, entry.content.result(), HOST)
-            found = None if self.disk is None else self.disk.read(_name(self._identity, key), size)
-            return found and Loaded(_origin_from(found[0]), found[1], DISK)
+        def load() -> Loaded | None:
+            if entry:
+                return Loaded(entry.origin, send(entry.content.result()), HOST)
+            found = None if self.disk is None else self.disk.read(name, size)
+            return found and Loaded(_origin_from(found[0]), send(found[1]), DISK)
 
-        return list(_readers.map(load, keys))
+        return _readers.submit(load)
+
+    def remove_from_host(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            self._host.pop(key, None)
 
     def keep_on_host(self, last_uses: Iterable[tuple[Key, int]]) -> None:
         for key, last_use in last_uses:

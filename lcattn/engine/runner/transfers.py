@@ -30,7 +30,6 @@ _BLOCK_BYTES, _MOST_IN_A_BLOCK = 2**26, 16
 """A program moves one page, or a block of them."""
 
 _copier = ThreadPoolExecutor(1, "lcattn-copy")
-_senders = ThreadPoolExecutor(8, "lcattn-send")
 
 
 class _Layout(NamedTuple):
@@ -83,26 +82,30 @@ class Transfers:
             self._copies.append((last, block.nbytes))
         return [rows[number] for number in numbers]
 
-    def write(self, group: Group, numbers: Sequence[int], rows: Sequence[np.ndarray]) -> None:
-        """Rows go to the device side by side and as they lie: joining them would take longer."""
+    def send(self, group: Group, row: np.ndarray) -> Any:
+        """Under context parallelism it stays on the host, since its page decides the device."""
+        layout = self._layout(group)
+        if layout.shards.context_count > 1:
+            return row
+        return jax.device_put(row[None], layout.of_row).block_until_ready()
+
+    def write(self, group: Group, numbers: Sequence[int], rows: Sequence[Any]) -> None:
         runner, layout = self._runner, self._layout(group)
-        by_number = dict(zip(numbers, rows, strict=True))
+        by_number, count = dict(zip(numbers, rows, strict=True)), layout.shards.context_count
         jax.block_until_ready(self._of(group))  # The rows of the last call are then freed.
 
         def on_devices(numbers: dict[int, int]) -> jax.Array:
             """One for each device of context parallelism. Any row will do where none is written."""
             first = next(iter(numbers.values()))
-            own = [by_number[numbers.get(n, first)] for n in range(layout.shards.context_count)]
-            return jax.device_put(own[0][None] if len(own) == 1 else np.stack(own), layout.of_row)
+            own = [by_number[numbers.get(n, first)] for n in range(count)]
+            return own[0] if count == 1 else jax.device_put(np.stack(own), layout.of_row)
 
-        blocks = []
         for places, where in self._blocks(group, numbers):
             by_row = collections.defaultdict[int, dict[int, int]](dict)
             for number, (device, row) in where.items():
                 by_row[row][device] = number
-            blocks.append((places, _senders.map(on_devices, by_row.values())))
-        for places, sent in blocks:
-            block = list(itertools.islice(itertools.cycle(sent), places.shape[1]))
+            sent = itertools.cycle(map(on_devices, by_row.values()))
+            block = list(itertools.islice(sent, places.shape[1]))
             caches = runner.compiler.run(write_rows, layout, self._of(group), places, block)
             for layer, cache in zip(runner.layers_of(group), caches, strict=True):
                 runner.cache[layer] = cache
