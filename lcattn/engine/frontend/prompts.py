@@ -40,7 +40,7 @@ class Prompts:
         if self._tokenizer is None:
             raise ValueError(
                 f"{what} needs a tokenizer, and this model has no tokenizer.json; use token ids, "
-                f"or, {HOW_TO_CONVERT}"
+                f"or give one. {HOW_TO_CONVERT}"
             )
         return self._tokenizer
 

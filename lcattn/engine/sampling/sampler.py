@@ -24,6 +24,7 @@ _GROUP = 64
 class Needs(NamedTuple):
     """The optional parts of sampling. None of them changes a row that does not ask for it."""
 
+    draws: bool = False
     whole_vocabulary: bool = False
     top_k_search: bool = False
     top_p_search: bool = False
@@ -35,6 +36,7 @@ class Needs(NamedTuple):
         wide = [row for row in rows if row.temperature and not 0 < row.top_k <= CANDIDATES]
         asked = [row.logprobs for row in rows if row.logprobs is not None]
         return cls(
+            draws=any(row.temperature for row in rows),
             whole_vocabulary=bool(wide),
             top_k_search=any(row.top_k for row in wide),
             top_p_search=any(row.top_p < 1 for row in wide),
@@ -74,6 +76,8 @@ def sample(logits: jax.Array, metadata: SamplingMetadata, needs: Needs) -> jax.A
 
     A draw depends on the row's seed and the token's position, and not on the rest of the batch.
     """
+    if not needs.draws:
+        return logits.argmax(1).astype(jnp.int32)
     keys = jax.random.wrap_key_data(jnp.asarray(metadata.seed), impl="threefry2x32")
     keys = jax.vmap(jax.random.fold_in)(keys, metadata.position)
     values, ids = largest(logits, CANDIDATES)
