@@ -46,6 +46,9 @@ def shared_prefixes(
         groups = sorted((x for x in groups if x.saving), key=lambda x: -x.saving)
         if groups and any(x.drafts for x in decodes):  # Each request's rows are a group.
             count = busy = bucket(len(groups), smallest=1)
+            narrow = config.backend.max_decode_heads(config.head_dim) // heads_per_row
+            if all(len(x.rows) <= narrow for x in groups):  # That halves the arithmetic.
+                size = min(size, narrow)
         groups = groups[:count]
         if sum(group.saving for group in groups) < config.tuning.worth_cascade:
             return None
