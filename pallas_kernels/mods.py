@@ -111,7 +111,9 @@ class Mod:
 
     tables: tuple[jax.Array, ...]  # each [B, H, T, S, ...], where any of those four may be 1
     formula: Formula = static()
-    with_slope: Formula | None = static(default=None)  # also gives the derivative by the score
+    with_slope: Formula | None = static(default=None)
+    """Also gives the derivative by the score, unless that is 1."""
+    query_table: int | None = static(default=None)  # the one that is the query's index itself
 
     @property
     def obstacle(self) -> str | None:

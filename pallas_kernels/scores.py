@@ -18,7 +18,7 @@ class TileRules(NamedTuple):
 
     mask: Mask = lambda scores: scores
     modify: Callable[[jax.Array, bool], list[jax.Array]] | None = None
-    """A `score_mod`. If told to, it also gives its derivative."""
+    """A `score_mod`. If told to, it also gives its derivative, unless that is 1."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +38,16 @@ class Scoring:
         self, products: jax.Array, rules: TileRules
     ) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
         """`scores`, and what multiplies by the derivative of `scores * unit`, over `scale`."""
+        slopes: list[jax.Array] = []
         if rules.modify is None:
             capped = scores = self.scores(products, rules)
         else:
             capped = self._capped(products)
-            scores, slope = rules.modify(capped * self._plain_unit, True)
+            scores, *slopes = rules.modify(capped * self._plain_unit, True)
             scores = rules.mask(scores)
 
         def times_slope(x: jax.Array) -> jax.Array:
-            if rules.modify is not None:  # It may be NaN where the score is masked.
+            for slope in slopes:  # It may be NaN where the score is masked.
                 x = jnp.where(x == 0, 0.0, x * slope)
             return x if self.soft_cap is None else x * jnp.maximum(1 - capped * capped, 0)
 

@@ -25,6 +25,7 @@ class Traced:
     formula: Formula = static()
     with_slope: Formula | None = static()
     axes: tuple[frozenset[str], ...] = static()  # the indices that each table depends on
+    query_table: int | None = static()  # the one that is the query's index itself
 
     @classmethod
     def of(
@@ -33,7 +34,9 @@ class Traced:
         """For `function(score, batch, head, query, key, *an entry of each dense array)`."""
 
         def with_slope(score: jax.Array, *others: jax.Array) -> Any:
-            return jax.jvp(lambda x: function(x, *others), (score,), (jnp.ones_like(score),))
+            one = jnp.ones_like(score)
+            value, slope = jax.jvp(lambda x: function(x, *others), (score,), (one,))
+            return [value] if slope is one else [value, slope]
 
         dtypes = [jnp.float32, *[jnp.int32] * 4, *(x.dtype for x in dense)]
         # With no jit, what it calls is traced into it. With no mesh, it also runs in a shard_map.
@@ -79,6 +82,7 @@ class Traced:
             formula=part(operands, joint, jaxpr.outvars[:1]),
             with_slope=None if is_mask else part(operands, joint, jaxpr.outvars),
             axes=tuple(needed_by([x]) for x in tables),
+            query_table=len(entries) + tables.index(indices[2]) if indices[2] in tables else None,
         )
 
     @property
@@ -92,7 +96,12 @@ class Traced:
         for n, axes in enumerate(self.axes):
             own = (x if name in axes else unused for name, x in zip(_INDICES, indices, strict=True))
             tables.append(self.to_tables.over(4, *own, *arrays)[n])
-        return Mod(tables=(*dense, *tables), formula=self.formula, with_slope=self.with_slope)
+        return Mod(
+            tables=(*dense, *tables),
+            formula=self.formula,
+            with_slope=self.with_slope,
+            query_table=self.query_table,
+        )
 
 
 def _variables(atoms: Iterable[Any]) -> list[Any]:

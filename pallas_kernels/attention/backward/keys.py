@@ -40,7 +40,8 @@ from lcattn.pallas_kernels.primitives.mma import Mma
 from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles
 from lcattn.shapes import pad_axis, round_up
 
-type _Sums = tuple[jax.Array, jax.Array]  # the gradients of the keys and of the values
+type _Sums = dict[str, jax.Array]
+"""The gradients of the keys, "k", and of the values, "v", or one of them."""
 
 
 class _Step(NamedTuple):
@@ -78,9 +79,10 @@ def key_gradients(
     batch, (num_key_runs, num_blocks) = len(operands.k), visits.first.shape[2:]
     if not gathered:
         num_blocks = -(-operands.num_keys // tiling.rows)
-    # The gradients of a wide head do not fit in the registers together, so blocks share its
-    # features.
-    width = head_dim if head_dim <= MAX_NARROW_HEAD else math.gcd(head_dim, MAX_NARROW_HEAD)
+    # The gradients of a wide head do not fit in the registers together. With `wgmma` two warpgroups
+    # take one each, and otherwise blocks share its features.
+    one_each = head_dim > MAX_NARROW_HEAD and mma.uses_wgmma
+    width = head_dim if one_each else math.gcd(head_dim, MAX_NARROW_HEAD)
     num_owners = operands.num_q_heads if gathered else operands.num_kv_heads
     group_size = operands.num_q_heads // num_owners
     # A step's three numbers for each query lie together, and come by one copy.
@@ -97,7 +99,7 @@ def key_gradients(
         row, part = lax.axis_index("row"), lax.axis_index("part")
         # Under a causal mask the first keys have the most work, and they start first.
         block, owner = (f(part, jnp.int32(num_owners)) for f in (lax.div, lax.rem))
-        place = block * tiling.rows + pipe.group * ROWS
+        place = block * tiling.rows + (0 if one_each else pipe.group * ROWS)
         keys, first_key = aligned(place, ROWS, ROWS), place
         if not gathered and inputs.pages is not None:
             first_key = inputs.key_at(place)
@@ -123,10 +125,20 @@ def key_gradients(
             source, at = inputs.plan.columns, (row, owner, keys)
         else:
             source, at = inputs, (row, aligned(MARGIN + place, ROWS), features(owner, head_dim))
-        zeros = filled((ROWS, width), 0)
-        sums = sum_visits(hold(pipe, held, (source.k.at[at], source.v.at[at])), (zeros, zeros))
-        layouts.store_scattered(d_k.at[row, keys, owner, own], sums[0] * operands.scoring.scale)
-        layouts.store_scattered(d_v.at[row, keys, owner, own], sums[1])
+        tiles = hold(pipe, held, (source.k.at[at], source.v.at[at]), together=one_each)
+
+        def sum_and_store(*names: str) -> None:
+            sums = sum_visits(tiles, {name: filled((ROWS, width), 0) for name in names})
+            for name, total in sums.items():
+                target, total = (
+                    (d_k, total * operands.scoring.scale) if name == "k" else (d_v, total)
+                )
+                layouts.store_scattered(target.at[row, keys, owner, own], total)
+
+        if one_each:
+            lax.cond(pipe.group == 0, lambda: sum_and_store("k"), lambda: sum_and_store("v"))
+        else:
+            sum_and_store("k", "v")
 
     plan = mod_tiles.for_kernels(operands.plan, transposed=True)
     num_keys = num_blocks * tiling.rows
@@ -135,7 +147,7 @@ def key_gradients(
         key_walk,
         mma.card,
         streamed=streamed,
-        groups=tiling.groups,
+        groups=2 if one_each else tiling.groups,
         grid={"features": head_dim // width, "row": batch, "part": num_blocks * num_owners},
         out_type=(result, result),
         scratch=(tiling.held(mma, head_dim, dtype),),
@@ -210,11 +222,16 @@ class _KeyWalk(NamedTuple):
             weights = jnp.exp2(below_max * scoring.log2_unit - by_query(1))
             return weights, times_slope(weights)
 
-        (weights, sloped), d_weights = self.mma.matmuls_transposed((k, q), (v, d_out), weigh)
-        d_qk = sloped * (d_weights + by_query(2))
-        q, d_out = (x.at[:, self.features] for x in (q, d_out))
-        d_v, d_k = self.mma.matmuls_add((sums[1], weights, d_out), (sums[0], d_qk, q))
-        return d_k, d_v
+        terms = {}
+        if "k" in sums:
+            (weights, sloped), d_weights = self.mma.matmuls_transposed((k, q), (v, d_out), weigh)
+            terms["k"] = sloped * (d_weights + by_query(2)), q.at[:, self.features]
+        else:
+            weights, _ = weigh(self.mma.matmul_transposed(k, q))
+        terms["v"] = weights, d_out.at[:, self.features]
+        names = sorted(sums, reverse=True)  # The weights are ready first.
+        totals = self.mma.matmuls_add(*((sums[name], *terms[name]) for name in names))
+        return dict(zip(names, totals, strict=True))
 
     def _numbers(self, step: _Step) -> Ref:
         place = lax.div(self._first_query(step), jnp.int32(self.width))

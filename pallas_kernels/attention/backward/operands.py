@@ -156,10 +156,12 @@ class BackwardTiling(NamedTuple):
         return buffer, buffer
 
 
-def hold(pipe: Pipeline, buffers: tuple[Buffer, Buffer], sources: Tiles) -> Tiles:
-    """Loads this warpgroup's own tiles."""
-    own = jax.tree.map(lambda ref: ref.at[pipe.group], buffers)
-    fetch_all(own, sources)
+def hold(
+    pipe: Pipeline, buffers: tuple[Buffer, Buffer], sources: Tiles, *, together: bool = False
+) -> Tiles:
+    """Loads this warpgroup's own tiles, or those that all hold `together`."""
+    own = jax.tree.map(lambda ref: ref.at[0 if together else pipe.group], buffers)
+    pl.when(pipe.group == 0 if together else True)(lambda: fetch_all(own, sources))
     return wait_for_all(own)
 
 

@@ -112,6 +112,7 @@ def _launch(mma: Mma, operands: Operands) -> tuple[jax.Array, ...]:
         grid={"row": batch, "head": num_heads, "part": num_parts},
         out_type=(d_q, per_row, per_row),
         scratch=(tiling.held(mma, head_dim, dtype),),
+        has_loader=mma.uses_wgmma and head_dim > MAX_NARROW_HEAD,
     )(dataclasses.replace(operands, plan=mod_tiles.for_kernels(plan)))
 
 

@@ -31,6 +31,7 @@ class _Table(NamedTuple):
 
     single: Any = None  # [B, H]
     by_query: Any = None  # [B, H, T]
+    first_query: Any = None  # [B, H], for the queries' own indices
     by_key: Any = None  # [B, H, MAX_OVERHANG + S]
     by_pair: Any = None  # [B, H, T, MAX_OVERHANG + S], or transposed for a kernel that is
     by_column: Any = None  # [B, H, gathered columns], beside `by_key`
@@ -63,7 +64,19 @@ def for_kernels(plan: TilePlan, *, transposed: bool = False) -> TilePlan:
         by_column = None if keys is None else jnp.take_along_axis(x[:, :, 0], keys, 2, mode="clip")
         return _Table(by_key=padded(x[:, :, 0], MAX_OVERHANG), by_column=by_column)
 
-    return dataclasses.replace(plan, mods=plan.mods.with_tables(laid_out))
+    def of_mod(mod: Mod | None) -> Mod | None:
+        if mod is None:
+            return None
+        tables: Any = tuple(
+            _Table(first_query=x[..., 0, 0])
+            if n == mod.query_table and x.shape[2] > 1
+            else laid_out(x)
+            for n, x in enumerate(mod.tables)
+        )
+        return dataclasses.replace(mod, tables=tables)
+
+    score, mask, unmasked = plan.mods
+    return dataclasses.replace(plan, mods=Mods(of_mod(score), of_mod(mask), unmasked))
 
 
 def by_kv_head(mods: Mods, num_kv_heads: int) -> Mods:
@@ -131,6 +144,9 @@ class Place(NamedTuple):
             if table.single is not None:
                 value = table.single[shared_index(table.single, self.row, self.head)]
                 return filled(shape, value, value.dtype)
+            if table.first_query is not None:
+                first = table.first_query[shared_index(table.first_query, self.row, self.head)]
+                return iota(shape, 1 - key_axis) + (first + self.first_query)
             if table.by_query is not None:
                 return along(1 - key_axis, own(table.by_query).at[queries])
             if table.by_key is not None:
