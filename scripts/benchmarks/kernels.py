@@ -54,13 +54,24 @@ def fp8_prefill() -> Iterator[Row]:
     """With the rounding of its operands. The values have a mean of 1, which tests its sums."""
     if OPTIONS["backend"] == "pallas-portable":
         return
+    import peers
+
     for name, calls in (("32K", 10), ("128K", 1)):
         q, k, v = draw_qkv(LENGTHS[name], LENGTHS[name])
-        run = functools.partial(ours, q, k, v + 1, attention_dtype="fp8")
-        peer = functools.partial(cudnn, q, k, v + 1, is_causal=True)
-        times = medians({"lcattn": run, "cuDNN": peer}, 7, calls)
-        error = spot_check.check_close([run()], [peer()])
-        yield {"work": f"fp8 prefill {name}", **compared(times, "cuDNN"), "error": error}
+        run = functools.partial(ours, q, k, v := v + 1, attention_dtype="fp8")
+        peer = functools.partial(cudnn, q, k, v, is_causal=True)
+        flash = peers.flash_attention_3_in_fp8(q, k, v)
+        times = medians({"lcattn": run, "cuDNN": peer, "flash": flash.run}, 7, calls)
+        exact = peer().astype(jnp.float32)
+        yield {
+            "work": f"fp8 prefill {name}",
+            **compared(times, "cuDNN"),
+            "error": spot_check.check_close([run()], [exact]),
+            "flash_3_ms": times["flash"] * 1e3,
+            "flash_3_error": float(
+                jnp.linalg.norm(flash.outputs()[0] - exact) / jnp.linalg.norm(exact)
+            ),
+        }
 
 
 def flash() -> Iterator[Row]:

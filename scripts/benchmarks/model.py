@@ -35,6 +35,7 @@ from lcattn.models.decoder import weight_bytes
 NEW_TOKENS = 128
 FIRST_TOKEN = lcattn.SamplingParams(max_tokens=1)
 OPTIONS: dict[str, Any] = {"backend": "pallas", "speculation": "off", "progress": False}
+NO_TIERS: dict[str, Any] = {"host_cache_gib": 0}
 ALL_FP8: dict[str, Any] = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
 _seeds = itertools.count(1000)
@@ -132,7 +133,10 @@ def lengths(fields: dict[str, Any], *counts: int, **options: Any) -> Iterator[Ro
 def hybrid(python: str) -> Iterator[Row]:
     """Beside vLLM, and then many questions on the same model."""
     longest = LENGTHS["128K"] + 50
-    with vllm_peer.started(python, workloads.QWEN3_5_9B_WRAPPED, longest + NEW_TOKENS) as peer:
+    options = {"language_model_only": True, "additional_config": {"gdn_prefill_backend": "triton"}}
+    with vllm_peer.started(
+        python, workloads.QWEN3_5_9B_WRAPPED, max_model_len=longest + NEW_TOKENS, **options
+    ) as peer:
         llm = _load(workloads.QWEN3_5_9B, longest)
         _run(llm, [fresh(LENGTHS["32K"])], 2)
         version = peer(fresh(LENGTHS["32K"]).tolist(), 2).version
@@ -191,43 +195,73 @@ def batch() -> Iterator[Row]:
 
 def mixed() -> Iterator[Row]:
     """Many short unrelated prompts. Each run has new ones, of the same lengths."""
-    compilations = timing.compilations()
-    llm = lcattn.LLM(_model(workloads.QWEN_7B), max_model_len=8192, **OPTIONS)
+    compilations, model = timing.compilations(), _model(workloads.QWEN_7B)
     lengths, params = workloads.mixed_batch()
 
-    def seconds() -> float:
+    def seconds(llm: lcattn.LLM) -> float:
         prompts, started = list(map(fresh, lengths)), time.perf_counter()
         llm.generate(prompts, params)
         return time.perf_counter() - started
 
-    first, warm = seconds(), seconds()
-    yield {
-        "work": "mixed batch",
-        "s": warm,
-        "first_run_above_warm_s": first - warm,
-        "compilations": len(compilations),
-    }
-
-
-def tiers() -> Iterator[Row]:
-    """A new question on a document of 128K. The disk's pages are in the system's page cache."""
-    length = LENGTHS["128K"]
     with tempfile.TemporaryDirectory() as folder:
-        for tier, options in (("host", {"host_cache_gib": 16}), ("disk", {"cache_dir": folder})):
-            llm = _load(workloads.QWEN_7B, length + 50, **{"host_cache_gib": 0} | options)
-            for _ in range(2):  # The first turn compiles.
-                document = fresh(length)
-                first = _run(llm, [np.r_[document, fresh(50)]], 1)
-                llm._engine.resize(llm._engine.memory, keep=False)  # This empties the device.
-                llm._engine.tiers.wait_for_writes()
-                again = _run(llm, [np.r_[document, fresh(50)]], 1, is_cold=False)
+        settings: dict[str, dict[str, Any]] = {
+            "": NO_TIERS,
+            ", with both tiers": {"cache_dir": folder},
+            ', speculation="auto"': NO_TIERS | {"speculation": "auto"},
+        }
+        for name, options in settings.items():
+            compilations.clear()
+            llm = lcattn.LLM(model, max_model_len=8192, **OPTIONS | options)
+            first, warm = seconds(llm), seconds(llm)
             yield {
-                "work": f"first token at 128K from the {tier}",
-                "s": again.prefill,
-                "first_reading_s": first.prefill,
-                "cached_tokens": again.results[0].cached_tokens,
+                "work": f"mixed batch{name}",
+                "s": warm,
+                "first_run_above_warm_s": first - warm,
+                "compilations": len(compilations),
             }
-            del llm
+            llm._engine.unload()
+
+
+def host_tier() -> Iterator[Row]:
+    """A new question on a document of 128K, which has left the device."""
+    length = LENGTHS["128K"]
+    llm = _load(workloads.QWEN_7B, length + 50, host_cache_gib=16)
+    _warm_up(llm, length + 50)
+    yield {"work": "first reading", "s": _ask(llm, length).prefill}
+    for _ in range(2):  # The first turn compiles.
+        llm._engine.resize(llm._engine.memory, keep=False)  # This empties the device.
+        run = _ask(llm, length)
+    yield {"work": "from the host", "s": run.prefill, "cached": run.results[0].cached_tokens}
+
+
+def disk_tier(
+    fields: dict[str, Any], length: int, folder: Path | None, **options: Any
+) -> Iterator[Row]:
+    """Run it twice. The first process writes the folder, and the second reads it."""
+    if folder is None:
+        raise SystemExit("this case needs --cache-dir FOLDER, which is empty on the first run")
+    llm = _load(fields, length + 50, cache_dir=folder, **NO_TIERS, **options)
+    disk = llm._engine.tiers.disk
+    assert disk is not None
+    if not any(disk.files()):
+        with mock.patch.object(llm._engine.tiers, "disk", None):
+            _warm_up(llm, length + 50)
+        yield {"work": "first reading, while written", "s": _ask(llm, length).prefill}
+        return
+    for work in ("in a new process", "again", "from a cold disk"):
+        for file in disk.files() if "cold" in work else ():
+            with file.path.open("rb") as stream:
+                os.fsync(stream.fileno())
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        run = _ask(llm, length)
+        yield {"work": work, "s": run.prefill, "cached": run.results[0].cached_tokens}
+        llm.clear_cache()
+
+
+def _ask(llm: lcattn.LLM, length: int) -> "_Run":
+    """A new question, on the one document of that length."""
+    question = prompt(50, time.time_ns())
+    return _run(llm, [np.r_[prompt(length), question]], 1, is_cold=False)
 
 
 def verification() -> Iterator[Row]:
@@ -363,7 +397,11 @@ if __name__ == "__main__":
         "qwen4": lambda: lengths(workloads.QWEN4_35B, 2**13, 2**17, 10**6, quantization="fp8"),
         "batch": batch,
         "mixed": mixed,
-        "tiers": tiers,
+        "host_tier": host_tier,
+        "disk_tier": lambda: disk_tier(workloads.QWEN_7B, LENGTHS["128K"], arguments.cache_dir),
+        "qwen4_disk_tier": lambda: disk_tier(
+            workloads.QWEN4_35B, 10**6, arguments.cache_dir, quantization="fp8"
+        ),
         "verification": verification,
         "analyze": analyze,
         "pattern_file": lambda: pattern_file(arguments.patterns),
@@ -371,6 +409,7 @@ if __name__ == "__main__":
     parser = timing.parser_for(__doc__, cases)
     parser.add_argument("--patterns", type=Path, help="the file for the pattern_file case")
     parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
+    parser.add_argument("--cache-dir", type=Path, help="the folder for the disk_tier cases")
     for axis in ("tensor", "context"):
         parser.add_argument(f"--{axis}-parallel", type=int, default=1, help="the GPUs to use")
     arguments: Any = parser.parse_args()

@@ -78,6 +78,16 @@ def delta_rule(*arrays: jax.Array) -> Peer:
     return _peer(lambda: chunk_gated_delta_rule(q, k, v, g=g, beta=beta, output_final_state=True))
 
 
+def flash_attention_3_in_fp8(*arrays: jax.Array) -> Peer:
+    """vLLM's build, causal. It gets operands that are already rounded."""
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    q, k, v = (_tensor(x)[0].to(torch.float8_e4m3fn) for x in arrays)
+    ends = torch.tensor([0, len(q)], dtype=torch.int32).cuda()
+    sizes = (len(q), ends) * 2
+    return _peer(lambda: [flash_attn_varlen_func(q, k, v, *sizes, causal=True, fa_version=3)[None]])
+
+
 def grouped_product(x: jax.Array, stack: jax.Array, sizes: np.ndarray) -> Peer:
     rows, matrices = _tensor(x), _tensor(stack).transpose(1, 2)
     ends = torch.tensor(sizes.cumsum(), dtype=torch.int32).cuda()

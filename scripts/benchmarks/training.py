@@ -50,6 +50,14 @@ def dense() -> Iterator[Row]:
         }
 
 
+def wide() -> Iterator[Row]:
+    shapes = [(1, LENGTHS["32K"], heads, 256) for heads in (16, 2, 2, 16)]
+    arrays = [workloads.normal(seed, shape) for seed, shape in enumerate(shapes)]
+    run, peer = (functools.partial(both_passes(x), *arrays) for x in (ours, _causal_cudnn))
+    times, error = medians({"lcattn": run, "cuDNN": peer}, 7, 2), check_close(run(), peer())
+    yield {"work": "dense 32K, 16 / 2 heads of 256", **compared(times, "cuDNN"), "error": error}
+
+
 def blocks() -> Iterator[Row]:
     arrays, pattern = draw(LENGTHS["128K"]), workloads.blocks(LENGTHS["128K"])
     run = functools.partial(both_passes(ours, pattern), *arrays)
@@ -98,4 +106,4 @@ def _beside_forward(work: str, function: Callable[..., jax.Array], *arguments: A
 
 
 if __name__ == "__main__":
-    contenders.main(__doc__, [dense, blocks, lines, dual_chunk, packed])
+    contenders.main(__doc__, [dense, wide, blocks, lines, dual_chunk, packed])

@@ -1,6 +1,10 @@
 """The benchmark workloads: seeded ones in the shapes of Qwen2.5-7B, and a long text."""
 
+import contextlib
+import json
 import sysconfig
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -179,3 +183,18 @@ def long_text(characters: int = 1_500_000) -> str:
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     parts = [*dict.fromkeys(topics.values()), *(x.read_text(encoding="utf-8") for x in sources)]
     return "\n".join(parts)[:characters]
+
+
+@contextlib.contextmanager
+def smollm3(folder: Path, length: int) -> Iterator[Path]:
+    """The checkpoint in `folder`. Past 65,536 tokens it has the YaRN setting of its model card."""
+    config = json.loads((folder / "config.json").read_text())
+    if length > (trained := config["max_position_embeddings"]):
+        yarn = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": trained}
+        config |= {"max_position_embeddings": 2 * trained, "rope_scaling": yarn}
+    with tempfile.TemporaryDirectory() as name:
+        for path in folder.iterdir():
+            if path.name != "config.json":
+                Path(name, path.name).symlink_to(path.resolve())
+        Path(name, "config.json").write_text(json.dumps(config))
+        yield Path(name)
