@@ -92,10 +92,12 @@ def test_the_flags_that_the_manual_shows():
     assert set(FLAGS.split()) <= flags_of(typer.main.get_command(app))
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_a_batch_output_of_format_version_1_resumes(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "changes"), [*((x, {}) for x in JOBS), ("adaptive", {"pattern": "adaptive:0.95"})]
+)
+def test_a_batch_output_of_format_version_1_resumes(name, changes, tmp_path):
     output = shutil.copy(BATCH / f"{name}.jsonl", tmp_path)
-    options = {"backend": "xla"} | JOBS[name]
+    options = {"backend": "xla"} | JOBS[name] | changes
     summary = lcattn.run_batch(BATCH / "in.jsonl", output, FIXTURES / "qwen3", **options)
     assert (summary.resumed, summary.answered, summary.failed) == (2, 0, 0)
 

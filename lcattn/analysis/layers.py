@@ -46,6 +46,9 @@ class Inputs:
     backend: Backend = static()
     mesh: jax.sharding.Mesh = static()
 
+    def as_in_model(self, pattern: Pattern) -> Pattern:
+        return pattern.without_rope() if self.rope is None else pattern
+
     def for_pattern(
         self, qkv: QKV, lens: jax.Array, heads: jax.Array | None, pattern: Pattern
     ) -> AttentionInputs:
@@ -83,7 +86,7 @@ class Layer:
         return _timed(_attend, self.inputs, Dense())
 
     def measure(self, pattern: Pattern) -> Measured:
-        sparse, seconds = _timed(_attend, self.inputs, pattern)
+        sparse, seconds = _timed(_attend, self.inputs, self.inputs.as_in_model(pattern))
         found = _compare(self.dense[0], sparse, self.inputs.lens[0])
         recall, density, error = map(np.asarray, found)
         if not np.isfinite(recall + error).all():

@@ -32,7 +32,7 @@ def analyze(engine: Engine, prompt: np.ndarray, pattern: ModelPattern) -> Analys
     def pool(layer: int, head: int) -> pooling.Pooled:
         inputs = at_hand.get((layer, head))
         inputs = inputs or pooling.one_head(layers.inputs_of(engine, prompt, layer), head)
-        return pooling.pool(inputs, head, pattern.for_layer(layer))
+        return pooling.pool(inputs, head, inputs.as_in_model(pattern.for_layer(layer)))
 
     recall, density, error, seconds = map(np.array, zip(*measured, strict=True))
     return Analysis(

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from lcattn.attn.patterns import load_patterns
+from lcattn.attn.patterns import Adaptive, load_patterns
 from lcattn.batch.items import Encoder
 from lcattn.checkpoints import checkpoint as names
 from lcattn.checkpoints.checkpoint import Checkpoint
@@ -34,6 +34,12 @@ _FILES = (
 )
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _MAX_DAYS = 90  # from a job's start to the last change of its output
+
+
+def with_todays_recall(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """They were begun when `Adaptive`'s default was 0.95, and may go on under today's."""
+    pattern = str(then.get("pattern")).replace("(recall=0.95,", f"(recall={Adaptive.recall},")
+    return then | {"pattern": pattern} if pattern == now["pattern"] else then
 
 
 class Version1:

@@ -158,6 +158,8 @@ class Attention(nnx.Module):
             indexer=None if self.indexer is None else self.indexer(x),
             options=options,
         )
+        if pattern is not None and self.rope is None:
+            pattern = pattern.without_rope()
         ((q, k, v), gate), (key_scale, value_scale) = self._project(x), self.cache_scales
         if self.cache_scales != (1, 1):
             q, k, v = q * key_scale, k / key_scale, v / value_scale

@@ -147,3 +147,16 @@ def test_a_result_says_when_the_cap_has_cut_the_recall(tmp_path):
     assert read_lines(tmp_path / "out")[0]["estimated_recall"] == pytest.approx(
         free.estimated_recall
     )
+
+
+@pytest.mark.slow
+def test_a_layer_with_no_rope_keeps_all_that_the_cap_allows():
+    """Its second layer has no RoPE."""
+    llm, prompt = load("smollm3", dtype="float32"), random_prompt(1000)
+    sparse = lcattn.Adaptive(0.1)
+    by_hand = lcattn.Mixed([sparse, lcattn.Dense()])
+    np.testing.assert_allclose(llm.score(prompt, sparse), llm.score(prompt, by_hand), atol=1e-5)
+    first, second = llm.analyze(prompt, sparse).density.mean(1)
+    assert first < 0.6 and second == 1
+    first, second = llm.analyze(prompt, lcattn.Adaptive(0.1, 0.75)).density.mean(1)
+    assert first < 0.6 < second < 0.8

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from lcattn.attn.patterns import block_lists
-from lcattn.attn.patterns.base import Pattern
+from lcattn.attn.patterns.base import Dense, Pattern
 from lcattn.attn.patterns.block_shares import BLOCK, BlockShares
 from lcattn.attn.planning import ranking
 from lcattn.attn.planning.inputs import AttentionInputs, Workload
@@ -24,10 +24,10 @@ class Adaptive(Pattern):
 
     The attention is estimated from a sample of that block's own queries. No query block takes more
     than `max_density` of the key blocks that it could see, though it always keeps its diagonal and
-    the first block.
+    the first block. In a model, a layer with no RoPE keeps all that `max_density` allows.
     """
 
-    recall: float = 0.95
+    recall: float = 0.99
     max_density: float = 1.0
     dense_end = True
 
@@ -41,6 +41,10 @@ class Adaptive(Pattern):
     @property
     def wanted_recall(self) -> float:
         return self.recall
+
+    def without_rope(self) -> Pattern:
+        # In such a layer single tokens look far back, and a sample of the queries misses them.
+        return Dense() if self.max_density == 1 else dataclasses.replace(self, recall=1.0)
 
     def select(self, inputs: AttentionInputs) -> list[Selection]:
         shares, most = BlockShares(inputs), self._longest_list(inputs.kv.capacity)

@@ -124,6 +124,10 @@ class Pattern(ModelPattern):
         """A layer's own window limits every pattern, except a window that replaces it."""
         return layer_window if self.cache_window is None else None
 
+    def without_rope(self) -> "Pattern":
+        """What it becomes in a model's layer that has no RoPE."""
+        return self
+
     def for_layer(self, layer: int) -> "Pattern":
         return InLayer(self, np.int32(layer)) if self.definition else self
 
@@ -165,6 +169,9 @@ class InLayer(Pattern):
 
     def check_shape(self, q_len: int, num_q_heads: int) -> None:
         self.pattern.check_shape(q_len, num_q_heads)
+
+    def without_rope(self) -> Pattern:
+        return dataclasses.replace(self, pattern=self.pattern.without_rope())
 
     def __str__(self) -> str:
         return str(self.pattern)
