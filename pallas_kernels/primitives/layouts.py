@@ -100,6 +100,17 @@ def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
     return jnp.concatenate([part + axis * start for start in range(0, shape[1], width)], axis=1)
 
 
+def counted_from(first: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
+    """`first + iota`, for a `first` that changes in a loop.
+
+    Without the barrier the compiler would take the iota out of the loop, and give each of its
+    columns a register.
+    """
+    part = iota((shape[0], 8), axis) + first
+    part = part if interpreting() else jax.lax.optimization_barrier(part)
+    return jnp.concatenate([part + axis * start for start in range(0, shape[1], 8)], axis=1)
+
+
 def split_columns(shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     """Each element's column, as the sum of a part set by its register and one set by its lane.
 

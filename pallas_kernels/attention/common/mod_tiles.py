@@ -16,8 +16,8 @@ from lcattn.pallas_kernels.primitives.layouts import (
     ROWS,
     Ref,
     aligned,
+    counted_from,
     filled,
-    iota,
     load_by_column,
 )
 from lcattn.pallas_kernels.scores import Mask, TileRules
@@ -146,7 +146,7 @@ class Place(NamedTuple):
                 return filled(shape, value, value.dtype)
             if table.first_query is not None:
                 first = table.first_query[shared_index(table.first_query, self.row, self.head)]
-                return iota(shape, 1 - key_axis) + (first + self.first_query)
+                return counted_from(first + self.first_query, shape, 1 - key_axis)
             if table.by_query is not None:
                 return along(1 - key_axis, own(table.by_query).at[queries])
             if table.by_key is not None:
@@ -161,5 +161,5 @@ class Place(NamedTuple):
             assert self.plan.columns is not None
             index = along(key_axis, own(self.plan.columns.keys).at[keys])
         else:
-            index = iota(shape, key_axis) + self.first_key
+            index = counted_from(self.first_key, shape, key_axis)
         return [scores, index, *map(read, mod.tables)]
