@@ -195,7 +195,7 @@ class EngineConfig:
     def head_shards(self) -> Shards | None:
         return None if self.head is None else dataclasses.replace(self.shards, config=self.head)
 
-    @property
+    @functools.cached_property
     def weight_bytes(self) -> int:
         """What a device holds."""
         return sum(map(weight_bytes, filter(None, (self.shards, self.head_shards))))

@@ -28,6 +28,7 @@ from workloads import LENGTHS, prompt
 import lcattn
 from lcattn.engine.memory import card_memory
 from lcattn.engine.request import Request
+from lcattn.engine.runner import program_cache
 from lcattn.engine.speculation.speculator import Speculator
 from lcattn.models.config import with_quantization
 from lcattn.models.decoder import weight_bytes
@@ -237,15 +238,20 @@ def host_tier() -> Iterator[Row]:
 def disk_tier(
     fields: dict[str, Any], length: int, folder: Path | None, **options: Any
 ) -> Iterator[Row]:
-    """Run it twice. The first process writes the folder, and the second reads it."""
+    """Run it twice. The first process writes the folder, and the second reads it.
+
+    Compiled programs are kept there too, as the command line keeps them.
+    """
     if folder is None:
         raise SystemExit("this case needs --cache-dir FOLDER, which is empty on the first run")
+    program_cache.use_folder(folder / "programs")
     llm = _load(fields, length + 50, cache_dir=folder, **NO_TIERS, **options)
     disk = llm._engine.tiers.disk
     assert disk is not None
     if not any(disk.files()):
         with mock.patch.object(llm._engine.tiers, "disk", None):
             _warm_up(llm, length + 50)
+        llm._engine.replicas[0].transfers.compile_ahead()
         yield {"work": "first reading, while written", "s": _ask(llm, length).prefill}
         return
     for work in ("in a new process", "again", "from a cold disk"):
@@ -269,7 +275,7 @@ def verification() -> Iterator[Row]:
     document, seconds = fresh(10**6), {}
     llm = _load(workloads.QWEN_7B_1M, len(document), pattern=workloads.IMPOSED)
     scheduler = llm._engine.replicas[0].scheduler
-    wrong = mock.Mock(chance=lambda _: 1, cost=lambda *_: 0)
+    wrong = mock.Mock(chance=lambda _: 1, cost=lambda _: (0, 0))
     drafting = Speculator(dataclasses.replace(llm._engine.config, speculation="lookup"), [wrong])
     wrong.propose = lambda _, counts, __: [[0] * min(counts[0], 4)]
     for name, speculator in [("plain", None), ("lcattn", drafting)] * 2:  # The first turn compiles.

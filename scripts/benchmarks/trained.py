@@ -1,42 +1,62 @@
-"""Times the first token of a trained model on 256K tokens of the long text, under each pattern."""
+"""SmolLM3-3B's answers and time to the first token under each setting, against dense attention."""
 
-import functools
-from collections.abc import Iterator
+import argparse
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import timing
 import workloads
-from timing import Row, medians
 
 import lcattn
-from lcattn.checkpoints.hub import DEFAULT_MODEL
+from lcattn.analysis import ruler
+from lcattn.analysis.haystack import Haystack
+from lcattn.analysis.ruler_tasks import MANY_QUESTIONS
+from lcattn.engine.config import EngineArgs
+from lcattn.engine.engine import Engine
+from lcattn.files import read_text
 
-LENGTH = 2**18
-PATTERNS = ("dense", "adaptive:0.91", "adaptive", "vertical-slash")
+FP8: dict[str, Any] = {"attention_dtype": "fp8", "quantization": "fp8", "kv_cache_dtype": "fp8"}
+SETTINGS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "dense": ("dense", {}),
+    "adaptive": ("adaptive", {}),
+    "vertical-slash": ("vertical-slash", {}),
+    "block-sparse": ("block-sparse", {}),
+    "imposed": (workloads.IMPOSED, {}),
+    "fp8-attention": ("dense", {"attention_dtype": "fp8"}),
+    "fp8-weights": ("dense", {"quantization": "fp8"}),
+    "fp8-cache": ("dense", {"kv_cache_dtype": "fp8"}),
+    "adaptive-in-fp8": ("adaptive", FP8),
+}
 
 
-def prefill(model: str) -> Iterator[Row]:
-    llm = lcattn.LLM(model, dual_chunk="6144,1024", max_model_len=LENGTH + 1, progress=False)
-    prompt, results = llm.tokenizer.encode(workloads.long_text())[:LENGTH], {}
+def settings(folder: Path, length: int, names: Sequence[str]) -> Iterator[ruler.Setting]:
+    """One is loaded at a time."""
+    for name in names:
+        pattern, options = SETTINGS[name]
+        own = {"max_model_len": length, "speculation": "off", "host_cache_gib": 0} | options
+        engine = lcattn.LLM(folder, pattern=pattern, progress=False, **own)._engine
+        yield ruler.Setting(name, engine, engine.config.policy)
+        engine.unload()
 
-    def first_token(pattern: str) -> None:
-        llm.clear_cache()
-        (results[pattern],) = llm.generate(prompt, lcattn.SamplingParams(max_tokens=1), pattern)
 
-    times = medians({name: functools.partial(first_token, name) for name in PATTERNS}, 2)
-    for name, seconds in times.items():
-        speedup, density = times["dense"] / seconds, results[name].density
-        yield {"work": f"256K, {name}", "s": seconds, "speedup": speedup, "density": density}
+def workload(folder: Path, length: int, text: Path, seed: int) -> tuple[Haystack, ruler.Workload]:
+    prompts = Engine(folder, EngineArgs(progress=False)).processor.prompts
+    work = ruler.Workload.checked(list(MANY_QUESTIONS), length, trials=1, questions=128)
+    return Haystack(prompts, read_text(text), length, seed), work
 
 
 if __name__ == "__main__":
-    cases = {"prefill": lambda: prefill(arguments.model)}
-    parser = timing.parser_for(__doc__, cases)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a folder that holds SmolLM2")
-    parser.add_argument("--save-text", type=Path, help="only write the long text to this file")
-    arguments: Any = parser.parse_args()
-    if arguments.save_text is None:
-        timing.report(cases, list(cases), arguments.json)
-    else:
-        arguments.save_text.write_text(workloads.long_text(), encoding="utf-8")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="a folder that holds SmolLM3-3B")
+    parser.add_argument("text", type=Path, help="the text that the documents are made from")
+    parser.add_argument("output", type=Path, help="a folder for ruler.json")
+    parser.add_argument("--length", type=int, default=60_000)
+    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    arguments = parser.parse_args()
+    names, length = list(dict.fromkeys(["dense", *arguments.settings])), arguments.length
+    with workloads.smollm3(arguments.model, length) as folder:
+        haystack, work = workload(folder, length, arguments.text, arguments.seed)
+        results = ruler.run(settings(folder, length, names), haystack, work)
+    print(found := ruler.Evaluation({"model": "SmolLM3-3B"} | results))
+    found.save(arguments.output)

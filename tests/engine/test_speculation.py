@@ -53,8 +53,8 @@ class Oracle:
     def chance(self, request):
         return 0.99 * (hash(len(request.tokens) / 7) % 4 > 0)
 
-    def cost(self, requests, depth):
-        return 0
+    def cost(self, requests):
+        return 0, 0
 
     def propose(self, decodes, counts, spare_slots):
         found = []

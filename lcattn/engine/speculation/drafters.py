@@ -108,15 +108,12 @@ class SelfDrafter(_Drafter):
             else chance
         )
 
-    def cost(self, requests: Sequence[Request], depth: int) -> float:
+    def cost(self, requests: Sequence[Request]) -> tuple[float, float]:
         config, kept = self._config, (CHOSEN_BLOCKS + LATEST_BLOCKS) * PROBE_BLOCK
-        each = weights_read(config, len(requests)) + sum(
-            cache_read(config, [x], kept) for x in requests
-        )
-        choosing = (
-            sum(cache_read(config, [x]) for x in requests) / 2 * (depth + 1) / _TOKENS_PER_CHOICE
-        )
-        return depth * each + choosing + config.tuning.wait_bytes
+        chosen = sum(cache_read(config, [x], kept) for x in requests)
+        choosing = sum(cache_read(config, [x]) for x in requests) / 2 / _TOKENS_PER_CHOICE
+        each = weights_read(config, len(requests)) + chosen
+        return config.tuning.wait_bytes + choosing, each + choosing
 
     def _step(self, rows: list[Scheduled], depth: int, spare_slots: Sequence[int]) -> jax.Array:
         config, chosen_at = self._config, self._chosen_at
@@ -143,7 +140,7 @@ class HeadDrafter(_Drafter):
     def chance(self, request: Request) -> float:
         return super().chance(request) * self._runner.has_just_sampled(request)
 
-    def cost(self, requests: Sequence[Request], depth: int) -> float:
+    def cost(self, requests: Sequence[Request]) -> tuple[float, float]:
         config, model = self._config, self._config.shards.local
         assert config.head_shards is not None
         share = weights_read(config, len(requests)) / config.weight_bytes
@@ -151,7 +148,7 @@ class HeadDrafter(_Drafter):
         each += (
             cache_read(config, requests) / len(config.cache_specs) + config.tuning.wait_bytes / 4
         )
-        return depth * each + config.tuning.wait_bytes
+        return config.tuning.wait_bytes, each
 
     def _step(self, rows: list[Scheduled], depth: int, spare_slots: Sequence[int]) -> jax.Array:
         hidden = self._hidden if depth else None

@@ -113,8 +113,8 @@ class Lookup:
         self._followers[request].follow(request.tokens)
         return self._followers[request].chance
 
-    def cost(self, requests: Sequence[Request], depth: int) -> float:
-        return 0
+    def cost(self, requests: Sequence[Request]) -> tuple[float, float]:
+        return 0, 0
 
     def propose(
         self, decodes: Sequence[Scheduled], counts: Sequence[int], spare_slots: Sequence[int]

@@ -40,8 +40,8 @@ class Proposer(Protocol):
     def chance(self, request: Request) -> float:
         """That each of its next drafts is accepted, if those before it are."""
 
-    def cost(self, requests: Sequence[Request], depth: int) -> float:
-        """The bytes that it reads to draft that many tokens for each."""
+    def cost(self, requests: Sequence[Request]) -> tuple[float, float]:
+        """The bytes that it reads to draft for them: once, and for each token in depth."""
 
     def propose(
         self, decodes: Sequence[Scheduled], counts: Sequence[int], spare_slots: Sequence[int]
@@ -105,20 +105,20 @@ class Speculator:
         plain = count / (weights_read(config, count) + cache)
         for proposer in self._proposers:
             chances = [x if x >= _LEAST_CHANCE else 0 for x in map(proposer.chance, requests)]
-            for depth in range(1, MAX_DRAFTS + 1):
-                counts = [
-                    min(depth, room) if x else 0 for x, room in zip(chances, rooms, strict=True)
-                ]
-                if max(counts) < depth or sum(counts) > num_spare:
+            if not any(chances):
+                continue
+            rooms_of = [room if x else 0 for x, room in zip(chances, rooms, strict=True)]
+            once, each = proposer.cost(list(itertools.compress(requests, chances)))
+            num_drafts, num_tokens = 0, float(count)
+            for depth in range(1, min(max(rooms_of), MAX_DRAFTS) + 1):
+                added = [x**depth for x, n in zip(chances, rooms_of, strict=True) if n >= depth]
+                num_drafts, num_tokens = num_drafts + len(added), num_tokens + sum(added)
+                if num_drafts > num_spare:
                     break
-                accepted = sum(
-                    x ** (i + 1) for x, n in zip(chances, counts, strict=True) for i in range(n)
-                )
-                cost = weights_read(config, count + sum(counts)) + cache + config.tuning.wait_bytes
-                cost += proposer.cost(list(itertools.compress(requests, counts)), depth)
-                gain = (count + accepted) / cost / plain
+                cost = weights_read(config, count + num_drafts) + cache + config.tuning.wait_bytes
+                gain = num_tokens / (cost + once + depth * each) / plain
                 if gain > (best.gain if best else self._least_gain):
-                    best = _Choice(gain, proposer, counts)
+                    best = _Choice(gain, proposer, [min(depth, n) for n in rooms_of])
         return best
 
 
@@ -142,12 +142,7 @@ def cache_read(config: EngineConfig, requests: Sequence[Request], most: int | No
     for spec, size in zip(config.cache_groups, config.cache_bytes_per_token, strict=True):
         for request in documents.values():
             window = request.plan.policy.window(spec)
-            limits = (
-                request.length,
-                most,
-                window and window.size,
-                budget,
-            )
+            limits = (request.length, most, window and window.size, budget)
             total += size * min(filter(None, limits))
     return total / config.cp.count
 
