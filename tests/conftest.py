@@ -31,6 +31,7 @@ from support import CARD, HAS_KERNELS, add_tokenizer, copy_model, interpreted
 
 import lcattn
 from lcattn.cli import main
+from lcattn.engine.cache import manager
 from lcattn.engine.runner import step_inputs
 from lcattn.models.quantization import quantized_matmul
 from lcattn.pallas_kernels.card import Card
@@ -163,6 +164,12 @@ def shared_decodes(monkeypatch):
 
     monkeypatch.setattr(step_inputs, "for_forward", watched)
     return seen
+
+
+@pytest.fixture
+def short_documents(monkeypatch):
+    """The tiers then keep any prompt that fills a page."""
+    monkeypatch.setattr(manager, "DOCUMENT_TOKENS", 256)
 
 
 @pytest.fixture

@@ -109,6 +109,7 @@ def test_an_adapter_of_another_model_is_refused(tmp_path):
 
 
 @slow
+@pytest.mark.usefixtures("short_documents")
 def test_the_disk_cache_keeps_an_adapters_pages_apart(tmp_path):
     def cached_tokens(**options):
         llm = load("qwen3", cache_dir=tmp_path, max_model_len=512, **options)

@@ -58,6 +58,7 @@ def test_a_turn_that_is_stopped_or_too_long_loses_nothing(run, byte_model, docum
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_documents")
 def test_commands_share_a_folder_that_can_be_listed_and_cleared(
     run, byte_model, document, tmp_path
 ):
@@ -82,6 +83,7 @@ def test_commands_share_a_folder_that_can_be_listed_and_cleared(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_documents")
 def test_a_restarted_server_finds_each_clients_own_pages(byte_model, tmp_path):
     def ask(served, key=KEY, **fields):
         body = {"model": "tiny", "prompt": DOCUMENT, "max_tokens": 1} | fields

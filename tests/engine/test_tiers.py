@@ -120,9 +120,11 @@ def cases():
 
 
 @pytest.mark.parametrize(("kind", "layout"), list(cases()))
+@pytest.mark.usefixtures("short_documents")
 def test_the_disk_gives_the_bits_of_the_devices_cache(tmp_path, kind, layout):
     name, options = KINDS[kind]
-    llm = load(long_model(name, tmp_path), cache_dir=tmp_path, **options, **LAYOUTS[layout])
+    options = options | LAYOUTS[layout] | {"cache_dir": tmp_path, "host_cache_gib": 0}
+    llm = load(long_model(name, tmp_path), **options)
     ask(llm, prompt := random_prompt(900))
     want = ask(llm, prompt)
     llm._engine.resize(llm._engine.memory, keep=False)  # The cache is all zeros again.
@@ -165,7 +167,7 @@ for _ in range(2):
 def test_a_new_process_gives_the_same_bits(tmp_path, kind, devices, in_memory):
     name, options = KINDS[kind]
     options = options | {"cache_dir": str(tmp_path / "kv"), "tensor_parallel": devices}
-    job = json.dumps([str(long_model(name, tmp_path)), options, random_prompt(900)])
+    job = json.dumps([str(long_model(name, tmp_path)), options, random_prompt(2400)])
     script = process(
         "-c", ANOTHER_PROCESS, *["1"] * in_memory, cache=tmp_path, JAX_NUM_CPU_DEVICES=2
     )
@@ -176,7 +178,7 @@ def test_a_new_process_gives_the_same_bits(tmp_path, kind, devices, in_memory):
         return list(map(json.loads, done.stdout.splitlines()))
 
     (cold, from_device), (from_disk, _) = run(), run()
-    assert from_disk == from_device and (cold[0], from_disk[0]) == (0, 768)
+    assert from_disk == from_device and (cold[0], from_disk[0]) == (0, 2304)
 
 
 def test_a_folder_of_version_1_is_read(tmp_path):
@@ -195,6 +197,7 @@ def finds_the_first_page(llm, namespace=b""):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_documents")
 def test_a_page_is_found_only_under_the_same_weights_and_settings(tmp_path):
     ask(llm := load("qwen3", cache_dir=tmp_path))
     assert finds_the_first_page(llm) and not finds_the_first_page(llm, b"another client")
@@ -218,6 +221,7 @@ def test_a_page_is_found_only_under_the_same_weights_and_settings(tmp_path):
     assert not finds_the_first_page(load(folder, cache_dir=tmp_path))
 
 
+@pytest.mark.usefixtures("short_documents")
 def test_weights_that_change_in_memory_get_pages_of_their_own(tmp_path):
     ask(llm := load("qwen3", cache_dir=tmp_path))
     weight = llm.model.layers[0].mlp.down_proj.weight
@@ -229,6 +233,7 @@ def test_weights_that_change_in_memory_get_pages_of_their_own(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_documents")
 def test_an_n_gram_table_in_memory_is_part_of_the_model(tmp_path):
     model = load("current/qwen4-moe").model
     ask(load(model, cache_dir=tmp_path))
@@ -238,6 +243,7 @@ def test_an_n_gram_table_in_memory_is_part_of_the_model(tmp_path):
     assert not finds_the_first_page(load(model, cache_dir=tmp_path))
 
 
+@pytest.mark.usefixtures("short_documents")
 def test_a_users_code_is_never_trusted_to_be_the_same(tmp_path):
     class Doubled(nnx.Module):
         def __init__(self, inner):
@@ -261,6 +267,7 @@ def test_a_users_code_is_never_trusted_to_be_the_same(tmp_path):
             ask(llm)
 
 
+@pytest.mark.usefixtures("short_documents")
 def test_a_damaged_page_costs_a_recomputation_and_one_warning(tmp_path):
     want = ask(llm := load("qwen3", cache_dir=tmp_path))
     llm.clear_cache()

@@ -102,6 +102,15 @@ def test_the_least_recently_used_leaves_the_disk_first(tmp_path):
     assert first == third == 2304 > second
 
 
+@by_layers
+def test_short_prompts_reach_the_disk_only_as_the_start_of_a_document(tmp_path, layers):
+    device, tiers = device_with(24, cache_dir=tmp_path, **layers)
+    first = ask(device, prompt := random_prompt(1500), 700)
+    assert not list(tiers.disk.files())
+    assert ask(device, prompt := prompt + first.tokens + [1] * 300).cached_tokens == 2048
+    assert ask(device_with(24, cache_dir=tmp_path, **layers)[0], prompt).cached_tokens == 2304
+
+
 def test_streams_go_on_while_a_document_loads(tmp_path, monkeypatch):
     ask(device_with(16, cache_dir=tmp_path)[0], DOCUMENTS[0])
     monkeypatch.setattr(offload, "BYTES_IN_A_STEP", 4096)

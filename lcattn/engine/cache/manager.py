@@ -4,6 +4,7 @@ The scheduler speaks of tokens. Which pages those take is decided here, from the
 and which snapshots if some layers are recurrent.
 """
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -175,7 +176,7 @@ class SequenceCache:
         moves = self.snapshots.advance(start, end)
         for position, slot in moves.snapshots.items():
             self._offloader.before_writing([(None, slot)])
-            if self.is_for_disk:
+            if self.is_for_disk and self.use.is_document:
                 place = position // PAGE_SIZE - 1
                 key = Key(None, self._plan.page_hashes[place])
                 self._offloader.filled(slot, key, None, self.use.of(place))
@@ -215,6 +216,8 @@ class SequenceCache:
         self.hold(end, end)
         if self.snapshots is not None:
             self.snapshots.take_over(end)
+        if self.is_for_disk and self.use.is_document:
+            self._store_left_out(range(position // PAGE_SIZE, end // PAGE_SIZE))
         return end, self._origin_before(end).counts
 
     def is_on_device(self, group: int, place: int) -> bool:
@@ -246,7 +249,18 @@ class SequenceCache:
             page = int(table.pages[place])
             is_offered = page and table.pool.mark_filled(page, page_hash, origin)
             if is_offered and self.is_for_disk and place not in table.pages_of_no_question():
-                self._offloader.filled(page, Key(group, page_hash), origin, self.use.of(place))
+                if self.use.is_document:
+                    self._offloader.filled(page, Key(group, page_hash), origin, self.use.of(place))
+                else:
+                    self._offloader.leave_out(page, Key(group, page_hash))
+
+    def _store_left_out(self, places: range) -> None:
+        """Shorter prompts may have computed a document's start, such as a chat's first turns."""
+        for (group, table), place in itertools.product(enumerate(self.tables), places):
+            page, key = int(table.pages[place]), Key(group, self._plan.page_hashes[place])
+            if self._offloader.was_left_out(page, key):
+                origin = table.pool.origin(key.page_hash)
+                self._offloader.filled(page, key, origin, self.use.of(place))
 
     def _start_of_evicted_chunk(self, position: int) -> int:
         """A chunk that has lost some of its pages is run again whole, to round as it did before."""

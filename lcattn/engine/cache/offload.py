@@ -51,6 +51,7 @@ class Offloader:
         self._unsaved: dict[Place, _Unsaved] = {}
         self._written_in: dict[Place, int] = {}
         self._fetched: dict[Key, Future[Loaded | None]] = {}
+        self._left_out: dict[Place, Key] = {}
         self._step = 0
 
     @property
@@ -70,6 +71,14 @@ class Offloader:
         else:
             entry = Entry(key, origin, last_use, self.device.size(key.group))
             self._unsaved[key.group, number] = _Unsaved(entry, to_host=False, to_disk=True)
+
+    def leave_out(self, number: int, key: Key) -> None:
+        """For a page that belongs on disk only once a document takes it over."""
+        self._left_out[key.group, number] = key
+
+    def was_left_out(self, number: int, key: Key) -> bool:
+        """It says so once."""
+        return self._left_out.pop((key.group, number), None) == key
 
     def evicted(self, number: int, key: Key, origin: Origin | None, last_use: int) -> None:
         if self.tiers.max_host_bytes:

@@ -171,7 +171,7 @@ _QUESTION_TOKENS = 4096
 
 
 DOCUMENT_TOKENS = 2048
-"""A prompt this long is a document: the cache grows for it, and the host tier takes it."""
+"""A prompt this long is a document: the cache grows for it, and the other tiers take it."""
 
 
 class Use(NamedTuple):

@@ -26,8 +26,12 @@ from lcattn.engine.runner.model_runner import ModelRunner
 from lcattn.models.sharding import Shards
 from lcattn.shapes import UNBOUNDED
 
-_BLOCK_BYTES, _MOST_IN_A_BLOCK = 2**26, 16
-"""A program moves one page, or a block of them."""
+_READ_BYTES, _WRITE_BYTES, _MOST_IN_A_BLOCK = 2**26, 2**28, 16
+"""A program moves one page, or a block of them.
+
+Blocks leave one at a time. Each passes through pinned memory, and the device stalls while XLA
+allocates more of that.
+"""
 
 _copier = ThreadPoolExecutor(1, "lcattn-copy")
 
@@ -67,16 +71,15 @@ class Transfers:
         if not self._copies or self._room is None:
             memory = self._runner.memory
             free = distributed.free_bytes(memory.config.shards.local_devices)
-            self._room = max((free - memory.working_bytes) // 2, _BLOCK_BYTES)
+            self._room = max((free - memory.working_bytes) // 2, _READ_BYTES)
         return self._room - sum(size for _, size in self._copies)
 
     def read(self, group: Group, numbers: Sequence[int]) -> list[Future[np.ndarray]]:
         rows, runner = {}, self._runner
-        for places, where in self._blocks(group, numbers):
+        for places, where in self._blocks(group, numbers, _READ_BYTES):
             while self.room_to_read() <= 0:
                 concurrent.futures.wait([self._copies[0][0]])
             block = runner.compiler.run(read_rows, self._layout(group), self._of(group), places)
-            block.copy_to_host_async()
             for number, index in where.items():
                 rows[number] = last = _copier.submit(_row, block, index)
             self._copies.append((last, block.nbytes))
@@ -100,7 +103,7 @@ class Transfers:
             own = [by_number[numbers.get(n, first)] for n in range(count)]
             return own[0] if count == 1 else jax.device_put(np.stack(own), layout.of_row)
 
-        for places, where in self._blocks(group, numbers):
+        for places, where in self._blocks(group, numbers, _WRITE_BYTES):
             by_row = collections.defaultdict[int, dict[int, int]](dict)
             for number, (device, row) in where.items():
                 by_row[row][device] = number
@@ -119,20 +122,22 @@ class Transfers:
             layout, caches = self._layout(group), self._of(group)
             shape = (layout.shards.context_count, self.size(group))
             row = jax.ShapeDtypeStruct(shape, np.uint8, sharding=layout.of_row)
-            for count in {1, self._block_size(group)}:
+            for count in {1, self._block_size(group, _READ_BYTES)}:
                 places = np.zeros((layout.shards.context_count, count), np.int32)
                 futures.append(compiler.start(read_rows, layout, caches, places))
+            for count in {1, self._block_size(group, _WRITE_BYTES)}:
+                places = np.zeros((layout.shards.context_count, count), np.int32)
                 futures.append(compiler.start(write_rows, layout, caches, places, [row] * count))
         compiler.wait(futures)
 
     def _blocks(
-        self, group: Group, numbers: Sequence[int]
+        self, group: Group, numbers: Sequence[int], most_bytes: int
     ) -> Iterator[tuple[np.ndarray, dict[int, tuple[int, int]]]]:
         """The places [context devices, n] of each block, and each number's index among them."""
         count = self._runner.memory.config.shards.context_count
         owners = 1 if group is None else count  # Every device has a copy of each state.
         by_device = [[x for x in numbers if x % owners == n] for n in range(owners)]
-        most, longest = self._block_size(group), max(map(len, by_device))
+        most, longest = self._block_size(group, most_bytes), max(map(len, by_device))
         size = most if longest > most // 4 else 1
         for first in range(0, longest, size):
             places, where = np.full((count, size), UNBOUNDED, np.int32), {}
@@ -142,8 +147,8 @@ class Transfers:
                     where[number] = (device, row)
             yield places, where
 
-    def _block_size(self, group: Group) -> int:
-        fitting = min(max(_BLOCK_BYTES // self.size(group), 1), _MOST_IN_A_BLOCK)
+    def _block_size(self, group: Group, most_bytes: int) -> int:
+        fitting = min(max(most_bytes // self.size(group), 1), _MOST_IN_A_BLOCK)
         return 1 if group is None else fitting
 
     def _layout(self, group: Group) -> _Layout:
