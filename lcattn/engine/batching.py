@@ -29,6 +29,7 @@ class Tuning:
     snapshot_bytes: int  # for the recurrent states that prefix reuse keeps
     rows_per_read: int  # the decode rows whose arithmetic takes as long as reading the weights
     wait_bytes: int  # what the device could read while it waits for the host to start a step
+    layer_bytes: int  # likewise, in the time of a layer's small kernels
     # In deterministic mode each kind of step has one shape, whatever the work:
     exact_step: int
     exact_last_pages: int  # the tokens of a step of prompts' last pages
@@ -50,8 +51,9 @@ GPU_TUNING = Tuning(  # Measured on an H100.
     decode_layers=8,
     worth_cascade=32768,
     snapshot_bytes=2**31,
-    rows_per_read=128,  # This and the next are estimates.
+    rows_per_read=128,
     wait_bytes=2**32,
+    layer_bytes=2**27,
     exact_step=4096,
     exact_last_pages=1024,
     exact_running=32,
@@ -70,6 +72,7 @@ CPU_TUNING = Tuning(
     snapshot_bytes=2**28,
     rows_per_read=4,
     wait_bytes=2**25,
+    layer_bytes=2**10,
     exact_step=512,
     exact_last_pages=256,
     exact_running=8,

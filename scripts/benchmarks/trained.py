@@ -1,6 +1,7 @@
 """SmolLM3-3B's answers and time to the first token under each setting, against dense attention."""
 
 import argparse
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,12 +31,12 @@ SETTINGS: dict[str, tuple[Any, dict[str, Any]]] = {
 
 
 def settings(folder: Path, length: int, names: Sequence[str]) -> Iterator[ruler.Setting]:
-    """One is loaded at a time."""
-    for name in names:
-        pattern, options = SETTINGS[name]
+    """One engine is loaded at a time."""
+    for options, alike in itertools.groupby(names, lambda name: SETTINGS[name][1]):
         own = {"max_model_len": length, "speculation": "off", "host_cache_gib": 0} | options
-        engine = lcattn.LLM(folder, pattern=pattern, progress=False, **own)._engine
-        yield ruler.Setting(name, engine, engine.config.policy)
+        engine = lcattn.LLM(folder, progress=False, **own)._engine
+        for name in alike:
+            yield ruler.Setting(name, engine, engine.processor.policy(SETTINGS[name][0]))
         engine.unload()
 
 

@@ -19,6 +19,7 @@ MAX_DRAFTS = 15
 _MEMORY = 0.94  # what each count keeps of itself, for each token
 _LEAST_CHANCE = 0.2
 _LEAST_GAIN = 1.1
+_ROWS_PER_WAIT = 32  # The host takes as long for this many rows as for the rest of a step.
 
 
 @dataclasses.dataclass
@@ -115,7 +116,8 @@ class Speculator:
                 num_drafts, num_tokens = num_drafts + len(added), num_tokens + sum(added)
                 if num_drafts > num_spare:
                     break
-                cost = weights_read(config, count + num_drafts) + cache + config.tuning.wait_bytes
+                wait = config.tuning.wait_bytes * (1 + (count + num_drafts) / _ROWS_PER_WAIT)
+                cost = weights_read(config, count + num_drafts) + cache + wait
                 gain = num_tokens / (cost + once + depth * each) / plain
                 if gain > (best.gain if best else self._least_gain):
                     best = _Choice(gain, proposer, [min(depth, n) for n in rooms_of])
@@ -127,10 +129,9 @@ def weights_read(config: EngineConfig, num_rows: int) -> float:
     rows, share = config.batching.row_bucket(num_rows, num_rows), 1.0
     if (experts := config.policy.config.experts) is not None:
         share -= 0.9 * (1 - experts.top_k / experts.num_experts) ** num_rows
-    return (
-        config.weight_bytes * (share + rows / config.tuning.rows_per_read)
-        + num_rows * config.state_bytes
-    )
+    weights = config.weight_bytes * (share + rows / config.tuning.rows_per_read)
+    small_kernels = config.policy.config.num_layers * config.tuning.layer_bytes
+    return weights + small_kernels + num_rows * config.state_bytes
 
 
 def cache_read(config: EngineConfig, requests: Sequence[Request], most: int | None = None) -> float:
