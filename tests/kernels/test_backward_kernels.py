@@ -81,6 +81,21 @@ def test_other_shapes(any_kernels, q_len, head_dim, causal):
     assert_gradients(any_kernels, arrays, causal=causal)
 
 
+@slow
+@exhaustive
+@pytest.mark.parametrize(
+    ("head_dim", "pattern"),
+    [
+        (192, None),
+        (256, lcattn.Lines([[3, 40, 100]] * 2, [[350]] * 2)),
+        (256, lcattn.Blocks([[[0, 2], [1, 3]]] * 2)),
+    ],
+    ids=lambda x: str(x).partition("(")[0],
+)
+def test_wide_heads(any_kernels, head_dim, pattern):
+    assert_gradients(any_kernels, draw(8, 1, 140, 400, 2, 1, head_dim, "float16"), pattern)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("pattern", [None, lcattn.Lines([[3, 40]] * 2, [[350]] * 2)])
 def test_the_short_steps_that_a_b200_takes(pattern):
