@@ -55,6 +55,20 @@ def deeper_hybrid():
     return Decoder(config.with_dtype("float32"), rngs=nnx.Rngs(0))
 
 
+def deepseek_in_awq():
+    fields = expected("experts/deepseek-v3", "config.json") | {
+        **{"num_hidden_layers": 3, "hidden_size": 64, "intermediate_size": 64, "v_head_dim": 16},
+        **{"moe_intermediate_size": 64, "kv_lora_rank": 32, "q_lora_rank": 32},
+        "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32},
+    }
+    model = Decoder(ModelConfig.from_dict(fields).with_dtype("float32"), rngs=nnx.Rngs(0))
+    assert model.config.latent and model.config.experts and model.config.weight_formats
+    return model
+
+
+BUILT = {"hybrid": deeper_hybrid, "deepseek-awq": deepseek_in_awq}
+
+
 def answers(llm):
     sampled = lcattn.SamplingParams(max_tokens=7, temperature=1, seed=3, n=2, logprobs=0)
     results = llm.generate(PROMPTS, [greedy(9, logprobs=0, presence_penalty=1), sampled, sampled])
@@ -80,13 +94,15 @@ def assert_same(got, want):
         slow("qwen2", 2, 1, {"context_parallel": 2, "data_parallel": 2, "deterministic": True}),
         slow("hybrid", 3, 1, {"speculation": "lookup"}),
         slow("hybrid", 3, 2, {}),
+        slow("deepseek-awq", 2, 2, {}),
+        slow("deepseek-awq", 3, 1, {}),
         slow("current/qwen4-exp-text-fused-fp8", 2, 1, {"dtype": "float32"}),
         slow("current/qwen3_5-text-awq", 2, 1, {"dtype": "float32"}),
         slow("experts/deepseek-v3-fp8", 2, 2, {"dtype": "float32"}),
     ],
 )
 def test_stages_answer_as_one_device(name, stages, tensor, options):
-    name = deeper_hybrid() if name == "hybrid" else name
+    name = BUILT[name]() if name in BUILT else name
     options = options | {"prefill_step": 256, "max_model_len": 1024}
     alone = load(name, **options | {"context_parallel": 1, "data_parallel": 1})
     llm = load(name, pipeline_parallel=stages, tensor_parallel=tensor, **options)
