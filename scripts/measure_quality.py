@@ -24,7 +24,7 @@ SETTINGS = (
     "dense",
     "dual-chunk:6144,1024",
     "sliding-window:1024,4",
-    "adaptive+dual-chunk:6144,1024",
+    "adaptive:0.95+dual-chunk:6144,1024",
 )
 
 
@@ -43,7 +43,7 @@ def reference_tokens(length: int) -> np.ndarray:
 
 def adaptive(folder: Path) -> None:
     """Recall and density on the dense model's own q and k, then the sparse model's perplexity."""
-    tokens, pattern = reference_tokens(8192), lcattn.Adaptive(recall=0.95)
+    tokens, pattern = reference_tokens(8192), lcattn.Adaptive()
     dense = lcattn.LLM(dtype="float32")
     (analysis := dense.analyze(tokens, pattern)).save(folder)
     _show(**_summary(analysis))

@@ -1,5 +1,6 @@
 """The benchmark workloads: seeded ones in the shapes of Qwen2.5-7B, and a long text."""
 
+import argparse
 import contextlib
 import json
 import sysconfig
@@ -198,3 +199,9 @@ def smollm3(folder: Path, length: int) -> Iterator[Path]:
                 Path(name, path.name).symlink_to(path.resolve())
         Path(name, "config.json").write_text(json.dumps(config))
         yield Path(name)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Writes the long text to a file.")
+    parser.add_argument("file", type=Path)
+    parser.parse_args().file.write_text(long_text(), encoding="utf-8")
