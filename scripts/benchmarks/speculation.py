@@ -30,7 +30,7 @@ NGRAMS = {
 class Work(NamedTuple):
     question: str
     length: int
-    count: int = 1
+    documents: int = 1
     temperature: float = 0.7
     quotes: bool = False  # If so, the answer is begun with words from the document's middle.
 
@@ -43,15 +43,15 @@ WORKS = {
         quotes=True,
     ),
     "long": Work(SUMMARIZE, 120_000),
-    "eight": Work(SUMMARIZE, 60_000, count=8),
+    "eight": Work(SUMMARIZE, 60_000, documents=8),
     "chat": Work("Tell me a story about a lighthouse keeper.", 0),
 }
 
 
 def prompts_for(llm: lcattn.LLM, work: Work) -> Iterator[np.ndarray]:
     tokenizer, haystack = llm.tokenizer, Haystack(llm._prompts, "", 0, 0)
-    ids = tokenizer.encode(workloads.long_text(6 * work.length * work.count))
-    for n in range(work.count):
+    ids = tokenizer.encode(workloads.long_text(6 * work.length * work.documents))
+    for n in range(work.documents):
         document = ids[n * work.length :][: work.length]
         start = tokenizer.decode(document[work.length // 2 :][: 32 * work.quotes])
         yield haystack.ask(tokenizer.decode(document), f"{work.question} {start}".strip(), start)

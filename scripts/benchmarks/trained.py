@@ -16,6 +16,7 @@ from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
 from lcattn.files import read_text
 
+COMMON: dict[str, Any] = {"speculation": "off", "host_cache_gib": 0}
 FP8: dict[str, Any] = {"attention_dtype": "fp8", "quantization": "fp8", "kv_cache_dtype": "fp8"}
 SETTINGS: dict[str, tuple[Any, dict[str, Any]]] = {
     "dense": ("dense", {}),
@@ -33,8 +34,7 @@ SETTINGS: dict[str, tuple[Any, dict[str, Any]]] = {
 def settings(folder: Path, length: int, names: Sequence[str]) -> Iterator[ruler.Setting]:
     """One engine is loaded at a time."""
     for options, alike in itertools.groupby(names, lambda name: SETTINGS[name][1]):
-        own = {"max_model_len": length, "speculation": "off", "host_cache_gib": 0} | options
-        engine = lcattn.LLM(folder, progress=False, **own)._engine
+        engine = lcattn.LLM(folder, max_model_len=length, **COMMON, **options)._engine
         for name in alike:
             yield ruler.Setting(name, engine, engine.processor.policy(SETTINGS[name][0]))
         engine.unload()

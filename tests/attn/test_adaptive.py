@@ -160,3 +160,12 @@ def test_a_layer_with_no_rope_keeps_all_that_the_cap_allows():
     assert first < 0.6 and second == 1
     first, second = llm.analyze(prompt, lcattn.Adaptive(0.1, 0.75)).density.mean(1)
     assert first < 0.6 < second < 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_sparse_decode_is_scored_as_it_was_generated_in_a_layer_with_no_rope():
+    llm = load("smollm3", pattern=lcattn.Mixed(lcattn.Dense(), decode=lcattn.Adaptive(0.1)))
+    (result,) = llm.generate(prompt := random_prompt(900), greedy(4, logprobs=0))
+    (scored,) = llm.score_continuations(prompt, [result.token_ids])
+    np.testing.assert_allclose(scored.logprobs, result.logprobs, atol=1e-4)

@@ -125,7 +125,7 @@ class Pattern(ModelPattern):
         return layer_window if self.cache_window is None else None
 
     def without_rope(self) -> "Pattern":
-        """What it becomes in a model's layer that has no RoPE."""
+        """What it becomes for a prompt, in a model's layer that has no RoPE."""
         return self
 
     def for_layer(self, layer: int) -> "Pattern":
@@ -171,6 +171,8 @@ class InLayer(Pattern):
         self.pattern.check_shape(q_len, num_q_heads)
 
     def without_rope(self) -> Pattern:
+        if self.per_query:  # It must repeat what decode did.
+            return self
         return dataclasses.replace(self, pattern=self.pattern.without_rope())
 
     def __str__(self) -> str:
