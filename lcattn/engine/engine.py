@@ -119,7 +119,7 @@ class Engine:
     def compile_ahead(self) -> None:
         defaults = self.processor.defaults
         changes: list[dict[str, Any]] = [{}, {"temperature": 0}, {"temperature": 1}]
-        changes.append({"temperature": 1, "top_p": 0.9})
+        changes += [{"temperature": 1, "top_p": 0.9}, {"temperature": 1, "top_k": 1}]
         for runner in self._runners:
             runner.compile_ahead([dataclasses.replace(defaults, **x) for x in changes])
         if self.tiers.max_host_bytes or self.tiers.disk:

@@ -38,7 +38,9 @@ def test_the_first_answer_equals_later_ones():
 
 def test_new_requests_in_warmed_buckets_compile_nothing(compilations):
     llm, rng = shared_llm("qwen3"), np.random.default_rng(0)
-    llm.generate(random_prompt(256), greedy(2))
+    for temperature in (0, 1):  # Greedy rows alone have a quicker sampler.
+        params = lcattn.SamplingParams(max_tokens=2, temperature=temperature, top_k=1)
+        llm.generate(random_prompt(256), params)
     compilations.clear()
     for n in range(20):
         params = lcattn.SamplingParams(
