@@ -130,7 +130,7 @@ def weights_read(config: EngineConfig, num_rows: int) -> float:
     if (experts := config.policy.config.experts) is not None:
         share -= 0.9 * (1 - experts.top_k / experts.num_experts) ** num_rows
     weights = config.weight_bytes * (share + rows / config.tuning.rows_per_read)
-    small_kernels = config.policy.config.num_layers * config.tuning.layer_bytes
+    small_kernels = config.shards.config.num_layers * config.tuning.layer_bytes
     return weights + small_kernels + num_rows * config.state_bytes
 
 
