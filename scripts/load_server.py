@@ -105,7 +105,7 @@ async def load(url: str, cases: list[Case], num_requests: int, num_clients: int)
     await clients[0].post("/v1/completions", json=cases[0][0])  # It waits for the model.
     started = time.perf_counter()
     memory: list[int] = []
-    for part in range(8):
+    for part in range(16):  # Each late compilation can grow one round, and there may be ten.
         if part >= 4 and not keeps_growing(memory):
             break
         numbers = iter(range(part * num_requests // 4, (part + 1) * num_requests // 4))
