@@ -83,7 +83,7 @@ class Manifest:
 
         def read(name: str) -> np.ndarray:
             tensor = restore(_group(name)).get(name)
-            if tensor is None or _checksum(tensor) != self.checksums[name]:
+            if tensor is None or checksum(tensor) != self.checksums[name]:
                 raise _damaged(self.folder, f"{name} does not match its checksum")
             return tensor
 
@@ -100,7 +100,7 @@ def write(
     for group, members in progress_bar(progress, groups, desc="Saving weights"):
         arrays = {name: np.asarray(read(name), layout[name].dtype) for name in members}
         for name, x in arrays.items():
-            entries[name] = {"shape": x.shape, "dtype": x.dtype.name, "crc32": _checksum(x)}
+            entries[name] = {"shape": x.shape, "dtype": x.dtype.name, "crc32": checksum(x)}
         _save(folder / WEIGHTS / group, arrays)
     version = 3 if saved_config.is_past_version_2(config) else 2 if config.weight_formats else 1
     manifest = {"version": version, "files": sorted(files), "tensors": entries}
@@ -143,7 +143,7 @@ def _group(name: str) -> str:
     return (layer[0] if layer else tensors.split_name(name)[0]).removeprefix("model.")
 
 
-def _checksum(tensor: np.ndarray) -> int:
+def checksum(tensor: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(tensor).view(np.uint8).data)
 
 

@@ -58,19 +58,18 @@ def fp8_prefill() -> Iterator[Row]:
 
     for name, calls in (("32K", 10), ("128K", 1)):
         q, k, v = draw_qkv(LENGTHS[name], LENGTHS[name])
-        run = functools.partial(ours, q, k, v := v + 1, attention_dtype="fp8")
+        v += 1
+        run = functools.partial(ours, q, k, v, attention_dtype="fp8")
         peer = functools.partial(cudnn, q, k, v, is_causal=True)
         flash = peers.flash_attention_3_in_fp8(q, k, v)
         times = medians({"lcattn": run, "cuDNN": peer, "flash": flash.run}, 7, calls)
-        exact = peer().astype(jnp.float32)
+        exact = [peer()]
         yield {
             "work": f"fp8 prefill {name}",
             **compared(times, "cuDNN"),
-            "error": spot_check.check_close([run()], [exact]),
+            "error": spot_check.check_close([run()], exact),
             "flash_3_ms": times["flash"] * 1e3,
-            "flash_3_error": float(
-                jnp.linalg.norm(flash.outputs()[0] - exact) / jnp.linalg.norm(exact)
-            ),
+            "flash_3_error": spot_check.check_close(flash.outputs(), exact),
         }
 
 

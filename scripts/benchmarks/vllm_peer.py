@@ -32,7 +32,6 @@ class Times(NamedTuple):
     prefill: float
     step: float
     version: str
-    tokens: list[int]
 
 
 type Generate = Callable[[Sequence[int], int], Times]
@@ -75,13 +74,10 @@ def _serve(folder: str, options: dict[str, Any]) -> None:
         start, times = time.perf_counter(), []
         engine.add_request(str(number), {"prompt_token_ids": prompt}, params)
         while engine.has_unfinished_requests():
-            for output in engine.step():
-                if tokens := list(output.outputs[0].token_ids):
-                    times.append(time.perf_counter())
+            if any(output.outputs[0].token_ids for output in engine.step()):
+                times.append(time.perf_counter())
         step = (times[-1] - times[0]) / max(new_tokens - 1, 1)
-        print(
-            json.dumps([times[0] - start, step, vllm.__version__, tokens]), file=results, flush=True
-        )
+        print(json.dumps([times[0] - start, step, vllm.__version__]), file=results, flush=True)
 
 
 if __name__ == "__main__":

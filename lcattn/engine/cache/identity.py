@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 import jaxlib
 import numpy as np
 
+from lcattn.checkpoints import orbax_folder
 from lcattn.checkpoints.checkpoint import Checkpoint
 from lcattn.engine.config import EngineConfig
 from lcattn.models import module_tree
@@ -55,11 +55,11 @@ def _digest(model: Decoder) -> str:
     arrays, structure = jax.tree.flatten(model)
     arrays += [x for table in model.ngram_tables for x in table.tensors.values()]
     with ThreadPoolExecutor(_READERS) as readers:
-        checksums = list(readers.map(_checksum, arrays))
+        checksums = list(readers.map(_described, arrays))
     return hashlib.sha256(repr((structure, checksums)).encode()).hexdigest()
 
 
-def _checksum(x: Any) -> tuple:
+def _described(x: Any) -> tuple:
     # JAX keeps an array's copy on the host for as long as the array, so it is copied first.
     values = np.asarray(x.copy() if isinstance(x, jax.Array) else x)
-    return values.shape, values.dtype.name, zlib.crc32(values.ravel().view(np.uint8))
+    return values.shape, values.dtype.name, orbax_folder.checksum(values)

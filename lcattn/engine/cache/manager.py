@@ -108,6 +108,7 @@ class SequenceCache:
         self._offloader = manager.offloader
         self.use = Use(time.time_ns(), self._plan.last_page >= DOCUMENT_TOKENS)
         self.is_for_disk = self._offloader.tiers.disk is not None and self._plan.is_portable
+        self._writes_to_disk = self.is_for_disk and self.use.is_document
         self._answer_hashes: list[bytes] = []  # from the prompt's last page on
         self.tables = [
             PageTable(pool, window, self._plan.page_hashes, request.max_length, self.use)
@@ -176,7 +177,7 @@ class SequenceCache:
         moves = self.snapshots.advance(start, end)
         for position, slot in moves.snapshots.items():
             self._offloader.before_writing([(None, slot)])
-            if self.is_for_disk and self.use.is_document:
+            if self._writes_to_disk:
                 place = position // PAGE_SIZE - 1
                 key = Key(None, self._plan.page_hashes[place])
                 self._offloader.filled(slot, key, None, self.use.of(place))
@@ -216,7 +217,7 @@ class SequenceCache:
         self.hold(end, end)
         if self.snapshots is not None:
             self.snapshots.take_over(end)
-        if self.is_for_disk and self.use.is_document:
+        if self._writes_to_disk:
             self._store_left_out(range(position // PAGE_SIZE, end // PAGE_SIZE))
         return end, self._origin_before(end).counts
 
@@ -249,7 +250,7 @@ class SequenceCache:
             page = int(table.pages[place])
             is_offered = page and table.pool.mark_filled(page, page_hash, origin)
             if is_offered and self.is_for_disk and place not in table.pages_of_no_question():
-                if self.use.is_document:
+                if self._writes_to_disk:
                     self._offloader.filled(page, Key(group, page_hash), origin, self.use.of(place))
                 else:
                     self._offloader.leave_out(page, Key(group, page_hash))

@@ -50,7 +50,7 @@ class Offloader:
         self.bytes_to_load = BYTES_IN_A_STEP  # what is left for this step
         self._unsaved: dict[Place, _Unsaved] = {}
         self._written_in: dict[Place, int] = {}
-        self._fetched: dict[Key, Future[Loaded | None]] = {}
+        self._fetched: dict[Key, Future[Loaded | None]] = {}  # prefetched for the next step
         self._left_out: dict[Place, Key] = {}
         self._step = 0
 
@@ -60,7 +60,7 @@ class Offloader:
         return any(x.to_disk for x in self._unsaved.values())
 
     def begin_step(self) -> None:
-        if self.bytes_to_load == BYTES_IN_A_STEP:  # The request that they were for has ended.
+        if self.bytes_to_load == BYTES_IN_A_STEP:  # The last step loaded nothing.
             self._fetched = {}
         self._step, self.bytes_to_load = self._step + 1, BYTES_IN_A_STEP
 
@@ -77,7 +77,7 @@ class Offloader:
         self._left_out[key.group, number] = key
 
     def was_left_out(self, number: int, key: Key) -> bool:
-        """It says so once."""
+        """Also forgets it, so that only the first document to take it over writes it."""
         return self._left_out.pop((key.group, number), None) == key
 
     def evicted(self, number: int, key: Key, origin: Origin | None, last_use: int) -> None:

@@ -125,7 +125,7 @@ class Speculator:
 
 
 def weights_read(config: EngineConfig, num_rows: int) -> float:
-    """More rows take more arithmetic, and reach more experts."""
+    """A step's cost apart from its cache. More rows take more arithmetic, and more experts."""
     rows, share = config.batching.row_bucket(num_rows, num_rows), 1.0
     if (experts := config.policy.config.experts) is not None:
         share -= 0.9 * (1 - experts.top_k / experts.num_experts) ** num_rows
