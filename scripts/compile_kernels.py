@@ -29,11 +29,12 @@ from lcattn.attn.backends.pallas import HOPPER
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.recurrent.delta_rule import DeltaRule
 from lcattn.fp8 import FP8, FP8_BITS
+from lcattn.models.quantization import quantized_matmul
 from lcattn.pallas_kernels.attention.decode.transposed import LATENT_DIM
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Steps, Tokens
 from lcattn.pallas_kernels.matmul import grouped_gemm
-from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
+from lcattn.pallas_kernels.matmul.operands import Weights
 from lcattn.pallas_kernels.plan import (
     BlockLists,
     Columns,
@@ -168,12 +169,23 @@ def matmul_cases(mma: Mma, dtype: str) -> Iterator[tuple[str, Case]]:
             zeros = None if quantized == FP8 else shape((count, 1024, 16), "int8")
             weights = weights._replace(scales=shape((count, 1024, 16), "float32"), zeros=zeros)
         x, owners = shape((count, num_tokens, 2048), dtype), shape((count,), "int32")
-        return functools.partial(grouped_gemm.multiply, mma), (x, weights, owners)
+        return functools.partial(grouped_gemm.multiply, mma, dtype=dtype), (x, weights, owners)
+
+    def swiglu(plain: Case) -> Case:
+        return lambda x, weights, owners: plain[0](x, weights, owners, up=weights), plain[1]
 
     for name, quantized in {"int4": "int4", "int8": "int8", "fp8": FP8}.items():
         yield f"{name} decode", case(quantized, 1, 1)
         yield f"{name} experts", case(quantized, 8, grouped_gemm.MAX_TOKENS)
     yield "experts", case(dtype, 8, grouped_gemm.MAX_TOKENS)
+    yield "int4 decode swiglu", swiglu(case("int4", 1, 1))
+    for name, quantized in {"": dtype, "int4 ": "int4", "fp8 ": FP8}.items():
+        yield f"{name}experts swiglu", swiglu(case(quantized, 8, grouped_gemm.MAX_TOKENS))
+    if mma.uses_wgmma:
+        run, (x, *others) = case(FP8, 8, grouped_gemm.MAX_TOKENS)
+        in_fp8 = run, (jax.eval_shape(quantized_matmul.rounded, x), *others)
+        yield "experts in fp8", in_fp8
+        yield "experts swiglu in fp8", swiglu(in_fp8)
 
 
 def hybrid_cases(backend: Backend, dtype: str) -> Iterator[tuple[str, Case]]:

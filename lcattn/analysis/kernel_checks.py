@@ -27,6 +27,7 @@ from lcattn.models.quantization import quantized_matmul
 from lcattn.pallas_kernels.attention.decode.transposed import LATENT_DIM
 from lcattn.pallas_kernels.delta_rule.inputs import Steps, Tokens
 from lcattn.pallas_kernels.matmul import grouped_gemm
+from lcattn.pallas_kernels.matmul.operands import Weights
 from lcattn.pallas_kernels.plan import PROBE_ROWS, IndexQueries, PagedKV, State
 from lcattn.shapes import round_up
 
@@ -315,7 +316,7 @@ def matmul(setting: Setting, weight_type: str | None, count: int, num_tokens: in
     assert mma is not None
     quantized = rng.integers(-8, 8, (count, 128, 1024))
     weights, exact = (
-        grouped_gemm.Weights(jnp.asarray(quantized, weight_type or setting.dtype)),
+        Weights(jnp.asarray(quantized, weight_type or setting.dtype)),
         quantized,
     )
     if weight_type is not None:

@@ -17,9 +17,10 @@ from lcattn.attn.attend import Attended, attend, merged
 from lcattn.attn.backends.xla import XLA
 from lcattn.attn.parallel.context_parallel import ONE_DEVICE
 from lcattn.attn.patterns import Dense
-from lcattn.attn.patterns.base import Pattern
+from lcattn.attn.patterns.base import InLayer, Pattern
 from lcattn.attn.planning.inputs import AttentionInputs, pad_heads
 from lcattn.attn.planning.planner import Band, Selection
+from lcattn.pallas_kernels.plan import PagedKV
 from lcattn.shapes import pad_axis
 
 _EXPANDING_PAYS = 256
@@ -70,8 +71,13 @@ def attend_latents(
         )
 
     # The kernels absorb only at decode.
-    if type(pattern) is Dense and q.shape[1] >= (_EXPANDING_PAYS if backend is XLA else 2):
-        return _attend_expanded(with_queries(q, expansion.values.shape[1]), expansion)
+    if q.shape[1] >= (_EXPANDING_PAYS if backend is XLA else 2):
+        expanding = with_queries(q, expansion.values.shape[1])
+        if type(pattern) is Dense:
+            return _attend_expanded(expanding, expansion)
+        # A user's pattern may compare heads.
+        if pattern.is_built_in and not (isinstance(pattern, InLayer) and pattern.per_query):
+            return _attend_by_heads(expanding, expansion, pattern)
     absorbed = walk(with_queries(expansion.absorb(q), expansion.values.shape[2]))
     return absorbed._replace(out=expansion.values_of(absorbed.out))
 
@@ -79,8 +85,7 @@ def attend_latents(
 def _attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
     """Dense attention over cached latents, expanded a piece at a time and merged by LSE."""
     latents, (batch, q_len, *_) = inputs.kv, inputs.q.shape
-    (_, key_dim, rank), value_dim = expansion.keys.shape, expansion.values.shape[1]
-    latent_dim = rank + inputs.positions.head_dim - key_dim
+    value_dim = expansion.values.shape[1]
     width, page_size = latents.page_table.shape[1], latents.page_size
     cp, num_pages = inputs.cp, min(width, 2 * -(-q_len // page_size))
     if cp.count > 1:  # Each device's pieces are its stripes.
@@ -94,9 +99,7 @@ def _attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
         if cp.count > 1:
             n = n * cp.count + cp.device()
         slots = latents.slots(rows, n * size + jnp.arange(size, dtype=jnp.int32)).ravel()
-        stored = latents.as_values(latents.k[slots, :, :latent_dim])
-        k, v = pad_heads(inputs.backend, *expansion.expand(stored))
-        piece = dataclasses.replace(latents, k=k, v=v, page_table=page_table, centres=None)
+        piece = _expanded(inputs, expansion, latents.k[slots], page_table)
         band = Band(first_key=n * size, key_limit=(n + 1) * size)
         new = attend(dataclasses.replace(inputs, kv=piece), Selection(bands=(band,)))
         out = new.out[..., :value_dim].astype(jnp.float32)
@@ -107,6 +110,45 @@ def _attend_expanded(inputs: AttentionInputs, expansion: Expansion) -> Attended:
     if cp.count > 1:  # Between them, the devices have computed every pair.
         result = result._replace(counts=result.counts.at[..., 0].set(result.counts[..., 1]))
     return result._replace(out=result.out.astype(inputs.q.dtype))
+
+
+def _attend_by_heads(inputs: AttentionInputs, expansion: Expansion, pattern: Pattern) -> Attended:
+    """A sparse pattern chooses among all the keys, so all are expanded, for a few heads at a time.
+
+    Those take about the memory of dense attention's piece, unless one head alone takes more.
+    """
+    latents, (batch, q_len, num_heads, _) = inputs.kv, inputs.q.shape
+    stored, page_table = latents.k, latents.page_table
+    if batch * latents.capacity < len(stored):  # The pool also holds other sequences.
+        stored = stored.reshape(-1, latents.page_size, *stored.shape[1:])[page_table]
+        stored = stored.reshape(-1, *latents.k.shape[1:])
+        page_table = jnp.arange(page_table.size, dtype=jnp.int32).reshape(page_table.shape)
+    most = max(2 * batch * q_len * num_heads // len(stored), 1)
+    size = max(n for n in range(1, most + 1) if num_heads % n == 0)
+    numbers = jnp.arange(num_heads, dtype=jnp.int32) if inputs.heads is None else inputs.heads
+
+    def add_heads(n: jax.Array, so_far: Attended) -> Attended:
+        def own(x: jax.Array, axis: int = 0) -> jax.Array:
+            return lax.dynamic_slice_in_dim(x, n * size, size, axis)
+
+        kv = _expanded(inputs, Expansion(*map(own, expansion)), stored, page_table)
+        part = dataclasses.replace(inputs, q=own(inputs.q, 2), kv=kv, heads=own(numbers))
+        results = zip(so_far, attend(part, pattern), (2, 2, 1), strict=True)
+        return Attended(
+            *(lax.dynamic_update_slice_in_dim(x, new, n * size, axis) for x, new, axis in results)
+        )
+
+    return lax.fori_loop(0, num_heads // size, add_heads, Attended.empty(inputs, inputs.q.dtype))
+
+
+def _expanded(
+    inputs: AttentionInputs, expansion: Expansion, stored: jax.Array, page_table: jax.Array
+) -> PagedKV:
+    """The keys and values of some cached latents [slots, 1, D], which `page_table` maps."""
+    (_, key_dim, rank), latents = expansion.keys.shape, inputs.kv
+    values = latents.as_values(stored[..., : rank + inputs.positions.head_dim - key_dim])
+    k, v = pad_heads(inputs.backend, *expansion.expand(values))
+    return dataclasses.replace(latents, k=k, v=v, page_table=page_table, centres=None)
 
 
 def _matmul(spec: str, x: jax.Array, matrix: jax.Array) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -47,11 +47,11 @@ def layout(config: ModelConfig) -> dict[str, Stored]:
     `.zeros` and `.groups` that its format calls for.
     """
     shards, found = Shards(config), {}
-    for parameter, parts in _parameters(abstract_decoder(shards)):
+    for path, parameter in _parameters(abstract_decoder(shards)):
         shape, dtype = list(parameter.shape), parameter.dtype.name
         for n, axis in enumerate(axes_of(parameter)):
             shape[n] = shape[n] if axis is None else shards.whole_size(axis)
-        for name, place in parts.items():
+        for name, place in parts_of(path, config).items():
             rows = [] if isinstance(place, int) else [len(range(shape[0])[place])]
             found[name] = Stored((*rows, *shape[1:]), dtype)
     if (ngrams := config.ngrams) is not None:
@@ -102,13 +102,13 @@ def shard_weights(read: Read, shards: Shards, progress: bool) -> Decoder:
     """A decoder on `shards.mesh`. Each device is sent only its own part of each tensor."""
     if shards.stages:
         return _by_stage(shards, lambda part: shard_weights(read, part, progress))
-    model = abstract_decoder(shards)
-    for parameter, parts in progress_bar(
-        progress, list(_parameters(model)), desc="Loading weights"
-    ):
-        arrays = [read(x)[None] if isinstance(at, int) else read(x) for x, at in parts.items()]
-        _distribute(np.concatenate(arrays) if len(arrays) > 1 else arrays[0], parameter, shards)
-        del arrays
+
+    def whole(path: str) -> np.ndarray:
+        parts = parts_of(path, shards.config).items()
+        arrays = [read(x)[None] if isinstance(at, int) else read(x) for x, at in parts]
+        return np.concatenate(arrays) if len(arrays) > 1 else arrays[0]
+
+    _fill(model := abstract_decoder(shards), whole, shards, progress)
     if (ngrams := shards.config.ngrams) is not None:
         dtype = shards.config.dtype
         model.ngram_tables = tuple(NgramTable.read(ngrams, n, dtype, read) for n in ngrams.layers)
@@ -132,13 +132,12 @@ def reshard(model: Decoder, shards: Shards, progress: bool) -> Decoder:
     ]
     for linear in progress_bar(progress and bool(moving), moving, desc="Loading weights"):
         source = Shards(shards.config, module_tree.split_for(linear))
-        held = module_tree.modules(linear, nnx.Param)
-        arrays, format = {name: _gather(x, source) for name, x in held}, linear.format
+        arrays = {path: fetch() for path, fetch in _fetchers(linear, source).items()}
+        format = linear.format
         if quantizes and linear.quantizable:
             arrays, format = arrays | _to_fp8(arrays["weight"]), WeightFormat(FP8)
         module_tree.lay_out(linear, shards, format)
-        for name, parameter in module_tree.modules(linear, nnx.Param):
-            _distribute(arrays.pop(name), parameter, shards)
+        _fill(linear, arrays.pop, shards)
 
     def put(x: Any) -> Any:
         sharding = shards.sharding(*axes_of(x))
@@ -224,11 +223,15 @@ def split_name(name: str) -> tuple[str, str]:
 
 def reader(model: Decoder) -> Read:
     """Reads a model's tensors back from its devices, without their padding."""
-    parameters = list(_parameters(model))
-    holders = {name: n for n, (_, parts) in enumerate(parameters) for name in parts}
+    fetchers = _fetchers(model, model.shards)
+    places = {
+        name: (path, place)
+        for path in fetchers
+        for name, place in parts_of(path, model.config).items()
+    }
 
-    def fetch(number: int) -> np.ndarray:
-        return _gather(parameters[number][0], model.shards)
+    def fetch(path: str) -> np.ndarray:
+        return fetchers[path]()
 
     fetch_stack = functools.lru_cache(maxsize=4)(fetch)  # weights, scales, zeros and groups
 
@@ -237,15 +240,64 @@ def reader(model: Decoder) -> Read:
     def read(name: str) -> np.ndarray:
         if name in on_host:
             return on_host[name]
-        place = parameters[holders[name]][1][name]
-        return (fetch_stack if isinstance(place, int) else fetch)(holders[name])[place]
+        path, place = places[name]
+        return (fetch_stack if isinstance(place, int) else fetch)(path)[place]
 
     return read
 
 
-def _parameters(model: Decoder) -> Iterator[tuple[nnx.Param, Parts]]:
-    for path, parameter in module_tree.modules(model, nnx.Param):
-        yield parameter, parts_of(path, model.config)
+def _parameters(root: nnx.Module) -> list[tuple[str, nnx.Param]]:
+    """Those that files hold. The order of a matrix's columns follows from its groups."""
+    found = module_tree.modules(root, nnx.Param)
+    return [(path, x) for path, x in found if not path.endswith("scaling.order")]
+
+
+def _sorted_matrices(root: nnx.Module) -> dict[int, Any]:
+    """The `Scaling` of each matrix with sorted columns, by the ids of its weight and its groups."""
+    linears = (x for _, x in module_tree.modules(root, Linear))
+    return {
+        id(parameter): x.scaling
+        for x in linears
+        if x.scaling is not None and x.scaling.order is not None
+        for parameter in (x.weight, x.scaling.groups)
+    }
+
+
+def _fill(root: nnx.Module, whole: Read, shards: Shards, progress: bool = False) -> None:
+    """Gives each parameter, which has only a shape, the tensor that `whole` has for its path."""
+    scalings, order = _sorted_matrices(root), None
+    for path, parameter in progress_bar(progress, _parameters(root), desc="Loading weights"):
+        tensor, scaling = whole(path), scalings.get(id(parameter))
+        if scaling is not None and parameter is scaling.groups:  # These come before their weight.
+            order = np.argsort(tensor, kind="stable")
+            size = tensor.shape[-1] // scaling.scales.shape[-1]
+            if (np.sort(tensor) == np.arange(tensor.shape[-1]) // size).all():
+                _distribute(order, scaling.order, shards)
+            else:
+                scaling.order = nnx.data(None)
+        elif scaling is not None and scaling.order is not None:
+            tensor = _take_columns(tensor, order)
+        _distribute(tensor, parameter, shards)
+        del tensor
+
+
+def _fetchers(root: nnx.Module, shards: Shards) -> dict[str, Callable[[], np.ndarray]]:
+    """The reverse: for each path, what fetches its whole tensor."""
+    scalings = _sorted_matrices(root)
+
+    def fetch(parameter: nnx.Param) -> np.ndarray:
+        tensor, scaling = _gather(parameter, shards), scalings.get(id(parameter))
+        if scaling is None or parameter is scaling.groups:
+            return tensor
+        return _take_columns(tensor, np.argsort(_gather(scaling.order, shards)))
+
+    return {path: functools.partial(fetch, x) for path, x in _parameters(root)}
+
+
+def _take_columns(matrix: np.ndarray, columns: Any) -> np.ndarray:
+    if matrix.ndim == 2:
+        return matrix.take(columns, axis=1)
+    return np.stack(list(map(_take_columns, matrix, columns)))
 
 
 def parts_of(path: str, config: ModelConfig) -> Parts:

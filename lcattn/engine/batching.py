@@ -12,7 +12,7 @@ from lcattn.models.decoder import SCORE_SLICE
 from lcattn.shapes import bucket
 
 MIN_STEP = 128
-_ROW_BUCKETS = (1, 4, 16)  # and then every power of two
+_ROW_BUCKETS = (1, 4, 16, 32, 64, 128, 256, 384)  # and then every power of two
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from lcattn.attn.backends.xla.backward import with_gradient_of
 from lcattn.shapes import bucket, round_up
 
 _MIN_TILE = 8
+_FEW_ENTRIES = 1024
 
 
 class ExpertTiling(NamedTuple):
@@ -34,6 +35,15 @@ class ExpertTiling(NamedTuple):
         return cls(rows, round_up(most, at_once), at_once)
 
 
+class Tiles(NamedTuple):
+    sources: jax.Array  # [tiles, rows]: which row each holds; padding is past the end
+    owners: jax.Array  # [tiles]: their groups
+
+    def of[T](self, rows: T) -> T:
+        """A tree of arrays [N, ...] as [tiles, rows, ...]."""
+        return jax.tree.map(lambda x: _take_or_zero(x, self.sources), rows)
+
+
 def apply_grouped[W](
     function: Callable[[W, jax.Array], jax.Array],
     weights: W,
@@ -41,24 +51,21 @@ def apply_grouped[W](
     groups: jax.Array,
     shares: jax.Array,
     tiling: ExpertTiling,
-    kernel: Callable[[W, jax.Array, jax.Array], jax.Array] | None = None,
+    kernel: Callable[[W, jax.Array, Tiles], jax.Array] | None = None,
 ) -> jax.Array:
     """Passes each row of x [N, D] to each of its `groups` [N, k], and sums those `shares` of them.
 
     The arrays of `weights` have a first axis of groups, and `function` takes one group's, with some
-    rows. A group outside that axis gives zeros. A `kernel` does the same for all tiles [n, rows, D]
-    at once, given the group of each.
+    rows. A group outside that axis gives zeros. A `kernel` does the same for all tiles of x at
+    once.
     """
     num_groups = len(jax.tree.leaves(weights)[0])
-    places, owners = arrange(groups.ravel(), num_groups, tiling)
-    rows = jnp.arange(groups.size, dtype=jnp.int32) // groups.shape[1]
-    sources = jnp.full(tiling.num_tiles * tiling.rows, len(x)).at[places].set(rows, mode="drop")
-    tiles = _take_or_zero(x, sources).reshape(-1, tiling.rows, x.shape[1])
+    places, tiles = arrange(groups, num_groups, tiling)
     in_xla = functools.partial(_in_batches, function, tiling.at_once)
     if kernel is None:
-        out = in_xla(weights, tiles, owners)
+        out = in_xla(weights, x, tiles)
     else:
-        out = with_gradient_of(in_xla, kernel, weights, tiles, owners)
+        out = with_gradient_of(in_xla, kernel, weights, x, tiles)
     # XLA would fuse this sum with the work on both sides of it, into a very slow loop.
     out, places, shares = lax.optimization_barrier((out.reshape(-1, x.shape[1]), places, shares))
     choices = zip(places.reshape(groups.shape).T, shares.T, strict=True)
@@ -70,10 +77,10 @@ def _in_batches[W](
     function: Callable[[W, jax.Array], jax.Array],
     at_once: int,
     weights: W,
-    tiles: jax.Array,
-    owners: jax.Array,
+    x: jax.Array,
+    arranged: Tiles,
 ) -> jax.Array:
-    num_groups = len(jax.tree.leaves(weights)[0])
+    num_groups, tiles, owners = len(jax.tree.leaves(weights)[0]), arranged.of(x), arranged.owners
 
     def run(owners: jax.Array, tiles: jax.Array) -> jax.Array:
         gathered = jax.tree.map(lambda w: jnp.take(w, owners, axis=0, mode="clip"), weights)
@@ -89,20 +96,58 @@ def _in_batches[W](
     return lax.map(run_if_used, batches).reshape(tiles.shape)
 
 
-def arrange(
-    groups: jax.Array, num_groups: int, tiling: ExpertTiling
-) -> tuple[jax.Array, jax.Array]:
-    """Each row's place among the tiles' rows, and each tile's group. Either may be past the end."""
+def arrange(groups: jax.Array, num_groups: int, tiling: ExpertTiling) -> tuple[jax.Array, Tiles]:
+    """For `groups` [N, k], each entry's place among the tiles' rows, which may be past the end."""
     is_here = (groups >= 0) & (groups < num_groups)
-    groups = jnp.where(is_here, groups, num_groups)
+    place = _by_comparing if groups.size <= _FEW_ENTRIES else _by_sorting
+    tokens = jnp.arange(len(groups)).repeat(groups.shape[1])
+    entries = _Entries(jnp.where(is_here, groups, num_groups).ravel(), tokens, len(groups))
+    return place(entries, num_groups, tiling)
+
+
+class _Entries(NamedTuple):
+    groups: jax.Array  # `num_groups` for one that is not here
+    tokens: jax.Array
+    num_tokens: int
+
+
+def _by_sorting(
+    entries: _Entries, num_groups: int, tiling: ExpertTiling
+) -> tuple[jax.Array, Tiles]:
+    groups, size = entries.groups, tiling.num_tiles * tiling.rows
     order = jnp.argsort(groups, stable=True)
     starts = jnp.searchsorted(groups[order], jnp.arange(num_groups + 1), method="scan_unrolled")
     tiles = -(-jnp.diff(starts) // tiling.rows)
     first_tiles = jnp.cumulative_sum(tiles, include_initial=True)
     sorted_places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
     places = first_tiles[groups] * tiling.rows + sorted_places - starts[groups]
+    places = jnp.where(groups < num_groups, places, size)
     owners = (jnp.arange(tiling.num_tiles)[:, None] >= first_tiles[1:]).sum(1)
-    return jnp.where(is_here, places, tiling.num_tiles * tiling.rows), owners
+    sources = jnp.full(size, entries.num_tokens).at[places].set(entries.tokens, mode="drop")
+    return places, Tiles(sources.reshape(-1, tiling.rows), owners)
+
+
+def _by_comparing(
+    entries: _Entries, num_groups: int, tiling: ExpertTiling
+) -> tuple[jax.Array, Tiles]:
+    """The same in fewer kernels, whose launches are what decode waits for."""
+    groups, size, numbers = (
+        entries.groups,
+        tiling.num_tiles * tiling.rows,
+        jnp.arange(len(entries.groups)),
+    )
+    is_alike, is_here = groups[:, None] == groups, groups < num_groups
+    rows = (is_alike & (numbers < numbers[:, None])).sum(1) % tiling.rows
+    is_ahead = (groups < groups[:, None]) | is_alike & (numbers <= numbers[:, None])
+    tiles = (is_ahead & is_here & (rows == 0)).sum(1) - 1
+    places = jnp.where(is_here, tiles * tiling.rows + rows, size)
+    is_there = places == jnp.arange(size).reshape(-1, tiling.rows, 1)
+    sources = jnp.where(is_there, entries.tokens, entries.num_tokens).min(
+        2, initial=entries.num_tokens
+    )
+    return places, Tiles(
+        sources, jnp.where(is_there[:, 0], groups, num_groups).min(1, initial=num_groups)
+    )
 
 
 def _take_or_zero(x: jax.Array, rows: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ from lcattn.models.names import stays_exact
 from lcattn.models.quantization import quantized_matmul
 from lcattn.models.quantization.formats import WeightFormat
 from lcattn.models.sharding import Groups, Shards
-from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
+from lcattn.pallas_kernels.matmul.operands import Weights
 
 type Size = str | int
 """The logical axis of a size that is split over the devices, or a size that is not."""
@@ -56,6 +56,12 @@ class Scaling(nnx.Module):
         self.groups = (
             nnx.Param(groups, axes=(*stack_axes, column_axis)) if format.has_order else None
         )
+        # Where a device has all of the columns, it holds them sorted by group, for the kernel.
+        # `order` is then the input of each, and `groups` still goes by input.
+        is_whole = column_axis is None or shards.count == 1
+        is_sorted = format.has_order and is_whole and num_columns % (format.group_size or 1) == 0
+        order = jnp.argsort(groups, axis=-1) if is_sorted else None
+        self.order = None if order is None else nnx.Param(order, axes=(*stack_axes, column_axis))
 
     def __call__(self, quantized: jax.Array) -> jax.Array:
         def by_column(table: jax.Array) -> jax.Array:
@@ -65,6 +71,8 @@ class Scaling(nnx.Module):
             return jnp.repeat(table, repeats, axis=1)[:, : quantized.shape[1]]
 
         weights = quantized.astype(jnp.float32)
+        if self.order is not None:
+            weights = weights[:, jnp.argsort(self.order[...])]
         if self.zeros is not None:
             weights -= by_column(self.zeros[...])
         return weights * by_column(self.scales[...])
@@ -131,20 +139,31 @@ class Linear(nnx.Module):
     def matmul(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
         """This device's matmul alone, with no sum over devices and no bias."""
         x, plain = self.without_padding(x), functools.partial(Linear._dequantized, dtype=dtype)
+        if (fast := self.quick_matmul(x, dtype)) is None:
+            return plain(self, x)
+        return with_gradient_of(plain, lambda self, x: fast(x, self), self, x)
+
+    def quick_matmul(self, x: jax.Array, dtype: DTypeLike | None) -> Callable[..., Any] | None:
+        """If there is one, a function of x and this matrix that does not dequantize all of it.
+
+        Given a second matrix like this one, it gives SwiGLU's result.
+        """
         # A stack that was cut down to one expert comes here only where the kernel does not serve.
         is_single = self.scaling is not None and len(self.sizes) == 2
-        mma = quantized_matmul.mma_for(x.dtype) if is_single else None
-        fast = mma and quantized_matmul.choose(mma, self.stack(), math.prod(x.shape[:-1]))
-        if fast is None:
-            return plain(self, x)
+        mma, count = (
+            quantized_matmul.mma_for(x.dtype) if is_single else None,
+            math.prod(x.shape[:-1]),
+        )
+        if (
+            fast := mma and quantized_matmul.choose(mma, self.stack(), count, dtype or x.dtype)
+        ) is None:
+            return None
 
-        def quickly(self: Linear, x: jax.Array) -> jax.Array:
-            weights = self.stack()
-            assert weights is not None
-            y = fast(weights, x.reshape(-1, x.shape[-1]))
-            return y.reshape(*x.shape[:-1], -1).astype(dtype or x.dtype)
+        def quickly(x: jax.Array, *matrices: Linear) -> jax.Array:
+            y = fast(x.reshape(count, -1), *(matrix.stack() for matrix in matrices))
+            return y.reshape(*x.shape[:-1], -1)
 
-        return with_gradient_of(plain, quickly, self, x)
+        return quickly
 
     def without_padding(self, x: jax.Array) -> jax.Array:
         """Zeroes the inputs that pad this device's share, since a stored 0 need not weigh 0."""
@@ -157,11 +176,12 @@ class Linear(nnx.Module):
         """The weights for the kernel, unless their groups are out of order or of several sizes."""
         weights, scaling = Weights(self.weight[...]), self.scaling
         if scaling is not None:
-            if scaling.groups is not None or self.weight.shape[-1] % (scaling.group_size or 1):
+            is_scattered = scaling.groups is not None and scaling.order is None
+            if is_scattered or self.weight.shape[-1] % (scaling.group_size or 1):
                 return None
-            zeros = None if scaling.zeros is None else scaling.zeros[...]
-            weights = weights._replace(scales=scaling.scales[...], zeros=zeros)
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[-2:]), weights)
+            zeros, order = (None if x is None else x[...] for x in (scaling.zeros, scaling.order))
+            weights = weights._replace(scales=scaling.scales[...], zeros=zeros, order=order)
+        return weights if self.weight.ndim == 3 else jax.tree.map(lambda x: x[None], weights)
 
     def matrix(self, dtype: DTypeLike) -> jax.Array:
         """The weights, dequantized to `dtype` if they are quantized."""
@@ -212,6 +232,23 @@ def project(
         x = shards.whole_of(x, columns)
     y = module(x).astype(x.dtype)
     return shards.share_of(y, rows, y.ndim - 1) if shards.count > 1 and rows else y
+
+
+def swiglu(gate: Any, up: Any, x: jax.Array, shards: Shards, rows: str) -> jax.Array:
+    """`silu(gate(x)) * up(x)`, as `project` gives them. Where it can, one kernel does it all."""
+
+    def apart(gate: Any, up: Any, x: jax.Array) -> jax.Array:
+        return jax.nn.silu(project(gate, x, shards, rows)) * project(up, x, shards, rows)
+
+    if not run_together(gate, up) or (fast := gate.quick_matmul(x, None)) is None:
+        return apart(gate, up, x)
+    return with_gradient_of(apart, lambda gate, up, x: fast(x, gate, up), gate, up, x)
+
+
+def run_together(gate: Any, up: Any) -> bool:
+    if not all(type(x) is Linear and x.bias is None for x in (gate, up)):
+        return False
+    return gate.format == up.format and not (gate.format and gate.format.has_order)
 
 
 def _with_lora(module: nnx.LoRA, x: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from lcattn.models.config import ModelConfig, formats_under
-from lcattn.models.layers.linear import Linear, project
+from lcattn.models.layers.linear import Linear, project, swiglu
 from lcattn.models.sharding import Shards
 
 
@@ -27,5 +27,5 @@ class MLP(nnx.Module):
         return self.shards.on_each(MLP._local, self)(x)
 
     def _local(self, x: jax.Array) -> jax.Array:
-        gate, up = (project(m, x, self.shards, self.width) for m in (self.gate_proj, self.up_proj))
-        return project(self.down_proj, jax.nn.silu(gate) * up, self.shards, columns=self.width)
+        hidden = swiglu(self.gate_proj, self.up_proj, x, self.shards, self.width)
+        return project(self.down_proj, hidden, self.shards, columns=self.width)

@@ -1,6 +1,7 @@
 """Mixture of experts (MoE): a router picks a few MLPs for each token. No token is ever dropped."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from flax import nnx
 from jax import lax
 
 from lcattn.models.config import ModelConfig, formats_under
-from lcattn.models.layers.grouped_matmul import ExpertTiling, apply_grouped
-from lcattn.models.layers.linear import Linear, project, unwrapped
+from lcattn.models.layers.grouped_matmul import ExpertTiling, Tiles, apply_grouped
+from lcattn.models.layers.linear import Linear, project, run_together, unwrapped
 from lcattn.models.layers.mlp import MLP
 from lcattn.models.names import MLP_MATRICES
 from lcattn.models.quantization import quantized_matmul
@@ -75,17 +76,26 @@ class Experts(nnx.Module):
         gate, up, down = self.matrices()
         return down.matmul(jax.nn.silu(gate.matmul(x)) * up.matmul(x))
 
-    def of_tiles(self, tiles: jax.Array, owners: jax.Array, *, mma: Mma) -> jax.Array:
-        """The same by the kernel, for tiles [n, tokens, hidden] and the expert of each."""
-
-        def matmul(linear: Linear, x: jax.Array) -> jax.Array:
-            weights = linear.stack()
-            assert weights is not None
-            y = grouped_gemm.multiply(mma, linear.without_padding(x), weights, owners)
-            return y.astype(x.dtype)
-
+    def of_tiles(self, x: jax.Array, tiles: Tiles, *, mma: Mma) -> jax.Array:
+        """The same by the kernel, for all the tiles of tokens x [N, hidden]."""
         gate, up, down = self.matrices()
-        return matmul(down, jax.nn.silu(matmul(gate, tiles)) * matmul(up, tiles))
+
+        def operand(linear: Linear, x: jax.Array) -> Any:
+            in_fp8 = quantized_matmul.rounds_tiles(mma, linear.stack(), tiles.sources.shape[1])
+            return quantized_matmul.rounded(x) if in_fp8 else x
+
+        def matmul(tokens: Any, linear: Any, up: Any = None) -> jax.Array:
+            return grouped_gemm.multiply(
+                mma, tokens, linear.stack(), tiles.owners, up=up and up.stack(), dtype=x.dtype
+            )
+
+        # A token is rounded before it is copied for each of its experts.
+        if run_together(gate, up):
+            hidden = matmul(tiles.of(operand(gate, x)), gate, up)
+        else:
+            gates, ups = (matmul(tiles.of(operand(linear, x)), linear) for linear in (gate, up))
+            hidden = jax.nn.silu(gates) * ups
+        return matmul(operand(down, down.without_padding(hidden)), down)
 
     def matrices(self) -> list[Linear]:
         return [unwrapped(getattr(self, x), f"experts.{x}", Linear) for x in MLP_MATRICES]

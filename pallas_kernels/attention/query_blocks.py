@@ -21,6 +21,7 @@ from lcattn.pallas_kernels.attention.common.by_columns import (
     Sums,
     products,
 )
+from lcattn.pallas_kernels.attention.merge import merge_many_splits
 from lcattn.pallas_kernels.card import multiprocessors
 from lcattn.pallas_kernels.plan import BlockLists, PagedKV, State
 from lcattn.pallas_kernels.primitives import dequantize, layouts, pipeline
@@ -62,7 +63,7 @@ def obstacle(kv: PagedKV) -> str | None:
 
 
 def attend(mma: Mma, q: jax.Array, kv: PagedKV, lists: BlockLists, scoring: Scoring) -> State:
-    """For q [Q, H, D]. Returns states to merge: outs [splits, Q, H, D] and their lses."""
+    """For q [Q, H, D]. Returns out [Q, H, D] and its lse."""
     (count, num_heads, head_dim), num_kv_heads, card = q.shape, kv.k.shape[1], mma.card
     columns = 32 if num_heads > 16 and mma.uses_wgmma else 16
     padded, cache, shifts = round_up(num_heads, columns), [kv.k, kv.v], None
@@ -114,6 +115,7 @@ def attend(mma: Mma, q: jax.Array, kv: PagedKV, lists: BlockLists, scoring: Scor
         sums = pipe.run(cuts[0], cuts[1], Sums.empty(head_dim, columns), sources, visit)
         softmax.store(sums, out.at[split, query, heads], lse.at[split, query, heads])
 
+    shape = (1 if splits == 1 else round_up(splits, ROWS), count, padded)
     outs, lses = pipeline.kernel(
         gathered_walk,
         card,
@@ -123,15 +125,19 @@ def attend(mma: Mma, q: jax.Array, kv: PagedKV, lists: BlockLists, scoring: Scor
         # Neighbouring queries run together, and find the blocks that they share in L2.
         grid={"split": splits, "heads": padded // columns, "query": count},
         out_type=(
-            jax.ShapeDtypeStruct((splits, *q.shape), q.dtype if splits == 1 else jnp.float32),
-            jax.ShapeDtypeStruct((splits, count, padded), jnp.float32),
+            jax.ShapeDtypeStruct((*shape, head_dim), q.dtype if splits == 1 else jnp.float32),
+            jax.ShapeDtypeStruct(shape, jnp.float32),
         ),
         scratch=[tile_buffer((columns, size), q.dtype) for size in (head_dim, ROWS)],
         reduction_bytes=SCRATCH_BYTES,
     )((q, shifts, kv_head_of, cache, gather))
+    out, lse = outs[0, :, :num_heads], lses[0, :, :num_heads]
+    if splits > 1:
+        merged = merge_many_splits(outs[:, :, None], lses[:, :, None], splits, num_heads, q.dtype)
+        out, lse = (x[:, 0] for x in merged)
     if kv.centres is not None:  # Back from the even features and the odd ones.
-        outs = dequantize.reordered(outs, FEATURES // 2, FEATURES)
-    return outs[:, :, :num_heads], lses[:, :, :num_heads]
+        out = dequantize.reordered(out, FEATURES // 2, FEATURES)
+    return out, lse
 
 
 def _gather(kv: PagedKV, lists: BlockLists, piece: int, num_rows: int) -> _Gather:

@@ -1,10 +1,13 @@
 """Multiplies tiles of tokens into weights that may be quantized, each tile into its own matrix.
 
-It serves a quantized layer at decode, with one tile, and the experts, with a tile or more for each
-that was chosen. The weights are the left operand, so they go from their quantized values through
-registers to the tensor cores, and a few tokens waste little of a matmul.
+It serves a quantized layer at decode, with one tile, fp8 in blocks at prefill, and the experts,
+with a tile or more for each that was chosen. The weights are the left operand, so they go from
+their quantized values through registers to the tensor cores, a group's scale is one number for each
+row, and a few tokens waste little of a matmul.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,15 +17,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.card import multiprocessors
+from lcattn.pallas_kernels.matmul.operands import (
+    FP8_STEP,
+    WORDS,
+    Rounded,
+    Slab,
+    Weights,
+    add_in_fp8,
+    scales_by_step,
+)
 from lcattn.pallas_kernels.primitives import dequantize, pipeline
 from lcattn.pallas_kernels.primitives.layouts import (
-    MATRIX,
-    PER_ROW,
     ROWS,
     Ref,
     aligned,
-    along_rows,
     filled,
+    interpreting,
+    load_by_column,
     store_transposed,
     tile_buffer,
 )
@@ -36,186 +47,194 @@ MAX_TOKENS = 128
 _SHARED_BYTES = 48 * 1024  # so that two blocks fit on the smallest multiprocessor
 _MAX_STAGES = 6
 _ENOUGH_BLOCKS = 640
-_MIN_GROUP = 32
-_WORDS = 64  # A row of shared memory holds this many, or half as many.
-
-
-class Weights(NamedTuple):
-    """A stack of matrices, `(quantized - zeros) * scales`, whose rows are cut into equal groups."""
-
-    quantized: jax.Array  # [E, outputs, inputs]; with no scales, the weights themselves
-    scales: jax.Array | None = None  # [E, outputs, groups] in float32
-    zeros: jax.Array | None = None  # likewise in int8
-
-    @property
-    def group_size(self) -> int:
-        return self.quantized.shape[2] // (1 if self.scales is None else self.scales.shape[2])
-
-    @property
-    def shortest_step(self) -> int:
-        """The fewest inputs that a block can take at a time."""
-        return max(_WORDS // 2 * dequantize.per_word(self.quantized.dtype), _WORDS)
-
-    def splits_into(self, step: int) -> bool:
-        """Whether each step of that many inputs holds whole groups, or lies in one."""
-        size = self.group_size
-        return self.quantized.shape[2] % step == 0 and (size % step == 0 or step % size == 0)
-
-
-def obstacle(weights: Weights) -> str | None:
-    """Why the kernel cannot take these weights, if it cannot."""
-    (_, outputs, inputs), step = weights.quantized.shape, weights.shortest_step
-    if outputs % ROWS or inputs % step:
-        return f"{outputs} x {inputs} weights are no multiple of {ROWS} x {step}"
-    if weights.group_size < _MIN_GROUP or not weights.splits_into(step):
-        return f"groups of {weights.group_size} are not {_MIN_GROUP}, 64 or a multiple of {step}"
-    return None
+_BAND = 32  # the tiles that go through a single matrix together
 
 
 class _GemmTiling(NamedTuple):
     width: int  # the tokens, padded
     groups: int  # the warpgroups that compute
-    height: int  # the outputs of each
+    slabs: int  # of 64 outputs, that each takes from each matrix
     step: int  # the inputs
     stages: int
     splits: int  # of the inputs, among blocks
 
     @classmethod
-    def choose(cls, mma: Mma, weights: Weights, num_tiles: int, num_tokens: int) -> "_GemmTiling":
-        (count, outputs, inputs), card = weights.quantized.shape, mma.card
+    def choose(
+        cls, mma: Mma, x: jax.Array, matrices: Sequence[Weights], in_fp8: bool
+    ) -> "_GemmTiling":
+        weights, card, (num_tiles, num_tokens, _) = matrices[0], mma.card, x.shape
+        count, outputs, inputs = weights.quantized.shape
         width = round_up(num_tokens, 8 if card.has_tma else 32)  # cp.async takes no fewer.
-        # A stack's wide tiles are bound by the tensor cores, and the others by memory.
-        is_large = mma.uses_wgmma and count > 1 and width > 32 and outputs % (2 * ROWS) == 0
-        groups, room = (2, card.shared_bytes() - 1024) if is_large else (1, _SHARED_BYTES)
-        height = 2 * ROWS if is_large and outputs % (4 * ROWS) == 0 else ROWS
+        # Many wide tiles are bound by the tensor cores, and the others by memory.
+        is_many = count > 1 or in_fp8
+        is_large = mma.uses_wgmma and is_many and width > 32 and outputs % (2 * ROWS) == 0
+        groups, room = 1, _SHARED_BYTES
+        if is_large:  # The scales need room too, and each warpgroup a buffer for its results.
+            groups, room = 2, card.shared_bytes() - 5 * 1024 - 2 * 2 * ROWS * ROWS
+        slabs = 2 if is_large and len(matrices) == 1 and outputs % (4 * ROWS) == 0 else 1
         per_word = dequantize.per_word(weights.quantized.dtype)
-        step = _WORDS * per_word
-        if width > 32 or not weights.splits_into(step):
+        step = WORDS * per_word
+        if not in_fp8 and (width > 32 or not weights.splits_into(step)):
             step = weights.shortest_step
-        stage_bytes = 2 * (groups * height * step // per_word + width * step)
+        rows = groups * slabs * ROWS
+        stage_bytes = 2 * len(matrices) * rows * step // per_word + x.itemsize * width * step
         # A single matrix may have too few rows to fill the card, and its inputs are then split too.
-        wanted = -(-_ENOUGH_BLOCKS // (num_tiles * outputs // height)) if count == 1 else 1
-        splits = min(wanted, -(-inputs // step // 2))
+        num_parts = num_tiles * outputs // rows
+        wanted = multiprocessors() // num_parts if is_large else -(-_ENOUGH_BLOCKS // num_parts)
+        splits = max(min(wanted, -(-inputs // step // 2)), 1) if count == 1 else 1
         # Short blocks gain more from sharing a multiprocessor than from loading far ahead.
-        stages = 2 if splits > 1 else min(max(room // stage_bytes, 2), _MAX_STAGES)
-        return cls(width, groups, height, step, stages, splits)
+        is_short = splits > 1 and not is_large
+        stages = 2 if is_short else min(max(room // stage_bytes, 2), _MAX_STAGES)
+        return cls(width, groups, slabs, step, stages, splits)
 
 
 def multiply(
-    mma: Mma, x: jax.Array, weights: Weights, owners: jax.Array | None = None
+    mma: Mma,
+    x: jax.Array | Rounded,
+    weights: Weights,
+    owners: jax.Array | None = None,
+    *,
+    up: Weights | None = None,
+    dtype: Any = None,
 ) -> jax.Array:
-    """`x[n] @ weights[owners[n]].T` for x [tiles, tokens, inputs], in float32 or x's type.
+    """`x[n] @ weights[owners[n]].T` for x [tiles, tokens, inputs], in `dtype` or else x's type.
 
     A tile whose owner is past the stack reads nothing, and gives zeros. A single matrix needs none.
+    With `up`, which is laid out alike, the result is SwiGLU's: `silu(that) * (x[n] @ up.T)`.
     """
+    x, token_scales = x if isinstance(x, Rounded) else (x, None)
+    matrices, dtype = [weights] if up is None else [weights, up], dtype or x.dtype
     (num_tiles, num_tokens, _), (count, outputs, inputs) = x.shape, weights.quantized.shape
-    tiling = _GemmTiling.choose(mma, weights, num_tiles, num_tokens)
-    width, groups, height, step, stages, splits = tiling
-    num_steps, num_words = inputs // step, step // dequantize.per_word(weights.quantized.dtype)
-    parts_per_tile = outputs // (groups * height)
-    num_parts = num_tiles * parts_per_tile
+    in_fp8 = token_scales is not None
+    width, groups, slabs, step, stages, splits = _GemmTiling.choose(mma, x, matrices, in_fp8)
+    if weights.order is not None:
+        assert up is None
+        order = weights.order if owners is None else weights.order.at[owners].get(mode="clip")
+        x = jnp.take_along_axis(x, order[:, None], axis=2, mode="promise_in_bounds")
+    stored, step_scales = [matrix._replace(order=None) for matrix in matrices], None
+    num_steps, columns, height = inputs // step, step, groups * slabs * ROWS
+    if in_fp8:
+        stored, step_scales = [Weights(m.quantized) for m in stored], scales_by_step(stored, height)
+    elif weights.scales is not None:
+        columns = step // dequantize.per_word(weights.quantized.dtype)
+        x = dequantize.reordered(x, step // columns, step)
+        stored = [m._replace(quantized=dequantize.as_words(m.quantized)) for m in stored]
+    # Two blocks with neighbouring tiles of one matrix read its weights from L2 once.
+    pair = 2 if owners is None and groups > 1 and num_tiles % 2 == 0 and not interpreting() else 1
+    num_parts = num_tiles // pair * outputs // height
     # A block that fills its multiprocessor stays there, and loads its next part beside this one.
-    num_blocks = num_parts if groups == 1 else min(num_parts, multiprocessors())
-    out_dtype = x.dtype if count > 1 else jnp.dtype(jnp.float32)
+    num_blocks = num_parts if groups == 1 else min(num_parts, multiprocessors() // pair)
+    out_dtype = jnp.dtype(dtype if splits == 1 else jnp.float32)
+    is_staged = groups > 1 and out_dtype.itemsize == 2 and width % ROWS == 0
 
-    stored = weights
-    if weights.scales is not None:
-        x = dequantize.reordered(x, step // num_words, step)
-        stored = weights._replace(quantized=dequantize.as_words(weights.quantized))
-
-    def matmul(pipe: Pipeline, x: Ref, stack: Any, owners: Ref | None, out: Ref) -> None:
+    def matmul(pipe: Pipeline, operands: Any, out: Ref, *staging: Ref) -> None:
+        x, token_scales, stacks, step_scales, owners = operands
         split = lax.axis_index("split")
 
         @pl.loop(lax.axis_index("block"), num_parts, step=num_blocks)
         def _(part: jax.Array) -> None:
-            # Blocks that run together share their tokens, and then their matrix, in L2.
-            tile, block = (f(part, jnp.int32(parts_per_tile)) for f in (lax.div, lax.rem))
+            band = _BAND // pair if count == 1 else 1
+            tile, block = _place(part, num_tiles // pair, outputs // height, band)
+            tile = tile if pair == 1 else pair * tile + lax.axis_index(pipeline.PAIR)
             first, last = (lax.div(n * num_steps, jnp.int32(splits)) for n in (split, split + 1))
             owner = 0 if owners is None else owners[tile]
             last = jnp.where(owner < count, last, first)
 
             def sources(n: jax.Array) -> Tiles:
-                rows = aligned(block * groups * height, groups * height, ROWS)
-                words = stack.quantized.at[
-                    owner, rows, aligned(n * num_words, num_words, num_words)
-                ]
-                return words, x.at[tile, :, aligned(n * step, step, step)]
+                at = (aligned(block * height, height, ROWS), aligned(n * columns, columns, columns))
+                found = [stack.quantized.at[owner, *at] for stack in stacks]
+                if in_fp8:
+                    group = lax.div(n, jnp.int32(weights.group_size // step))
+                    found.append(step_scales.at[owner, group, block])
+                return [*found, x.at[tile, :, aligned(n * step, step, step)]]
 
             if pipe.only_loads:
                 pipe.run(first, last, None, sources, lambda *_: None)
                 return
-            rows = aligned((block * groups + pipe.group) * height, height, ROWS)
-            own = jax.tree.map(lambda ref: ref.at[jnp.minimum(owner, count - 1), rows], stack)
-            scaling = _Scaling(weights, own, step)
+            starts = [(pipe.group * slabs + n) * ROWS for n in range(slabs)]
+            rows = [aligned(block * height + start, ROWS, ROWS) for start in starts]
+            own = [
+                Slab(weights, _rows_of(stack, jnp.minimum(owner, count - 1), at), step)
+                for stack in stacks
+                for at in rows
+            ]
+
+            always: Any = in_fp8 and token_scales[tile, 0] != -1  # No compiler can tell.
 
             def add_step(n: jax.Array, tiles: Tiles, carry: tuple) -> tuple:
-                (left, tokens), (acc, tables) = tiles, carry
-                following = scaling.tables(jnp.minimum(n + 1, last - 1))  # The matmul hides this.
-                left = left.at[aligned(pipe.group * height, height, ROWS)] if groups > 1 else left
-                left = scaling.weights_of(left, tables, tokens.dtype)
-                return mma.matmul_add_transposed(acc, left, tokens), following
+                (accs, tables), lefts, tokens = carry, tiles[: len(stacks)], tiles[-1]
+                if groups > 1:
+                    lefts = [x.at[aligned(start, ROWS, ROWS)] for x in lefts for start in starts]
+                if in_fp8:
+                    firsts = [k * height + start for k in range(len(stacks)) for start in starts]
+                    scales = [tiles[-2].at[aligned(k, ROWS, ROWS)] for k in firsts]
+                    add = functools.partial(add_in_fp8, tokens, always)
+                    return list(map(add, accs, lefts, scales)), tables
+                # The matmuls hide these loads.
+                following = [slab.tables(jnp.minimum(n + 1, last - 1)) for slab in own]
+                steps = zip(own, accs, lefts, tables, strict=True)
+                return [x.add(mma, acc, w, tokens, table) for x, acc, w, table in steps], following
 
-            start = filled((height, width), 0), scaling.tables(first)
-            acc = scaling.finish(*pipe.run(first, last, start, sources, add_step))
-            store_transposed(out.at[split, tile, :, rows], acc.astype(out_dtype))
+            start = [filled((ROWS, width), 0) for _ in own], [slab.tables(first) for slab in own]
+            sums = list(map(Slab.finish, own, *pipe.run(first, last, start, sources, add_step)))
+            if in_fp8:
+                sums = [acc * load_by_column(token_scales.at[tile]) for acc in sums]
+            if up is not None and splits == 1:
+                sums = [_swiglu(*sums)]
+            for n, acc in enumerate(sums):
+                target, acc = (
+                    out.at[n // slabs, split, tile, :, rows[n % slabs]],
+                    acc.astype(out_dtype),
+                )
+                if is_staged:
+                    _store_through(staging[0].at[pipe.group], target, acc)
+                else:
+                    store_transposed(target, acc)
 
+        if is_staged and not pipe.only_loads:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    left = tile_buffer((stages, height, columns), stored[0].quantized.dtype, FP8_STEP)
+    streamed = [left] * len(matrices)
+    streamed += [plgpu.SMEM((stages, len(matrices) * height), jnp.float32)] * in_fp8
+    streamed += [tile_buffer((stages, width, step), x.dtype, FP8_STEP)]
+    shape = (1 if splits == 1 else len(matrices), splits, num_tiles, width, outputs)
+    padded = jax.tree.map(lambda x: pad_axis(x, 1, width), (x, token_scales))
     parts = pipeline.kernel(
         matmul,
         mma.card,
-        streamed=[
-            tile_buffer((stages, groups * height, num_words), stored.quantized.dtype),
-            tile_buffer((stages, width, step), x.dtype),
-        ],
+        streamed=streamed,
         groups=groups,
         grid={"split": splits, "block": num_blocks},
-        out_type=jax.ShapeDtypeStruct((splits, num_tiles, width, outputs), out_dtype),
-    )(pad_axis(x, 1, width), stored, owners)
-    return parts[:, :, :num_tokens].sum(0)
+        out_type=jax.ShapeDtypeStruct(shape, out_dtype),
+        scratch=[tile_buffer((groups, ROWS, ROWS), out_dtype)] * is_staged,
+        multicast=len(matrices) * (pair - 1),
+    )((*padded, stored, step_scales, owners))
+    sums = [part[:, :, :num_tokens].sum(0) for part in parts]
+    return (sums[0] if len(sums) == 1 else _swiglu(*sums)).astype(dtype)
 
 
-type _Tables = dict[str, list[jax.Array]]
-"""The scales and zeros of each group in a step, for each row."""
+def _store_through(buffer: Ref, target: Ref, value: jax.Array) -> None:
+    """Writes `value.T` by TMA, 64 tokens at a time. The last copy is still on its way."""
+    for first in range(0, target.shape[0], ROWS):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        store_transposed(buffer, value[:, first : first + ROWS], scattered=False)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(buffer, target.at[pl.ds(first, ROWS)])
 
 
-class _Scaling(NamedTuple):
-    """Dequantizes a warpgroup's rows. A scale for a whole row waits for the float32 sums."""
+def _place(part: jax.Array, num_tiles: int, num_blocks: int, band: int) -> tuple[Any, Any]:
+    """Its tile, and its block of outputs. Parts that run together share both operands in L2."""
+    first = lax.div(part, jnp.int32(band * num_blocks)) * band
+    within, size = part - first * num_blocks, jnp.minimum(num_tiles - first, band)
+    if band == 1 or num_tiles == 1:
+        return first, within
+    return first + lax.rem(within, size), lax.div(within, size)
 
-    like: Weights
-    rows: Any  # `Weights` of references
-    step: int
 
-    @property
-    def by_row(self) -> bool:
-        return self.like.group_size == self.like.quantized.shape[2]
+def _rows_of(stack: Any, owner: jax.Array, rows: pl.Slice) -> Any:
+    return jax.tree.map(lambda ref: ref.at[owner, rows], stack)
 
-    def tables(self, n: jax.Array) -> _Tables:
-        size = self.like.group_size
-        first = 0 if self.by_row else lax.div(n * self.step, jnp.int32(size))
-        return {
-            name: [
-                plgpu.load(table.at[:, first + group], layout=PER_ROW, optimized=False)
-                for group in range(-(-self.step // size))
-            ]
-            for name in ("scales", "zeros")
-            if (table := getattr(self.rows, name)) is not None
-        }
 
-    def weights_of(self, tile: Ref, tables: _Tables, dtype: jnp.dtype) -> Any:
-        if not tables:
-            return tile
-        words = plgpu.load(tile, layout=MATRIX)
-
-        def by_column(values: list[jax.Array]) -> jax.Array:
-            group = words[:, : words.shape[1] // len(values)]
-            narrow = (x.astype(jnp.float32).astype(dtype) for x in values)
-            return jnp.concatenate([along_rows(x, group) for x in narrow], axis=1)
-
-        parts = dequantize.numbers(words, self.like.quantized.dtype, dtype)
-        if "zeros" in tables:
-            parts = [part - by_column(tables["zeros"]) for part in parts]
-        if not self.by_row:
-            parts = [part * by_column(tables["scales"]) for part in parts]
-        return jnp.concatenate(parts, axis=1)
-
-    def finish(self, acc: jax.Array, tables: _Tables) -> jax.Array:
-        return acc * along_rows(tables["scales"][0], acc) if tables and self.by_row else acc
+def _swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return gate * up / (1 + jnp.exp(-gate))

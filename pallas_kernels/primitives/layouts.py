@@ -184,13 +184,17 @@ def load_transposed(source: Ref) -> jax.Array:
     )
 
 
-def store_transposed(target: Ref, value: jax.Array) -> None:
-    """Writes `value.T`."""
+def store_transposed(target: Ref, value: jax.Array, *, scattered: bool = True) -> None:
+    """Writes `value.T`, to global memory if `scattered`, and else to a 16-bit tile."""
     if interpreting():
         target[...] = value.T
+        return
+    target = target.transpose((1, 0))
+    by_column = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
+    if scattered:
+        store_scattered(target, by_column)
     else:
-        by_column = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
-        store_scattered(target.transpose((1, 0)), by_column)
+        target[...] = by_column
 
 
 def clear_outside(tile: Ref, lo: jax.Array | int, hi: jax.Array) -> None:

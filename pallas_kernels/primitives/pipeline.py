@@ -20,6 +20,9 @@ from lcattn.pallas_kernels.primitives.mma_sync import Buffer
 
 type Tiles = Sequence[Ref]
 
+PAIR = "pair"
+"""The axis of two blocks that form a cluster."""
+
 _COMPUTE_REGISTERS, _LOADER_REGISTERS = 240, 24
 
 
@@ -44,12 +47,16 @@ class Ring(NamedTuple):
     def at(self, stage: jax.Array | int) -> "Ring":
         return jax.tree.map(lambda ref: ref.at[stage], self)
 
-    def load(self, stage: jax.Array, *sources: Ref) -> None:
-        """Fills a stage once it is free. A tile of values may leave out the last features."""
+    def load(self, stage: jax.Array, *sources: Ref, multicast: int = 0) -> None:
+        """Fills a stage once it is free. A tile of values may leave out the last features.
+
+        The first `multicast` are the same in both blocks of a pair, and each loads half for both.
+        """
         buffers, is_free = self.at(stage)
         plgpu.barrier_wait(is_free)
-        for (tile, landed), source in zip(buffers, sources, strict=True):
-            plgpu.copy_gmem_to_smem(source.at[..., : tile.shape[-1]], tile, landed)
+        for n, ((tile, landed), source) in enumerate(zip(buffers, sources, strict=True)):
+            source, axes = source.at[..., : tile.shape[-1]], PAIR if n < multicast else None
+            plgpu.copy_gmem_to_smem(source, tile, landed, collective_axes=axes)
 
     def free_all(self) -> None:
         for stage in range(self.stages):
@@ -68,6 +75,7 @@ class Pipeline(NamedTuple):
     group: Any = 0  # among those that compute
     only_loads: bool = False
     pieces: int = 1  # With several, a tile's source is a list of equal runs of rows.
+    multicast: int = 0
 
     def run[C](
         self,
@@ -85,7 +93,7 @@ class Pipeline(NamedTuple):
             return ring.at(lax.rem(n, jnp.int32(ring.stages)))
 
         def load_for_others(n: jax.Array) -> None:
-            ring.load(lax.rem(n, jnp.int32(ring.stages)), *sources(n))
+            ring.load(lax.rem(n, jnp.int32(ring.stages)), *sources(n), multicast=self.multicast)
 
         def shared_step(n: jax.Array, carry: C) -> C:
             buffers, is_free = stage_of(n)
@@ -128,16 +136,24 @@ def kernel(
     reduction_bytes: int = 0,
     pieces: int = 1,
     has_loader: bool = False,
+    multicast: int = 0,
 ) -> Callable[..., Any]:
     """Like `plgpu.kernel`. `body` gets a `Pipeline`, then trees of references for all the rest.
 
     `streamed` is shared memory with a first axis of stages, and `groups` are those that compute.
     Several always get a loader. One that is alone on its multiprocessor gains from `has_loader`.
+    With `multicast`, the grid counts pairs of blocks, which share that many of the buffers.
     """
     stages, is_shared = streamed[0].shape[0], groups > 1
     has_loader |= is_shared
     landed = plgpu.Barrier(num_arrivals=pieces, num_barriers=stages) if card.has_tma else None
-    free = plgpu.Barrier(num_arrivals=groups, num_barriers=stages) if has_loader else None
+    free: Any = plgpu.Barrier(num_arrivals=groups, num_barriers=stages) if has_loader else None
+    options: Any = {"num_threads": groups + 1, "thread_name": "group"} if has_loader else {}
+    if multicast:
+        free = plgpu.ClusterBarrier(
+            collective_axes=(PAIR,), num_arrivals=groups, num_barriers=stages
+        )
+        options |= {"cluster": (2,), "cluster_names": (PAIR,)}
 
     def in_roles(pipe: Pipeline, *refs: Any) -> None:
         group = lax.axis_index("group")
@@ -162,10 +178,10 @@ def kernel(
         def block(*refs: Any) -> None:
             *others, ring = refs[len(leaves) :]
             inputs = jax.tree.unflatten(structure, refs[: len(leaves)])
-            (in_roles if has_loader else body)(Pipeline(ring, pieces=pieces), *inputs, *others)
+            pipe = Pipeline(ring, pieces=pieces, multicast=multicast)
+            (in_roles if has_loader else body)(pipe, *inputs, *others)
 
         block.__name__ = body.__name__
-        threads: Any = {"num_threads": groups + 1, "thread_name": "group"} if has_loader else {}
         return plgpu.kernel(
             block,
             out_type=out_type,
@@ -178,7 +194,7 @@ def kernel(
                 unsafe_no_auto_barriers=is_shared,
                 reduction_scratch_bytes=reduction_bytes,
             ),
-            **threads,
+            **options,
         )(*leaves)
 
     return launch

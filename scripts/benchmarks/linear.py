@@ -15,7 +15,7 @@ from timing import Row, compared, medians
 from lcattn.models.layers import grouped_matmul
 from lcattn.models.quantization import quantized_matmul
 from lcattn.pallas_kernels.matmul import grouped_gemm
-from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
+from lcattn.pallas_kernels.matmul.operands import Weights
 
 OUTPUTS, INPUTS, GROUP_SIZE = 18944, 3584, 128
 MATRICES, CHAIN = 8, 32  # Together they are several times the size of L2.
@@ -65,11 +65,9 @@ def experts() -> Iterator[Row]:
         len(x), len(sizes), len(x), 1, grouped_gemm.MAX_TOKENS
     )
     groups = jnp.asarray(np.repeat(np.arange(len(sizes)), sizes))
-    places, owners = jax.jit(grouped_matmul.arrange, static_argnums=(1, 2))(
-        groups, len(sizes), tiling
-    )
-    tiles = jnp.zeros((tiling.num_tiles * tiling.rows, inputs), x.dtype).at[places].set(x)
-    tiles = tiles.reshape(-1, tiling.rows, inputs)
+    arrange = jax.jit(grouped_matmul.arrange, static_argnums=(1, 2))
+    places, arranged = arrange(groups[:, None], len(sizes), tiling)
+    tiles, owners = arranged.of(x), arranged.owners
     run = functools.partial(jax.jit(multiply), tiles, Weights(stack), owners)
     peer = peers.grouped_product(x, stack, sizes)
     times = medians({"lcattn": run, "PyTorch": peer.run}, 9, 20)

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import os
-import sys
 import tempfile
 import time
 import zlib
@@ -19,7 +18,6 @@ from unittest import mock
 import jax
 import numpy as np
 import timing
-import vllm_peer
 import workloads
 from flax import nnx
 from timing import Row, compared, medians
@@ -50,22 +48,22 @@ def fresh(length: int) -> np.ndarray:
 def dense() -> Iterator[Row]:
     compilations = timing.compilations()
     llm = _load(workloads.QWEN_7B, LENGTHS["128K"])
-    first = _run(llm, [fresh(LENGTHS["32K"])], 2)
+    first = timed(llm, [fresh(LENGTHS["32K"])], 2)
     compilations.clear()
-    again = _run(llm, [fresh(LENGTHS["32K"] - 999)], 2)
+    again = timed(llm, [fresh(LENGTHS["32K"] - 999)], 2)
     yield {
         "work": "first compile",
         "s": first.seconds - again.seconds,
         "compilations_for_a_new_prompt": len(compilations),
     }
-    yield _decode(llm, "decode at 32K", _run(llm, [fresh(LENGTHS["32K"])]))
+    yield _decode(llm, "decode at 32K", timed(llm, [fresh(LENGTHS["32K"])]))
 
     import peers  # PyTorch is needed only here.
 
     peer = peers.transformers_model(workloads.QWEN_7B)
     for name, rounds in (("32K", 3), ("128K", 2)):
         runs: dict[str, Callable[..., Any]] = {
-            "lcattn": lambda n=LENGTHS[name]: _run(llm, [fresh(n)], 1),
+            "lcattn": lambda n=LENGTHS[name]: timed(llm, [fresh(n)], 1),
             "Transformers": functools.partial(peer, fresh(LENGTHS[name]), 1),
         }
         times = medians(runs, rounds, warm_up=name == "32K")
@@ -81,8 +79,8 @@ def quantized() -> Iterator[Row]:
         "int4": _load(workloads.QWEN_7B | workloads.INT4, length),
     }
     for llm in llms.values():
-        _run(llm, [fresh(length)], 2)
-    turns = [{name: _run(llm, [fresh(length)]) for name, llm in llms.items()} for _ in range(2)]
+        timed(llm, [fresh(length)], 2)
+    turns = [{name: timed(llm, [fresh(length)]) for name, llm in llms.items()} for _ in range(2)]
     for name, llm in llms.items():
         prefill = np.mean([turn[name].prefill for turn in turns])
         yield _decode(llm, f"{name} weights, decode at 32K", turns[-1][name]) | {
@@ -96,9 +94,9 @@ def experts() -> Iterator[Row]:
     length = LENGTHS["32K"]
     llm = _load(workloads.QWEN_30B_A3B, length)
     peer = peers.transformers_model(workloads.QWEN_30B_A3B)
-    _run(llm, [fresh(length)], 2)
+    timed(llm, [fresh(length)], 2)
     peer(fresh(length), 2)
-    run, (first, each) = _run(llm, [fresh(length)]), peer(fresh(length), 16)
+    run, (first, each) = timed(llm, [fresh(length)]), peer(fresh(length), 16)
     for work, ours, theirs in (("prefill of", run.prefill, first), ("decode at", run.step, each)):
         times = {"lcattn": ours, "Transformers": theirs}
         yield {"work": f"30B-A3B, {work} 32K", **compared(times, "Transformers")}
@@ -109,7 +107,7 @@ def million(fields: dict[str, Any], length: int = 10**6, **options: Any) -> Iter
     started = time.perf_counter()
     _warm_up(llm, length)
     yield {"work": "compile and warm up", "s": time.perf_counter() - started}
-    run = _run(llm, [fresh(length)])
+    run = timed(llm, [fresh(length)])
     (result,) = run.results
     yield {
         "work": f"first token at {length:,}",
@@ -126,47 +124,24 @@ def lengths(fields: dict[str, Any], *counts: int, **options: Any) -> Iterator[Ro
     llm = _load(fields, max(counts), **options)
     for length in counts:
         _warm_up(llm, length)
-        run = _run(llm, [fresh(length)])
+        run = timed(llm, [fresh(length)])
         yield _decode(llm, f"prefill and decode at {length:,}", run) | {"prefill_s": run.prefill}
     yield _peak(llm, "memory there")
 
 
-def hybrid(python: str) -> Iterator[Row]:
-    """Beside vLLM, and then many questions on the same model."""
-    longest = LENGTHS["128K"] + 50
-    options = {"language_model_only": True, "additional_config": {"gdn_prefill_backend": "triton"}}
-    with vllm_peer.started(
-        python, workloads.QWEN3_5_9B_WRAPPED, max_model_len=longest + NEW_TOKENS, **options
-    ) as peer:
-        llm = _load(workloads.QWEN3_5_9B, longest)
-        _run(llm, [fresh(LENGTHS["32K"])], 2)
-        version = peer(fresh(LENGTHS["32K"]).tolist(), 2).version
-        for name in ("32K", "128K"):
-            ours = _run(llm, [fresh(LENGTHS[name])])
-            theirs = peer(fresh(LENGTHS[name]).tolist(), NEW_TOKENS)
-            for work, part in (("prefill of", "prefill"), ("decode at", "step")):
-                times = {"lcattn": getattr(ours, part), f"vLLM {version}": getattr(theirs, part)}
-                yield {"work": f"{work} {name}", **compared(times, f"vLLM {version}")}
-    yield _questions(llm, "hybrid")
-
-
-def questions(pattern: lcattn.Adaptive | None) -> Iterator[Row]:
-    llm = _load(workloads.QWEN_7B, LENGTHS["128K"] + 50, pattern=pattern)
-    yield _questions(llm, "sparse" if pattern else "dense")
-
-
-def _questions(llm: lcattn.LLM, name: str) -> Row:
+def questions(fields: dict[str, Any], **options: Any) -> Iterator[Row]:
     """The document is new each time, so its prefill is part of both timings."""
+    llm = _load(fields, LENGTHS["128K"] + 50, **options)
 
-    def ask(count: int, new_tokens: int = NEW_TOKENS) -> _Run:
+    def ask(count: int, new_tokens: int = NEW_TOKENS) -> Run:
         document = fresh(LENGTHS["128K"])
-        return _run(llm, [np.r_[document, fresh(50)] for _ in range(count)], new_tokens)
+        return timed(llm, [np.r_[document, fresh(50)] for _ in range(count)], new_tokens)
 
     for count in (64, 1):
         ask(count, 2)
     one, many = ask(1), ask(64)
-    return {
-        "work": f"64 questions at 128K, {name}",
+    yield {
+        "work": "64 questions at 128K",
         "s": many.seconds,
         "one_question_s": one.seconds,
         "ratio": many.seconds / one.seconds,
@@ -177,18 +152,18 @@ def _questions(llm: lcattn.LLM, name: str) -> Row:
 
 def batch() -> Iterator[Row]:
     """Run it twice: the checksum of the deterministic tokens must repeat."""
-    model, prompts = _model(workloads.QWEN_7B), [prompt(4096, seed) for seed in range(32)]
+    model, prompts = random_model(workloads.QWEN_7B), [prompt(4096, seed) for seed in range(32)]
     for deterministic in (False, True):
         llm = lcattn.LLM(
             model, max_model_len=4096 + NEW_TOKENS, deterministic=deterministic, **OPTIONS
         )
-        _run(llm, [fresh(4096) for _ in prompts], 2)
-        run = _run(llm, prompts)
+        timed(llm, [fresh(4096) for _ in prompts], 2)
+        run = timed(llm, prompts)
         tokens = [result.token_ids for result in run.results]
         row = _decode(llm, "decode 32 x 4K" + ", deterministic" * deterministic, run)
         row |= {"prefill_s": run.prefill, "checksum": zlib.crc32(repr(tokens).encode())}
         if deterministic:
-            alone = [_run(llm, [prompts[n]]).results[0].token_ids for n in (0, 13, 31)]
+            alone = [timed(llm, [prompts[n]]).results[0].token_ids for n in (0, 13, 31)]
             row["same_alone"] = alone == [tokens[n] for n in (0, 13, 31)]
         yield row
         del llm
@@ -196,7 +171,7 @@ def batch() -> Iterator[Row]:
 
 def mixed() -> Iterator[Row]:
     """Many short unrelated prompts. Each run has new ones, of the same lengths."""
-    compilations, model = timing.compilations(), _model(workloads.QWEN_7B)
+    compilations, model = timing.compilations(), random_model(workloads.QWEN_7B)
     lengths, params = workloads.mixed_batch()
 
     def seconds(llm: lcattn.LLM) -> float:
@@ -264,10 +239,10 @@ def disk_tier(
         llm.clear_cache()
 
 
-def _ask(llm: lcattn.LLM, length: int) -> "_Run":
+def _ask(llm: lcattn.LLM, length: int) -> "Run":
     """A new question, on the one document of that length."""
     question = prompt(50, time.time_ns())
-    return _run(llm, [np.r_[prompt(length), question]], 1, is_cold=False)
+    return timed(llm, [np.r_[prompt(length), question]], 1, is_cold=False)
 
 
 def verification() -> Iterator[Row]:
@@ -280,7 +255,7 @@ def verification() -> Iterator[Row]:
     wrong.propose = lambda _, counts, __: [[0] * min(counts[0], 4)]
     for name, speculator in [("plain", None), ("lcattn", drafting)] * 2:  # The first turn compiles.
         scheduler._speculator = speculator
-        seconds[name] = _run(llm, [document], is_cold=False).step
+        seconds[name] = timed(llm, [document], is_cold=False).step
     yield {"work": "a step with 4 drafts at 1M", **compared(seconds, "plain")}
 
 
@@ -307,7 +282,7 @@ def pattern_file(path: Path | None) -> Iterator[Row]:
     yield _peak(llm, "memory at 128K")
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     results: list[lcattn.Result]
     seconds: float
     prefill: float  # until every prompt has its first token
@@ -317,28 +292,30 @@ class _Run(NamedTuple):
         return (self.seconds - self.prefill) / (NEW_TOKENS - 1)
 
 
-def _run(
+def timed(
     llm: lcattn.LLM,
     prompts: Sequence[np.ndarray],
-    new_tokens: int = NEW_TOKENS,
+    params: int | list[lcattn.SamplingParams] = NEW_TOKENS,
     *,
     is_cold: bool = True,
-) -> _Run:
+) -> Run:
+    """`params` may be the number of new tokens."""
+    sampling = lcattn.SamplingParams(max_tokens=params) if isinstance(params, int) else params
     if is_cold:  # The cache would otherwise grow to keep the last prompts, and recompile.
         llm.clear_cache()
     engine, first_tokens = llm._engine, []
     step = engine.step
 
-    def timed() -> list[Request]:
+    def watched() -> list[Request]:
         changed = step()
         if any(len(request.tokens) == 1 for request in changed):
             first_tokens.append(time.perf_counter())
         return changed
 
-    with mock.patch.object(engine, "step", timed):
+    with mock.patch.object(engine, "step", watched):
         started = time.perf_counter()
-        results = llm.generate(list(prompts), lcattn.SamplingParams(max_tokens=new_tokens))
-    return _Run(results, time.perf_counter() - started, first_tokens[-1] - started)
+        results = llm.generate(list(prompts), sampling)
+    return Run(results, time.perf_counter() - started, first_tokens[-1] - started)
 
 
 def _warm_up(llm: lcattn.LLM, length: int) -> None:
@@ -351,7 +328,7 @@ def _warm_up(llm: lcattn.LLM, length: int) -> None:
             running.position = max(running.position, (running.plan.last_page - 1) // step * step)
 
 
-def _decode(llm: lcattn.LLM, work: str, run: _Run) -> Row:
+def _decode(llm: lcattn.LLM, work: str, run: Run) -> Row:
     """The bandwidth is that of one device."""
     shards, row = llm.model.shards, {"work": work, "ms": run.step * 1e3}
     if shards.config.experts is not None:  # A step reads only some of their weights.
@@ -374,13 +351,13 @@ def _peak(llm: lcattn.LLM, work: str) -> Row:
     }
 
 
-def _model(fields: dict[str, Any], quantization: str = "auto") -> lcattn.models.Decoder:
+def random_model(fields: dict[str, Any], quantization: str = "auto") -> lcattn.models.Decoder:
     config = with_quantization(lcattn.models.ModelConfig.from_dict(fields), quantization)
     return lcattn.models.Decoder(config, rngs=nnx.Rngs(0))
 
 
 def _load(fields: dict[str, Any], length: int, **options: Any) -> lcattn.LLM:
-    model = _model(fields, options.pop("quantization", "auto"))
+    model = random_model(fields, options.pop("quantization", "auto"))
     return lcattn.LLM(model, max_model_len=length + NEW_TOKENS, **OPTIONS, **options)
 
 
@@ -394,9 +371,9 @@ if __name__ == "__main__":
         "experts_million": lambda: million(
             workloads.QWEN_30B_A3B_1M, 1_010_000 - NEW_TOKENS, **ALL_FP8
         ),
-        "questions": lambda: questions(None),
-        "sparse_questions": lambda: questions(workloads.IMPOSED),
-        "hybrid": lambda: hybrid(arguments.vllm_python),
+        "questions": lambda: questions(workloads.QWEN_7B),
+        "sparse_questions": lambda: questions(workloads.QWEN_7B, pattern=workloads.IMPOSED),
+        "hybrid_questions": lambda: questions(workloads.QWEN3_5_9B),
         "hybrid_million": lambda: million(
             workloads.QWEN3_6_35B_1M, quantization="fp8", pattern=None
         ),
@@ -414,7 +391,6 @@ if __name__ == "__main__":
     }
     parser = timing.parser_for(__doc__, cases)
     parser.add_argument("--patterns", type=Path, help="the file for the pattern_file case")
-    parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
     parser.add_argument("--cache-dir", type=Path, help="the folder for the disk_tier cases")
     for axis in ("tensor", "context"):
         parser.add_argument(f"--{axis}-parallel", type=int, default=1, help="the GPUs to use")
@@ -422,8 +398,6 @@ if __name__ == "__main__":
     names = arguments.cases or ["dense"]
     OPTIONS.update({x: getattr(arguments, x) for x in ("tensor_parallel", "context_parallel")})
     # These share the card with another engine.
-    fraction = (
-        0.5 if {"dense", "experts", "hybrid"} & set(names) else card_memory.fraction_to_take()
-    )
+    fraction = 0.5 if {"dense", "experts"} & set(names) else card_memory.fraction_to_take()
     os.environ.setdefault(card_memory.FRACTION_VARIABLES[0], str(fraction))
     timing.report(cases, names, arguments.json)

@@ -81,8 +81,10 @@ def case(name: str) -> Iterator[Row]:
     longest = work.length + 2 * NEW_TOKENS
     with workloads.smollm3(arguments.model, longest) as folder, contextlib.ExitStack() as stack:
         if has_peer := work.quotes and arguments.vllm_python:
-            options = {"max_model_len": longest, "speculative_config": NGRAMS}
-            peer = stack.enter_context(vllm_peer.started(arguments.vllm_python, folder, **options))
+            options = {"max_model_len": longest, "max_num_seqs": 4, "speculative_config": NGRAMS}
+            peer = stack.enter_context(
+                vllm_peer.started(arguments.vllm_python, folder, 6, **options)
+            )
         model: Path | lcattn.models.Decoder = folder
         for proposer in ("off", *arguments.proposers):
             llm = lcattn.LLM(model, speculation=proposer, max_model_len=longest, progress=False)
@@ -92,8 +94,10 @@ def case(name: str) -> Iterator[Row]:
             yield {"work": f"{name}, {proposer}", "speedup": rates[proposer] / rates["off"]} | row
             llm._engine.unload()
         if has_peer:
-            _, theirs = (peer(prompts[0].tolist(), row["tokens"]) for _ in range(2))
-            yield {"work": f"{name}, vLLM {theirs.version}", "tokens/s": 1 / theirs.step}
+            params = {"max_tokens": row["tokens"], "temperature": 0}
+            _, theirs = (peer.generate(prompts, [params], is_cold=False) for _ in range(2))
+            rate = (row["tokens"] - 1) / (theirs.seconds - theirs.first_tokens)
+            yield {"work": f"{name}, vLLM {peer.version}", "tokens/s": rate}
 
 
 if __name__ == "__main__":

@@ -3,14 +3,17 @@
 import contextlib
 import json
 import os
+import pickle
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 _ENVIRONMENT = {  # FlashInfer and DeepGEMM need not be installed.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
@@ -19,48 +22,54 @@ _ENVIRONMENT = {  # FlashInfer and DeepGEMM need not be installed.
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
 }
-_OPTIONS = {
-    "skip_tokenizer_init": True,
-    "max_num_seqs": 4,
-    "enable_prefix_caching": False,
-    "gpu_memory_utilization": 0.05,
-    "kv_cache_memory_bytes": 6 * 2**30,
-}
+_OPTIONS = {"skip_tokenizer_init": True, "gpu_memory_utilization": 0.05}
 
 
 class Times(NamedTuple):
-    prefill: float
-    step: float
-    version: str
+    first_tokens: float  # until every prompt has its first
+    seconds: float
 
 
-type Generate = Callable[[Sequence[int], int], Times]
-"""Takes a prompt and the number of new tokens."""
+class Peer:
+    """It has loaded once this is made."""
+
+    def __init__(self, process: Any) -> None:
+        self._process = process
+        self.version: str = self._reply()
+
+    def generate(
+        self, prompts: Sequence[np.ndarray], params: Sequence[Mapping[str, Any]], is_cold: bool
+    ) -> Times:
+        """`params` are those of vLLM's `SamplingParams`. `is_cold` first empties its cache."""
+        pickle.dump((prompts, params, is_cold), self._process.stdin)
+        self._process.stdin.flush()
+        return Times(*self._reply())
+
+    def _reply(self) -> Any:
+        if not (line := self._process.stdout.readline()):
+            raise SystemExit("vLLM has ended; its messages are above")
+        return json.loads(line)
 
 
 @contextlib.contextmanager
-def started(python: str, model: dict[str, Any] | Path, **options: Any) -> Iterator[Generate]:
-    """`python` is the command of an interpreter that has vLLM. It loads in the background.
+def started(
+    python: str, model: dict[str, Any] | Path, cache_gib: int, **options: Any
+) -> Iterator[Peer]:
+    """`python` is the command of an interpreter that has vLLM. It starts with nothing compiled.
 
     `model` is a checkpoint's folder, or a config for random weights.
     """
     with tempfile.TemporaryDirectory() as folder:
+        options = _OPTIONS | {"kv_cache_memory_bytes": cache_gib * 2**30} | options
         if isinstance(model, dict):
             Path(folder, "config.json").write_text(json.dumps(model))
             model, options = Path(folder), options | {"load_format": "dummy"}
         # Without -P, `kernels.py` in this folder would hide a package that Transformers imports.
-        command = [*shlex.split(python), "-P", __file__, str(model), json.dumps(_OPTIONS | options)]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, env=os.environ | _ENVIRONMENT, **pipes) as process:
-
-            def generate(prompt: Sequence[int], new_tokens: int) -> Times:
-                assert process.stdin is not None and process.stdout is not None
-                print(json.dumps([prompt, new_tokens]), file=process.stdin, flush=True)
-                if not (line := process.stdout.readline()):
-                    raise SystemExit("vLLM has ended; its messages are above")
-                return Times(*json.loads(line))
-
-            yield generate
+        command = [*shlex.split(python), "-P", __file__, str(model), json.dumps(options)]
+        environment = {"VLLM_CACHE_ROOT": f"{folder}/cache"} | os.environ | _ENVIRONMENT
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, env=environment, **pipes) as process:
+            yield Peer(process)
 
 
 def _serve(folder: str, options: dict[str, Any]) -> None:
@@ -68,16 +77,23 @@ def _serve(folder: str, options: dict[str, Any]) -> None:
     os.dup2(2, 1)  # vLLM logs to the standard output.
     import vllm
 
-    engine = vllm.LLM(folder, **options).llm_engine
-    for number, (prompt, new_tokens) in enumerate(map(json.loads, sys.stdin)):
-        params = vllm.SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
-        start, times = time.perf_counter(), []
-        engine.add_request(str(number), {"prompt_token_ids": prompt}, params)
+    engine, count = vllm.LLM(folder, **options).llm_engine, 0
+    print(json.dumps(vllm.__version__), file=results, flush=True)
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        prompts, params, is_cold = pickle.load(sys.stdin.buffer)
+        inputs = [{"prompt_token_ids": prompt.tolist()} for prompt in prompts]
+        if is_cold:
+            engine.reset_prefix_cache()
+        start, firsts = time.perf_counter(), dict[str, float]()
+        for prompt, own in zip(inputs, params, strict=True):
+            sampling = vllm.SamplingParams(**own, ignore_eos=True, detokenize=False)
+            sampling.output_kind = vllm.sampling_params.RequestOutputKind.DELTA
+            engine.add_request(str(count := count + 1), prompt, sampling)
         while engine.has_unfinished_requests():
-            if any(output.outputs[0].token_ids for output in engine.step()):
-                times.append(time.perf_counter())
-        step = (times[-1] - times[0]) / max(new_tokens - 1, 1)
-        print(json.dumps([times[0] - start, step, vllm.__version__]), file=results, flush=True)
+            for output in engine.step():
+                firsts.setdefault(output.request_id, time.perf_counter())
+        times = [max(firsts.values()) - start, time.perf_counter() - start]
+        print(json.dumps(times), file=results, flush=True)
 
 
 if __name__ == "__main__":

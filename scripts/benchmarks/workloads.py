@@ -117,23 +117,6 @@ QWEN3_5_9B: dict[str, Any] = {
     "rope_theta": 1e7,
     "dtype": "bfloat16",
 }
-QWEN3_5_9B_WRAPPED = {
-    "architectures": ["Qwen3_5ForConditionalGeneration"],
-    "model_type": "qwen3_5",
-    "vision_config": {"model_type": "qwen3_5", "out_hidden_size": 4096},
-    "text_config": {k: v for k, v in QWEN3_5_9B.items() if k != "rope_theta"}
-    | {
-        "mamba_ssm_dtype": "float32",
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": QWEN3_5_9B["rope_theta"],
-            "partial_rotary_factor": 0.25,
-            "mrope_interleaved": True,
-            "mrope_section": [11, 11, 10],
-        },
-    },
-}
-"""As the hub has it, which is the only form that vLLM loads."""
 _35B_A3B = QWEN3_5_9B | {
     "hidden_size": 2048,
     "moe_intermediate_size": 512,
@@ -144,8 +127,8 @@ _35B_A3B = QWEN3_5_9B | {
     "num_key_value_heads": 2,
     "max_position_embeddings": 2**20,
 }
-QWEN3_6_35B_1M = _35B_A3B | {
-    "model_type": "qwen3_5_moe_text",
+QWEN3_6_35B = _35B_A3B | {"model_type": "qwen3_5_moe_text"}
+QWEN3_6_35B_1M = QWEN3_6_35B | {
     "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 2**18},
 }
 QWEN4_35B = _35B_A3B | {
@@ -158,6 +141,43 @@ QWEN4_35B = _35B_A3B | {
     "eos_token_id": 248044,
 }
 INT4 = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}}
+AWQ = {
+    "quantization_config": {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": 128,
+        "zero_point": True,
+        "version": "gemm",
+    }
+}
+BLOCK_FP8 = {
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+}
+
+
+def for_vllm(fields: dict[str, Any]) -> dict[str, Any]:
+    """A config as the hub has it. vLLM loads a hybrid only with its vision wrapper."""
+    if not (kind := fields["model_type"]).endswith("_text"):
+        return fields | {"architectures": ["Qwen2ForCausalLM"]}
+    kind, text = kind.removesuffix("_text"), dict(fields)
+    outer = {k: text.pop(k) for k in ["quantization_config"] if k in text}
+    rope = {
+        "rope_type": "default",
+        "rope_theta": text.pop("rope_theta"),
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [11, 11, 10],
+    }
+    return outer | {
+        "architectures": [f"Qwen3_5{'Moe' * ('moe' in kind)}ForConditionalGeneration"],
+        "model_type": kind,
+        "vision_config": {"model_type": kind, "out_hidden_size": text["hidden_size"]},
+        "text_config": text | {"mamba_ssm_dtype": "float32", "rope_parameters": rope},
+    }
 
 
 def prompt(length: int, seed: int = 0) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The product kernel for quantized weights and experts, and fp8 on the tensor cores."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -9,10 +10,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 from flax import nnx
-from support import WIDE, backend_named, lower, needs_devices, traced
+from support import HAS_KERNELS, WIDE, backend_named, lower, needs_devices, traced
 
 import lcattn
+from lcattn.checkpoints import tensors
+from lcattn.engine.layout import choose_replicas
 from lcattn.models.config import with_quantization
+from lcattn.models.layers.grouped_matmul import ExpertTiling, arrange
 from lcattn.models.layers.linear import Linear
 from lcattn.models.layers.moe import MoE
 from lcattn.models.quantization import quantized_matmul
@@ -21,17 +25,18 @@ from lcattn.models.sharding import Shards
 from lcattn.models.variants import ExpertConfig
 from lcattn.pallas_kernels.card import Card, stand_in
 from lcattn.pallas_kernels.matmul import grouped_gemm
-from lcattn.pallas_kernels.matmul.grouped_gemm import Weights
+from lcattn.pallas_kernels.matmul.operands import Rounded, Weights
 from lcattn.pallas_kernels.primitives import layouts
 
 pytestmark = pytest.mark.timeout(180)
-slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+slow, exhaustive, gpu = pytest.mark.slow, pytest.mark.exhaustive, pytest.mark.gpu
+UP = "layers.0.mlp.up_proj"
 FP8 = "float8_e4m3fn"
 HALF = dataclasses.replace(WIDE, dtype="float16", hidden_size=128)
 
 
 def random_weights(dtype, count, outputs, inputs, group_size, has_zeros):
-    """Fp8Staging over their whole range, and the float64 weights that they stand for."""
+    """Quantized values over their whole range, and the float64 weights that they stand for."""
     rng = np.random.default_rng(0)
     shape, tables = (count, outputs, inputs), (count, outputs, inputs // group_size)
     if dtype == "float16":
@@ -119,14 +124,131 @@ def test_a_linear_decodes_through_the_kernel_and_passes_gradients_back(any_kerne
     assert_close(gradient, np.broadcast_to(exact.sum(0), x.shape))
 
 
-@pytest.mark.parametrize("inputs", [256, 8448, pytest.param(18944, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("inputs", [1024, 8448, pytest.param(18944, marks=pytest.mark.gpu)])
 def test_fp8_activations_have_a_scale_for_each_token(inputs):
-    weights, exact = random_weights(FP8, 1, 64, inputs, inputs, False)
-    sizes = np.array([0, 1e-3, 1, 1e3])[:, None]
+    sizes = np.array([0, 1e-3, 1, 1e2])[:, None]
     x = jnp.asarray(np.random.default_rng(1).normal(size=(4, inputs)) * sizes, "float16")
-    got, want = np.float64(jax.jit(quantized_matmul.in_fp8)(weights, x)), np.float64(x) @ exact[0].T
+    linear, exact = quantized_linear(WeightFormat(FP8), 1024, inputs)
+    with stand_in(Card(9, 0)), quantized_matmul.backend("pallas"), layouts.interpreted():
+        got = np.float64(jax.jit(Linear.__call__)(linear, jnp.tile(x, (33, 1))))[:4]
+    want = np.float64(x) @ exact.T
     # Rounding to four significant bits leaves an error of about 3%.
     assert (np.linalg.norm(got - want, axis=1) <= 0.05 * np.linalg.norm(want, axis=1)).all()
+
+
+def swiglu(gate, up):
+    return gate / (1 + np.exp(-gate)) * up
+
+
+@slow
+@pytest.mark.parametrize(
+    ("dtype", "count", "num_tokens"),
+    [("float16", 2, 128), ("int4", 1, 3), pytest.param(FP8, 2, 8, marks=exhaustive)],
+)
+def test_one_launch_gives_swiglu(any_kernels, dtype, count, num_tokens):
+    both, exact = random_weights(dtype, count, 256, 1024 // count, 128, dtype == "int4")
+    gate, up = (jax.tree.map(lambda w, n=n: w[:, n : n + 128], both) for n in (0, 128))
+    x = np.float16(np.random.default_rng(1).normal(size=(1, num_tokens, 1024 // count)) / 10)
+    multiply = functools.partial(grouped_gemm.multiply, backend_named(any_kernels).mma)
+    got = jax.jit(multiply)(x, gate, np.int32([count - 1]), up=up)
+    assert_close(got[0], swiglu(*np.split(np.float64(x[0]) @ exact[-1].T, 2, axis=1)))
+
+
+@pytest.mark.parametrize(
+    ("count", "num_tiles", "outputs", "inputs", "group_size", "is_gated"),
+    [
+        pytest.param(2, 2, 256, 256, 128, True, marks=slow),
+        pytest.param(1, 3, 256, 512, 256, False, marks=slow),  # with split inputs
+        pytest.param(1, 70, 1536, 3584, 128, True, marks=gpu),  # in pairs, past a whole band
+        pytest.param(1, 37, 1536, 18944, 128, False, marks=gpu),
+        pytest.param(1, 2, 1024, 4096, 128, True, marks=gpu),  # in pairs, with split inputs
+        pytest.param(1, 64, 2048, 1024, 128, False, marks=gpu),
+        pytest.param(9, 200, 512, 2048, 2048, False, marks=gpu),
+        pytest.param(9, 200, 512, 2048, 128, True, marks=gpu),
+    ],
+)
+def test_fp8_tokens_meet_fp8_blocks(count, num_tiles, outputs, inputs, group_size, is_gated):
+    """All products are positive, which shows an accumulator of too few bits."""
+    rng = np.random.default_rng(1)
+    both, exact = random_weights(FP8, count, 2 * outputs, inputs, group_size, False)
+    both, exact = both._replace(quantized=jnp.abs(both.quantized)), np.float32(np.abs(exact))
+    gate, up = (jax.tree.map(lambda w, n=n: w[:, n : n + outputs], both) for n in (0, outputs))
+    values = rng.integers(0, 448, (num_tiles, 128, inputs), np.int16).astype(
+        ml_dtypes.float8_e4m3fn
+    )
+    scales = np.float32(rng.uniform(1, 4, (num_tiles, 128)) / 448 / inputs)
+    owners = np.int32(rng.integers(count, size=num_tiles))
+
+    @jax.jit
+    def multiply(x, gate, up, owners):
+        mma = backend_named("pallas").mma
+        return grouped_gemm.multiply(mma, x, gate, owners, up=up, dtype="float16")
+
+    arguments = (
+        Rounded(values, scales),
+        gate,
+        up if is_gated else None,
+        owners if count > 1 else None,
+    )
+    with contextlib.nullcontext() if HAS_KERNELS else layouts.interpreted():
+        got = multiply(*arguments)
+    x = np.float32(values) * scales[..., None]
+    gates, ups = np.split(np.stack([a @ exact[n].T for a, n in zip(x, owners, strict=True)]), 2, 2)
+    np.testing.assert_allclose(
+        np.float32(got), swiglu(gates, ups) if is_gated else gates, rtol=4e-3
+    )
+
+
+@slow
+def test_an_activation_order_decodes_through_the_kernel(any_kernels):
+    """The model is loaded as from a file, whose columns are in the order of the inputs."""
+    rng, format = np.random.default_rng(0), WeightFormat("int4", 32, has_order=True)
+    config = dataclasses.replace(HALF, mlp_size=128, weight_formats=((UP, format),))
+    stored = {name: np.ones(*x) for name, x in tensors.layout(config).items()}
+    own = {
+        "weight": rng.integers(-8, 8, (128, 128)).astype(ml_dtypes.int4),
+        "scaling.scales": np.float32(rng.uniform(0.1, 2, (128, 4))),
+        "scaling.groups": np.int32(rng.permutation(128) // 32),
+    }
+    stored |= {f"model.{UP}.{name}": x for name, x in own.items()}
+    model = tensors.shard_weights(stored.__getitem__, *choose_replicas(config, 1), False)
+    linear, x = model.layers[0].mlp.up_proj, np.float16(rng.normal(size=(3, 128)))
+    exact = np.float64(own["weight"]) * own["scaling.scales"][:, own["scaling.groups"]]
+    assert "name=matmul" in str(jax.make_jaxpr(linear.local)(x))
+    assert_close(jax.jit(Linear.local)(jax.device_get(linear), x), x @ exact.T)
+    assert_close(linear.matrix("float32"), exact)
+    for name, tensor in own.items():
+        np.testing.assert_array_equal(tensors.reader(model)(f"model.{UP}.{name}"), tensor)
+
+
+@pytest.mark.parametrize("num_tokens", [1, 40, 400])
+def test_each_choice_gets_a_row_in_a_tile_of_its_expert(num_tokens):
+    groups = np.random.default_rng(num_tokens).integers(-1, 6, (num_tokens, 3))
+    tiling = ExpertTiling.choose(groups.size, 5, 8, 1, 8)
+    places, tiles = jax.device_get(jax.jit(arrange, static_argnums=(1, 2))(groups, 5, tiling))
+    is_here = (groups.ravel() >= 0) & (groups.ravel() < 5)
+    assert (places[~is_here] >= tiles.sources.size).all()
+    assert (tiles.owners[places[is_here] // 8] == groups.ravel()[is_here]).all()
+    assert (tiles.sources.ravel()[places[is_here]] == np.flatnonzero(is_here) // 3).all()
+    assert (tiles.sources < num_tokens).sum() == len(set(places[is_here])) == is_here.sum()
+    fewest = sum(-(-(groups == n).sum() // 8) for n in range(5))
+    assert (tiles.owners[:fewest] < 5).all() and (tiles.owners[fewest:] >= 5).all()
+
+
+@gpu
+@pytest.mark.parametrize("num_tokens", [1, 32, 2048])
+def test_a_mixture_in_fp8_blocks_equals_its_dequantized_weights(num_tokens):
+    experts = ExpertConfig(num_experts=16, top_k=4, width=512, shared_width=1024)
+    config = with_quantization(dataclasses.replace(HALF, hidden_size=1024, experts=experts), "fp8")
+    formats = tuple((name, WeightFormat(FP8, 128)) for name, _ in config.weight_formats)
+    config = dataclasses.replace(config, weight_formats=formats)
+    mixture = MoE(config, rngs=nnx.Rngs(0), path="layers.0.mlp")
+    x = jnp.asarray(np.random.default_rng(1).normal(size=(num_tokens, 1024)), "float16")
+    got = np.float32(jax.jit(MoE.__call__)(mixture, x))
+    with quantized_matmul.backend("xla"):
+        want = np.float32(jax.jit(MoE.__call__)(mixture, x))
+    errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
+    assert 0 < errors.max() < (0.08 if num_tokens > 128 else 0.005)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +275,7 @@ def test_which_matmul_a_card_gets(card, num_tokens, outputs, backend, sign):
     [
         (WeightFormat("int4", 16), 128, "groups of 16"),
         (WeightFormat("int4", 64), 192, "no multiple of 64 x 128"),
-        (WeightFormat("int8", 64, has_order=True), 128, "groups are irregular"),
+        (WeightFormat("int8", 128, has_order=True), 192, "groups differ in size"),
     ],
 )
 def test_weights_that_the_kernel_cannot_take_are_named(format, inputs, reason):

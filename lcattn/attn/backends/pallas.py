@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 
 from lcattn.attn.backends.protocol import Tile
 from lcattn.attn.backends.xla import XLA
-from lcattn.attn.backends.xla import forward as xla_forward
 from lcattn.attn.backends.xla.backward import with_gradient_of
 from lcattn.pallas_kernels.attention import merge, query_blocks
 from lcattn.pallas_kernels.attention.backward import gradients
@@ -141,11 +140,7 @@ class _PallasBackend:
     def attend_blocks(
         self, q: jax.Array, kv: PagedKV, lists: BlockLists, scoring: Scoring
     ) -> State:
-        def in_kernel(q: jax.Array, kv: PagedKV, lists: BlockLists) -> State:
-            outs, lses = query_blocks.attend(self.mma, q, kv, lists, scoring)
-            out, lse = (outs[0], lses[0]) if len(outs) == 1 else xla_forward.merge(outs, lses)
-            return out.astype(q.dtype), lse
-
+        in_kernel = functools.partial(query_blocks.attend, self.mma, scoring=scoring)
         in_xla = functools.partial(XLA.attend_blocks, scoring=scoring)
         if reason := query_blocks.obstacle(kv):
             warnings.warn(f"lcattn's QueryBlocks is XLA's for {reason}", stacklevel=2)
@@ -174,10 +169,11 @@ def check_fp8(mma: Mma | None) -> None:
 
 
 def _goes_to_xla(kv: PagedKV) -> bool:
-    """A sparse prefill reads the latents themselves, and no kernel does that for many queries."""
+    """No kernel reads latents for many queries, or with a list of tiles."""
     if is_absorbed := transposed.holds_latents(kv):
         warnings.warn(
-            "lcattn's attention is XLA's for MLA with a sparse pattern or a mod", stacklevel=2
+            "lcattn's attention is XLA's for MLA with your own pattern, or with a mod at decode",
+            stacklevel=2,
         )
     return is_absorbed
 

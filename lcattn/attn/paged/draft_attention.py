@@ -46,8 +46,9 @@ def attend_chosen(inputs: AttentionInputs, chosen: jax.Array) -> Attended:
         block_size=PROBE_BLOCK,
     )
     q = own.q.reshape(-1, *own.q.shape[3:])
-    outs, lses = inputs.backend.attend_blocks(q, kv, lists, inputs.scoring)
-    out, lse = XLA.merge(*(jnp.split(x[:, None], count) for x in (outs, lses)))
+    state = inputs.backend.attend_blocks(q, kv, lists, inputs.scoring)
+    outs, lses = (jnp.split(x[:, None], count) for x in state)
+    out, lse = XLA.merge(outs, lses) if count > 1 else (outs[0], lses[0])
     return Attended(out[..., : kv.value_dim], lse, jnp.zeros(()))
 
 

@@ -267,4 +267,7 @@ def _store(pages: jax.Array, slots: jax.Array, is_kept: jax.Array, x: jax.Array)
     # Padding goes past the end to be dropped; -1 would wrap around to the last slot. With no two
     # slots alike, a GPU needs no atomic writes.
     beyond = len(pages) + jnp.arange(slots.size).reshape(slots.shape)
-    return pages.at[jnp.where(is_kept, slots, beyond)].set(x, mode="drop", unique_indices=True)
+    index: tuple = (jnp.where(is_kept, slots, beyond),)
+    if slots.size == 1:  # XLA fuses RoPE into a scatter, and not into one row's update.
+        index = (index[0][..., None], jnp.arange(pages.shape[1]))
+    return pages.at[index].set(x, mode="drop", unique_indices=True)

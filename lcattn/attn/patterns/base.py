@@ -167,6 +167,10 @@ class InLayer(Pattern):
     def select(self, inputs: AttentionInputs) -> list[Selection]:
         return self.pattern.select(dataclasses.replace(inputs, layer=self.layer))
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.pattern.is_built_in
+
     def check_shape(self, q_len: int, num_q_heads: int) -> None:
         self.pattern.check_shape(q_len, num_q_heads)
 

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from lcattn.attn import backends
 from lcattn.attn.paged.spec import PAGE_SIZE
+from lcattn.attn.patterns import Dense
 from lcattn.attn.patterns.base import Window
 from lcattn.attn.planning.inputs import Workload
 from lcattn.attn.recurrent.state_cache import StateSpec
@@ -142,6 +143,8 @@ class MemoryPlan:
         work = Workload(step, self.max_length, model.num_q_heads, head_bytes)
         estimation = policy.for_prompt(self.max_length).workspace_bytes(work)
         estimation *= min(shards.context_count, 2)  # The devices' results are joined.
+        if model.latent is not None and policy.pattern != Dense():  # One head's keys, expanded.
+            estimation += 2 * self.max_length * head_bytes
         if (indexer := model.indexer) is not None:  # Each query's blocks and their scores, twice.
             estimation += 16 * step * indexer.budget // indexer.block_size
             if self.config.backend.mma is not None:  # Scores with their maxima, and then the masks.

@@ -154,7 +154,7 @@ class ModelRunner:
         results."""
         inputs = step_inputs.for_forward(batch, self.memory)
         num_decode_rows = inputs.metadata[0].num_decode_rows
-        bundle = Bundle.of(inputs)
+        bundle = Bundle.of(inputs, has_repeats=batch.has_drafts)  # The device is waiting for it.
         forward = self._start_forward(inputs, bundle, batch.pattern)
         sample_inputs = None
         if batch.samplers and self._after is None:

@@ -29,7 +29,9 @@ from lcattn.engine.sampling.sampler import Needs
 from lcattn.models.decoder import SCORE_SLICE
 from lcattn.models.layers.decoder_layer import DecoderLayer, LayerOutput, attention_of, run_layer
 from lcattn.models.sharding import Shards, spec
-from lcattn.shapes import UNBOUNDED, pad_axis, static
+from lcattn.shapes import UNBOUNDED, bucket, pad_axis, static
+
+_LARGE_TABLE = 2**13
 
 
 @jax.tree_util.register_dataclass
@@ -42,8 +44,12 @@ class Bundle:
     shapes: tuple[tuple[tuple[int, ...], np.dtype], ...] = static()
 
     @classmethod
-    def of(cls, tree: Any) -> "Bundle":
+    def of(cls, tree: Any, *, has_repeats: bool = False) -> "Bundle":
+        """With `has_repeats`, a large table sends each run of equal rows once."""
         arrays, structure = jax.tree.flatten(tree)
+        if has_repeats:
+            tables = [_Runs.of(x) if x.ndim == 2 and x.size > _LARGE_TABLE else x for x in arrays]
+            arrays, structure = jax.tree.flatten(jax.tree.unflatten(structure, tables))
         words = np.concatenate([array.ravel().view(np.int32) for array in arrays])
         return cls(words, structure, tuple((array.shape, array.dtype) for array in arrays))
 
@@ -54,7 +60,24 @@ class Bundle:
             words = self.words[start : start + math.prod(shape)]
             arrays.append(lax.bitcast_convert_type(words, dtype).reshape(shape))
             start += len(words)
-        return jax.tree.unflatten(self.structure, arrays)
+        return jax.tree.map(
+            lambda x: x.rows[x.places] if isinstance(x, _Runs) else x,
+            jax.tree.unflatten(self.structure, arrays),
+            is_leaf=lambda x: isinstance(x, _Runs),
+        )
+
+
+class _Runs(NamedTuple):
+    rows: Any
+    places: Any
+
+    @classmethod
+    def of(cls, table: np.ndarray) -> "_Runs":
+        is_new = np.append(True, (table[1:] != table[:-1]).any(1))
+        firsts = np.flatnonzero(is_new)
+        return cls(
+            table[np.resize(firsts, bucket(len(firsts), 2))], is_new.cumsum(dtype=np.int32) - 1
+        )
 
 
 type Weights = list[jax.Array]

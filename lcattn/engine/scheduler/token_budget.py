@@ -56,7 +56,7 @@ class TokenBudget:
             return cls._packed(min(step, fixed), QUERY_TILE, width, fixed=True)
         limit = min(step, memory.shared_step)
         if len(candidates) == 1 or wanted > limit:
-            return cls._one_row(wanted, width)
+            return cls._one_row(wanted, width, is_dense=True)
         lengths = [wanted_tokens(running, memory) for running in candidates]
         # Short rows let more prompts into a step, but each row reads all of its keys.
         few_keys = max(running.prefill_end for running in candidates) <= _SHORT_ROW_KEYS
@@ -73,8 +73,9 @@ class TokenBudget:
                 size = min(memory.prefill_step, limit)
                 yield cls._packed(size, QUERY_TILE, width, fixed=True).shape()
             return
-        for size in _buckets_up_to(min(memory.prefill_step, memory.max_length)):
-            yield cls._one_row(size, width).shape()
+        pages = range(1, pages_for(min(memory.prefill_step, memory.max_length)) + 1)
+        rows = (cls._one_row(n * PAGE_SIZE, width, is_dense=True) for n in pages)
+        yield from dict.fromkeys(row.shape() for row in rows)
         for size in _buckets_up_to(memory.shared_step):
             yield cls._packed(size, QUERY_TILE, width, fixed=True).shape()
 
@@ -118,8 +119,10 @@ class TokenBudget:
         )
 
     @classmethod
-    def _one_row(cls, length: int, width: int) -> "TokenBudget":
+    def _one_row(cls, length: int, width: int, *, is_dense: bool = False) -> "TokenBudget":
         size = bucket(length, smallest=PAGE_SIZE)
+        # A prompt of up to four pages has three before its last.
+        size = 3 * PAGE_SIZE if is_dense and pages_for(length) == 3 else size
         return cls(max_tokens=size, row_len=size, max_rows=1, table_width=width)
 
     @classmethod
