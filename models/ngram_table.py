@@ -29,11 +29,12 @@ def layout(config: NgramConfig, layer: int, dtype: str) -> dict[str, tuple[tuple
     return {f"model.layers.{layer}.ple{TABLE}{name}": x for name, x in found.items()}
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class NgramTable:
     config: NgramConfig
     dtype: str
-    load: Callable[[], dict[str, Any]]
+    # The disk cache knows a model by its repr, which must therefore hold no address.
+    load: Callable[[], dict[str, Any]] = dataclasses.field(repr=False)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Any]:

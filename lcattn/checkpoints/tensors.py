@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +32,7 @@ type Read = Callable[[str], np.ndarray]
 """Fetches one whole tensor by name."""
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_WEIGHTS_TO_A_THREAD = 2**18
 _SPELLINGS = {"I64": "int64"}
 _FLOAT_TYPES = ("bf16", "f16", "f32", "f64", "bfloat16", "float16", "float32")
 
@@ -317,12 +319,18 @@ def parts_of(path: str, config: ModelConfig) -> Parts:
 
 
 def _to_fp8(matrix: np.ndarray) -> dict[str, np.ndarray]:
-    """With a scale for each row."""
-    weight = matrix.astype(np.float32)
-    peaks = np.maximum(weight.max(axis=-1), -weight.min(axis=-1))[..., None]
-    scales = np.where(peaks > 0, peaks / FP8_MAX, np.float32(1))
-    weight /= scales
-    weight = np.clip(weight, -FP8_MAX, FP8_MAX, out=weight).astype(FP8)  # Past it lies NaN.
+    """With a scale for each row. One thread would take minutes for a large model."""
+
+    def of_rows(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        weight = rows.astype(np.float32)
+        peaks = np.maximum(weight.max(axis=-1), -weight.min(axis=-1))[..., None]
+        scales = np.where(peaks > 0, peaks / FP8_MAX, np.float32(1))
+        weight /= scales
+        return np.clip(weight, -FP8_MAX, FP8_MAX, out=weight).astype(FP8), scales  # Past it is NaN.
+
+    parts = np.array_split(matrix, min(len(matrix), -(-matrix.size // _WEIGHTS_TO_A_THREAD)))
+    with ThreadPoolExecutor() as threads:
+        weight, scales = map(np.concatenate, zip(*threads.map(of_rows, parts), strict=True))
     return {"weight": weight, "scaling.scales": scales}
 
 

@@ -69,7 +69,7 @@ def parser_for(description: str | None, cases: Iterable[str]) -> argparse.Argume
 
 def report(
     cases: Mapping[str, Callable[[], Iterable[Row]]], names: list[str], path: Path | None
-) -> None:
+) -> dict[str, Any]:
     """Runs the named cases, printing a table row as each result comes, and JSON at the end."""
     device = jax.devices()[0]
     if unknown := set(names) - set(cases):
@@ -86,3 +86,4 @@ def report(
             if path is not None:
                 path.write_text(json.dumps(results, indent=2) + "\n")
     print(json.dumps(results))
+    return results

@@ -1,7 +1,7 @@
 """lcattn and vLLM on the same work, in turns, with random weights and no speculation.
 
-Both hold their weights on the card at once, which takes an H200. Run one case at a time, and give
-the JSON files to `scripts/draw_docs.py`.
+Both hold their weights on the card at once, which takes an H200. Run one case at a time.
+`--write` puts the results into docs/benchmarks.md, and draws the README's picture from there.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ import model
 import numpy as np
 import timing
 import vllm_peer
+import vllm_table
 import workloads
 from model import NEW_TOKENS, fresh
 from timing import Row, compared
@@ -37,14 +38,19 @@ class Engines:
     llm: lcattn.LLM
     peer: vllm_peer.Peer
     loading: dict[str, float]
+    compilations: list[str] = dataclasses.field(default_factory=timing.compilations)
 
-    def turn(
+    def warm_up(
         self, prompts: Sequence[np.ndarray], params: Params, *, is_cold: bool = True
     ) -> dict[str, Times]:
         runs: dict[str, Generate] = {"lcattn": self._generate, "vLLM": self.peer.generate}
         return {name: run(prompts, params, is_cold) for name, run in runs.items()}
 
-    warm_up = turn
+    def turn(self, *work: Any, **options: Any) -> dict[str, Times]:
+        """If lcattn still had something to compile, both do the work again."""
+        self.compilations.clear()
+        times = self.warm_up(*work, **options)
+        return self.warm_up(*work, **options) if self.compilations else times
 
     def row(self, work: str, seconds: dict[str, float]) -> Row:
         row = {"work": f"{self.name}: {work}", **compared(seconds, "vLLM")}
@@ -100,8 +106,8 @@ def questions(engines: Engines) -> Row:
         prompts = [np.r_[document, fresh(50)] for _ in range(count)]
         return turn(prompts, [_greedy(new_tokens)] * count, is_cold=count == 1)
 
-    ask(engines.warm_up, 1, 1)
-    ask(engines.warm_up, 64, 4)
+    for count in (1, 64):
+        ask(engines.warm_up, count, 4)
     return engines.row("64 questions on a cached 128K", _seconds(ask(engines.turn, 64, NEW_TOKENS)))
 
 
@@ -129,8 +135,7 @@ def hybrid() -> Iterator[Row]:
 
 def experts() -> Iterator[Row]:
     options = HYBRID | {"max_model_len": LENGTHS["32K"] + 256, "max_num_seqs": 256}
-    fields = workloads.QWEN3_6_35B | workloads.BLOCK_FP8
-    with loaded("Qwen3.6-35B-A3B in fp8", fields, 24, **options) as engines:
+    with loaded("Qwen3.6-35B-A3B in fp8", workloads.QWEN3_6_35B_FP8, 24, **options) as engines:
         yield from prefill_and_decode(engines, "32K", 2)
         yield from prefill_and_decode(engines, "1K", 2, rows=32)
         yield from mixed(engines)
@@ -155,6 +160,9 @@ CASES: dict[str, Callable[[], Iterator[Row]]] = {
 if __name__ == "__main__":
     parser = timing.parser_for(__doc__, CASES)
     parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
+    parser.add_argument("--write", action="store_true", help="update the docs' table and picture")
     arguments: Any = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    timing.report(CASES, arguments.cases or ["dense"], arguments.json)
+    results = timing.report(CASES, arguments.cases or ["dense"], arguments.json)
+    if arguments.write:
+        vllm_table.update(results)

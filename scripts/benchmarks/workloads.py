@@ -157,6 +157,12 @@ BLOCK_FP8 = {
         "weight_block_size": [128, 128],
     }
 }
+_GATES = [
+    f"model.language_model.layers.{n}.linear_attn.in_proj_{x}" for n in range(40) for x in "ab"
+]
+QWEN3_6_35B_FP8 = QWEN3_6_35B | {
+    "quantization_config": BLOCK_FP8["quantization_config"] | {"modules_to_not_convert": _GATES}
+}
 
 
 def for_vllm(fields: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,16 @@ import numpy as np
 import oracle
 import pytest
 from flax import nnx
-from support import HAS_KERNELS, backend_named, expected, greedy, load, random_prompt, tokens
+from support import (
+    HAS_KERNELS,
+    backend_named,
+    expected,
+    greedy,
+    load,
+    random_prompt,
+    tokens,
+    traced,
+)
 
 import lcattn
 from lcattn.attn.attend import attend
@@ -36,7 +45,9 @@ def deepseek(**options):
     return load("experts/deepseek-v3", dtype="float32", **options)
 
 
-def assert_rows_equal_the_definition(backend, dtype, row_len, sizes, longest, in_fp8=False):
+def assert_rows_equal_the_definition(
+    backend, dtype, row_len, sizes, longest, in_fp8=False, *, a_shape=None, spare_pages=0
+):
     """The cache holds NaN wherever no key has been written, and its pages are out of order."""
     (heads, rank, rope_dim, key_dim, value_dim), width = sizes, -(-longest // PAGE_SIZE)
     rng, size, scale = np.random.default_rng(0), rank + rope_dim, 1.5 * (key_dim + rope_dim) ** -0.5
@@ -51,25 +62,28 @@ def assert_rows_equal_the_definition(backend, dtype, row_len, sizes, longest, in
     chosen, table = backend_named(backend), rng.permutation(3 * width).astype(np.int32)
     pages = latents.reshape(-1, PAGE_SIZE, 1, size)[np.argsort(table)].reshape(-1, 1, size)
     pages = pages.view(FP8_BITS) if in_fp8 else pages
-    padding = [(0, 0), (0, 0), (0, chosen.padded_head_dim(size) - size)]
+    padding = [(0, spare_pages * PAGE_SIZE), (0, 0), (0, chosen.padded_head_dim(size) - size)]
     lens = {"q_lens": q_lens, "kv_lens": kv_lens, "prompt_lens": kv_lens}
 
     @jax.jit
     def read(q, pages, rows):
         layer = LayerAttention(None, scale=scale, expansion=Expansion(u, v))
         metadata = AttentionMetadata(prefills=rows, backend=chosen)
-        dense = lcattn.Dense()
-        inputs = metadata.inputs(LayerCache(pages, None), rows, q, dense, layer)
-        return attend_latents(layer.expansion, dense, lambda x: attend(x, dense), inputs)
+        pattern = lcattn.AShape(*a_shape) if a_shape else lcattn.Dense()
+        inputs = metadata.inputs(LayerCache(pages, None), rows, q, pattern, layer)
+        return attend_latents(layer.expansion, pattern, lambda x: attend(x, pattern), inputs)
+
+    def rule(i, j):
+        return (j <= i) & (not a_shape or (j < a_shape[0]) | (i - j < a_shape[1]))
 
     rows = Rows(page_table=table.reshape(3, width), **lens, row_len=row_len)
     got = read(q, jnp.pad(pages, padding), rows)
     c, k_rope = np.split(np.asarray(latents, np.float64), [rank], axis=-1)
     k, values = (np.einsum("bsr,hdr->bshd", c[:, :, 0], np.asarray(x, np.float64)) for x in (u, v))
     k = np.concatenate([k, np.repeat(k_rope, heads, axis=2)], axis=-1)
-    want = oracle.attend(q, k, values, oracle.causal, q_lens=q_lens, kv_lens=kv_lens, scale=scale)
+    want = oracle.attend(q, k, values, rule, q_lens=q_lens, kv_lens=kv_lens, scale=scale)
     oracle.assert_state(got[:2], want, dtype)
-    np.testing.assert_array_equal(got.counts[..., 0], got.counts[..., 1])
+    assert a_shape or np.array_equal(got.counts[..., 0], got.counts[..., 1])
 
 
 @pytest.mark.parametrize("row_len", [1, 256], ids=["absorbed", "expanded"])
@@ -85,6 +99,29 @@ def test_rows_with_an_empty_and_a_long_context_equal_the_definition(backend, dty
 def test_the_kernels_take_deepseeks_sizes(any_kernels, row_len, heads, in_fp8):
     sizes, longest = (heads, 512, 64, 128, 128), 9000 if HAS_KERNELS else 140
     assert_rows_equal_the_definition(any_kernels, "float16", row_len, sizes, longest, in_fp8)
+
+
+@pytest.mark.parametrize("spare_pages", [0, 1], ids=["the whole pool", "their own pages"])
+def test_sparse_rows_expand_a_few_heads_at_a_time(backend, dtype, spare_pages):
+    options = {"a_shape": (20, 300), "spare_pages": spare_pages}
+    assert_rows_equal_the_definition(backend, dtype, 256, (6, 40, 8, 16, 12), 1400, **options)
+
+
+@slow
+@pytest.mark.filterwarnings("error:lcattn's attention is XLA's")
+def test_a_sparse_prefill_of_deepseeks_sizes_stays_in_the_kernels(any_kernels):
+    sizes, longest = (2, 512, 64, 128, 128), 9000 if HAS_KERNELS else 140
+    assert_rows_equal_the_definition(any_kernels, "float16", 40, sizes, longest, a_shape=(4, 30))
+
+
+@slow
+@pytest.mark.filterwarnings("error:lcattn's attention is XLA's")
+@pytest.mark.parametrize("pattern", [lcattn.Adaptive(), lcattn.VerticalSlash()], ids=str)
+def test_estimated_patterns_on_latents_lower_for_cuda(pattern):
+    fields = expected("experts/deepseek-v3", "config.json") | DEEPSEEK_SIZES
+    config = ModelConfig.from_dict(fields).with_dtype("float16")
+    prefill, *_ = traced(config, 1, "pallas", 16384, 2048, pattern)
+    assert "tile_walk" in prefill.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("in_fp8", [False, True])

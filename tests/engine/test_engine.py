@@ -303,3 +303,32 @@ def test_a_mixed_batch_through_the_kernels(kernels):
             np.testing.assert_allclose(sample.logprobs, chosen, atol=0.05)
             assert (want.max(-1) - chosen).max() < 0.05
     assert_no_page_leaks(engine)
+
+
+@pytest.mark.slow
+def test_questions_on_a_document_decode_with_the_programs_that_were_started_for_them(
+    shared_decodes,
+):
+    llm, document = load("qwen3"), random_prompt(780)
+    (runner,) = llm._engine.replicas[0].runners
+    runner.expect = lambda requests: setattr(runner, "_expected", requests)  # as on a GPU
+    start, sizes = runner.compiler.start, []
+
+    def watched(program, static, *arguments, **options):
+        known = len(runner.compiler._programs)
+        future = start(program, static, *arguments, **options)
+        if program is programs.decode_layers and len(runner.compiler._programs) > known:
+            sizes.append((len(arguments[1]), len(shared_decodes)))
+        return future
+
+    runner.compiler.start = watched
+    llm.generate([[*document, n] for n in range(6)], [greedy(n) for n in (2, 3, 4, 4, 4, 5)])
+    assert sizes == [(16, 0), (4, 0), (1, 0)] and shared_decodes
+
+
+def test_a_bundle_sends_each_run_of_equal_rows_once():
+    rows = np.random.default_rng(0).integers(99, size=(3, 4000), dtype=np.int32)
+    tree = {"table": rows[[0, 0, 0, 1, 1, 0, *[2] * 10]], "small": np.ones((2, 2), np.float32)}
+    bundle = programs.Bundle.of(tree, has_repeats=True)
+    assert len(bundle.words) < 4 * 4000 + 99
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(programs.Bundle.open)(bundle), tree)

@@ -13,6 +13,7 @@ from support import FIXTURES, WIDE, copy_model, greedy, load, process, random_pr
 
 import lcattn
 from lcattn.engine.cache.disk import FOLDER
+from lcattn.engine.cache.identity import identity
 from lcattn.engine.cache.tiers import Key
 from lcattn.engine.memory import sizing
 
@@ -162,7 +163,7 @@ for _ in range(2):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("kind", "devices", "in_memory"),
-    [*((kind, n, False) for kind in KINDS for n in (1, 2)), ("dense", 1, True)],
+    [(kind, *layout) for kind in KINDS for layout in ((1, False), (2, False), (1, True))],
 )
 def test_a_new_process_gives_the_same_bits(tmp_path, kind, devices, in_memory):
     name, options = KINDS[kind]
@@ -302,3 +303,10 @@ def test_a_cache_that_is_made_again_leaves_its_documents_on_the_host(tmp_path):
 def test_a_wrong_setting_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         load("qwen3", **options)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "experts/deepseek-v3", "current/qwen4-moe"])
+def test_two_models_with_the_same_weights_share_a_folder(name):
+    models = [load(name).model for _ in range(2)]
+    first, second = (identity(model, load(model)._engine.config, None) for model in models)
+    assert first == second

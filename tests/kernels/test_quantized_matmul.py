@@ -75,6 +75,17 @@ def test_each_tile_meets_its_own_matrix(any_kernels, dtype, group_size, has_zero
     assert not got[2].any()
 
 
+@slow
+def test_each_expert_has_its_own_activation_order(any_kernels):
+    weights, exact = random_weights("int4", 2, 64, 128, 32, False)
+    rng, owners = np.random.default_rng(1), np.int32([1, 0])
+    order = np.int32([rng.permutation(128) for _ in range(2)])
+    x = np.float16(rng.normal(size=(2, 8, 128)))
+    multiply = functools.partial(grouped_gemm.multiply, backend_named(any_kernels).mma)
+    got = jax.jit(multiply)(x, weights._replace(order=order), owners)
+    assert_close(got, [x[n][:, order[own]] @ exact[own].T for n, own in enumerate(owners)])
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("weight_type", ["int4", "int8", FP8])
 def test_every_value_is_exact_at_each_place_of_a_word(any_kernels, weight_type, dtype):
@@ -200,21 +211,27 @@ def test_fp8_tokens_meet_fp8_blocks(count, num_tiles, outputs, inputs, group_siz
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:.*groups differ in size")
 def test_an_activation_order_decodes_through_the_kernel(any_kernels):
-    """The model is loaded as from a file, whose columns are in the order of the inputs."""
+    for is_even in (True, False):
+        assert_an_order_is_kept(is_even)
+
+
+def assert_an_order_is_kept(is_even):
+    """The model is loaded as from a file. Groups of uneven sizes stay unsorted, and go to XLA."""
     rng, format = np.random.default_rng(0), WeightFormat("int4", 32, has_order=True)
     config = dataclasses.replace(HALF, mlp_size=128, weight_formats=((UP, format),))
     stored = {name: np.ones(*x) for name, x in tensors.layout(config).items()}
     own = {
         "weight": rng.integers(-8, 8, (128, 128)).astype(ml_dtypes.int4),
         "scaling.scales": np.float32(rng.uniform(0.1, 2, (128, 4))),
-        "scaling.groups": np.int32(rng.permutation(128) // 32),
+        "scaling.groups": np.int32(rng.permutation(128) // (32 if is_even else 40)),
     }
     stored |= {f"model.{UP}.{name}": x for name, x in own.items()}
     model = tensors.shard_weights(stored.__getitem__, *choose_replicas(config, 1), False)
     linear, x = model.layers[0].mlp.up_proj, np.float16(rng.normal(size=(3, 128)))
     exact = np.float64(own["weight"]) * own["scaling.scales"][:, own["scaling.groups"]]
-    assert "name=matmul" in str(jax.make_jaxpr(linear.local)(x))
+    assert ("name=matmul" in str(jax.make_jaxpr(linear.local)(x))) == is_even
     assert_close(jax.jit(Linear.local)(jax.device_get(linear), x), x @ exact.T)
     assert_close(linear.matrix("float32"), exact)
     for name, tensor in own.items():

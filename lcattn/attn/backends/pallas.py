@@ -172,7 +172,7 @@ def _goes_to_xla(kv: PagedKV) -> bool:
     """No kernel reads latents for many queries, or with a list of tiles."""
     if is_absorbed := transposed.holds_latents(kv):
         warnings.warn(
-            "lcattn's attention is XLA's for MLA with your own pattern, or with a mod at decode",
+            "lcattn's attention is XLA's for MLA with your pattern, or a decode's mod or blocks",
             stacklevel=2,
         )
     return is_absorbed

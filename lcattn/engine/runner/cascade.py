@@ -1,5 +1,6 @@
 """Finds the decode rows that start with the same pages, for cascade attention."""
 
+import bisect
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from lcattn.attn.paged.cascade import SharedPrefixes
 from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.engine.config import EngineConfig
 from lcattn.engine.scheduler.batch import Scheduled
+from lcattn.engine.scheduler.prefill_plan import PrefillPlan
 from lcattn.models.config import cached_heads
 from lcattn.shapes import bucket
 
@@ -28,9 +30,7 @@ def shared_prefixes(
     decodes: Sequence[Scheduled], page_table: np.ndarray, config: EngineConfig
 ) -> SharedPrefixes | None:
     """The groups for one step, or None if reading row by row is as good."""
-    local, num_rows = config.shards.local, len(page_table)
-    heads_per_row = local.num_q_heads // cached_heads(local)
-    size = min(config.backend.max_cascade_heads(config.head_dim) // heads_per_row, num_rows)
+    size, num_rows = _group_size(len(page_table), config), len(page_table)
     if size < 2 or not decodes:
         return None
     if grain := config.batching.cascade_grain:
@@ -39,27 +39,59 @@ def shared_prefixes(
         groups = _in_tiles(_by_own_length(decodes, page_table, grain), size)
         count, busy = bucket(len(groups), smallest=1), 1
     else:
-        # One count for each batch size, since every count is a program to compile.
-        busy = -(-num_rows // size)
-        count = min(max(2 * busy, 4), num_rows // 2)
+        count, busy = _group_counts(num_rows, size)
         groups = _in_tiles(_by_common_pages(decodes, page_table[: len(decodes)]), size)
         groups = sorted((x for x in groups if x.saving), key=lambda x: -x.saving)
         if groups and any(x.drafts for x in decodes):  # Each request's rows are a group.
             count = busy = bucket(len(groups), smallest=1)
-            narrow = config.backend.max_decode_heads(config.head_dim) // heads_per_row
+            narrow = config.backend.max_decode_heads(config.head_dim) // _heads_per_row(config)
             if all(len(x.rows) <= narrow for x in groups):  # That halves the arithmetic.
                 size = min(size, narrow)
         groups = groups[:count]
         if sum(group.saving for group in groups) < config.tuning.worth_cascade:
             return None
-    if not groups:
+    return _as_arrays(groups, (count, size), num_rows, busy) if groups else None
+
+
+def expected(
+    plans: Sequence[PrefillPlan], count: int, num_rows: int, config: EngineConfig
+) -> SharedPrefixes | None:
+    """Arrays like those of a step with `count` of these prompts, if they are on one document."""
+    hashes = [plan.page_hashes for plan in plans]  # Each stands for all the pages up to it.
+    pages = range(min(map(len, hashes), default=0))
+    common = bisect.bisect(pages, False, key=lambda n: len({own[n] for own in hashes}) > 1)
+    size, saving = _group_size(num_rows, config), _Group(common, [0] * count).saving
+    if size < 2 or config.batching.cascade_grain or saving < config.tuning.worth_cascade:
         return None
-    members: Any = np.zeros((count, size), np.int32)
-    lens: Any = np.zeros(count, np.int32)
+    num_groups, busy = _group_counts(num_rows, size)
+    return _as_arrays([], (num_groups, size), num_rows, busy)
+
+
+def _heads_per_row(config: EngineConfig) -> int:
+    return config.shards.local.num_q_heads // cached_heads(config.shards.local)
+
+
+def _group_size(num_rows: int, config: EngineConfig) -> int:
+    return min(
+        config.backend.max_cascade_heads(config.head_dim) // _heads_per_row(config), num_rows
+    )
+
+
+def _group_counts(num_rows: int, size: int) -> tuple[int, int]:
+    """All the groups, and the busy ones. They go by the batch's size, since each count compiles."""
+    busy = -(-num_rows // size)
+    return min(max(2 * busy, 4), num_rows // 2), busy
+
+
+def _as_arrays(
+    groups: Sequence[_Group], shape: tuple[int, int], num_rows: int, busy: int
+) -> SharedPrefixes:
+    members: Any = np.zeros(shape, np.int32)
+    lens: Any = np.zeros(shape[0], np.int32)
     places: Any = np.full(num_rows, -1, np.int32)
     for n, (num_pages, rows) in enumerate(groups):
-        members[n], lens[n] = np.resize(rows, size), num_pages * PAGE_SIZE
-        places[rows] = n * size + np.arange(len(rows))
+        members[n], lens[n] = np.resize(rows, shape[1]), num_pages * PAGE_SIZE
+        places[rows] = n * shape[1] + np.arange(len(rows))
     return SharedPrefixes(members=members, lens=lens, places=places, busy_groups=busy)
 
 

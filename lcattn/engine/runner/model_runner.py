@@ -18,7 +18,7 @@ from lcattn.attn.planning.planner import NUM_COUNTS
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.request import Request
-from lcattn.engine.runner import programs, step_inputs
+from lcattn.engine.runner import cascade, programs, step_inputs
 from lcattn.engine.runner.compiler import Compiler
 from lcattn.engine.runner.link import Link
 from lcattn.engine.runner.pending import PendingOutput
@@ -28,6 +28,7 @@ from lcattn.engine.sampling import constraints
 from lcattn.engine.sampling.penalties import PenaltyTables
 from lcattn.engine.sampling.sampler import top_bucket
 from lcattn.engine.scheduler.batch import RunningRequest, Scheduled, ScheduledBatch
+from lcattn.engine.scheduler.prefill_plan import PrefillPlan
 from lcattn.engine.scheduler.token_budget import TokenBudget, row_bucket
 from lcattn.models.config import residual_size
 from lcattn.models.decoder import Decoder, without_layers
@@ -446,16 +447,20 @@ class ModelRunner:
 
     def _start_expected(self) -> None:
         requests, self._expected = self._expected, ()
-        if rows := [x.sampling for x in requests if x.sampling and x.sampling.max_tokens > 1]:
-            self._start_decodes(rows, requests[0].plan.decode_pattern)
+        decoding = [x for x in requests if x.sampling and x.sampling.max_tokens > 1]
+        if rows := [x.sampling for x in decoding if x.sampling]:
+            plans = [x.plan for x in decoding]
+            self._start_decodes(rows, plans[0].decode_pattern, plans)
 
     def _start_decodes(
-        self, rows: Sequence[Sampling], pattern: ModelPattern
+        self, rows: Sequence[Sampling], pattern: ModelPattern, plans: Sequence[PrefillPlan] = ()
     ) -> list[Future[Compiled]]:
         """A batch shrinks as its requests end, so it meets each smaller size in turn."""
         counts, futures = range(1, min(len(rows), self.memory.max_running) + 1), []
-        for size in sorted({row_bucket(count, self.memory) for count in counts}, reverse=True):
-            inputs = step_inputs.for_decode([], size, pattern, self.memory)
+        most = {row_bucket(count, self.memory): count for count in counts}
+        for size, count in reversed(most.items()):
+            shared = cascade.expected(plans, count, size, self.memory.config)
+            inputs = step_inputs.for_decode([], size, pattern, self.memory, shared)
             futures += self._start_forward(inputs, Bundle.of(inputs), Dense()).blocks
             if self._after is None:
                 futures.append(self._start_sampler(step_inputs.expected_sampling(rows, size)))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from lcattn.attn.paged.cascade import SharedPrefixes
 from lcattn.attn.paged.metadata import AttentionMetadata, Rows
 from lcattn.attn.paged.packing import Packing
 from lcattn.attn.paged.spec import PAGE_SIZE
@@ -87,9 +88,13 @@ def for_chunks(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) 
 
 
 def for_decode(
-    decodes: Sequence[Scheduled], num_rows: int, pattern: ModelPattern, memory: MemoryPlan
+    decodes: Sequence[Scheduled],
+    num_rows: int,
+    pattern: ModelPattern,
+    memory: MemoryPlan,
+    expected: SharedPrefixes | None = None,
 ) -> ForwardInputs:
-    """A step of `decodes` alone, padded with idle rows."""
+    """A step of `decodes` alone, padded with idle rows. With none, its groups are `expected`."""
     tokens = _decode_tokens(decodes, num_rows)
     spans = [(x.running, x.start, x.end) for x in decodes]
     by_group = _rows(spans, num_rows, table_width(memory), memory)
@@ -98,7 +103,8 @@ def for_decode(
         shared = None
         spec = memory.config.cache_groups[group]
         if pattern == Dense() and spec.window is None and spec.index is None:
-            shared = cascade.shared_prefixes(decodes, np.asarray(rows.page_table), memory.config)
+            table = np.asarray(rows.page_table)
+            shared = cascade.shared_prefixes(decodes, table, memory.config) or expected
         metadata.append(
             dataclasses.replace(empty, decodes=rows, shared=shared, decode_pattern=pattern)
         )
