@@ -19,7 +19,7 @@ MAX_DRAFTS = 15
 _MEMORY = 0.94  # what each count keeps of itself, for each token
 _LEAST_CHANCE = 0.2
 _LEAST_GAIN = 1.1
-_ROWS_PER_WAIT = 64  # The host takes as long for this many rows as for the rest of a step.
+_ROWS_PER_WAIT = 128  # The host takes as long for this many rows as for the rest of a step.
 
 
 @dataclasses.dataclass
