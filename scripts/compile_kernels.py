@@ -178,14 +178,19 @@ def matmul_cases(mma: Mma, dtype: str) -> Iterator[tuple[str, Case]]:
         yield f"{name} decode", case(quantized, 1, 1)
         yield f"{name} experts", case(quantized, 8, grouped_gemm.MAX_TOKENS)
     yield "experts", case(dtype, 8, grouped_gemm.MAX_TOKENS)
-    yield "int4 decode swiglu", swiglu(case("int4", 1, 1))
+    if not mma.uses_wgmma:
+        return
     for name, quantized in {"": dtype, "int4 ": "int4", "fp8 ": FP8}.items():
         yield f"{name}experts swiglu", swiglu(case(quantized, 8, grouped_gemm.MAX_TOKENS))
-    if mma.uses_wgmma:
-        run, (x, *others) = case(FP8, 8, grouped_gemm.MAX_TOKENS)
-        in_fp8 = run, (jax.eval_shape(quantized_matmul.rounded, x), *others)
-        yield "experts in fp8", in_fp8
-        yield "experts swiglu in fp8", swiglu(in_fp8)
+    run, (x, weights, owners) = case(FP8, 8, grouped_gemm.MAX_TOKENS)
+    x = jax.eval_shape(quantized_matmul.rounded, x.update(shape=(64, *x.shape[1:])))
+    single = case(FP8, 1, 1)[1][1]
+    for name, others in {
+        "experts": (weights, owners.update(shape=(64,))),
+        "matrix": (single, None),
+    }.items():
+        yield f"{name} in fp8", (run, (x, *others))
+        yield f"{name} swiglu in fp8", swiglu((run, (x, *others)))
 
 
 def hybrid_cases(backend: Backend, dtype: str) -> Iterator[tuple[str, Case]]:

@@ -65,14 +65,12 @@ class Scaling(nnx.Module):
 
     def __call__(self, quantized: jax.Array) -> jax.Array:
         def by_column(table: jax.Array) -> jax.Array:
-            if self.groups is not None:
+            if self.groups is not None and self.order is None:
                 return jnp.take(table, self.groups[...], axis=1, mode="clip")
             repeats = self.group_size or quantized.shape[1] // table.shape[1]
             return jnp.repeat(table, repeats, axis=1)[:, : quantized.shape[1]]
 
         weights = quantized.astype(jnp.float32)
-        if self.order is not None:
-            weights = weights[:, jnp.argsort(self.order[...])]
         if self.zeros is not None:
             weights -= by_column(self.zeros[...])
         return weights * by_column(self.scales[...])
@@ -150,13 +148,10 @@ class Linear(nnx.Module):
         """
         # A stack that was cut down to one expert comes here only where the kernel does not serve.
         is_single = self.scaling is not None and len(self.sizes) == 2
-        mma, count = (
-            quantized_matmul.mma_for(x.dtype) if is_single else None,
-            math.prod(x.shape[:-1]),
-        )
-        if (
-            fast := mma and quantized_matmul.choose(mma, self.stack(), count, dtype or x.dtype)
-        ) is None:
+        mma = quantized_matmul.mma_for(x.dtype) if is_single else None
+        count = math.prod(x.shape[:-1])
+        fast = mma and quantized_matmul.choose(mma, self.stack(), count, dtype or x.dtype)
+        if fast is None:
             return None
 
         def quickly(x: jax.Array, *matrices: Linear) -> jax.Array:
@@ -185,8 +180,15 @@ class Linear(nnx.Module):
 
     def matrix(self, dtype: DTypeLike) -> jax.Array:
         """The weights, dequantized to `dtype` if they are quantized."""
-        weight = self.weight[...]
-        return weight if self.scaling is None else self.scaling(weight).astype(dtype)
+        weight, order = self._as_held(dtype)
+        return weight if order is None else weight[:, jnp.argsort(order)]
+
+    def _as_held(self, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
+        """The same with the columns as they lie, and the input of each if they are sorted."""
+        if (scaling := self.scaling) is None:
+            return self.weight[...], None
+        order = None if scaling.order is None else scaling.order[...]
+        return scaling(self.weight[...]).astype(dtype), order
 
     def _of_whole(self, x: jax.Array) -> jax.Array:
         shards = self.shards
@@ -198,7 +200,8 @@ class Linear(nnx.Module):
     def _dequantized(self, x: jax.Array, dtype: DTypeLike | None) -> jax.Array:
         # Without HIGHEST, a GPU rounds float32 operands to TF32.
         precision = "highest" if x.dtype == jnp.float32 else None
-        weight = self.matrix(x.dtype)
+        weight, order = self._as_held(x.dtype)
+        x = x if order is None else x[..., order]
         return jnp.einsum(
             "...i,oi->...o", x, weight, precision=precision, preferred_element_type=dtype
         )

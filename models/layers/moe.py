@@ -90,7 +90,7 @@ class Experts(nnx.Module):
             )
 
         # A token is rounded before it is copied for each of its experts.
-        if run_together(gate, up):
+        if run_together(gate, up) and mma.uses_wgmma:  # Others lack the registers for both.
             hidden = matmul(tiles.of(operand(gate, x)), gate, up)
         else:
             gates, ups = (matmul(tiles.of(operand(linear, x)), linear) for linear in (gate, up))

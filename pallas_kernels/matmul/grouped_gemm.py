@@ -182,14 +182,11 @@ def multiply(
             if up is not None and splits == 1:
                 sums = [_swiglu(*sums)]
             for n, acc in enumerate(sums):
-                target, acc = (
-                    out.at[n // slabs, split, tile, :, rows[n % slabs]],
-                    acc.astype(out_dtype),
-                )
+                target = out.at[n // slabs, split, tile, :, rows[n % slabs]]
                 if is_staged:
-                    _store_through(staging[0].at[pipe.group], target, acc)
+                    _store_through(staging[0].at[pipe.group], target, acc.astype(out_dtype))
                 else:
-                    store_transposed(target, acc)
+                    store_transposed(target, acc.astype(out_dtype))
 
         if is_staged and not pipe.only_loads:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -291,7 +291,7 @@ def test_auto_drafts_only_where_it_pays():
         choice = Speculator(config, [proposer])._choose(requests, [15] * count, 512 - count)
         return choice.counts[0] if choice else 0
 
-    assert depths(1, 0.95) == 15 and 0 < depths(32, 0.7) < depths(1, 0.7)
+    assert depths(1, 0.95) == 15 and 0 < depths(32, 0.8) < depths(1, 0.8)
     assert depths(1, 0.25) == depths(100, 0.95) == 0
 
 

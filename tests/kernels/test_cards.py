@@ -220,11 +220,11 @@ def test_no_shape_of_any_portable_kernel_spills(cuda_compiler, capability):
 @compiles
 def test_hoppers_kernels_of_features_compile(cuda_compiler):
     cases = ["dense backward", "int4 decode", "fp8 cache decode", "latent decode", "experts"]
-    cases += [*HYBRID_CASES, "fp8 dense"]
+    cases += [*HYBRID_CASES, "fp8 dense", "experts in fp8", "matrix swiglu in fp8"]
     rows = compiled(cuda_compiler, "9.0", "--head-dims=128", "--only", *cases)
     spilled = spills(rows)
     # Its loader takes registers, so the keys' kernel spills some scalars.
-    assert len(rows) == 10 and spilled.pop("dense backward", 0) <= 48 and not spilled
+    assert len(rows) == len(cases) and spilled.pop("dense backward", 0) <= 48 and not spilled
 
 
 TWO_PROJECTIONS = """
