@@ -131,23 +131,17 @@ def _by_comparing(
     entries: _Entries, num_groups: int, tiling: ExpertTiling
 ) -> tuple[jax.Array, Tiles]:
     """The same in fewer kernels, whose launches are what decode waits for."""
-    groups, size, numbers = (
-        entries.groups,
-        tiling.num_tiles * tiling.rows,
-        jnp.arange(len(entries.groups)),
-    )
+    groups, tokens, num_tokens = entries
+    size, numbers = tiling.num_tiles * tiling.rows, jnp.arange(len(groups))
     is_alike, is_here = groups[:, None] == groups, groups < num_groups
     rows = (is_alike & (numbers < numbers[:, None])).sum(1) % tiling.rows
     is_ahead = (groups < groups[:, None]) | is_alike & (numbers <= numbers[:, None])
     tiles = (is_ahead & is_here & (rows == 0)).sum(1) - 1
     places = jnp.where(is_here, tiles * tiling.rows + rows, size)
     is_there = places == jnp.arange(size).reshape(-1, tiling.rows, 1)
-    sources = jnp.where(is_there, entries.tokens, entries.num_tokens).min(
-        2, initial=entries.num_tokens
-    )
-    return places, Tiles(
-        sources, jnp.where(is_there[:, 0], groups, num_groups).min(1, initial=num_groups)
-    )
+    sources = jnp.where(is_there, tokens, num_tokens).min(2, initial=num_tokens)
+    owners = jnp.where(is_there[:, 0], groups, num_groups).min(1, initial=num_groups)
+    return places, Tiles(sources, owners)
 
 
 def _take_or_zero(x: jax.Array, rows: jax.Array) -> jax.Array:

@@ -85,8 +85,7 @@ def rounded(x: jax.Array) -> Rounded:
 
 def _in_one_tile(mma: Mma, dtype: Any, x: jax.Array, *matrices: Weights) -> jax.Array:
     """Two launches side by side are quicker here than one for both matrices."""
-    y, *up = (grouped_gemm.multiply(mma, x[None], w, dtype=dtype)[0] for w in matrices)
-    return jax.nn.silu(y) * up[0] if up else y
+    return _gated(*(grouped_gemm.multiply(mma, x[None], w, dtype=dtype)[0] for w in matrices))
 
 
 def _in_fp8_tiles(
@@ -109,5 +108,8 @@ def _by_row_in_fp8(dtype: Any, x: jax.Array, *matrices: Weights) -> jax.Array:
         )
         return (sums * scales[:, None] * weights.scales[0, :, 0]).astype(dtype)
 
-    y, *up = map(product, matrices)
-    return jax.nn.silu(y) * up[0] if up else y
+    return _gated(*map(product, matrices))
+
+
+def _gated(y: jax.Array, up: jax.Array | None = None) -> jax.Array:
+    return y if up is None else jax.nn.silu(y) * up

@@ -22,7 +22,7 @@ import httpx
 import numpy as np
 import timing
 import workloads
-from flax import nnx
+from model import random_model
 from timing import Row
 from workloads import LENGTHS, prompt
 
@@ -38,7 +38,7 @@ type Body = dict[str, Any]
 
 
 def mixed() -> Iterator[Row]:
-    model, (lengths, params) = _model(), workloads.mixed_batch()
+    model, (lengths, params) = random_model(workloads.QWEN_7B), workloads.mixed_batch()
 
     def prompts(run: int) -> list[list[int]]:
         return [prompt(length, 1000 * run + n).tolist() for n, length in enumerate(lengths)]
@@ -64,7 +64,7 @@ def mixed() -> Iterator[Row]:
 
 def document() -> Iterator[Row]:
     length = LENGTHS["128K"]
-    with _serving(_model(), length + 256) as clients:
+    with _serving(random_model(workloads.QWEN_7B), length + 256) as clients:
         questions = [np.r_[prompt(length), prompt(50, n)].tolist() for n in (1, 2, 3)]
         pause = clients(_longest_pause, {"prompt": questions[0], "max_tokens": 1})
         yield {"work": "longest pause beside 128K", "s": pause}
@@ -139,11 +139,6 @@ def _write_tokenizer(folder: Path, size: int) -> None:
     model = {"type": "BPE", "vocab": vocabulary, "merges": []}
     definition = {"version": "1.0", "model": model, "decoder": {"type": "Fuse"}}
     (folder / "tokenizer.json").write_text(json.dumps(definition))
-
-
-def _model() -> lcattn.models.Decoder:
-    config = lcattn.models.ModelConfig.from_dict(workloads.QWEN_7B)
-    return lcattn.models.Decoder(config, rngs=nnx.Rngs(0))
 
 
 if __name__ == "__main__":
