@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 
 UNBOUNDED = 2**30
 """A key index beyond any sequence that still leaves room for int32 sums."""
@@ -29,3 +30,8 @@ def pad_axis(x: jax.Array, axis: int, size: int, value: float = 0) -> jax.Array:
     widths = [(0, 0)] * x.ndim
     widths[axis] = (0, size - x.shape[axis])
     return x if size == x.shape[axis] else jnp.pad(x, widths, constant_values=value)
+
+
+def row_major(x: jax.Array) -> jax.Array:
+    """Keeps XLA from choosing another layout for x, and so for the arrays that it comes from."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))

@@ -1,7 +1,8 @@
 """Walks a decoder's tree of modules, in which a user may have wrapped or replaced any."""
 
 import functools
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -18,6 +19,31 @@ _SIZES = (
     *("hidden_size", "mlp_size", "vocab_size", "num_q_heads", "num_kv_heads", "head_dim"),
     *("experts", "latent", "recurrent", "streams", "indexer", "ngrams", "gated_attention", "dtype"),
 )
+
+
+class Snapshot:
+    """Tells whether anything in a tree has been set. Flattening it again takes milliseconds."""
+
+    def __init__(self, root: Any) -> None:
+        nodes: list[Any] = []
+        jax.tree.flatten(root, is_leaf=nodes.append)  # type: ignore[arg-type]
+        self._root, self._nodes = root, [x for x in nodes if not isinstance(x, jax.Array)]
+        self._seen = self._members()
+
+    def is_of(self, root: Any) -> bool:
+        now = self._members()
+        is_same = len(now) == len(self._seen) and all(map(operator.is_, now, self._seen))
+        return is_same and root is self._root
+
+    def _members(self) -> list[Any]:
+        def of(node: Any) -> Iterable[Any]:
+            if isinstance(node, nnx.Variable):
+                return [node.get_raw_value()]
+            if isinstance(node, dict):
+                return [*node, *node.values()]
+            return node if isinstance(node, list) else getattr(node, "__dict__", {}).values()
+
+        return [member for node in self._nodes for member in (type(node), *of(node))]
 
 
 def modules[M](root: Any, kind: type[M]) -> Iterator[tuple[str, M]]:

@@ -11,18 +11,20 @@ from jax.typing import DTypeLike
 
 from lcattn.attn.backends import fp8_operands
 from lcattn.attn.backends.protocol import Backend, Tile
+from lcattn.attn.backends.xla import XLA
 from lcattn.attn.mods import planning
 from lcattn.attn.parallel.shard_selection import shard_selection
 from lcattn.attn.patterns import Pattern
 from lcattn.attn.patterns.base import InLayer
 from lcattn.attn.patterns.query_blocks import QueryBlocks
 from lcattn.attn.planning.inputs import AttentionInputs
-from lcattn.attn.planning.planner import NUM_COUNTS, Selection, count, make_plan, split_keys
+from lcattn.attn.planning.planner import NUM_COUNTS, Band, Selection, count, make_plan, split_keys
 from lcattn.distributed import default_device
 from lcattn.pallas_kernels.plan import Differentiated, PagedKV, State, TilePlan
 from lcattn.pallas_kernels.scores import Scoring
 
-_WAVES = 4
+WAVES = 4
+"""Walks of unequal lengths are split into this many for each multiprocessor."""
 
 
 class Attended(NamedTuple):
@@ -77,6 +79,27 @@ def attend(inputs: AttentionInputs, pattern: Pattern | Selection) -> Attended:
             )
     assert result is not None
     return result._replace(out=result.out[..., : kv.value_dim])
+
+
+def attend_in_splits(inputs: AttentionInputs, num_splits: int) -> Attended:
+    """Dense attention by split-KV. Each split is a copy of a sequence, with a range of its keys."""
+    rows, parts = jnp.divmod(jnp.arange(num_splits * len(inputs.q), dtype=jnp.int32), num_splits)
+    kv, positions = inputs.kv, inputs.positions
+    copies = dataclasses.replace(
+        inputs,
+        q=inputs.q[rows],
+        q_lens=inputs.q_lens[rows],
+        kv=dataclasses.replace(kv, page_table=kv.page_table[rows], lens=kv.lens[rows]),
+        positions=dataclasses.replace(positions, prompt_lens=positions.prompt_lens[rows]),
+    )
+    size = -(-copies.kv.lens // (num_splits * kv.page_size)) * kv.page_size
+    band = Band((parts * size)[:, None, None], ((parts + 1) * size)[:, None, None])
+    outs, lses, counts = (
+        x.reshape(-1, num_splits, *x.shape[1:]).swapaxes(0, 1)
+        for x in attend(copies, Selection(bands=(band,)))
+    )
+    out, lse = XLA.merge(list(outs), list(lses))
+    return Attended(out, lse, counts[0].at[..., 0].set(counts[0, ..., 1]))
 
 
 def _attend_each_query(inputs: AttentionInputs, pattern: Pattern) -> Attended:
@@ -186,5 +209,5 @@ def _num_splits(inputs: AttentionInputs, block_kv: int) -> int:
     # One sequence fills the card exactly once. A batch gets shorter walks, in several waves, so
     # that a long sequence among short ones is still spread out.
     batch, num_kv_heads = inputs.q.shape[0], inputs.kv.k.shape[1]
-    walks = min(batch, _WAVES) * inputs.backend.parallel_walks(default_device())
+    walks = min(batch, WAVES) * inputs.backend.parallel_walks(default_device())
     return max(1, min(walks // (batch * num_kv_heads), inputs.kv.capacity // block_kv))

@@ -16,8 +16,13 @@ import typer
 
 from lcattn.cli import analyze, batch, cache, check, convert, evaluate, generate, inspect, serve
 from lcattn.cli.options import with_groups
-from lcattn.engine.memory.card_memory import FRACTION_VARIABLES, fraction_to_take
+from lcattn.engine.memory.card_memory import (
+    FRACTION_VARIABLES,
+    fraction_to_take,
+    fractions_of_cards,
+)
 from lcattn.engine.runner import program_cache
+from lcattn.engine.runner.programs import ASYNC_DISPATCH_VARIABLE
 from lcattn.files import cache_folder
 
 app = typer.Typer(
@@ -79,6 +84,8 @@ def _configure_process() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if not any(name in os.environ for name in FRACTION_VARIABLES):
         os.environ[FRACTION_VARIABLES[0]] = str(fraction_to_take())
+    if len(fractions_of_cards()) == 1:  # It has not been tried on several.
+        os.environ.setdefault(ASYNC_DISPATCH_VARIABLE, "1")
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
     folder = jax.config.jax_compilation_cache_dir

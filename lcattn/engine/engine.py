@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import operator
 import os
 import sys
 import threading
@@ -96,7 +95,7 @@ class Engine:
                 self.model = tensors.reshard(self.model, shards, False)
         self.model.origin = Origin(self.checkpoint)
         user_modules.check(self.model, self.config)
-        self._as_read: tuple[list, Any] = jax.tree.flatten(self.model)
+        self._as_read = module_tree.Snapshot(self.model)
         self._name_for_disk(source if isinstance(source, Checkpoint) else None)
         self._source = None
 
@@ -143,7 +142,7 @@ class Engine:
             if self.tiers.disk is not None and not all(x.plan.is_portable for x in requests):
                 warnings.warn("cache_dir keeps no pages under a pattern of your own", stacklevel=2)
             # No one can reach a server's model.
-            if not self.memory.serving and self._model_has_changed():
+            if not self.memory.serving and not self._as_read.is_of(self.model):
                 self._read_model()
             self._begin_change()
             for replica, new in zip(self.replicas, routed, strict=True):
@@ -177,7 +176,11 @@ class Engine:
                     replica.in_flight.append((batch, pending))
             self._changing = False
 
-            outputs = wait_for_all(self.replicas)  # Most interrupts come here, and lose nothing.
+            try:
+                outputs = wait_for_all(self.replicas)  # An interrupt here loses nothing.
+            except jax.errors.JaxRuntimeError:  # A step has failed, and so has its cache.
+                self._changing = True
+                raise
 
             self._changing = True
             changed = []
@@ -315,13 +318,6 @@ class Engine:
         shards = config.head_shards
         return self._head.load(shards) if self._head and shards and shards.local_devices else None
 
-    def _model_has_changed(self) -> bool:
-        (old_arrays, old_structure), (arrays, structure) = (
-            self._as_read,
-            jax.tree.flatten(self.model),
-        )
-        return old_structure != structure or any(map(operator.is_not, arrays, old_arrays))
-
     def _read_model(self) -> None:
         """Starts from an empty cache, since its pages are those of other weights."""
         checked = fp8_calibration.with_cache_scales(self.checked_model(), self.config)
@@ -333,7 +329,7 @@ class Engine:
             assert model is not None
             runner.read_weights(model)
         self._restart()
-        self._as_read, self._changing = jax.tree.flatten(self.model), False
+        self._as_read, self._changing = module_tree.Snapshot(self.model), False
 
     def _owned(self, replica: Replica) -> list[Request]:
         return [request for request, owner in self._requests.items() if owner is replica]

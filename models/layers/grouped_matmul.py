@@ -145,4 +145,7 @@ def _by_comparing(
 
 
 def _take_or_zero(x: jax.Array, rows: jax.Array) -> jax.Array:
+    if x.itemsize == 1:  # XLA would move a byte at a time.
+        words = _take_or_zero(lax.bitcast_convert_type(x.reshape(len(x), -1, 4), jnp.int32), rows)
+        return lax.bitcast_convert_type(words, x.dtype).reshape(*rows.shape, -1)
     return jnp.take(x, rows, axis=0, mode="fill", fill_value=0)

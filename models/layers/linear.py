@@ -150,7 +150,9 @@ class Linear(nnx.Module):
         is_single = self.scaling is not None and len(self.sizes) == 2
         mma = quantized_matmul.mma_for(x.dtype) if is_single else None
         count = math.prod(x.shape[:-1])
-        fast = mma and quantized_matmul.choose(mma, self.stack(), count, dtype or x.dtype)
+        fast = mma and quantized_matmul.choose(
+            mma, self.stack(), count, dtype or x.dtype, is_qkv=self.sizes[0] == "qkv"
+        )
         if fast is None:
             return None
 

@@ -50,7 +50,9 @@ def kernel_takes(weights: Weights | None) -> bool:
     return not reason
 
 
-def choose(mma: Mma, weights: Weights | None, num_tokens: int, dtype: Any) -> Matmul | None:
+def choose(
+    mma: Mma, weights: Weights | None, num_tokens: int, dtype: Any, *, is_qkv: bool = False
+) -> Matmul | None:
     """For one quantized matrix, and results in `dtype`. With many tokens, dequantizing is cheap."""
     if num_tokens <= grouped_gemm.MAX_TOKENS:
         is_taken = num_tokens and kernel_takes(weights)
@@ -61,7 +63,8 @@ def choose(mma: Mma, weights: Weights | None, num_tokens: int, dtype: Any) -> Ma
     if min(outputs, inputs) < _MIN_FP8_SIDE:
         return None
     if weights.group_size == inputs:
-        return functools.partial(_by_row_in_fp8, dtype)
+        # In SmolLM3, half of the error from rounded activations came through this one matrix.
+        return None if is_qkv else functools.partial(_by_row_in_fp8, dtype)
     is_taken = operands.multiplies_in_fp8(mma, weights)
     return functools.partial(_in_fp8_tiles, mma, dtype) if is_taken else None
 
@@ -80,7 +83,7 @@ def rounded(x: jax.Array) -> Rounded:
         pieces = sizes.reshape(*x.shape[:-1], -1, math.gcd(x.shape[-1], _PIECE))
         x, sizes = jax.lax.optimization_barrier((x, pieces.max(-1)))
     scales = jnp.maximum(sizes.max(-1).astype(jnp.float32), 1e-12) / FP8_MAX
-    return Rounded(to_fp8(x / scales[..., None]), scales)
+    return Rounded(to_fp8(x * (1 / scales)[..., None]), scales)
 
 
 def _in_one_tile(mma: Mma, dtype: Any, x: jax.Array, *matrices: Weights) -> jax.Array:

@@ -46,7 +46,7 @@ MAX_TOKENS = 128
 
 _SHARED_BYTES = 48 * 1024  # so that two blocks fit on the smallest multiprocessor
 _MAX_STAGES = 6
-_ENOUGH_BLOCKS = 640
+_ENOUGH_BLOCKS, _RESIDENT_BLOCKS = 640, 8
 _BAND = 32  # the tiles that go through a single matrix together
 
 
@@ -78,10 +78,13 @@ class _GemmTiling(NamedTuple):
             step = weights.shortest_step
         rows = groups * slabs * ROWS
         stage_bytes = 2 * len(matrices) * rows * step // per_word + x.itemsize * width * step
-        # A single matrix may have too few rows to fill the card, and its inputs are then split too.
+        # There may be too few rows to fill the card, and the inputs are then split too.
         num_parts = num_tiles * outputs // rows
         wanted = multiprocessors() // num_parts if is_large else -(-_ENOUGH_BLOCKS // num_parts)
-        splits = max(min(wanted, -(-inputs // step // 2)), 1) if count == 1 else 1
+        if width == 8:  # These blocks are the smallest, and more of them run at once.
+            wanted = max(wanted, _RESIDENT_BLOCKS * multiprocessors() // num_parts)
+        may_split = count == 1 or (not is_large and num_parts < multiprocessors())
+        splits = max(min(wanted, -(-inputs // step // 2)), 1) if may_split else 1
         # Short blocks gain more from sharing a multiprocessor than from loading far ahead.
         is_short = splits > 1 and not is_large
         stages = 2 if is_short else min(max(room // stage_bytes, 2), _MAX_STAGES)

@@ -64,8 +64,8 @@ def reordered(x: jax.Array, num_places: int, size: int) -> jax.Array:
     )
 
 
-def numbers(words: jax.Array, weight_type: Any, dtype: Any) -> list[jax.Array]:
-    """The exact values at each place of a word, from the lowest."""
+def numbers(words: jax.Array, weight_type: Any, dtype: Any, zeros: Any = 0) -> list[jax.Array]:
+    """The exact values at each place of a word, from the lowest. Integers lose their `zeros`."""
     if weight_type == FP8:
         return [_fp8(words, place, dtype) for place in (0, 8)]
     # In the last bits of this power of two, an integer is added to it.
@@ -77,9 +77,9 @@ def numbers(words: jax.Array, weight_type: Any, dtype: Any) -> list[jax.Array]:
         return _moved(words, [(-place, 0xF)], bits | sign, dtype)
 
     if weight_type == jnp.int4:
-        return [nibble(place, 1, 8) - (unit + 8) for place in (0, 4, 8, 12)]
+        return [nibble(place, 1, 8) - (unit + 8 + zeros) for place in (0, 4, 8, 12)]
     # bfloat16 has no room for eight bits beside its leading one, so a byte goes in halves.
-    return [nibble(n + 4, 16, 8) - (17 * unit + 128) + nibble(n, 1, 0) for n in (0, 8)]
+    return [nibble(n + 4, 16, 8) - (17 * unit + 128) + nibble(n, 1, 0) - zeros for n in (0, 8)]
 
 
 def _fp8(words: jax.Array, place: int, dtype: Any) -> jax.Array:

@@ -47,13 +47,15 @@ def as_fp8_operand(x: jax.Array) -> jax.Array:
     )
 
 
-def in_operand_order(x: jax.Array) -> jax.Array:
-    """Each 16 entries of the last axis as 0, 1, 8, 9, 2, 3, 10, 11 and so on.
+def in_operand_order(x: jax.Array, axis: int = -1) -> jax.Array:
+    """Each 16 entries of an axis as 0, 1, 8, 9, 2, 3, 10, 11 and so on.
 
     A thread has two columns of every 8 of a result, and must have four of every 16 of an fp8
     operand. In this order it already does.
     """
-    return x.reshape(*x.shape[:-1], -1, 2, 4, 2).swapaxes(-3, -2).reshape(x.shape)
+    axis %= x.ndim
+    parts = x.reshape(*x.shape[:axis], -1, 2, 4, 2, *x.shape[axis + 1 :])
+    return parts.swapaxes(axis + 1, axis + 2).reshape(x.shape)
 
 
 def overlapped_matmuls[T](

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import time
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import jax
+
+from lcattn.engine.runner.programs import ASYNC_DISPATCH_VARIABLE
 
 type Row = dict[str, Any]
 
@@ -71,6 +74,7 @@ def report(
     cases: Mapping[str, Callable[[], Iterable[Row]]], names: list[str], path: Path | None
 ) -> dict[str, Any]:
     """Runs the named cases, printing a table row as each result comes, and JSON at the end."""
+    os.environ.setdefault(ASYNC_DISPATCH_VARIABLE, "1")  # as the commands do
     device = jax.devices()[0]
     if unknown := set(names) - set(cases):
         sys.exit(f"unknown case {', '.join(sorted(unknown))}; choose from {', '.join(cases)}")

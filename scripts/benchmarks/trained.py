@@ -40,10 +40,12 @@ def settings(folder: Path, length: int, names: Sequence[str]) -> Iterator[ruler.
         engine.unload()
 
 
-def workload(folder: Path, length: int, text: Path, seed: int) -> tuple[Haystack, ruler.Workload]:
+def workload(folder: Path, arguments: argparse.Namespace) -> tuple[Haystack, ruler.Workload]:
     prompts = Engine(folder, EngineArgs(progress=False)).processor.prompts
-    work = ruler.Workload.checked(list(MANY_QUESTIONS), length, trials=1, questions=128)
-    return Haystack(prompts, read_text(text), length, seed), work
+    work = ruler.Workload.checked(
+        list(MANY_QUESTIONS), arguments.length, arguments.trials, arguments.questions
+    )
+    return Haystack(prompts, read_text(arguments.text), arguments.length, arguments.seed), work
 
 
 if __name__ == "__main__":
@@ -52,12 +54,14 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path, help="the text that the documents are made from")
     parser.add_argument("output", type=Path, help="a folder for ruler.json")
     parser.add_argument("--length", type=int, default=60_000)
-    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--trials", type=int, default=3, help="the documents of each task")
+    parser.add_argument("--questions", type=int, default=48, help="on each document")
+    parser.add_argument("--seed", type=int, default=200)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     arguments = parser.parse_args()
     names, length = list(dict.fromkeys(["dense", *arguments.settings])), arguments.length
     with workloads.smollm3(arguments.model, length) as folder:
-        haystack, work = workload(folder, length, arguments.text, arguments.seed)
+        haystack, work = workload(folder, arguments)
         results = ruler.run(settings(folder, length, names), haystack, work)
     print(found := ruler.Evaluation({"model": "SmolLM3-3B"} | results))
     found.save(arguments.output)

@@ -1,17 +1,16 @@
-"""lcattn and vLLM on the same work, in turns, with random weights and no speculation.
+"""lcattn and vLLM on the same work, one after the other, with random weights and no speculation.
 
-Both hold their weights on the card at once, which takes an H200. Run one case at a time.
-`--write` puts the results into docs/benchmarks.md, and draws the README's picture from there.
+JAX keeps its memory, so run one case at a time. `--write` puts the results into
+docs/benchmarks.md, and draws the README's picture from there.
 """
 
-import contextlib
 import dataclasses
 import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import model
 import numpy as np
@@ -19,142 +18,139 @@ import timing
 import vllm_peer
 import vllm_table
 import workloads
-from model import NEW_TOKENS, fresh
+from model import NEW_TOKENS
 from timing import Row, compared
 from vllm_peer import Times
+from workloads import QWEN_7B, prompt
 
 import lcattn
 
 LENGTHS = {"1K": 2**10} | workloads.LENGTHS
 HYBRID = {"language_model_only": True, "additional_config": {"gdn_prefill_backend": "triton"}}
+FEW, MANY = ({"max_num_seqs": n} for n in (32, 256))
 
 type Params = Sequence[dict[str, Any]]
-type Generate = Callable[[Sequence[np.ndarray], Params, bool], Times]
+type Results = Iterator[tuple[str, float]]
+"""Each work's name, and its seconds."""
 
 
 @dataclasses.dataclass
-class Engines:
-    name: str  # of the model
-    llm: lcattn.LLM
-    peer: vllm_peer.Peer
-    loading: dict[str, float]
-    compilations: list[str] = dataclasses.field(default_factory=timing.compilations)
+class Engine:
+    generate: Callable[[Sequence[np.ndarray], Params, bool], Times]
+    loading: float
+    compilations: list[str] = dataclasses.field(default_factory=list)
 
-    def warm_up(
-        self, prompts: Sequence[np.ndarray], params: Params, *, is_cold: bool = True
-    ) -> dict[str, Times]:
-        runs: dict[str, Generate] = {"lcattn": self._generate, "vLLM": self.peer.generate}
-        return {name: run(prompts, params, is_cold) for name, run in runs.items()}
-
-    def turn(self, *work: Any, **options: Any) -> dict[str, Times]:
-        """If lcattn still had something to compile, both do the work again."""
+    def timed(self, prompts: Sequence[np.ndarray], params: Params, is_cold: bool = True) -> Times:
+        """If it still had something to compile, it does the work again."""
         self.compilations.clear()
-        times = self.warm_up(*work, **options)
-        return self.warm_up(*work, **options) if self.compilations else times
-
-    def row(self, work: str, seconds: dict[str, float]) -> Row:
-        row = {"work": f"{self.name}: {work}", **compared(seconds, "vLLM")}
-        return row | {"peer": f"vLLM {self.peer.version}"}
-
-    def _generate(self, prompts: Sequence[np.ndarray], params: Params, is_cold: bool) -> Times:
-        own = [lcattn.SamplingParams(**x, ignore_eos=True) for x in params]
-        run = model.timed(self.llm, prompts, own, is_cold=is_cold)
-        return Times(run.prefill, run.seconds)
+        times = self.generate(prompts, params, is_cold)
+        return self.generate(prompts, params, is_cold) if self.compilations else times
 
 
-@contextlib.contextmanager
-def loaded(name: str, fields: dict[str, Any], cache_gib: int, **options: Any) -> Iterator[Engines]:
-    """`cache_gib` and `options` are vLLM's. lcattn sizes its cache as the work comes."""
-    start, config = time.perf_counter(), workloads.for_vllm(fields)
-    with vllm_peer.started(arguments.vllm_python, config, cache_gib, **options) as peer:
-        middle = time.perf_counter()
-        llm = lcattn.LLM(model.random_model(fields), **model.OPTIONS)
-        loading = {"vLLM": middle - start, "lcattn": time.perf_counter() - middle}
-        yield Engines(name, llm, peer, loading)
+class Case(NamedTuple):
+    name: str
+    fields: dict[str, Any]
+    works: Callable[[Engine], Results]
+    longest: str
+    cache_gib: int  # vLLM's, as are the `options`. lcattn sizes its cache as the work comes.
+    options: dict[str, Any]
+
+    def rows(self) -> Iterator[Row]:
+        version, theirs = self.on_vllm()
+        for work, seconds in self.on_lcattn():
+            row = compared({"lcattn": seconds, "vLLM": theirs[work]}, "vLLM")
+            yield {"work": f"{self.name}: {work}", **row, "peer": f"vLLM {version}"}
+
+    def on_vllm(self) -> tuple[str, dict[str, float]]:
+        start, config = time.perf_counter(), workloads.for_vllm(self.fields)
+        options = self.options | {"max_model_len": self._max_model_len}
+        with vllm_peer.started(arguments.vllm_python, config, self.cache_gib, **options) as peer:
+            engine = Engine(peer.generate, time.perf_counter() - start)
+            return peer.version, dict(self.works(engine))
+
+    def on_lcattn(self) -> Results:
+        start = time.perf_counter()
+        weights = model.random_model(self.fields)
+        llm = lcattn.LLM(weights, max_model_len=self._max_model_len, **model.OPTIONS)
+
+        def generate(prompts: Sequence[np.ndarray], params: Params, is_cold: bool) -> Times:
+            own = [lcattn.SamplingParams(**x, ignore_eos=True) for x in params]
+            run = model.timed(llm, prompts, own, is_cold=is_cold)
+            return Times(run.prefill, run.seconds)
+
+        return self.works(Engine(generate, time.perf_counter() - start, timing.compilations()))
+
+    @property
+    def _max_model_len(self) -> int:
+        return LENGTHS[self.longest] + 2 * NEW_TOKENS
 
 
-def prefill_and_decode(engines: Engines, length: str, rounds: int, rows: int = 1) -> Iterator[Row]:
-    """Medians, after a warm-up."""
-    prompts = [fresh(LENGTHS[length]) for _ in range(rows)]
-    engines.warm_up(prompts, [_greedy(NEW_TOKENS)] * rows)
-    turns = [engines.turn(prompts, [_greedy(NEW_TOKENS)] * rows) for _ in range(rounds)]
-
-    def medians(seconds: Callable[[Times], float]) -> dict[str, float]:
-        return {name: statistics.median(seconds(x[name]) for x in turns) for name in turns[0]}
-
+def prefill_and_decode(engine: Engine, length: str, rounds: int, rows: int = 1) -> Results:
+    """Medians after a warm-up, which a single round does without."""
+    prompts = [prompt(LENGTHS[length], seed) for seed in range(rows)]
+    if rounds > 1:
+        engine.generate(prompts, [_greedy(4)] * rows, True)
+    turns = [engine.timed(prompts, [_greedy(NEW_TOKENS)] * rows) for _ in range(rounds)]
     if rows == 1:
-        yield engines.row(f"prefill of {length}", medians(lambda x: x.first_tokens))
-    steps = medians(lambda x: (x.seconds - x.first_tokens) / (NEW_TOKENS - 1))
-    yield engines.row(f"decode at {f'{rows} x ' * (rows > 1)}{length}", steps)
+        yield f"prefill of {length}", statistics.median(x.first_tokens for x in turns)
+    decode = statistics.median(x.seconds - x.first_tokens for x in turns)
+    yield f"decode at {f'{rows} x ' * (rows > 1)}{length}", decode / (NEW_TOKENS - 1)
 
 
-def mixed(engines: Engines, *, is_first: bool = False) -> Iterator[Row]:
+def mixed(engine: Engine, *, with_loading: bool = False) -> Results:
     lengths, params = workloads.mixed_batch()
+    prompts = [prompt(length, seed) for seed, length in enumerate(lengths)]
     names = ("max_tokens", "temperature", "top_p", "top_k")
     own = [{name: getattr(x, name) for name in names} for x in params]
-    first, warm = (turn(list(map(fresh, lengths)), own) for turn in (engines.warm_up, engines.turn))
-    yield engines.row("mixed batch", _seconds(warm))
-    if is_first:
-        totals = {name: x.seconds + engines.loading[name] for name, x in first.items()}
-        yield engines.row("loading and a first mixed batch", totals)
+    first = engine.generate(prompts, own, True)
+    yield "mixed batch", engine.timed(prompts, own).seconds
+    if with_loading:
+        yield "loading and a first mixed batch", engine.loading + first.seconds
 
 
-def questions(engines: Engines) -> Row:
-    document = fresh(LENGTHS["128K"])
-
-    def ask(turn: Any, count: int, new_tokens: int) -> dict[str, Times]:
-        prompts = [np.r_[document, fresh(50)] for _ in range(count)]
-        return turn(prompts, [_greedy(new_tokens)] * count, is_cold=count == 1)
-
-    for count in (1, 64):
-        ask(engines.warm_up, count, 4)
-    return engines.row("64 questions on a cached 128K", _seconds(ask(engines.turn, 64, NEW_TOKENS)))
+def questions(engine: Engine) -> Results:
+    """On the document that `prefill_and_decode` has just left in the cache."""
+    document = prompt(LENGTHS["128K"])
+    first, second = ([np.r_[document, prompt(50, n + x)] for n in range(64)] for x in (1, 65))
+    engine.generate(first, [_greedy(4)] * 64, False)
+    times = engine.timed(second, [_greedy(NEW_TOKENS)] * 64, is_cold=False)
+    yield "64 questions on a cached 128K", times.seconds
 
 
-def dense() -> Iterator[Row]:
-    with loaded("7B", workloads.QWEN_7B, 24, max_model_len=LENGTHS["128K"] + 256) as engines:
-        yield from mixed(engines, is_first=True)
-        for length, rounds in (("1K", 3), ("32K", 3), ("128K", 1)):
-            yield from prefill_and_decode(engines, length, rounds)
-        yield questions(engines)
+def dense(engine: Engine) -> Results:
+    yield from mixed(engine, with_loading=True)
+    for length, rounds in (("1K", 5), ("32K", 3), ("128K", 1)):
+        yield from prefill_and_decode(engine, length, rounds)
+    yield from questions(engine)
 
 
-def quantized(name: str, fields: dict[str, Any]) -> Iterator[Row]:
-    options = {"max_model_len": LENGTHS["32K"] + 256, "max_num_seqs": 32}
-    with loaded(name, workloads.QWEN_7B | fields, 3, **options) as engines:
-        yield from prefill_and_decode(engines, "32K", 2)
-        yield from prefill_and_decode(engines, "1K", 2, rows=32)
+def quantized(engine: Engine) -> Results:
+    yield from prefill_and_decode(engine, "1K", 2, rows=32)
+    yield from prefill_and_decode(engine, "32K", 2)
 
 
-def hybrid() -> Iterator[Row]:
-    options = HYBRID | {"max_model_len": LENGTHS["128K"] + 256, "max_num_seqs": 4}
-    with loaded("Qwen3.5-9B", workloads.QWEN3_5_9B, 6, **options) as engines:
-        for length in ("32K", "128K"):
-            yield from prefill_and_decode(engines, length, 1)
+def hybrid(engine: Engine) -> Results:
+    for length in ("32K", "128K"):
+        yield from prefill_and_decode(engine, length, 2)
 
 
-def experts() -> Iterator[Row]:
-    options = HYBRID | {"max_model_len": LENGTHS["32K"] + 256, "max_num_seqs": 256}
-    with loaded("Qwen3.6-35B-A3B in fp8", workloads.QWEN3_6_35B_FP8, 24, **options) as engines:
-        yield from prefill_and_decode(engines, "32K", 2)
-        yield from prefill_and_decode(engines, "1K", 2, rows=32)
-        yield from mixed(engines)
+def experts(engine: Engine) -> Results:
+    yield from mixed(engine)
+    yield from quantized(engine)
 
 
 def _greedy(max_tokens: int) -> dict[str, Any]:
     return {"max_tokens": max_tokens, "temperature": 0}
 
 
-def _seconds(turn: dict[str, Times]) -> dict[str, float]:
-    return {name: x.seconds for name, x in turn.items()}
-
-
-CASES: dict[str, Callable[[], Iterator[Row]]] = {
-    "dense": dense,
-    "fp8": lambda: quantized("7B in fp8", workloads.BLOCK_FP8),
-    "awq": lambda: quantized("7B in AWQ", workloads.AWQ),
-    "hybrid": hybrid,
-    "experts": experts,
+CASES = {
+    "dense": Case("7B", QWEN_7B, dense, "128K", 24, {}),
+    "fp8": Case("7B in fp8", QWEN_7B | workloads.BLOCK_FP8, quantized, "32K", 3, FEW),
+    "awq": Case("7B in AWQ", QWEN_7B | workloads.AWQ, quantized, "32K", 3, FEW),
+    "hybrid": Case("Qwen3.5-9B", workloads.QWEN3_5_9B, hybrid, "128K", 6, HYBRID | FEW),
+    "experts": Case(
+        "Qwen3.6-35B-A3B in fp8", workloads.QWEN3_6_35B_FP8, experts, "32K", 24, HYBRID | MANY
+    ),
 }
 
 if __name__ == "__main__":
@@ -163,6 +159,7 @@ if __name__ == "__main__":
     parser.add_argument("--write", action="store_true", help="update the docs' table and picture")
     arguments: Any = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    results = timing.report(CASES, arguments.cases or ["dense"], arguments.json)
+    cases = {name: case.rows for name, case in CASES.items()}
+    results = timing.report(cases, arguments.cases or ["dense"], arguments.json)
     if arguments.write:
         vllm_table.update(results)

@@ -1,4 +1,4 @@
-"""vLLM in a process of its own, so that it can take turns with lcattn."""
+"""vLLM in a process of its own, which can have another Python than lcattn's."""
 
 import contextlib
 import json

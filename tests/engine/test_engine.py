@@ -27,10 +27,12 @@ from support import (
 )
 
 import lcattn
-from lcattn.engine.runner import pending, program_cache, programs
+from lcattn.attn.backends.xla import XLA
+from lcattn.engine.runner import model_runner, pending, program_cache, programs
 from lcattn.engine.runner.compiler import Compiler
 from lcattn.engine.runner.model_runner import ModelRunner
 from lcattn.engine.runner.pending import PendingOutput
+from lcattn.engine.scheduler import token_budget
 from lcattn.models import Decoder
 
 DOCUMENT = random_prompt(700, 100)
@@ -188,6 +190,64 @@ def test_an_interrupt_while_waiting_for_the_device_keeps_the_cache(monkeypatch):
         llm.generate([1, 2], greedy(5))
     (result,) = llm.generate(DOCUMENT, greedy(5))
     assert ([result.token_ids], result.cached_tokens) == (want, 512)
+
+
+def test_a_step_that_fails_on_the_device_fails_only_its_call(monkeypatch):
+    llm, read = load("qwen3"), PendingOutput.wait
+    want, failed = tokens(llm.generate([1, 2], greedy(5))), []
+
+    def wait(self):
+        failed[:] = failed or [self]
+        if self is failed[0]:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+        return read(self)
+
+    monkeypatch.setattr(PendingOutput, "wait", wait)
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        llm.generate([1, 2], greedy(5))
+    assert tokens(llm.generate([1, 2], greedy(5))) == want
+
+
+def test_the_last_layer_only_writes_its_cache_where_no_logits_follow():
+    llm = shared_llm("qwen3")
+    llm.clear_cache()
+    llm.generate(DOCUMENT, greedy(1))
+    matmuls = {
+        key[1].only_writes: future.result().as_text().count(" dot(")
+        for key, future in llm._engine.replicas[0].runner.compiler._programs.items()
+        if key[0] is programs.prefill_layers
+    }
+    assert matmuls[True] == 1 < matmuls[False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dual_chunk", [None, lcattn.DualChunk(300, 44, 400)], ids=str)
+@pytest.mark.in_ci("Dual")
+def test_a_short_chunk_splits_its_keys(backend, dtype, dual_chunk, batches, monkeypatch):
+    monkeypatch.setattr(token_budget, "_FAR", 700)
+    if backend == "xla":
+        monkeypatch.setattr(type(XLA), "parallel_walks", lambda *_: 16)
+    model = Decoder(dataclasses.replace(WIDE, dtype=dtype, dual_chunk=dual_chunk), rngs=nnx.Rngs(0))
+    llm, document = load(model, backend=backend, max_model_len=2048), random_prompt(1300)
+    prompts = [document + random_prompt(5 + 40 * n, n) for n in range(3)]
+    params = greedy(1, logprobs=20)
+    results = llm.generate(prompts[0], params) + llm.generate(prompts[1:], params)
+    shapes = [x.prefill_shape for x in batches]
+    assert {x.packed for x in shapes if x.key_splits > 1} == {False, True}
+    assert shapes[0].key_splits == 1 and {x.density for x in results} == {1}
+    last = nnx.jit(lambda model, ids, n: model(ids, lens=n, backend="xla")[0, n[0] - 1])
+    for prompt, result in zip(prompts, results, strict=True):
+        ids = np.pad(prompt, (0, 1408 - len(prompt)))[None]
+        want = np.asarray(jax.nn.log_softmax(last(model, ids, np.int32([len(prompt)]))))
+        (got,) = result.top_logprobs
+        np.testing.assert_allclose(list(got.values()), want[list(got)], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "size"), [("a" * 28, 7), ("aaab" * 10, 8), ("aaab" * 9, 12), ("b" + "a" * 60, 1)]
+)
+def test_decode_compiles_one_block_of_layers_where_it_can(kinds, size):
+    assert model_runner._block_size(kinds, 8) == size
 
 
 def test_many_tiny_prompts_share_one_small_step(batches):

@@ -34,6 +34,7 @@ from lcattn.attn.context import WholeSequences
 from lcattn.attn.paged import draft_attention
 from lcattn.checkpoints import tensors
 from lcattn.checkpoints.checkpoint import Checkpoint
+from lcattn.engine import config as engine_config
 from lcattn.engine import replica
 from lcattn.engine.speculation.lookup import Lookup
 from lcattn.engine.speculation.speculator import Speculator
@@ -137,6 +138,27 @@ def test_every_sampling_field_holds(byte_model, monkeypatch):
     assert 0 < accepted < drafted and got[0].accepted_tokens and got[1].accepted_tokens
     assert "".join(llm.stream(prompts[2], params[2])) == want[2].text
     assert_no_page_leaks(llm._engine)
+
+
+@slow
+def test_every_request_of_a_step_with_drafts_is_in_a_group(
+    backend, dtype, monkeypatch, shared_decodes
+):
+    tuning = dataclasses.replace(engine_config.CPU_TUNING, rows_per_read=64, worth_cascade=256)
+    for name in ("CPU_TUNING", "GPU_TUNING"):
+        monkeypatch.setattr(engine_config, name, tuning)
+    model = Decoder(dataclasses.replace(WIDE, dtype=dtype), rngs=nnx.Rngs(0))
+    prompts, params = [random_prompt(300 + 9 * n, n) for n in range(4)], greedy(30, logprobs=0)
+    want = load(model, backend=backend, max_model_len=1024).generate(prompts, params)
+    answers = {len(p): x.token_ids for p, x in zip(prompts, want, strict=True)}
+    monkeypatch.setattr(replica, "proposers", lambda *_: [Oracle(lambda x: answers[len(x.prompt)])])
+    llm = load(model, backend=backend, max_model_len=1024, speculation="lookup")
+    for got, own in zip(llm.generate(prompts, params), want, strict=True):
+        np.testing.assert_allclose(got.logprobs[:12], own.logprobs[:12], atol=0.02)
+        assert got.accepted_tokens
+    sizes = [np.bincount(x.places[x.places >= 0] // x.members.shape[1]) for x in shared_decodes]
+    assert any(x.min() == 1 for x in sizes) and max(x.sum() for x in sizes) > 32
+    assert {len(x.places) for x in shared_decodes} <= {8, 32, 64}
 
 
 def with_head(name, folder):

@@ -15,6 +15,7 @@ from support import HAS_KERNELS, WIDE, backend_named, lower, needs_devices, trac
 import lcattn
 from lcattn.checkpoints import tensors
 from lcattn.engine.layout import choose_replicas
+from lcattn.models import Decoder
 from lcattn.models.config import with_quantization
 from lcattn.models.layers.grouped_matmul import ExpertTiling, arrange
 from lcattn.models.layers.linear import Linear
@@ -285,6 +286,16 @@ def test_which_matmul_a_card_gets(card, num_tokens, outputs, backend, sign):
     dots = [line for line in text.splitlines() if "dot_general" in line]
     found = "kernel" if not dots else "fp8" if "f8E4M3FN" in dots[0] else "dequantized"
     assert found == sign and ("@mosaic_gpu" in text) == (sign == "kernel")
+
+
+def test_the_inputs_of_q_k_and_v_are_not_rounded():
+    config = dataclasses.replace(HALF, hidden_size=1024, num_q_heads=16)
+    model = nnx.eval_shape(lambda: Decoder(with_quantization(config, "fp8"), rngs=nnx.Rngs(0)))
+    attention, x = model.layers[0].self_attn, jax.ShapeDtypeStruct((512, 1024), "float16")
+    with quantized_matmul.backend("auto"), stand_in(Card(9, 0)):
+        texts = [lower(Linear.__call__, own, x) for own in (attention.qkv_proj, attention.o_proj)]
+    dots = [next(line for line in text.splitlines() if "dot_general" in line) for text in texts]
+    assert ["f8E4M3FN" in line for line in dots] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from lcattn.attn.positions.rope import mix
 from lcattn.fp8 import FP8, FP8_MAX, to_fp8
 from lcattn.pallas_kernels.plan import Fp8Operands, PagedKV, TilePlan
+from lcattn.shapes import row_major
 
 
 def rounded(q: jax.Array, kv: PagedKV, plan: TilePlan) -> Fp8Operands:
@@ -20,7 +21,7 @@ def rounded(q: jax.Array, kv: PagedKV, plan: TilePlan) -> Fp8Operands:
     keys, group_size = jnp.arange(kv.capacity), q.shape[3] // kv.k.shape[1]
     slots = kv.slots(jnp.arange(len(kv.lens))[:, None], keys)
     is_key = (keys < kv.lens[:, None])[..., None, None]
-    k, v = (jnp.where(is_key, x[slots], 0) for x in (kv.k, kv.v))
+    k, v = (row_major(jnp.where(is_key, x[slots], 0)) for x in (kv.k, kv.v))
     q = jnp.where((jnp.arange(q.shape[2]) < plan.q_lens[:, None])[..., None, None], q, 0)
     columns: Any = plan.columns
 

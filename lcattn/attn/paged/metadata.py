@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from lcattn.attn.attend import Attended, attend
+from lcattn.attn.attend import Attended, attend, attend_in_splits
 from lcattn.attn.backends.protocol import Backend
 from lcattn.attn.context import QKV, AttentionOutput, LayerAttention
 from lcattn.attn.indexer import Index
@@ -45,6 +45,7 @@ class Rows:
     packing: Packing | None = None  # None if the tokens already come as [B, row_len]
     row_len: int = static(default=1)
     aligned: bool = static(default=False)  # every row starts at a multiple of 128
+    key_splits: int = static(default=1)  # for dense attention
 
     @property
     def num_tokens(self) -> int:
@@ -148,6 +149,8 @@ class AttentionMetadata:
                 walk = draft
             elif rows is self.decodes and self.shared is not None and is_plain:
                 walk = functools.partial(attend_cascade, shared=self.shared)
+            elif rows.key_splits > 1 and index is None and is_plain:
+                walk = functools.partial(attend_in_splits, num_splits=rows.key_splits)
             if layer.expansion is not None:
                 walk = functools.partial(attend_latents, layer.expansion, own_pattern, walk)
             attended = walk(inputs)

@@ -27,19 +27,23 @@ def full_fraction(card_bytes: float | None) -> float:
 
 
 def fraction_to_take() -> float:
-    """Of this machine's cards. The driver is asked, since JAX takes its share before it answers."""
+    return min(fractions_of_cards(), default=_MAX_FRACTION)
+
+
+def fractions_of_cards() -> list[float]:
+    """The driver is asked, since JAX takes its share before it answers."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return _MAX_FRACTION
+        return []
     count, device, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
-    is_integrated, fractions = ctypes.c_int(), [_MAX_FRACTION]
+    is_integrated, fractions = ctypes.c_int(), []
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return _MAX_FRACTION
+        return []
     for n in range(count.value):
         if driver.cuDeviceGet(ctypes.byref(device), n) == 0:
             driver.cuDeviceTotalMem_v2(ctypes.byref(size), device)
             driver.cuDeviceGetAttribute(ctypes.byref(is_integrated), _INTEGRATED, device)
-            fractions.append(full_fraction(size.value or None))
-            fractions += [_INTEGRATED_FRACTION] * is_integrated.value
-    return min(fractions)
+            most = _INTEGRATED_FRACTION if is_integrated.value else _MAX_FRACTION
+            fractions.append(min(full_fraction(size.value or None), most))
+    return fractions

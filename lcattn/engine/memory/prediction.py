@@ -106,6 +106,14 @@ class MemoryPlan:
         return tuple((count + page_pool.RESERVED) * PAGE_SIZE for count in self.num_pages)
 
     @property
+    def max_rows(self) -> int:
+        """Of a step with drafts. In a recurrent layer each draft borrows a request's slot."""
+        config = self.config
+        if config.state_bytes or config.speculation == "off":
+            return self.max_running
+        return max(self.max_running, min(config.tuning.rows_per_read, config.batching.max_running))
+
+    @property
     def num_state_slots(self) -> int:
         """One of zeros, the snapshots, and one for each running request."""
         return 1 + self.config.num_snapshots + self.max_running
@@ -165,7 +173,7 @@ class MemoryPlan:
             mlp_tokens * mlp_token,
             moe.workspace_bytes(shards, mlp_tokens),
             min(step, SCORE_SLICE) * vocab_size * 8,
-            self.max_running * vocab_size * 12,  # sampling
+            self.max_rows * vocab_size * 12,  # sampling
         )
         copies = 2 + (shards.count if shards.ordered_sums else 0)
         copies += 3 * (model.streams is not None)  # normed, gated, and with n-grams mixed

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lcattn.attn.attend import WAVES
 from lcattn.attn.paged.cascade import SharedPrefixes
 from lcattn.attn.paged.spec import PAGE_SIZE
 from lcattn.engine.config import EngineConfig
@@ -43,7 +44,11 @@ def shared_prefixes(
         groups = _in_tiles(_by_common_pages(decodes, page_table[: len(decodes)]), size)
         groups = sorted((x for x in groups if x.saving), key=lambda x: -x.saving)
         if groups and any(x.drafts for x in decodes):  # Each request's rows are a group.
-            count = busy = bucket(len(groups), smallest=1)
+            # Among so many rows, one that had no drafts would get too few splits by itself.
+            alone = set(range(len(decodes))).difference(*(x.rows for x in groups))
+            groups += [_Group(decodes[row].start // PAGE_SIZE, [row]) for row in sorted(alone)]
+            count = config.batching.row_bucket(len(groups), num_rows)
+            busy = -(-count // WAVES)
             narrow = config.backend.max_decode_heads(config.head_dim) // _heads_per_row(config)
             if all(len(x.rows) <= narrow for x in groups):  # That halves the arithmetic.
                 size = min(size, narrow)

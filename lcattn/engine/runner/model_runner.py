@@ -29,7 +29,7 @@ from lcattn.engine.sampling.penalties import PenaltyTables
 from lcattn.engine.sampling.sampler import top_bucket
 from lcattn.engine.scheduler.batch import RunningRequest, Scheduled, ScheduledBatch
 from lcattn.engine.scheduler.prefill_plan import PrefillPlan
-from lcattn.engine.scheduler.token_budget import TokenBudget, row_bucket
+from lcattn.engine.scheduler.token_budget import TokenBudget, row_bucket, with_key_splits
 from lcattn.models.config import residual_size
 from lcattn.models.decoder import Decoder, without_layers
 from lcattn.models.ngram_table import NgramTable
@@ -88,6 +88,8 @@ class ModelRunner:
         self._copies_decode = memory.config.on_gpu and jax.process_count() == 1
         # Simulated devices share a few threads, and deadlock with many collectives queued.
         self._is_simulated = not memory.config.on_gpu and self.shards.num_devices > 1
+        # Where bits must repeat, a page cannot come from either of two programs.
+        self._always_reads_hidden = config.batching.is_invariant or (after, head) != (None, None)
         self._expected: Sequence[Request] = ()
         self.read_weights(model)
         self.allocate(memory, keep=False)
@@ -95,11 +97,11 @@ class ModelRunner:
     def read_weights(self, model: Decoder) -> None:
         """Takes the model as it stands now."""
         layers = [model.layers[n] for n in self.shards.held_layers]
-        most = self.memory.config.tuning.decode_layers
-        size = max(n for n in range(1, most + 1) if len(layers) % n == 0)
         self._ends, ngrams = _Flat.of(without_layers(model)), model.config.ngrams
         self._tables = dict(zip(ngrams.layers if ngrams else (), model.ngram_tables, strict=True))
         self._prefill_blocks = [_Flat.of([layer]) for layer in layers]
+        kinds = [block.structure for block in self._prefill_blocks]
+        size = _block_size(kinds, self.memory.config.tuning.decode_layers)
         self._decode_blocks = [_Flat.of(list(block)) for block in itertools.batched(layers, size)]
         self._forwards = {}
         if self._head is not None:
@@ -137,15 +139,16 @@ class ModelRunner:
     def compile_ahead(self, samplings: Sequence[Sampling]) -> None:
         """Compiles a server's dense steps of every shape, and each of those ways to sample."""
         memory, pattern = self.memory, self.memory.config.policy.for_prompt(1)
-        futures = []
+        futures, dense = [], Dense() if pattern.is_sparse else pattern
         for shape in TokenBudget.dense_shapes(memory):
+            shape = with_key_splits(shape, dense, memory.max_length, memory)
             batch = ScheduledBatch(
                 num_running=0, prefill_shape=shape, decode_pattern=pattern.decode_pattern
             )
             for num_rows in {0, memory.max_running if memory.config.batching.mixes_decodes else 0}:
                 inputs = step_inputs.for_chunks(batch, num_rows, memory)
-                dense = Dense() if pattern.is_sparse else pattern
-                futures += self._start_forward(inputs, Bundle.of(inputs), dense).blocks
+                for is_read in {True, bool(num_rows) or self._always_reads_hidden}:
+                    futures += self._start_forward(inputs, Bundle.of(inputs), dense, is_read).blocks
         for sampling in samplings:
             futures += self._start_decodes([sampling] * memory.max_running, pattern.decode_pattern)
         self.compiler.wait(futures)
@@ -156,22 +159,22 @@ class ModelRunner:
         inputs = step_inputs.for_forward(batch, self.memory)
         num_decode_rows = inputs.metadata[0].num_decode_rows
         bundle = Bundle.of(inputs, has_repeats=batch.has_drafts)  # The device is waiting for it.
-        forward = self._start_forward(inputs, bundle, batch.pattern)
-        sample_inputs = None
-        if batch.samplers and self._after is None:
-            sample_inputs = step_inputs.for_sampling(batch, num_decode_rows, self.memory)
-            self._load_penalties(batch.samplers)
-            sampler = self._start_sampler(sample_inputs)
+        is_read = self._always_reads_hidden or batch.has_logits
+        forward = self._start_forward(inputs, bundle, batch.pattern, is_read)
+        samples = bool(batch.samplers) and self._after is None
         if not all(future.done() for future in forward.blocks):
+            if samples:
+                self._start_sampler(step_inputs.for_sampling(batch, num_decode_rows, self.memory))
             self._start_expected()
 
         if batch.answer_snapshots:
             self._copy_states(step_inputs.for_answer_snapshots(batch, self.memory))
         hidden, counts = self._run_forward(forward, batch, inputs, bundle)
         sampled = scores = None
-        if sample_inputs is not None:
+        if samples:
+            sample_inputs = step_inputs.for_sampling(batch, num_decode_rows, self.memory)
             rows = self._gather(hidden, sample_inputs.hidden_rows) if batch.chunks else hidden
-            sampled = self._sample(sampler, batch, rows, sample_inputs)
+            sampled = self._sample(batch, rows, sample_inputs)
         if self._head is not None:
             self._run_head(
                 self._ends, hidden, step_inputs.for_head(batch, inputs), only_writes=True
@@ -355,13 +358,10 @@ class ModelRunner:
         return self.compiler.run(programs.gather_hidden, None, hidden, rows)
 
     def _sample(
-        self,
-        sampler: Future[Compiled],
-        batch: ScheduledBatch,
-        hidden: jax.Array,
-        inputs: SampleInputs,
+        self, batch: ScheduledBatch, hidden: jax.Array, inputs: SampleInputs
     ) -> programs.Sampled:
-        (next_tokens,) = self.compiler.wait([sampler])
+        self._load_penalties(batch.samplers)
+        (next_tokens,) = self.compiler.wait([self._start_sampler(inputs)])
         tables = self._penalties if inputs.penalizes else None
         allowed = None
         if (masks := self._masks_shape(inputs)) is not None:
@@ -387,12 +387,13 @@ class ModelRunner:
             self._slot_owners[running.slot] = running
 
     def _start_forward(
-        self, inputs: ForwardInputs, bundle: Bundle, pattern: ModelPattern
+        self, inputs: ForwardInputs, bundle: Bundle, pattern: ModelPattern, is_read: bool = True
     ) -> _Forward:
+        """Unless its result `is_read`, the last layer only writes its cache."""
         memory, has_chunks = self.memory, inputs.metadata[0].prefills is not None
         sizes = (memory.num_slots, memory.config.state_bytes and memory.num_state_slots)
         drafts = any(getattr(x, "draft_blocks", None) is not None for x in self.cache)
-        key = (bundle.structure, bundle.shapes, pattern, sizes, memory.mlp_slice, drafts)
+        key = (bundle.structure, bundle.shapes, pattern, sizes, memory.mlp_slice, drafts, is_read)
         if key in self._forwards and not any(map(_has_failed, self._forwards[key].blocks)):
             return self._forwards[key]
 
@@ -409,7 +410,8 @@ class ModelRunner:
         for n, block in enumerate(blocks):
             layers = slice(n * size, (n + 1) * size)
             groups = tuple(group or 0 for group in self._groups[layers])
-            static = programs.Layers(block.structure, groups, mlp_slice)
+            only_writes = not is_read and block is blocks[-1]
+            static = programs.Layers(block.structure, groups, mlp_slice, only_writes)
             arguments = (block.arrays, x, self.cache[layers], inputs.metadata, patterns[n], counts)
             rows = {
                 place: jax.ShapeDtypeStruct((*x.shape[:2], table.config.embed_dim), x.dtype)
@@ -505,6 +507,13 @@ class ModelRunner:
                 for x in (np.int32, np.float32)
             )
         )
+
+
+def _block_size(kinds: Sequence[Hashable], most: int) -> int:
+    """The layers in a decode program. Two unlike blocks that take turns become one."""
+    size = max(n for n in range(1, most + 1) if len(kinds) % n == 0)
+    blocks, pairs = (set(itertools.batched(kinds, n)) for n in (size, 2 * size))
+    return 2 * size if len(pairs) < len(blocks) else size
 
 
 def _has_failed(future: Future[Compiled]) -> bool:

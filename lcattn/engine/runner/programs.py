@@ -90,6 +90,9 @@ _OPTIONS = _FIXED_ALGORITHMS | {"xla_gpu_dot_merger_threshold_mb": 0}
 # Decode's kernels are too short to fill the card, so those that are independent run side by side.
 _SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
+ASYNC_DISPATCH_VARIABLE = "PJRT_GPU_ENABLE_ASYNC_DISPATCH"
+"""If it is 1 when JAX starts, a thread of XLA's launches each program while Python goes on."""
+
 SPLIT_TOKENS = jax.P(None, CONTEXT_AXIS)
 """How hidden states [1, tokens, hidden] lie, in a step whose tokens the devices share."""
 
@@ -134,6 +137,7 @@ class Layers(NamedTuple):
     structure: PyTreeDef  # of a list of layers
     groups: tuple[int, ...]  # whose metadata each takes
     mlp_slice: int | None
+    only_writes: bool = False  # If so, all but the caches is left out when it is compiled.
 
 
 class Patterns(NamedTuple):
@@ -156,14 +160,14 @@ def run_layers(
     `ngram_rows` has the embeddings of those that take them, by their places among these layers.
     """
     new_caches, run = [], _layer_on_own_tokens if metadata[0].splits_tokens else _layer
-    layers = jax.tree.unflatten(static.structure, weights)
+    layers, given = jax.tree.unflatten(static.structure, weights), x
     for n, (layer, group, cache) in enumerate(zip(layers, static.groups, caches, strict=True)):
         rows = (ngram_rows or {}).get(n)
         own = dataclasses.replace(metadata[group], decode_pattern=patterns.decode[n])
         x, cache, counted = run(layer, x, cache, own, patterns.prefill, static.mlp_slice, rows)
         new_caches.append(cache)
         counts = counts if counts is None or counted is None else counts + counted
-    return x, new_caches, counts
+    return given if static.only_writes else x, new_caches, counts
 
 
 def _layer_on_own_tokens(
@@ -202,7 +206,7 @@ decode_layers = jax.jit(
 class HeadStep(NamedTuple):
     structures: tuple[PyTreeDef, PyTreeDef]  # of the head, and of the decoder without its layers
     group: int
-    only_writes: bool  # If so, all but its keys and values are left out when it is compiled.
+    only_writes: bool  # as for `Layers`
 
 
 @program(static_argnums=0, donate_argnums=3)

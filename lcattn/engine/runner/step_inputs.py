@@ -55,7 +55,7 @@ class SampleInputs(NamedTuple):
 
 def for_forward(batch: ScheduledBatch, memory: MemoryPlan) -> ForwardInputs:
     if batch.prefill_shape is None:
-        num_rows = row_bucket(len(batch.decodes), memory)
+        num_rows = _sampled_rows(batch, memory)
         return for_decode(batch.decodes, num_rows, batch.decode_pattern, memory)
     # Sized for all that run, so that a wave of prompts needs one program as they start.
     num_running = memory.max_running if memory.serving else batch.num_running
@@ -156,7 +156,7 @@ def for_drafts(batch: ScheduledBatch, memory: MemoryPlan) -> SampleInputs:
 
 
 def for_sampling(batch: ScheduledBatch, num_decode_rows: int, memory: MemoryPlan) -> SampleInputs:
-    size = row_bucket(len(batch.samplers), memory)
+    size = _sampled_rows(batch, memory)
     rows = [_IDLE] * size
     for row, running in enumerate(batch.samplers):
         if running is not None and running.request.sampling is not None:
@@ -266,6 +266,13 @@ def rows_of(chunk: Scheduled, shape: PrefillShape) -> range:
     return range(chunk.start, chunk.end, shape.row_len)
 
 
+def _sampled_rows(batch: ScheduledBatch, memory: MemoryPlan) -> int:
+    """The number of drafts changes from step to step, so those take few shapes, of rows that cost
+    little."""
+    size, free = row_bucket(len(batch.sample_rows), memory), memory.config.tuning.rows_per_read
+    return next((n for n in (free // 8, free // 2) if size <= n and batch.has_drafts), size)
+
+
 def _in_lists(copies: Sequence[tuple[int, int]]) -> list[tuple[np.ndarray, np.ndarray]]:
     size = 16
     lists = (zip(*some, strict=True) for some in itertools.batched(copies, size))
@@ -292,8 +299,9 @@ def _prefill_rows(
         and all(chunk.start % QUERY_TILE == 0 for chunk in chunks)
     )
     packing = Packing(_padded(query_starts, shape.num_rows), places) if shape.packed else None
+    static: Any = {"row_len": shape.row_len, "aligned": aligned, "key_splits": shape.key_splits}
     return [
-        dataclasses.replace(rows, packing=packing, row_len=shape.row_len, aligned=aligned)
+        dataclasses.replace(rows, packing=packing, **static)
         for rows in _rows(spans, shape.num_rows, shape.table_width, memory)
     ]
 
@@ -313,7 +321,7 @@ def _hidden_rows(batch: ScheduledBatch, num_decode_rows: int) -> list[int]:
 
 
 def _decode_tokens(decodes: Sequence[Scheduled], num_rows: int) -> StepTokens:
-    ids = [0 if x.pending_row >= 0 else x.token_ids(x.start, x.end)[0] for x in decodes]
+    ids = [0 if x.pending_row >= 0 else x.first_token for x in decodes]
     pending_rows = _padded([x.pending_row for x in decodes], num_rows, -1)
     return StepTokens(_padded(ids, num_rows)[:, None], pending_rows[:, None])
 

@@ -84,6 +84,14 @@ class Scheduled(NamedTuple):
         drafts = self.drafts[max(start - request.length, 0) : max(end - request.length, 0)]
         return np.concatenate([known, np.array(drafts, np.int32)])
 
+    @property
+    def first_token(self) -> int:
+        request = self.running.request
+        if self.start >= request.length:
+            return self.drafts[self.start - request.length]
+        n = self.start - len(request.prompt)
+        return request.prompt[self.start] if n < 0 else request.tokens[n]
+
     def at(self, position: int, **fields: Any) -> "Scheduled":
         return self._replace(start=position, end=position + 1, **fields)
 
@@ -110,6 +118,7 @@ class PrefillShape(NamedTuple):
     num_rows: int
     row_len: int
     table_width: int
+    key_splits: int = 1  # the walks that share each row's keys
 
     @property
     def packed(self) -> bool:
@@ -143,6 +152,10 @@ class ScheduledBatch:
     @property
     def has_drafts(self) -> bool:
         return any(x.drafts for x in self.decodes)
+
+    @property
+    def has_logits(self) -> bool:
+        return bool(self.sample_rows) or any(chunk.scored for chunk in self.all_chunks)
 
     @property
     def all_chunks(self) -> list[Scheduled]:

@@ -28,7 +28,7 @@ from lcattn.engine.scheduler.batch import (
     StepOutput,
 )
 from lcattn.engine.scheduler.fair_queue import FairQueue
-from lcattn.engine.scheduler.token_budget import TokenBudget, wanted_tokens
+from lcattn.engine.scheduler.token_budget import TokenBudget, wanted_tokens, with_key_splits
 from lcattn.engine.speculation.speculator import Proposer, Speculator
 
 _ADMISSION_WAVE = 16
@@ -156,7 +156,7 @@ class Scheduler:
 
     @property
     def _num_spare(self) -> int:
-        return self.memory.max_running - len(self.running)
+        return self.memory.max_rows - len(self.running)
 
     def _waits_to_draft(self) -> bool:
         """Whether the step in flight should end first, since a proposer needs its tokens."""
@@ -272,7 +272,8 @@ class Scheduler:
                 if in_last_page:
                     last_pages[running.plan, chunk.start] = chunk
         if budget is not None and batch.chunks:
-            batch.prefill_shape = budget.shape()
+            num_keys = max(chunk.end for chunk in batch.chunks)
+            batch.prefill_shape = with_key_splits(budget.shape(), batch.pattern, num_keys, memory)
 
     def _other_calls_are_running(self) -> bool:
         """Whether a long chunk would keep another call waiting, and may be cut shorter."""

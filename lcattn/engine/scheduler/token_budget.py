@@ -3,8 +3,11 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from lcattn.attn.attend import WAVES
 from lcattn.attn.paged.spec import PAGE_SIZE
+from lcattn.attn.patterns import Dense, ModelPattern
 from lcattn.attn.patterns.base import QUERY_TILE
+from lcattn.distributed import default_device
 from lcattn.engine.cache.page_pool import pages_for
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.scheduler.batch import PrefillShape, RunningRequest
@@ -12,6 +15,8 @@ from lcattn.shapes import bucket
 
 _SHORT_ROW = 32
 _SHORT_ROW_KEYS = 1024
+_FAR = 8192  # From this many keys on, a short chunk gains from split-KV.
+_MAX_KEY_SPLITS = 16
 _SPARSE_PAGE_ROWS = 4  # A sparse plan takes memory for each row.
 
 
@@ -28,6 +33,20 @@ def wanted_tokens(running: RunningRequest, memory: MemoryPlan) -> int:
     """The length of a request's next chunk, if it had the step to itself."""
     end = running.plan.chunk_end(running.position, memory.step_for(running.plan))
     return min(end, running.prefill_end) - running.position
+
+
+def with_key_splits(
+    shape: PrefillShape, pattern: ModelPattern, num_keys: int, memory: MemoryPlan
+) -> PrefillShape:
+    """Split-KV, for dense chunks that are too short to fill the card with their queries."""
+    config = memory.config
+    walks = config.backend.parallel_walks(default_device())
+    own = config.shards.local.num_q_heads * shape.num_rows * -(-shape.row_len // QUERY_TILE)
+    num_keys = memory.max_length if memory.serving else num_keys  # It compiles ahead.
+    is_short = own <= walks and shape.row_len <= PAGE_SIZE
+    if not is_short or num_keys < _FAR or pattern != Dense() or config.batching.is_invariant:
+        return shape
+    return shape._replace(key_splits=min(WAVES * walks // own, _MAX_KEY_SPLITS))
 
 
 @dataclasses.dataclass(kw_only=True)

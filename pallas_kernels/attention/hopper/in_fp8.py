@@ -40,7 +40,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
 from lcattn.pallas_kernels.primitives.mma_sync import Buffer
 from lcattn.pallas_kernels.primitives.pipeline import Pipeline, Tiles
 from lcattn.pallas_kernels.scores import Scoring, TileRules
-from lcattn.shapes import pad_axis, round_up
+from lcattn.shapes import pad_axis, round_up, row_major
 
 _MAX_STAGES, _BUFFERED_KEYS = 4, 3 * FP8_ALIGNMENT
 _MARGIN = round_up(MAX_OVERHANG, FP8_ALIGNMENT)
@@ -139,14 +139,16 @@ def _laid_out(operands: Fp8Operands, q_len: int, step: int) -> Fp8Operands:
     plan, length = mod_tiles.for_kernels(operands.plan), round_up(operands.k.shape[1], step)
     margins = ((0, 0), (_MARGIN, length - operands.k.shape[1] + _MARGIN + step), (0, 0), (0, 0))
     k, v = (jnp.pad(x, margins) for x in (operands.k, operands.v))
-    v = wgmma.in_operand_order(v.transpose(0, 2, 3, 1))
     firsts = range(0, step, math.gcd(plan.alignment, step))
+    shifted = jnp.stack([v[:, first : first - step] for first in firsts], axis=1)
+    # Reordered while they are still rows, the values need one plain transposition.
+    v = row_major(wgmma.in_operand_order(row_major(shifted), axis=2)).transpose(0, 3, 1, 4, 2)
     if (columns := plan.columns) is not None:
         columns = dataclasses.replace(columns, v=wgmma.in_operand_order(columns.v.swapaxes(2, 3)))
     return operands._replace(
         q=pad_axis(operands.q, 2, q_len),
         k=k,
-        v=jnp.stack([v[..., first : first - step] for first in firsts], axis=2),
+        v=v,
         shifts=pad_axis(operands.shifts, 3, q_len),
         plan=dataclasses.replace(plan, columns=columns),
     )
