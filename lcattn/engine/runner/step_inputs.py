@@ -270,7 +270,8 @@ def _sampled_rows(batch: ScheduledBatch, memory: MemoryPlan) -> int:
     """The number of drafts changes from step to step, so those take few shapes, of rows that cost
     little."""
     size, free = row_bucket(len(batch.sample_rows), memory), memory.config.tuning.rows_per_read
-    return next((n for n in (free // 8, free // 2) if size <= n and batch.has_drafts), size)
+    verifies = any(x.step and x.step.depth for x in batch.decodes)
+    return next((n for n in (free // 8, free // 2) if size <= n and verifies), size)
 
 
 def _in_lists(copies: Sequence[tuple[int, int]]) -> list[tuple[np.ndarray, np.ndarray]]:

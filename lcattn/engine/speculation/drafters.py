@@ -26,6 +26,7 @@ from lcattn.pallas_kernels.plan import PROBE_BLOCK
 
 _FIRST_CHANCE = 0.8
 _TOKENS_PER_CHOICE = 32
+_LONG_CONTEXT = 16384
 _LONG_ANSWER = 64
 """Drafting with the model compiles programs of its own, so "auto" spares a shorter answer that."""
 
@@ -101,18 +102,15 @@ class SelfDrafter(_Drafter):
         self._chosen_at: dict[RunningRequest, int] = {}
 
     def chance(self, request: Request) -> float:
-        chance = super().chance(request)
-        return (
-            0
-            if self._config.speculation == "auto" and len(request.tokens) < _LONG_ANSWER
-            else chance
-        )
+        is_short = len(request.tokens) < _LONG_ANSWER or request.length < _LONG_CONTEXT
+        return 0 if is_short and self._config.speculation == "auto" else super().chance(request)
 
     def cost(self, requests: Sequence[Request]) -> tuple[float, float]:
         config, kept = self._config, (CHOSEN_BLOCKS + LATEST_BLOCKS) * PROBE_BLOCK
         chosen = sum(cache_read(config, [x], kept) for x in requests)
         choosing = sum(cache_read(config, [x]) for x in requests) / 2 / _TOKENS_PER_CHOICE
-        each = weights_read(config, len(requests)) + chosen
+        # So short a step is bound by the host, which launches it.
+        each = weights_read(config, len(requests)) + chosen + config.tuning.wait_bytes
         return config.tuning.wait_bytes + choosing, each + choosing
 
     def _step(self, rows: list[Scheduled], depth: int, spare_slots: Sequence[int]) -> jax.Array:

@@ -65,7 +65,7 @@ class _Follower:
 
     @property
     def chance(self) -> float:
-        return self._matched and self._record.chance(self._matched / (self._matched + 3), 8)
+        return self._matched and self._record.chance(self._matched / (self._matched + 4), 8)
 
     def drafts(self, count: int) -> list[int]:
         """A source that runs into its own drafts repeats them."""

@@ -62,7 +62,8 @@ class Speculator:
         self._least_gain = _LEAST_GAIN if config.speculation == "auto" else 0
 
     def would_draft(self, requests: Sequence[Request], num_spare: int) -> bool:
-        return self._choose(requests, [MAX_DRAFTS] * len(requests), num_spare) is not None
+        """Once their next tokens have come."""
+        return self._choose(requests, [MAX_DRAFTS] * len(requests), num_spare, ahead=1) is not None
 
     def add_drafts(self, batch: ScheduledBatch, spare_slots: Sequence[int]) -> None:
         """For a step of decodes whose tokens the host knows.
@@ -97,24 +98,27 @@ class Speculator:
         batch.sample_rows = rows
 
     def _choose(
-        self, requests: Sequence[Request], rooms: Sequence[int], num_spare: int
+        self, requests: Sequence[Request], rooms: Sequence[int], num_spare: int, ahead: int = 0
     ) -> _Choice | None:
         config, count, best = self._config, len(requests), None
         if not count or (self._least_gain and 2 * count > config.tuning.rows_per_read):
             return None
-        cache = cache_read(config, requests)
-        plain = count / (weights_read(config, count) + cache)
         for proposer in self._proposers:
             chances = [x if x >= _LEAST_CHANCE else 0 for x in map(proposer.chance, requests)]
             if not any(chances):
                 continue
+            cache = cache_read(config, requests)
+            plain = count / (weights_read(config, count) + cache)
             rooms_of = [room if x else 0 for x, room in zip(chances, rooms, strict=True)]
             once, each = proposer.cost(list(itertools.compress(requests, chances)))
-            num_drafts, num_tokens = 0, float(count)
+            if each:  # All wait for every draft, so the least lucky request sets the pace.
+                chances = [min(filter(None, chances))] * count
+            num_drafts, num_tokens, gain = 0, float(count), 0.0
             for depth in range(1, min(max(rooms_of), MAX_DRAFTS) + 1):
-                added = [x**depth for x, n in zip(chances, rooms_of, strict=True) if n >= depth]
+                power = depth if each else depth + ahead  # A match must outlast those tokens.
+                added = [x**power for x, n in zip(chances, rooms_of, strict=True) if n >= depth]
                 num_drafts, num_tokens = num_drafts + len(added), num_tokens + sum(added)
-                if num_drafts > num_spare:
+                if num_drafts > num_spare or sum(added) < gain * plain * each:
                     break
                 wait = config.tuning.wait_bytes * (1 + (count + num_drafts) / _ROWS_PER_WAIT)
                 cost = weights_read(config, count + num_drafts) + cache + wait
