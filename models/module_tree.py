@@ -21,7 +21,7 @@ _SIZES = (
 )
 
 
-class Snapshot:
+class ChangeTracker:
     """Tells whether anything in a tree has been set. Flattening it again takes milliseconds."""
 
     def __init__(self, root: Any) -> None:
@@ -30,10 +30,10 @@ class Snapshot:
         self._root, self._nodes = root, [x for x in nodes if not isinstance(x, jax.Array)]
         self._seen = self._members()
 
-    def is_of(self, root: Any) -> bool:
+    def has_changed(self, root: Any) -> bool:
         now = self._members()
         is_same = len(now) == len(self._seen) and all(map(operator.is_, now, self._seen))
-        return is_same and root is self._root
+        return not is_same or root is not self._root
 
     def _members(self) -> list[Any]:
         def of(node: Any) -> Iterable[Any]:

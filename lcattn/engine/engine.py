@@ -95,7 +95,7 @@ class Engine:
                 self.model = tensors.reshard(self.model, shards, False)
         self.model.origin = Origin(self.checkpoint)
         user_modules.check(self.model, self.config)
-        self._as_read = module_tree.Snapshot(self.model)
+        self._tracker = module_tree.ChangeTracker(self.model)
         self._name_for_disk(source if isinstance(source, Checkpoint) else None)
         self._source = None
 
@@ -142,7 +142,7 @@ class Engine:
             if self.tiers.disk is not None and not all(x.plan.is_portable for x in requests):
                 warnings.warn("cache_dir keeps no pages under a pattern of your own", stacklevel=2)
             # No one can reach a server's model.
-            if not self.memory.serving and not self._as_read.is_of(self.model):
+            if not self.memory.serving and self._tracker.has_changed(self.model):
                 self._read_model()
             self._begin_change()
             for replica, new in zip(self.replicas, routed, strict=True):
@@ -329,7 +329,7 @@ class Engine:
             assert model is not None
             runner.read_weights(model)
         self._restart()
-        self._as_read, self._changing = module_tree.Snapshot(self.model), False
+        self._tracker, self._changing = module_tree.ChangeTracker(self.model), False
 
     def _owned(self, replica: Replica) -> list[Request]:
         return [request for request, owner in self._requests.items() if owner is replica]

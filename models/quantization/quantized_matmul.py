@@ -63,7 +63,7 @@ def choose(
     if min(outputs, inputs) < _MIN_FP8_SIDE:
         return None
     if weights.group_size == inputs:
-        # In SmolLM3, half of the error from rounded activations came through this one matrix.
+        # In SmolLM3, a third of the error from rounded activations came through this small matrix.
         return None if is_qkv else functools.partial(_by_row_in_fp8, dtype)
     is_taken = operands.multiplies_in_fp8(mma, weights)
     return functools.partial(_in_fp8_tiles, mma, dtype) if is_taken else None

@@ -28,6 +28,7 @@ import lcattn
 LENGTHS = {"1K": 2**10} | workloads.LENGTHS
 HYBRID = {"language_model_only": True, "additional_config": {"gdn_prefill_backend": "triton"}}
 FEW, MANY = ({"max_num_seqs": n} for n in (32, 256))
+INT4_KERNELS = ("", "VLLM_DISABLED_KERNELS=MacheteLinearKernel")  # The second is Marlin.
 
 type Params = Sequence[dict[str, Any]]
 type Results = Iterator[tuple[str, float]]
@@ -54,17 +55,19 @@ class Case(NamedTuple):
     longest: str
     cache_gib: int  # vLLM's, as are the `options`. lcattn sizes its cache as the work comes.
     options: dict[str, Any]
+    variables: Sequence[str] = ("",)  # vLLM runs with each, and its best time for a work counts.
 
     def rows(self) -> Iterator[Row]:
-        version, theirs = self.on_vllm()
+        versions, runs = zip(*map(self.on_vllm, self.variables), strict=True)
         for work, seconds in self.on_lcattn():
-            row = compared({"lcattn": seconds, "vLLM": theirs[work]}, "vLLM")
-            yield {"work": f"{self.name}: {work}", **row, "peer": f"vLLM {version}"}
+            row = compared({"lcattn": seconds, "vLLM": min(x[work] for x in runs)}, "vLLM")
+            yield {"work": f"{self.name}: {work}", **row, "peer": f"vLLM {versions[0]}"}
 
-    def on_vllm(self) -> tuple[str, dict[str, float]]:
+    def on_vllm(self, variable: str = "") -> tuple[str, dict[str, float]]:
         start, config = time.perf_counter(), workloads.for_vllm(self.fields)
         options = self.options | {"max_model_len": self._max_model_len}
-        with vllm_peer.started(arguments.vllm_python, config, self.cache_gib, **options) as peer:
+        python = f"env {variable} {arguments.vllm_python}"
+        with vllm_peer.started(python, config, self.cache_gib, **options) as peer:
             engine = Engine(peer.generate, time.perf_counter() - start)
             return peer.version, dict(self.works(engine))
 
@@ -146,7 +149,7 @@ def _greedy(max_tokens: int) -> dict[str, Any]:
 CASES = {
     "dense": Case("7B", QWEN_7B, dense, "128K", 24, {}),
     "fp8": Case("7B in fp8", QWEN_7B | workloads.BLOCK_FP8, quantized, "32K", 3, FEW),
-    "awq": Case("7B in AWQ", QWEN_7B | workloads.AWQ, quantized, "32K", 3, FEW),
+    "awq": Case("7B in AWQ", QWEN_7B | workloads.AWQ, quantized, "32K", 3, FEW, INT4_KERNELS),
     "hybrid": Case("Qwen3.5-9B", workloads.QWEN3_5_9B, hybrid, "128K", 6, HYBRID | FEW),
     "experts": Case(
         "Qwen3.6-35B-A3B in fp8", workloads.QWEN3_6_35B_FP8, experts, "32K", 24, HYBRID | MANY

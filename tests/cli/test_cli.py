@@ -161,6 +161,7 @@ def test_commands_leave_cuda_and_the_host_room(monkeypatch, sizes_gib, shares_me
     )
     monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
     assert card_memory.fraction_to_take() == fraction
+    assert len(card_memory.fractions_of_cards()) == len(sizes_gib)
 
 
 @needs_published

@@ -20,6 +20,7 @@ from support import (
     expected,
     greedy,
     load,
+    needs_devices,
     random_prompt,
     shared_llm,
     tokens,
@@ -221,14 +222,23 @@ def test_the_last_layer_only_writes_its_cache_where_no_logits_follow():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dual_chunk", [None, lcattn.DualChunk(300, 44, 400)], ids=str)
-@pytest.mark.in_ci("Dual")
-def test_a_short_chunk_splits_its_keys(backend, dtype, dual_chunk, batches, monkeypatch):
+@pytest.mark.parametrize(
+    ("dual_chunk", "devices"),
+    [
+        (None, 1),
+        (lcattn.DualChunk(300, 44, 400), 1),
+        pytest.param(None, 2, marks=needs_devices),
+    ],
+    ids=["plain", "dual chunk", "sharded"],
+)
+@pytest.mark.in_ci("dual")
+def test_a_short_chunk_splits_its_keys(backend, dtype, dual_chunk, devices, batches, monkeypatch):
     monkeypatch.setattr(token_budget, "_FAR", 700)
     if backend == "xla":
         monkeypatch.setattr(type(XLA), "parallel_walks", lambda *_: 16)
     model = Decoder(dataclasses.replace(WIDE, dtype=dtype, dual_chunk=dual_chunk), rngs=nnx.Rngs(0))
-    llm, document = load(model, backend=backend, max_model_len=2048), random_prompt(1300)
+    layout = {"tensor_parallel": devices, "context_parallel": devices}
+    llm, document = load(model, backend=backend, max_model_len=2048, **layout), random_prompt(1300)
     prompts = [document + random_prompt(5 + 40 * n, n) for n in range(3)]
     params = greedy(1, logprobs=20)
     results = llm.generate(prompts[0], params) + llm.generate(prompts[1:], params)

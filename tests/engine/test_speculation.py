@@ -140,13 +140,19 @@ def test_every_sampling_field_holds(byte_model, monkeypatch):
     assert_no_page_leaks(llm._engine)
 
 
-@slow
-def test_every_request_of_a_step_with_drafts_is_in_a_group(
-    backend, dtype, monkeypatch, shared_decodes
-):
+@pytest.fixture
+def cheap_rows(monkeypatch):
+    """As on a GPU, steps with drafts are then padded, and take cascade attention."""
     tuning = dataclasses.replace(engine_config.CPU_TUNING, rows_per_read=64, worth_cascade=256)
     for name in ("CPU_TUNING", "GPU_TUNING"):
         monkeypatch.setattr(engine_config, name, tuning)
+
+
+@slow
+@pytest.mark.usefixtures("cheap_rows")
+def test_every_request_of_a_step_with_drafts_is_in_a_group(
+    backend, dtype, monkeypatch, shared_decodes
+):
     model = Decoder(dataclasses.replace(WIDE, dtype=dtype), rngs=nnx.Rngs(0))
     prompts, params = [random_prompt(300 + 9 * n, n) for n in range(4)], greedy(30, logprobs=0)
     want = load(model, backend=backend, max_model_len=1024).generate(prompts, params)
@@ -174,7 +180,10 @@ def with_head(name, folder):
         names = {
             f"model.{a}": f"model.layers.{text['num_hidden_layers']}.{b}" for a, b in own.items()
         }
-    stored = safetensors.numpy.load_file(folder / "model.safetensors")
+    stored = {}
+    for path in list(folder.glob("model*.safetensors*")):  # It may be in several files.
+        stored |= safetensors.numpy.load_file(path) if path.suffix == ".safetensors" else {}
+        path.unlink()
     for tensor in tensors.layout(config):
         old = next(filter(tensor.startswith, names))
         stored[names[old] + tensor.removeprefix(old)] = read(tensor)
@@ -196,7 +205,9 @@ KINDS = {
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=needs_devices)])
 @pytest.mark.parametrize("proposer", ["lookup", "self", "mtp"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_proposer_gives_the_answers_of_off(tmp_path, kind, proposer, devices):
+def test_each_proposer_gives_the_answers_of_off(tmp_path, kind, proposer, devices, request):
+    if devices == 1:
+        request.getfixturevalue("cheap_rows")
     options = {"dtype": "float32", "max_model_len": 512}
     plain = load(with_head(KINDS[kind], tmp_path / "model"), **options)
     prompts = [random_prompt(245), random_prompt(245)[:40]]
@@ -315,6 +326,17 @@ def test_auto_drafts_only_where_it_pays():
 
     assert depths(1, 0.95) == 15 and 0 < depths(32, 0.8) < depths(1, 0.8)
     assert depths(1, 0.25) == depths(100, 0.95) == 0
+
+    proposer, requests = Oracle(list), make_requests([1], 99, n=4)
+    speculator, chances = Speculator(config, [proposer]), dict.fromkeys(requests, 0.5)
+    proposer.chance = chances.get
+    # A weak match is worth drafting from, but not worth waiting for.
+    assert speculator._choose(requests, [15] * 4, 99) and not speculator.would_draft(requests, 99)
+    proposer.cost = lambda _: (0, 2**32)
+    chances.update(dict.fromkeys(requests, 0.99))
+    assert speculator.would_draft(requests, 99)
+    chances[requests[0]] = 0.3
+    assert not speculator.would_draft(requests, 99)
 
 
 @pytest.mark.parametrize(

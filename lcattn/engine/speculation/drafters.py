@@ -26,7 +26,7 @@ from lcattn.pallas_kernels.plan import PROBE_BLOCK
 
 _FIRST_CHANCE = 0.8
 _TOKENS_PER_CHOICE = 32
-_LONG_CONTEXT = 16384
+_LONG_CONTEXT = 16384  # Below it, even asking whether the model's drafts would pay costs too much.
 _LONG_ANSWER = 64
 """Drafting with the model compiles programs of its own, so "auto" spares a shorter answer that."""
 
