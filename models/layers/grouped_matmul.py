@@ -35,7 +35,7 @@ class ExpertTiling(NamedTuple):
         return cls(rows, round_up(most, at_once), at_once)
 
 
-class Tiles(NamedTuple):
+class ExpertTiles(NamedTuple):
     sources: jax.Array  # [tiles, rows]: which row each holds; padding is past the end
     owners: jax.Array  # [tiles]: their groups
 
@@ -51,7 +51,7 @@ def apply_grouped[W](
     groups: jax.Array,
     shares: jax.Array,
     tiling: ExpertTiling,
-    kernel: Callable[[W, jax.Array, Tiles], jax.Array] | None = None,
+    kernel: Callable[[W, jax.Array, ExpertTiles], jax.Array] | None = None,
 ) -> jax.Array:
     """Passes each row of x [N, D] to each of its `groups` [N, k], and sums those `shares` of them.
 
@@ -78,7 +78,7 @@ def _in_batches[W](
     at_once: int,
     weights: W,
     x: jax.Array,
-    arranged: Tiles,
+    arranged: ExpertTiles,
 ) -> jax.Array:
     num_groups, tiles, owners = len(jax.tree.leaves(weights)[0]), arranged.of(x), arranged.owners
 
@@ -96,7 +96,9 @@ def _in_batches[W](
     return lax.map(run_if_used, batches).reshape(tiles.shape)
 
 
-def arrange(groups: jax.Array, num_groups: int, tiling: ExpertTiling) -> tuple[jax.Array, Tiles]:
+def arrange(
+    groups: jax.Array, num_groups: int, tiling: ExpertTiling
+) -> tuple[jax.Array, ExpertTiles]:
     """For `groups` [N, k], each entry's place among the tiles' rows, which may be past the end."""
     is_here = (groups >= 0) & (groups < num_groups)
     place = _by_comparing if groups.size <= _FEW_ENTRIES else _by_sorting
@@ -113,7 +115,7 @@ class _Entries(NamedTuple):
 
 def _by_sorting(
     entries: _Entries, num_groups: int, tiling: ExpertTiling
-) -> tuple[jax.Array, Tiles]:
+) -> tuple[jax.Array, ExpertTiles]:
     groups, size = entries.groups, tiling.num_tiles * tiling.rows
     order = jnp.argsort(groups, stable=True)
     starts = jnp.searchsorted(groups[order], jnp.arange(num_groups + 1), method="scan_unrolled")
@@ -124,12 +126,12 @@ def _by_sorting(
     places = jnp.where(groups < num_groups, places, size)
     owners = (jnp.arange(tiling.num_tiles)[:, None] >= first_tiles[1:]).sum(1)
     sources = jnp.full(size, entries.num_tokens).at[places].set(entries.tokens, mode="drop")
-    return places, Tiles(sources.reshape(-1, tiling.rows), owners)
+    return places, ExpertTiles(sources.reshape(-1, tiling.rows), owners)
 
 
 def _by_comparing(
     entries: _Entries, num_groups: int, tiling: ExpertTiling
-) -> tuple[jax.Array, Tiles]:
+) -> tuple[jax.Array, ExpertTiles]:
     """The same in fewer kernels, whose launches are what decode waits for."""
     groups, tokens, num_tokens = entries
     size, numbers = tiling.num_tiles * tiling.rows, jnp.arange(len(groups))
@@ -141,7 +143,7 @@ def _by_comparing(
     is_there = places == jnp.arange(size).reshape(-1, tiling.rows, 1)
     sources = jnp.where(is_there, tokens, num_tokens).min(2, initial=num_tokens)
     owners = jnp.where(is_there[:, 0], groups, num_groups).min(1, initial=num_groups)
-    return places, Tiles(sources, owners)
+    return places, ExpertTiles(sources, owners)
 
 
 def _take_or_zero(x: jax.Array, rows: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import lax
 
 from lcattn.models.config import ModelConfig, formats_under
-from lcattn.models.layers.grouped_matmul import ExpertTiling, Tiles, apply_grouped
+from lcattn.models.layers.grouped_matmul import ExpertTiles, ExpertTiling, apply_grouped
 from lcattn.models.layers.linear import Linear, project, run_together, unwrapped
 from lcattn.models.layers.mlp import MLP
 from lcattn.models.names import MLP_MATRICES
@@ -76,7 +76,7 @@ class Experts(nnx.Module):
         gate, up, down = self.matrices()
         return down.matmul(jax.nn.silu(gate.matmul(x)) * up.matmul(x))
 
-    def of_tiles(self, x: jax.Array, tiles: Tiles, *, mma: Mma) -> jax.Array:
+    def of_tiles(self, x: jax.Array, tiles: ExpertTiles, *, mma: Mma) -> jax.Array:
         """The same by the kernel, for all the tiles of tokens x [N, hidden]."""
         gate, up, down = self.matrices()
 
