@@ -233,7 +233,7 @@ def test_the_last_layer_only_writes_its_cache_where_no_logits_follow():
 )
 @pytest.mark.in_ci("dual")
 def test_a_short_chunk_splits_its_keys(backend, dtype, dual_chunk, devices, batches, monkeypatch):
-    monkeypatch.setattr(token_budget, "_FAR", 700)
+    monkeypatch.setattr(token_budget, "_MIN_KEYS_TO_SPLIT", 700)
     if backend == "xla":
         monkeypatch.setattr(type(XLA), "parallel_walks", lambda *_: 16)
     model = Decoder(dataclasses.replace(WIDE, dtype=dtype, dual_chunk=dual_chunk), rngs=nnx.Rngs(0))

@@ -88,8 +88,6 @@ class ModelRunner:
         self._copies_decode = memory.config.on_gpu and jax.process_count() == 1
         # Simulated devices share a few threads, and deadlock with many collectives queued.
         self._is_simulated = not memory.config.on_gpu and self.shards.num_devices > 1
-        # Where bits must repeat, a page cannot come from either of two programs.
-        self._always_reads_hidden = config.batching.is_invariant or (after, head) != (None, None)
         self._expected: Sequence[Request] = ()
         self.read_weights(model)
         self.allocate(memory, keep=False)
@@ -147,8 +145,9 @@ class ModelRunner:
             )
             for num_rows in {0, memory.max_running if memory.config.batching.mixes_decodes else 0}:
                 inputs = step_inputs.for_chunks(batch, num_rows, memory)
-                for is_read in {True, bool(num_rows) or self._always_reads_hidden}:
-                    futures += self._start_forward(inputs, Bundle.of(inputs), dense, is_read).blocks
+                bundle = Bundle.of(inputs)
+                for has_logits in (True,) if num_rows else (True, False):
+                    futures += self._start_forward(inputs, bundle, dense, has_logits).blocks
         for sampling in samplings:
             futures += self._start_decodes([sampling] * memory.max_running, pattern.decode_pattern)
         self.compiler.wait(futures)
@@ -159,8 +158,7 @@ class ModelRunner:
         inputs = step_inputs.for_forward(batch, self.memory)
         num_decode_rows = inputs.metadata[0].num_decode_rows
         bundle = Bundle.of(inputs, has_repeats=batch.has_drafts)  # The device is waiting for it.
-        is_read = self._always_reads_hidden or batch.has_logits
-        forward = self._start_forward(inputs, bundle, batch.pattern, is_read)
+        forward = self._start_forward(inputs, bundle, batch.pattern, batch.has_logits)
         samples = bool(batch.samplers) and self._after is None
         if not all(future.done() for future in forward.blocks):
             if samples:
@@ -387,10 +385,12 @@ class ModelRunner:
             self._slot_owners[running.slot] = running
 
     def _start_forward(
-        self, inputs: ForwardInputs, bundle: Bundle, pattern: ModelPattern, is_read: bool = True
+        self, inputs: ForwardInputs, bundle: Bundle, pattern: ModelPattern, has_logits: bool = True
     ) -> _Forward:
-        """Unless its result `is_read`, the last layer only writes its cache."""
+        """If nothing reads its result, the last layer only writes its cache."""
         memory, has_chunks = self.memory, inputs.metadata[0].prefills is not None
+        is_read = has_logits or self._after is not None or self._head is not None
+        is_read |= memory.config.batching.is_invariant  # Another program might round otherwise.
         sizes = (memory.num_slots, memory.config.state_bytes and memory.num_state_slots)
         drafts = any(getattr(x, "draft_blocks", None) is not None for x in self.cache)
         key = (bundle.structure, bundle.shapes, pattern, sizes, memory.mlp_slice, drafts, is_read)

@@ -267,11 +267,11 @@ def rows_of(chunk: Scheduled, shape: PrefillShape) -> range:
 
 
 def _sampled_rows(batch: ScheduledBatch, memory: MemoryPlan) -> int:
-    """The number of drafts changes from step to step, so those take few shapes, of rows that cost
-    little."""
-    size, free = row_bucket(len(batch.sample_rows), memory), memory.config.tuning.rows_per_read
-    verifies = any(x.step and x.step.depth for x in batch.decodes)
-    return next((n for n in (free // 8, free // 2) if size <= n and verifies), size)
+    """A step that verifies drafts has fewer buckets, since their number keeps changing."""
+    size, per_read = row_bucket(len(batch.sample_rows), memory), memory.config.tuning.rows_per_read
+    if size > per_read // 2 or not any(x.step and x.step.depth for x in batch.decodes):
+        return size
+    return per_read // 8 if size <= per_read // 8 else per_read // 2
 
 
 def _in_lists(copies: Sequence[tuple[int, int]]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -300,9 +300,14 @@ def _prefill_rows(
         and all(chunk.start % QUERY_TILE == 0 for chunk in chunks)
     )
     packing = Packing(_padded(query_starts, shape.num_rows), places) if shape.packed else None
-    static: Any = {"row_len": shape.row_len, "aligned": aligned, "key_splits": shape.key_splits}
     return [
-        dataclasses.replace(rows, packing=packing, **static)
+        dataclasses.replace(
+            rows,
+            packing=packing,
+            row_len=shape.row_len,
+            aligned=aligned,
+            key_splits=shape.key_splits,
+        )
         for rows in _rows(spans, shape.num_rows, shape.table_width, memory)
     ]
 

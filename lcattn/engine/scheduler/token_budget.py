@@ -15,7 +15,7 @@ from lcattn.shapes import bucket
 
 _SHORT_ROW = 32
 _SHORT_ROW_KEYS = 1024
-_FAR = 8192  # From this many keys on, a short chunk gains from split-KV.
+_MIN_KEYS_TO_SPLIT = 8192
 _MAX_KEY_SPLITS = 16
 _SPARSE_PAGE_ROWS = 4  # A sparse plan takes memory for each row.
 
@@ -40,13 +40,14 @@ def with_key_splits(
 ) -> PrefillShape:
     """Split-KV, for dense chunks that are too short to fill the card with their queries."""
     config = memory.config
-    walks = config.backend.parallel_walks(default_device())
-    own = config.shards.local.num_q_heads * shape.num_rows * -(-shape.row_len // QUERY_TILE)
     num_keys = memory.max_length if memory.serving else num_keys  # It compiles ahead.
-    is_short = own <= walks and shape.row_len <= PAGE_SIZE
-    if not is_short or num_keys < _FAR or pattern != Dense() or config.batching.is_invariant:
+    if num_keys < _MIN_KEYS_TO_SPLIT or pattern != Dense() or config.batching.is_invariant:
         return shape
-    return shape._replace(key_splits=min(WAVES * walks // own, _MAX_KEY_SPLITS))
+    parallel = config.backend.parallel_walks(default_device())
+    walks = config.shards.local.num_q_heads * shape.num_rows * -(-shape.row_len // QUERY_TILE)
+    if walks > parallel or shape.row_len > PAGE_SIZE:
+        return shape
+    return shape._replace(key_splits=min(WAVES * parallel // walks, _MAX_KEY_SPLITS))
 
 
 @dataclasses.dataclass(kw_only=True)
