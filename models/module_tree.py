@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -28,6 +28,8 @@ class ChangeTracker:
         nodes: list[Any] = []
         jax.tree.flatten(root, is_leaf=nodes.append)  # type: ignore[arg-type]
         self._root, self._nodes = root, [x for x in nodes if not isinstance(x, jax.Array)]
+        self._variables = [x for x in self._nodes if isinstance(x, nnx.Variable)]
+        self._others = [x for x in self._nodes if not isinstance(x, nnx.Variable)]
         self._seen = self._members()
 
     def has_changed(self, root: Any) -> bool:
@@ -36,14 +38,16 @@ class ChangeTracker:
         return not is_same or root is not self._root
 
     def _members(self) -> list[Any]:
-        def of(node: Any) -> Iterable[Any]:
-            if isinstance(node, nnx.Variable):
-                return [node.get_raw_value()]
+        members = [*map(type, self._nodes), *map(nnx.Variable.get_raw_value, self._variables)]
+        for node in self._others:
+            members.append(node)
             if isinstance(node, dict):
-                return [*node, *node.values()]
-            return node if isinstance(node, list) else getattr(node, "__dict__", {}).values()
-
-        return [member for node in self._nodes for member in (type(node), *of(node))]
+                members += (*node, *node.values())
+            elif isinstance(node, list):
+                members += node
+            else:
+                members += getattr(node, "__dict__", {}).values()
+        return members
 
 
 def modules[M](root: Any, kind: type[M]) -> Iterator[tuple[str, M]]:

@@ -25,6 +25,7 @@ class Tuning:
     packed_step: int  # the budget of a step that several prompts share
     max_running: int  # requests
     decode_layers: int  # to a compiled program; more cost compilation, and fewer cost dispatches
+    stacked_bytes: int  # the largest weight that such a program takes in a stack
     worth_cascade: int  # the key reads that cascade attention must save
     snapshot_bytes: int  # for the recurrent states that prefix reuse keeps
     rows_per_read: int  # the decode rows whose arithmetic takes as long as reading the weights
@@ -49,6 +50,7 @@ GPU_TUNING = Tuning(  # Measured on an H100.
     packed_step=8192,
     max_running=512,
     decode_layers=8,
+    stacked_bytes=2**19,
     worth_cascade=32768,
     snapshot_bytes=2**31,
     rows_per_read=128,
@@ -68,6 +70,7 @@ CPU_TUNING = Tuning(
     packed_step=1024,
     max_running=64,
     decode_layers=1,
+    stacked_bytes=1,
     worth_cascade=1024,
     snapshot_bytes=2**28,
     rows_per_read=4,

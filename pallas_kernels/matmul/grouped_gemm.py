@@ -66,7 +66,7 @@ class _GemmTiling(NamedTuple):
         count, outputs, inputs = weights.quantized.shape
         width = round_up(num_tokens, 8 if card.has_tma else 32)  # cp.async takes no fewer.
         # Many wide tiles are bound by the tensor cores, and the others by memory.
-        is_many = count > 1 or in_fp8
+        is_many = count > 1 or num_tiles > 1 or in_fp8
         is_large = mma.uses_wgmma and is_many and width > 32 and outputs % (2 * ROWS) == 0
         groups, room = 1, _SHARED_BYTES
         if is_large:  # The scales need room too, and each warpgroup a buffer for its results.
@@ -91,6 +91,7 @@ class _GemmTiling(NamedTuple):
         return cls(width, groups, slabs, step, stages, splits)
 
 
+@jax.jit(static_argnums=0, static_argnames="dtype")  # Matmuls alike are lowered once.
 def multiply(
     mma: Mma,
     x: jax.Array | Rounded,

@@ -72,11 +72,35 @@ def started(
             yield Peer(process)
 
 
+def _use_random_quantized_values() -> None:
+    """vLLM's random weights leave int4 unset, and round fp8 to almost nothing. A GPU at its power
+    limit multiplies zeros faster, so they get the distribution that lcattn's have."""
+    import torch
+    from vllm.model_executor.model_loader import DummyModelLoader, register_model_loader
+
+    def values(like: Any) -> Any:
+        return (2 * torch.randn(like.shape, device=like.device)).round().clamp(-7, 7)
+
+    @register_model_loader("dummy")
+    class Loader(DummyModelLoader):
+        def load_weights(self, model: Any, model_config: Any) -> None:
+            super().load_weights(model, model_config)
+            for name, parameter in model.named_parameters():
+                x, places = parameter.data, range(0, 32, 4)
+                if x.dtype == torch.float8_e4m3fn:
+                    x.copy_(values(x))
+                elif name.endswith("qweight"):
+                    x.copy_(sum((values(x).int() + 8) << n for n in places))
+                elif name.endswith("qzeros"):
+                    x.fill_(sum(8 << n for n in places) - 2**32)
+
+
 def _serve(folder: str, options: dict[str, Any]) -> None:
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # vLLM logs to the standard output.
     import vllm
 
+    _use_random_quantized_values()
     engine, count = vllm.LLM(folder, **options).llm_engine, 0
     print(json.dumps(vllm.__version__), file=results, flush=True)
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]

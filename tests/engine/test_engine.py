@@ -29,7 +29,8 @@ from support import (
 
 import lcattn
 from lcattn.attn.backends.xla import XLA
-from lcattn.engine.runner import model_runner, pending, program_cache, programs
+from lcattn.engine import config as engine_config
+from lcattn.engine.runner import pending, program_cache, programs, weights
 from lcattn.engine.runner.compiler import Compiler
 from lcattn.engine.runner.model_runner import ModelRunner
 from lcattn.engine.runner.pending import PendingOutput
@@ -257,7 +258,23 @@ def test_a_short_chunk_splits_its_keys(backend, dtype, dual_chunk, devices, batc
     ("kinds", "size"), [("a" * 28, 7), ("aaab" * 10, 8), ("aaab" * 9, 12), ("b" + "a" * 60, 1)]
 )
 def test_decode_compiles_one_block_of_layers_where_it_can(kinds, size):
-    assert model_runner._block_size(kinds, 8) == size
+    assert weights._block_size(kinds, 8) == size
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [
+        ("qwen3", 1),
+        pytest.param("current/qwen3-next", 2, marks=[needs_devices, pytest.mark.slow]),
+    ],
+)
+def test_decode_takes_small_weights_in_stacks(name, devices, monkeypatch):
+    tuning = dataclasses.replace(engine_config.CPU_TUNING, decode_layers=8, stacked_bytes=2**14)
+    monkeypatch.setattr(engine_config, "CPU_TUNING", tuning)
+    llm, case = load(name, tensor_parallel=devices), expected(name)
+    assert tokens(llm.generate(case["prompt"], greedy(9))) == [case["greedy"][:9]]
+    (block,) = llm._engine.replicas[0].runner._decode_blocks
+    assert len(block.arrays) < 0.8 * block.structure.num_leaves
 
 
 def test_many_tiny_prompts_share_one_small_step(batches):

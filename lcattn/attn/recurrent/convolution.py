@@ -54,7 +54,9 @@ class CausalConv:
         stored = states[steps.sources[:, None], jnp.minimum(depths - lags, -1)]
         joined = jnp.where((lags <= depths)[..., None], in_step, stored)
         joined = lax.optimization_barrier(joined)  # Fused, XLA would copy all the states.
-        states = states.at[steps.targets].set(joined[:, 1:], mode="drop")
+        # With no two targets alike, even among the idle rows, a GPU needs no atomic writes.
+        targets = jnp.minimum(steps.targets, len(states) + jnp.arange(len(x)))
+        states = states.at[targets].set(joined[:, 1:], mode="drop", unique_indices=True)
         return jax.nn.silu(self._sums(joined)[:, 0]).astype(x.dtype), states
 
     @property

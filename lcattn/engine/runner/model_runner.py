@@ -4,12 +4,11 @@ import dataclasses
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax.stages import Compiled
-from jax.tree_util import PyTreeDef
 
 from lcattn.attn.paged.draft_attention import CHOSEN_BLOCKS
 from lcattn.attn.paged.spec import CacheSpec
@@ -18,12 +17,13 @@ from lcattn.attn.planning.planner import NUM_COUNTS
 from lcattn.engine.frontend.params import Sampling
 from lcattn.engine.memory.prediction import MemoryPlan
 from lcattn.engine.request import Request
-from lcattn.engine.runner import cascade, programs, step_inputs
+from lcattn.engine.runner import cascade, programs, step_inputs, weights
 from lcattn.engine.runner.compiler import Compiler
 from lcattn.engine.runner.link import Link
 from lcattn.engine.runner.pending import PendingOutput
 from lcattn.engine.runner.programs import Bundle
 from lcattn.engine.runner.step_inputs import ForwardInputs, SampleInputs
+from lcattn.engine.runner.weights import Block, Flat
 from lcattn.engine.sampling import constraints
 from lcattn.engine.sampling.penalties import PenaltyTables
 from lcattn.engine.sampling.sampler import top_bucket
@@ -36,15 +36,6 @@ from lcattn.models.ngram_table import NgramTable
 from lcattn.models.prediction_head import PredictionHead
 
 _MAX_REMEMBERED_STEPS = 256
-
-
-class _Flat(NamedTuple):
-    arrays: programs.Weights
-    structure: PyTreeDef
-
-    @classmethod
-    def of(cls, module: Any) -> "_Flat":
-        return cls(*jax.tree.flatten(module))
 
 
 @dataclasses.dataclass
@@ -95,15 +86,14 @@ class ModelRunner:
     def read_weights(self, model: Decoder) -> None:
         """Takes the model as it stands now."""
         layers = [model.layers[n] for n in self.shards.held_layers]
-        self._ends, ngrams = _Flat.of(without_layers(model)), model.config.ngrams
+        self._ends, ngrams = Flat.of(without_layers(model)), model.config.ngrams
         self._tables = dict(zip(ngrams.layers if ngrams else (), model.ngram_tables, strict=True))
-        self._prefill_blocks = [_Flat.of([layer]) for layer in layers]
-        kinds = [block.structure for block in self._prefill_blocks]
-        size = _block_size(kinds, self.memory.config.tuning.decode_layers)
-        self._decode_blocks = [_Flat.of(list(block)) for block in itertools.batched(layers, size)]
+        self._prefill_blocks = weights.prefill_blocks(layers)
+        tuning = self.memory.config.tuning
+        self._decode_blocks = weights.decode_blocks(layers, tuning, self.compiler)
         self._forwards = {}
         if self._head is not None:
-            self._of_head = _Flat.of(self._head), _Flat.of(self._head.ends(without_layers(model)))
+            self._of_head = Flat.of(self._head), Flat.of(self._head.ends(without_layers(model)))
 
     def allocate(self, memory: MemoryPlan, *, keep: bool) -> None:
         """Gives the cache the size of `memory`, with all that it holds if `keep`."""
@@ -256,7 +246,7 @@ class ModelRunner:
         return self._sample_drafts(ends, hidden, sampling), hidden
 
     def _run_head(
-        self, ends: _Flat, hidden: jax.Array, inputs: ForwardInputs, *, only_writes: bool = False
+        self, ends: Flat, hidden: jax.Array, inputs: ForwardInputs, *, only_writes: bool = False
     ) -> jax.Array:
         head = self._of_head[0]
         static = programs.HeadStep(
@@ -270,7 +260,7 @@ class ModelRunner:
             jax.block_until_ready(self.cache[-1])
         return hidden
 
-    def _sample_drafts(self, ends: _Flat, hidden: jax.Array, inputs: SampleInputs) -> jax.Array:
+    def _sample_drafts(self, ends: Flat, hidden: jax.Array, inputs: SampleInputs) -> jax.Array:
         static = programs.Sampler(ends.structure, inputs.needs, len(self._last_sampled))
         arguments = (ends.arrays, hidden, inputs.settings, None, None)
         self._last_sampled = self.compiler.run(programs.next_tokens, static, *arguments)[0].tokens
@@ -411,7 +401,7 @@ class ModelRunner:
             layers = slice(n * size, (n + 1) * size)
             groups = tuple(group or 0 for group in self._groups[layers])
             only_writes = not is_read and block is blocks[-1]
-            static = programs.Layers(block.structure, groups, mlp_slice, only_writes)
+            static = programs.Layers(block.structure, groups, mlp_slice, only_writes, block.stacks)
             arguments = (block.arrays, x, self.cache[layers], inputs.metadata, patterns[n], counts)
             rows = {
                 place: jax.ShapeDtypeStruct((*x.shape[:2], table.config.embed_dim), x.dtype)
@@ -472,7 +462,7 @@ class ModelRunner:
         numbers = self.shards.held_layers[layers]
         return {numbers.index(n): x for n, x in self._tables.items() if n in numbers}
 
-    def _blocks_for(self, inputs: ForwardInputs) -> list[_Flat]:
+    def _blocks_for(self, inputs: ForwardInputs) -> list[Block]:
         return self._decode_blocks if inputs.metadata[0].prefills is None else self._prefill_blocks
 
     def _passed_shapes(self, inputs: ForwardInputs) -> tuple[jax.ShapeDtypeStruct, Any]:
@@ -507,13 +497,6 @@ class ModelRunner:
                 for x in (np.int32, np.float32)
             )
         )
-
-
-def _block_size(kinds: Sequence[Hashable], most: int) -> int:
-    """The layers in a decode program. Two unlike blocks that take turns become one."""
-    size = max(n for n in range(1, most + 1) if len(kinds) % n == 0)
-    blocks, pairs = (set(itertools.batched(kinds, n)) for n in (size, 2 * size))
-    return 2 * size if len(pairs) < len(blocks) else size
 
 
 def _has_failed(future: Future[Compiled]) -> bool:

@@ -1,11 +1,11 @@
 """The programs of a step: embed, run the layers, and sample or score.
 
-Each takes its static settings first. Weights come as flat lists, because flattening Flax modules
-for every dispatch would take longer than a decode step.
+Each takes its static settings first, and weights as flat lists.
 """
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -81,6 +81,8 @@ class _Runs(NamedTuple):
 
 
 type Weights = list[jax.Array]
+type Stacks = tuple[tuple[int, ...], ...]
+"""The first few of some weights are stacks, and these are the numbers of the leaves in each."""
 
 # XLA would time several algorithms for each matmul and keep the fastest, so two processes could
 # round differently. cuBLAS's own choice depends on the shapes alone.
@@ -138,6 +140,14 @@ class Layers(NamedTuple):
     groups: tuple[int, ...]  # whose metadata each takes
     mlp_slice: int | None
     only_writes: bool = False  # If so, all but the caches is left out when it is compiled.
+    stacks: Stacks = ()
+
+    def unflatten(self, weights: Weights) -> list[DecoderLayer]:
+        stacks, others = weights[: len(self.stacks)], iter(weights[len(self.stacks) :])
+        stacked = dict(zip(itertools.chain(*self.stacks), itertools.chain(*stacks), strict=True))
+        numbers = range(self.structure.num_leaves)
+        leaves = [stacked[n] if n in stacked else next(others) for n in numbers]
+        return jax.tree.unflatten(self.structure, leaves)
 
 
 class Patterns(NamedTuple):
@@ -160,7 +170,7 @@ def run_layers(
     `ngram_rows` has the embeddings of those that take them, by their places among these layers.
     """
     new_caches, run = [], _layer_on_own_tokens if metadata[0].splits_tokens else _layer
-    layers, given = jax.tree.unflatten(static.structure, weights), x
+    layers, given = static.unflatten(weights), x
     for n, (layer, group, cache) in enumerate(zip(layers, static.groups, caches, strict=True)):
         rows = (ngram_rows or {}).get(n)
         own = dataclasses.replace(metadata[group], decode_pattern=patterns.decode[n])
@@ -329,6 +339,11 @@ def copy_states(
         return lax.with_sharding_constraint(slots, shards.cache_partition)
 
     return jax.tree.map(copy, cache)
+
+
+@program(static_argnums=0)
+def stack(_: None, groups: Sequence[Weights]) -> Weights:
+    return [jnp.stack(arrays) for arrays in groups]
 
 
 @program(static_argnums=0)
