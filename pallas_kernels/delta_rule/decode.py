@@ -9,8 +9,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from lcattn.pallas_kernels.delta_rule.inputs import Steps, Tokens, unit_scale
-from lcattn.pallas_kernels.primitives import layouts
-from lcattn.pallas_kernels.primitives.layouts import PER_ROW, ROWS, Ref, aligned, along_rows
+from lcattn.pallas_kernels.primitives.layouts import (
+    ROWS,
+    Ref,
+    aligned,
+    along_columns,
+    along_rows,
+    store_scattered,
+)
+
+
+def _layout(width: int) -> Any:
+    """For a state [keys, `width` values]. A thread moves four values at a time, and a warp has
+    every key of its values, so a sum over keys stays within it."""
+    tiling = plgpu.Tiling(((512 // width, width), (width // 4,), (4,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
+
+
+_WIDTH = ROWS
 
 
 def decode(
@@ -25,34 +41,49 @@ def decode(
     rows, is_real = jnp.arange(batch, dtype=jnp.int32), steps.targets < len(states)
     lens = jnp.zeros_like(rows).at[rows - steps.depths].add(is_real)
 
+    width = _WIDTH
+    layout = _layout(width)
+
     def delta_step(*refs: Ref) -> None:
         q, k, v, g, beta, sources, targets, lens, out = refs
         head, part, first = map(lax.axis_index, ("head", "part", "row"))
-        key_head, features = lax.div(head, jnp.int32(group_size)), aligned(part * ROWS, ROWS, ROWS)
+        key_head, features = (
+            lax.div(head, jnp.int32(group_size)),
+            aligned(part * width, width, width),
+        )
 
-        def with_scale(source: Ref) -> tuple[jax.Array, Any]:
-            x = layouts.load_by_column(source).astype(jnp.float32)
-            return x, unit_scale((x * x).sum(axis=1)) if normalizes else 1.0
+        def load(source: Ref, axis: int) -> jax.Array:
+            x = plgpu.load(source, layout=layout.reduce(1 - axis), optimized=False)
+            return x.astype(jnp.float32)
+
+        def scale_of(x: jax.Array) -> Any:
+            return unit_scale((x * x).sum(0)) if normalizes else 1.0
 
         def step(row: jax.Array, state: jax.Array) -> jax.Array:
-            (query, q_scale), (key, k_scale) = (with_scale(x.at[row, key_head]) for x in (q, k))
-            value = plgpu.load(v.at[row, head, features], layout=PER_ROW, optimized=False)
+            query, key = (along_rows(load(x.at[row, key_head], 0), state) for x in (q, k))
+            q_scale, k_scale = (
+                unit_scale((x * x).sum(0)) if normalizes else 1 for x in (query, key)
+            )
             state *= jnp.exp(g[row, head].astype(jnp.float32))
-            left = value.astype(jnp.float32) - (key * state).sum(axis=1) * k_scale
-            state += key * along_rows(left * k_scale * beta[row, head].astype(jnp.float32), state)
-            layouts.store_transposed(slots.at[targets[row], head, :, features], state)
-            out[row, head, features] = (query * state).sum(axis=1) * q_scale * q.shape[2] ** -0.5
+            left = load(v.at[row, head, features], 1) - (key * state).sum(0) * k_scale
+            left *= k_scale * beta[row, head].astype(jnp.float32)
+            state += key * along_columns(left, state)
+            store_scattered(slots.at[targets[row], head, :, features], state)
+            result = (query * state).sum(0) * q_scale * q.shape[2] ** -0.5
+            store_scattered(out.at[row, head, features], result)
             return state
+
+        source = slots.at[sources[first], head, :, features]
 
         @pl.when(lens[first] > 0)
         def _() -> None:
-            state = layouts.load_transposed(slots.at[sources[first], head, :, features])
+            state = plgpu.load(source, layout=layout, optimized=False)
             lax.fori_loop(first, first + lens[first], step, state)
 
     out = plgpu.kernel(
         delta_step,
         out_type=jax.ShapeDtypeStruct(tokens.v.shape, jnp.float32),
-        grid=(num_heads, value_size // ROWS, batch),
+        grid=(num_heads, value_size // width, batch),
         grid_names=("head", "part", "row"),
         compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
     )(*tokens, steps.sources, steps.targets, lens)

@@ -242,7 +242,7 @@ def assert_an_order_is_kept(is_even):
 @pytest.mark.parametrize("num_tokens", [1, 40, 400])
 def test_each_choice_gets_a_row_in_a_tile_of_its_expert(num_tokens):
     groups = np.random.default_rng(num_tokens).integers(-1, 6, (num_tokens, 3))
-    tiling = ExpertTiling.choose(groups.size, 5, 8, 1, 8)
+    tiling = ExpertTiling.choose(groups.size, 5, 8, 1)
     places, tiles = jax.device_get(jax.jit(arrange, static_argnums=(1, 2))(groups, 5, tiling))
     is_here = (groups.ravel() >= 0) & (groups.ravel() < 5)
     assert (places[~is_here] >= tiles.sources.size).all()
