@@ -25,8 +25,11 @@ class ExpertTiling(NamedTuple):
     at_once: int  # the tiles whose weights are gathered together
 
     @classmethod
-    def choose(cls, num_rows: int, num_groups: int, tile_rows: int, at_once: int) -> "ExpertTiling":
-        rows = bucket(tile_rows, _MIN_TILE)
+    def choose(
+        cls, num_rows: int, num_groups: int, usual_rows: int, at_once: int, max_rows: int
+    ) -> "ExpertTiling":
+        """`usual_rows` are those that a group gets on average."""
+        rows = min(bucket(usual_rows, _MIN_TILE), max_rows)
         most = max(1, (num_rows + min(num_groups, num_rows) * (rows - 1)) // rows)
         at_once = -(-most // -(-most // at_once))  # Batches of equal size need the least padding.
         return cls(rows, round_up(most, at_once), at_once)

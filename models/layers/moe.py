@@ -1,7 +1,6 @@
 """Mixture of experts (MoE): a router picks a few MLPs for each token. No token is ever dropped."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -22,7 +21,6 @@ from lcattn.pallas_kernels.matmul import grouped_gemm
 from lcattn.pallas_kernels.primitives.mma import Mma
 
 _MAX_TILE = 512
-_SPREAD = 2  # standard deviations of the tokens that an expert gets
 _WEIGHTS_AT_ONCE = 2**26
 """Experts are gathered side by side until they hold this many weights."""
 
@@ -134,7 +132,7 @@ class MoE(nnx.Module):
         unwrapped(self.experts, "mlp.experts", Experts)
         mma, stacks = quantized_matmul.mma_for(x.dtype), self.experts.matrices()
         if mma and all(quantized_matmul.kernel_takes(linear.stack()) for linear in stacks):
-            tiling = _tiling(shards, len(x), in_kernel=True)
+            tiling = _tiling(shards, len(x), max_rows=grouped_gemm.MAX_TOKENS)
             kernel = functools.partial(Experts.of_tiles, mma=mma)
         routed = apply_grouped(Experts.of_one, self.experts, x, experts, weights, tiling, kernel)
         routed = shards.sum(routed)
@@ -169,12 +167,11 @@ def _local_sizes(shards: Shards) -> tuple[int, int]:
     return config.num_experts, shards.sources("expert_mlp").shape[1]
 
 
-def _tiling(shards: Shards, num_tokens: int, *, in_kernel: bool = False) -> ExpertTiling:
+def _tiling(shards: Shards, num_tokens: int, max_rows: int = _MAX_TILE) -> ExpertTiling:
     config, (count, width) = shards.config.experts, _local_sizes(shards)
     assert config is not None
     at_once = max(1, _WEIGHTS_AT_ONCE // (3 * width * shards.config.hidden_size))
     usual_rows = num_tokens * config.top_k // config.num_experts
-    rows = min(usual_rows, _MAX_TILE)
-    if in_kernel:  # Padding costs it little, and a second tile reads an expert's weights again.
-        rows = min(usual_rows + _SPREAD * math.isqrt(usual_rows), grouped_gemm.MAX_TOKENS)
-    return ExpertTiling.choose(num_tokens * min(config.top_k, count), count, rows, at_once)
+    return ExpertTiling.choose(
+        num_tokens * min(config.top_k, count), count, usual_rows, at_once, max_rows
+    )

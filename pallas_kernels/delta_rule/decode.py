@@ -18,15 +18,11 @@ from lcattn.pallas_kernels.primitives.layouts import (
     store_scattered,
 )
 
-
-def _layout(width: int) -> Any:
-    """For a state [keys, `width` values]. A thread moves four values at a time, and a warp has
-    every key of its values, so a sum over keys stays within it."""
-    tiling = plgpu.Tiling(((512 // width, width), (width // 4,), (4,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
-
-
-_WIDTH = ROWS
+_STATE = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, ROWS), (16,), (4,))), warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1
+)
+"""Of [keys, 64 values]. A thread moves four values at a time, and a warp has every key of its
+values, so a sum over keys stays within it."""
 
 
 def decode(
@@ -41,19 +37,13 @@ def decode(
     rows, is_real = jnp.arange(batch, dtype=jnp.int32), steps.targets < len(states)
     lens = jnp.zeros_like(rows).at[rows - steps.depths].add(is_real)
 
-    width = _WIDTH
-    layout = _layout(width)
-
     def delta_step(*refs: Ref) -> None:
         q, k, v, g, beta, sources, targets, lens, out = refs
         head, part, first = map(lax.axis_index, ("head", "part", "row"))
-        key_head, features = (
-            lax.div(head, jnp.int32(group_size)),
-            aligned(part * width, width, width),
-        )
+        key_head, features = lax.div(head, jnp.int32(group_size)), aligned(part * ROWS, ROWS, ROWS)
 
         def load(source: Ref, axis: int) -> jax.Array:
-            x = plgpu.load(source, layout=layout.reduce(1 - axis), optimized=False)
+            x = plgpu.load(source, layout=_STATE.reduce(1 - axis), optimized=False)
             return x.astype(jnp.float32)
 
         def scale_of(x: jax.Array) -> Any:
@@ -61,9 +51,7 @@ def decode(
 
         def step(row: jax.Array, state: jax.Array) -> jax.Array:
             query, key = (along_rows(load(x.at[row, key_head], 0), state) for x in (q, k))
-            q_scale, k_scale = (
-                unit_scale((x * x).sum(0)) if normalizes else 1 for x in (query, key)
-            )
+            q_scale, k_scale = map(scale_of, (query, key))
             state *= jnp.exp(g[row, head].astype(jnp.float32))
             left = load(v.at[row, head, features], 1) - (key * state).sum(0) * k_scale
             left *= k_scale * beta[row, head].astype(jnp.float32)
@@ -77,13 +65,13 @@ def decode(
 
         @pl.when(lens[first] > 0)
         def _() -> None:
-            state = plgpu.load(source, layout=layout, optimized=False)
+            state = plgpu.load(source, layout=_STATE, optimized=False)
             lax.fori_loop(first, first + lens[first], step, state)
 
     out = plgpu.kernel(
         delta_step,
         out_type=jax.ShapeDtypeStruct(tokens.v.shape, jnp.float32),
-        grid=(num_heads, value_size // width, batch),
+        grid=(num_heads, value_size // ROWS, batch),
         grid_names=("head", "part", "row"),
         compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
     )(*tokens, steps.sources, steps.targets, lens)

@@ -61,7 +61,9 @@ def experts() -> Iterator[Row]:
     sizes, inputs, outputs = workloads.expert_sizes(), 2048, 1536
     x = workloads.normal(0, (sizes.sum(), inputs))
     stack = workloads.normal(1, (len(sizes), outputs, inputs))
-    tiling = grouped_matmul.ExpertTiling.choose(len(x), len(sizes), grouped_gemm.MAX_TOKENS, 1)
+    tiling = grouped_matmul.ExpertTiling.choose(
+        len(x), len(sizes), len(x), 1, grouped_gemm.MAX_TOKENS
+    )
     groups = jnp.asarray(np.repeat(np.arange(len(sizes)), sizes))
     arrange = jax.jit(grouped_matmul.arrange, static_argnums=(1, 2))
     places, arranged = arrange(groups[:, None], len(sizes), tiling)

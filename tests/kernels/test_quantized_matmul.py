@@ -167,6 +167,27 @@ def test_one_launch_gives_swiglu(any_kernels, dtype, count, num_tokens):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "num_tokens", "outputs", "inputs", "is_gated"),
+    [
+        pytest.param("int4", 130, 128, 256, True, marks=slow),
+        pytest.param("int4", 512, 9472, 3584, True, marks=gpu),
+        pytest.param("int4", 256, 3584, 4736, False, marks=gpu),  # with split inputs
+        pytest.param("int8", 300, 1024, 1024, True, marks=gpu),
+        pytest.param("int8", 129, 192, 1024, False, marks=gpu),
+    ],
+)
+def test_a_few_tiles_meet_integer_weights(dtype, num_tokens, outputs, inputs, is_gated):
+    both, exact = random_weights(dtype, 1, 2 * outputs, inputs, 128, True)
+    gate, up = (jax.tree.map(lambda w, n=n: w[:, n : n + outputs], both) for n in (0, outputs))
+    x = np.float16(np.random.default_rng(1).normal(size=(num_tokens, inputs)) / 100)
+    multiply = quantized_matmul.choose(backend_named("pallas").mma, gate, num_tokens, "float16")
+    with contextlib.nullcontext() if HAS_KERNELS else layouts.interpreted():
+        got = jax.jit(multiply)(x, *[gate, up][: 1 + is_gated])
+    gates, ups = np.split(np.float64(x) @ exact[0].T, 2, axis=1)
+    assert_close(got, swiglu(gates, ups) if is_gated else gates)
+
+
+@pytest.mark.parametrize(
     ("count", "num_tiles", "outputs", "inputs", "group_size", "is_gated"),
     [
         pytest.param(2, 2, 256, 256, 128, True, marks=slow),
@@ -242,7 +263,7 @@ def assert_an_order_is_kept(is_even):
 @pytest.mark.parametrize("num_tokens", [1, 40, 400])
 def test_each_choice_gets_a_row_in_a_tile_of_its_expert(num_tokens):
     groups = np.random.default_rng(num_tokens).integers(-1, 6, (num_tokens, 3))
-    tiling = ExpertTiling.choose(groups.size, 5, 8, 1)
+    tiling = ExpertTiling.choose(groups.size, 5, 8, 1, 8)
     places, tiles = jax.device_get(jax.jit(arrange, static_argnums=(1, 2))(groups, 5, tiling))
     is_here = (groups.ravel() >= 0) & (groups.ravel() < 5)
     assert (places[~is_here] >= tiles.sources.size).all()

@@ -126,7 +126,7 @@ def test_rows_meet_their_own_groups_however_they_fall(groups, at_once):
         np.einsum("nkg,ni,o->gio", share_of, x, np.ones(4)),
         np.einsum("nkg,gio->ni", share_of, weights),
     )
-    tiling = ExpertTiling.choose(40, 5, 8, at_once)
+    tiling = ExpertTiling.choose(40, 5, 8, at_once, 512)
     found = grouped_and_gradients(weights, x, groups, shares, tiling)
     for got, want in zip(found, wanted, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4)
