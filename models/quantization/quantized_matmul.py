@@ -24,8 +24,8 @@ type Matmul = Callable[..., jax.Array]
 _MIN_FP8_SIDE = 1024
 """For a smaller matrix, rounding the activations costs about the time that fp8 matmuls save."""
 
-_MAX_FUSED_TOKENS = 512
-"""With more, dequantizing an integer matrix for cuBLAS takes less time than the kernel loses."""
+_MAX_INTEGER_TOKENS = 512
+"""The kernel saves dequantizing a whole matrix, but multiplies more slowly than cuBLAS."""
 
 _MAX_FUSED_ROW, _PIECE = 8192, 512
 """XLA fuses a row's maximum into the kernel that makes the row. A longer row needs pieces."""
@@ -60,12 +60,11 @@ def choose(
     if num_tokens <= grouped_gemm.MAX_TOKENS:
         is_taken = num_tokens and kernel_takes(weights)
         return functools.partial(_in_one_tile, mma, dtype) if is_taken else None
-    if weights is None:
-        return None
-    if weights.quantized.dtype != FP8:
-        is_taken = mma.uses_wgmma and num_tokens <= _MAX_FUSED_TOKENS and kernel_takes(weights)
-        return functools.partial(_in_tiles, mma, dtype, lambda x: x) if is_taken else None
-    if not mma.card.has_fp8:
+    in_tiles = functools.partial(_in_tiles, mma, dtype)
+    if weights is not None and weights.quantized.dtype != FP8:
+        is_few = mma.uses_wgmma and num_tokens <= _MAX_INTEGER_TOKENS
+        return in_tiles if is_few and kernel_takes(weights) else None
+    if weights is None or not mma.card.has_fp8:
         return None
     _, outputs, inputs = weights.quantized.shape
     if min(outputs, inputs) < _MIN_FP8_SIDE:
@@ -73,8 +72,7 @@ def choose(
     if weights.group_size == inputs:
         # In SmolLM3, a third of the error from rounded activations came through this small matrix.
         return None if is_qkv else functools.partial(_by_row_in_fp8, dtype)
-    is_taken = operands.multiplies_in_fp8(mma, weights)
-    return functools.partial(_in_tiles, mma, dtype, rounded) if is_taken else None
+    return in_tiles if operands.multiplies_in_fp8(mma, weights) else None
 
 
 def rounds_tiles(mma: Mma, weights: Weights | None, num_tokens: int) -> bool:
@@ -100,11 +98,12 @@ def _in_one_tile(mma: Mma, dtype: Any, x: jax.Array, *matrices: Weights) -> jax.
 
 
 def _in_tiles(
-    mma: Mma, dtype: Any, operand: Any, x: jax.Array, weights: Weights, up: Weights | None = None
+    mma: Mma, dtype: Any, x: jax.Array, weights: Weights, up: Weights | None = None
 ) -> jax.Array:
     size = grouped_gemm.MAX_TOKENS
     tiles = pad_axis(x, 0, round_up(len(x), size)).reshape(-1, size, x.shape[1])
-    y = grouped_gemm.multiply(mma, operand(tiles), weights, up=up, dtype=dtype)
+    tokens = rounded(tiles) if weights.quantized.dtype == FP8 else tiles
+    y = grouped_gemm.multiply(mma, tokens, weights, up=up, dtype=dtype)
     return y.reshape(-1, y.shape[2])[: len(x)]
 
 

@@ -1,9 +1,9 @@
 """Multiplies tiles of tokens into weights that may be quantized, each tile into its own matrix.
 
-It serves a quantized layer at decode, with one tile, fp8 in blocks at prefill, and the experts,
-with a tile or more for each that was chosen. The weights are the left operand, so they go from
-their quantized values through registers to the tensor cores, a group's scale is one number for each
-row, and a few tokens waste little of a matmul.
+It serves a quantized layer at decode, with one tile or a few, fp8 in blocks at prefill, and the
+experts, with a tile or more for each that was chosen. The weights are the left operand, so they go
+from their quantized values through registers to the tensor cores, a group's scale is one number for
+each row, and a few tokens waste little of a matmul.
 """
 
 import functools

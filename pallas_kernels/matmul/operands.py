@@ -118,7 +118,7 @@ class Slab(NamedTuple):
             narrow = (x.astype(jnp.float32).astype(dtype) for x in values)
             return jnp.concatenate([along_rows(x, group) for x in narrow], axis=1)
 
-        zeros = by_column(tables["zeros"]) if "zeros" in tables else 0
+        zeros = by_column(tables["zeros"]) if "zeros" in tables else None
         parts = dequantize.numbers(words, self.like.quantized.dtype, dtype, zeros)
         if not self.by_row:
             parts = [part * by_column(tables["scales"]) for part in parts]

@@ -64,11 +64,12 @@ def reordered(x: jax.Array, num_places: int, size: int) -> jax.Array:
     )
 
 
-def numbers(words: jax.Array, weight_type: Any, dtype: Any, zeros: Any = 0) -> list[jax.Array]:
+def numbers(words: jax.Array, weight_type: Any, dtype: Any, zeros: Any = None) -> list[jax.Array]:
     """The exact values at each place of a word, from the lowest, less their `zeros`."""
     if weight_type == FP8:
         values = [_fp8(words, place, dtype) for place in (0, 8)]
-        return values if isinstance(zeros, int) and not zeros else [x - zeros for x in values]
+        return values if zeros is None else [x - zeros for x in values]
+    zeros = 0 if zeros is None else zeros
     # In the last bits of this power of two, an integer is added to it.
     unit = 2.0 ** jnp.finfo(dtype).nmant
 

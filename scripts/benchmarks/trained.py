@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from lcattn.analysis.haystack import Haystack
 from lcattn.analysis.ruler_tasks import MANY_QUESTIONS
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.engine import Engine
+from lcattn.engine.runner.programs import ASYNC_DISPATCH_VARIABLE
 from lcattn.files import read_text
 
 COMMON: dict[str, Any] = {"speculation": "off", "host_cache_gib": 0}
@@ -56,9 +58,10 @@ if __name__ == "__main__":
     parser.add_argument("--length", type=int, default=60_000)
     parser.add_argument("--trials", type=int, default=3, help="the documents of each task")
     parser.add_argument("--questions", type=int, default=48, help="on each document")
-    parser.add_argument("--seed", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=300)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     arguments = parser.parse_args()
+    os.environ.setdefault(ASYNC_DISPATCH_VARIABLE, "1")  # as the commands do
     names, length = list(dict.fromkeys(["dense", *arguments.settings])), arguments.length
     with workloads.smollm3(arguments.model, length) as folder:
         haystack, work = workload(folder, arguments)

@@ -100,13 +100,13 @@ def prefill_and_decode(engine: Engine, length: str, rounds: int, rows: int = 1) 
     yield f"decode at {f'{rows} x ' * (rows > 1)}{length}", decode / (NEW_TOKENS - 1)
 
 
-def mixed(engine: Engine, *, with_loading: bool = False) -> Results:
+def mixed(engine: Engine, name: str = "mixed batch", *, with_loading: bool = False) -> Results:
     lengths, params = workloads.mixed_batch()
     prompts = [prompt(length, seed) for seed, length in enumerate(lengths)]
     names = ("max_tokens", "temperature", "top_p", "top_k")
     own = [{name: getattr(x, name) for name in names} for x in params]
     first = engine.generate(prompts, own, True)
-    yield "mixed batch", engine.timed(prompts, own).seconds
+    yield name, engine.timed(prompts, own).seconds
     if with_loading:
         yield "loading and a first mixed batch", engine.loading + first.seconds
 
@@ -138,7 +138,8 @@ def hybrid(engine: Engine) -> Results:
 
 
 def experts(engine: Engine) -> Results:
-    yield from mixed(engine)
+    """An 80 GB card holds 256 recurrent states. On a larger one, limit JAX to 76 GiB too."""
+    yield from mixed(engine, "mixed batch, 256 at a time")
     yield from quantized(engine)
 
 

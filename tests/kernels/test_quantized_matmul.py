@@ -61,7 +61,7 @@ def assert_close(got, want, tolerance=2e-3):
     [
         ("int4", 32, True, 5),
         pytest.param("int8", 512, False, 1, marks=slow),
-        pytest.param(FP8, 128, False, 16, marks=slow),
+        pytest.param(FP8, 128, True, 16, marks=slow),
         pytest.param("float16", 512, False, 128, marks=slow),
         pytest.param("int4", 256, False, 128, marks=[slow, exhaustive]),
         pytest.param("int8", 32, True, 40, marks=[slow, exhaustive]),
