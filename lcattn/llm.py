@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -133,6 +133,9 @@ class LLM:
         self._engine = Engine(model, args)
         self._processor, self._prompts = self._engine.processor, self._engine.processor.prompts
         self._engine.load()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an LLM cannot be pickled or copied; use llm.save(DIR), or LLM(llm.model)")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:

@@ -20,6 +20,7 @@ os.environ.setdefault(
     "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false",
 )
 
+import dataclasses
 import re
 
 import hypothesis
@@ -31,6 +32,7 @@ from support import CARD, HAS_KERNELS, add_tokenizer, copy_model, interpreted
 
 import lcattn
 from lcattn.cli import main
+from lcattn.engine import config as engine_config
 from lcattn.engine.cache import manager
 from lcattn.engine.runner import step_inputs
 from lcattn.models.quantization import quantized_matmul
@@ -164,6 +166,13 @@ def shared_decodes(monkeypatch):
 
     monkeypatch.setattr(step_inputs, "for_forward", watched)
     return seen
+
+
+@pytest.fixture
+def stacked_weights(monkeypatch):
+    """Decode then runs blocks of layers with their small weights in stacks, as on a GPU."""
+    tuning = dataclasses.replace(engine_config.CPU_TUNING, decode_layers=8, stacked_bytes=2**14)
+    monkeypatch.setattr(engine_config, "CPU_TUNING", tuning)
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """A user's own pattern, through every way in."""
 
 import dataclasses
+import threading
+import types
 
 import jax
 import jax.numpy as jnp
@@ -176,6 +178,84 @@ def test_a_changed_pattern_takes_no_pages_and_no_results_of_the_old_one(tmp_path
     assert (job(Echo(4)).answered, job(Echo(4)).resumed) == (1, 1)
     with pytest.raises(ValueError, match="pattern was Echo"):
         job(Echo(5))
+
+
+def table(width):
+    """A repr leaves its middle out."""
+    return np.insert(np.zeros(2000, int), 1000, width)
+
+
+class Plain:
+    def __init__(self, width):
+        self.width, self.lock, self.itself = width, threading.Lock(), self
+
+
+class Holder(lcattn.Pattern):
+    dense_end = True
+
+    def __init__(self, held, read):
+        self.held, self.read = held, read
+
+    def keys(self, grid):
+        return [Band(farthest=int(self.read(self.held)))]
+
+
+HELD = {
+    "list of arrays": (lambda n: [table(n)], lambda x: x[0][1000]),
+    "array in an object": (lambda n: types.SimpleNamespace(of=table(n)), lambda x: x.of[1000]),
+    "last digits": (lambda n: [np.array([1 + n * 2.0**-40])], lambda x: (x[0][0] - 1) * 2**40),
+    "shape": (lambda n: np.zeros((n, 15 // n)), len),
+    "function": (lambda n: lambda: n, lambda x: x()),
+}
+
+
+@pytest.mark.parametrize("kind", HELD)
+def test_any_change_in_an_attribute_counts(kind):
+    (make, read), (q, k, _) = HELD[kind], draw(0, 1, 1, 9)
+    patterns = [Holder(make(width), read) for width in (3, 5)]
+    assert [lcattn.attention_mask(q, k, x, backend="xla")[0, 0].sum() for x in patterns] == [3, 5]
+    assert patterns[0] != patterns[1] and lcattn.Mixed(patterns[0]) != lcattn.Mixed(patterns[1])
+    assert kind == "function" or patterns[0] == Holder(make(3), read)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_mixed", [False, True])
+def test_a_model_follows_a_pattern_that_is_changed_in_place(in_mixed):
+    llm, prompt = load("qwen3"), random_prompt(300)
+    own = Holder(Plain(5), lambda x: x.width)
+    own.llm, own.key = llm, jax.random.key(0)
+
+    def answer(pattern):
+        pattern = lcattn.Mixed(pattern, pattern) if in_mixed else pattern
+        return lambda: llm.generate(prompt, greedy(2, logprobs=0), pattern)[0]
+
+    ask = answer(own)
+    assert [ask().cached_tokens, ask().cached_tokens] == [0, 256]
+    own.held.width = 9
+    got, want = ask(), answer(Holder(9, int))()
+    assert got.cached_tokens == 0
+    np.testing.assert_allclose(got.logprobs, want.logprobs, atol=1e-4)
+
+
+def test_prompts_run_in_one_order_wherever_a_patterns_functions_lie(monkeypatch):
+    """Several processes must schedule alike, and a function has another address in each."""
+    llm, orders = shared_llm("qwen3"), []
+    prompts = [[*random_prompt(256, n % 5), n] for n in range(10)]
+
+    def note_order(requests):
+        orders.append([request.plan.prompt[-1] for request in requests])
+        raise InterruptedError
+
+    monkeypatch.setattr(llm._engine, "make_room", note_order)
+    for pattern in [Holder(3, lambda x: x) for _ in range(2)]:
+        with pytest.raises(InterruptedError):
+            llm.generate(prompts, greedy(1), pattern)
+    assert orders == 2 * [[0, 5, 1, 6, 2, 7, 3, 8, 4, 9]]
+
+
+def test_a_batch_knows_a_pattern_by_its_random_key():
+    one, same, other = (Holder(jax.random.key(n), None).fingerprint() for n in (0, 0, 1))
+    assert one == same != other
 
 
 def test_other_arrays_compile_nothing(compilations):

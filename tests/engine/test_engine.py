@@ -29,7 +29,6 @@ from support import (
 
 import lcattn
 from lcattn.attn.backends.xla import XLA
-from lcattn.engine import config as engine_config
 from lcattn.engine.runner import pending, program_cache, programs, weights
 from lcattn.engine.runner.compiler import Compiler
 from lcattn.engine.runner.model_runner import ModelRunner
@@ -268,9 +267,7 @@ def test_decode_compiles_one_block_of_layers_where_it_can(kinds, size):
         pytest.param("current/qwen3-next", 2, marks=[needs_devices, pytest.mark.slow]),
     ],
 )
-def test_decode_takes_small_weights_in_stacks(name, devices, monkeypatch):
-    tuning = dataclasses.replace(engine_config.CPU_TUNING, decode_layers=8, stacked_bytes=2**14)
-    monkeypatch.setattr(engine_config, "CPU_TUNING", tuning)
+def test_decode_takes_small_weights_in_stacks(name, devices, stacked_weights):
     llm, case = load(name, tensor_parallel=devices), expected(name)
     assert tokens(llm.generate(case["prompt"], greedy(9))) == [case["greedy"][:9]]
     (block,) = llm._engine.replicas[0].runner._decode_blocks

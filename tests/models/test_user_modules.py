@@ -166,6 +166,21 @@ def test_it_survives_every_way_to_load(options):
     np.testing.assert_allclose(llm.qkv(PROMPT, layer=1)[0], like.qkv(PROMPT, layer=1)[0], atol=1e-4)
 
 
+@pytest.mark.in_ci("tensor")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"tensor_parallel": 2}, {"pipeline_parallel": 2}, {"quantization": "fp8"}], ids=str
+)
+def test_dropout_runs_once_it_is_switched_off(options, stacked_weights):
+    model = load("qwen3").model
+    for layer in model.layers:
+        layer.mlp = nnx.Sequential(layer.mlp, nnx.Dropout(0.1, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match=r"call model.eval\(\)"):
+        load(model, **options)
+    model.eval()
+    assert_same_answers(load(model, **options), load("qwen3", **options))
+
+
 @pytest.mark.slow
 def test_attention_may_be_skipped_and_a_decoder_may_change_its_ends():
     class Warm(Decoder):

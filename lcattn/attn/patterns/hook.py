@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from lcattn.attn.digest import digest
 from lcattn.attn.patterns import block_lists
 from lcattn.attn.patterns.block_shares import BLOCK, BlockShares
 from lcattn.attn.planning import planner, ranking
@@ -174,7 +175,7 @@ def register(kind: Any) -> None:
     def flatten(pattern: Any) -> tuple[list[Any], tuple]:
         fields = _attributes(pattern)
         traced = vars(pattern).get("_traced") or tuple(
-            name for name, x in fields.items() if isinstance(x, jax.Array | np.ndarray)
+            name for name, x in fields.items() if _is_array(x)
         )
         return [fields.pop(name) for name in traced], (traced, _Static(fields))
 
@@ -186,38 +187,57 @@ def register(kind: Any) -> None:
 
     if not jax.tree_util.is_tree_node(kind):
         jax.tree_util.register_pytree_node(kind, flatten, unflatten)
-    kind.__eq__ = lambda a, b: type(a) is type(b) and a.fingerprint() == b.fingerprint()
-    kind.__hash__ = lambda pattern: hash(pattern.fingerprint())
+    kind.__eq__ = _equal
+    kind.__hash__ = _hash
     kind.definition = next(_serials)
 
 
+def state_digest(pattern: Any) -> int:
+    return int.from_bytes(digest((pattern.definition, pattern.dense_end, _attributes(pattern))))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and state_digest(a) == state_digest(b))
+
+
+def _hash(pattern: Any) -> int:
+    """Changes when a program would. Every step asks for it, so traced arrays give only types."""
+    fields = _attributes(pattern).items()
+    return hash(digest({name: (x.shape, x.dtype) if _is_array(x) else x for name, x in fields}))
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray)
+
+
 def content(pattern: Any) -> str:
-    """A checksum of the pattern's attributes, and of the code of its hook."""
+    """A checksum of the pattern's attributes and its hook's code, which batch outputs store."""
     fields = _attributes(pattern) | {"dense_end": pattern.dense_end}
     parts = [_code(type(pattern).keys.__code__), repr(jax.tree.structure(fields)).encode()]
     for leaf in jax.tree.leaves(fields):
-        is_array = isinstance(leaf, jax.Array | np.ndarray)
-        parts.append(np.asarray(leaf).tobytes() if is_array else repr(leaf).encode())
+        if _is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        parts.append(np.asarray(leaf).tobytes() if _is_array(leaf) else repr(leaf).encode())
     return f"{zlib.crc32(b'|'.join(parts)):08x}"
 
 
 def _attributes(pattern: Any) -> dict[str, Any]:
     slots = getattr(pattern, "__slots__", ())
     found = vars(pattern) | {name: getattr(pattern, name) for name in slots}
-    return {name: x for name, x in found.items() if name != "_traced"}
+    return {name: x for name, x in sorted(found.items()) if name != "_traced"}
 
 
 class _Static:
     """Attributes that may not be hashable, such as lists, as they stood when they were read."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
-        self.fields, self._text = fields, repr(fields)
+        self.fields, self._digest = fields, digest(fields)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Static) and self._text == other._text
+        return isinstance(other, _Static) and self._digest == other._digest
 
     def __hash__(self) -> int:
-        return hash(self._text)
+        return hash(self._digest)
 
 
 def _code(code: types.CodeType) -> bytes:

@@ -16,8 +16,7 @@ def run_to_end(engine: Engine, requests: Sequence[Request], *, shows_progress: b
     call = object()
     for request in requests:
         request.call = call
-    # Those that share a prefix then run together.
-    requests = sorted(requests, key=lambda request: request.plan.page_hashes)
+    requests = _by_prefix(requests)
     engine.make_room(requests)
 
     started: dict[Request, None] = {}
@@ -38,6 +37,17 @@ def run_to_end(engine: Engine, requests: Sequence[Request], *, shows_progress: b
                 del started[request]
                 done += request.max_length
             bar.update(done + sum(request.progress for request in started) - bar.n)
+
+
+def _by_prefix(requests: Sequence[Request]) -> list[Request]:
+    """Puts those that share a prefix together, in an order that every process finds.
+
+    Under a user's pattern the hashes differ between processes, so each counts by its first use.
+    """
+    ranks: dict[bytes, int] = {}
+    return sorted(
+        requests, key=lambda x: [ranks.setdefault(page, len(ranks)) for page in x.plan.page_hashes]
+    )
 
 
 class Stream(Iterator[str]):

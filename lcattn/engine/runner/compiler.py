@@ -93,7 +93,8 @@ class Compiler:
         sharding = getattr(x, "sharding", None)
         if not isinstance(sharding, NamedSharding) or sharding.is_fully_replicated:
             sharding = self._replicated
-        dtype = jax.dtypes.canonicalize_dtype(x.dtype)  # A user's pattern may hold NumPy's int64.
+        # A user's pattern or module may hold NumPy's int64, or a random key.
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
         return _ArraySpec(x.shape, dtype, sharding)
 
     def _count_one_more(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
 from lcattn.engine.batching import Tuning
@@ -53,7 +54,8 @@ def decode_blocks(layers: Sequence[Any], tuning: Tuning, compiler: Compiler) -> 
 def _small_and_alike(leaves: programs.Weights, max_bytes: int) -> programs.Stacks:
     found: dict[Hashable, list[int]] = {}
     for n, x in enumerate(leaves):
-        if x.nbytes <= max_bytes and jax.dtypes.itemsize_bits(x.dtype) >= 8:
+        is_plain = jnp.issubdtype(x.dtype, jnp.number) and jax.dtypes.itemsize_bits(x.dtype) >= 8
+        if is_plain and x.nbytes <= max_bytes:
             found.setdefault((x.shape, x.dtype, x.sharding), []).append(n)
     return tuple(tuple(numbers) for numbers in found.values() if len(numbers) > 1)
 
