@@ -22,6 +22,7 @@ from lcattn.checkpoints.hub import DEFAULT_MODEL
 from lcattn.engine.config import EngineArgs
 from lcattn.engine.frontend.params import SAMPLING_FIELDS, SamplingParams
 from lcattn.engine.frontend.prompts import Prompts
+from lcattn.engine.runner import program_cache
 from lcattn.files import local_path, read_json, read_text
 from lcattn.models.config import ModelConfig, with_quantization
 
@@ -309,6 +310,7 @@ def named_pattern(text: str) -> str | ModelPattern:
     """Imports `module:Name`, from the current folder too. Other names are the engine's to read."""
     if not text.partition(":")[2].isidentifier():
         return text
+    program_cache.use_folder(None)  # It could not tell when the user's code has changed.
     sys.path.append(str(Path.cwd()))
     try:
         found = pkgutil.resolve_name(text)

@@ -13,6 +13,7 @@ from support import greedy, load, needs_devices, random_prompt, with_pages
 
 import lcattn
 from lcattn import Band, Dense, Mixed, SlidingWindow
+from lcattn.engine.runner import program_cache
 from lcattn.models import Attention
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -184,12 +185,16 @@ def test_a_bad_mixture_is_refused(make, message):
 
 @pytest.mark.slow
 def test_the_command_line_imports_a_pattern(run, model, tmp_path, monkeypatch):
+    """Its programs are not kept by name, or an edited pattern would run as it was."""
+    (kept := tmp_path / "programs").mkdir()
+    monkeypatch.setattr(program_cache, "_folder", kept)
+    monkeypatch.setattr(program_cache, "PLATFORMS", ("cpu", "gpu"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", list(sys.path))
     source = "import lcattn\nclass Last(lcattn.Pattern):\n  def keys(self, grid):\n"
     (tmp_path / "my_patterns.py").write_text(source + "    return [lcattn.Band(farthest=2)]\n")
     arguments = ("generate", model, "--prompt", "a b c", "--max-tokens", 1, "--attention")
     status, _, report = run(*arguments, "my_patterns:Last")
-    assert status == 0 and "Last" in report
+    assert status == 0 and "Last" in report and not list(kept.iterdir())
     status, _, error = run(*arguments, "my_patterns:First")
     assert status != 0 and "has no attribute 'First'" in error
