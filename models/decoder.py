@@ -23,7 +23,7 @@ from lcattn.attn.positions.rope import positions_in_segments
 from lcattn.attn.recurrent.state_cache import StateSpec
 from lcattn.models import module_tree, stages
 from lcattn.models.config import ModelConfig, formats_under
-from lcattn.models.layer_loop import in_one_loop
+from lcattn.models.layer_loop import in_one_loop, rematerialized
 from lcattn.models.layers.decoder_layer import (
     DecoderLayer,
     cache_spec_of,
@@ -187,8 +187,9 @@ class Decoder(nnx.Module):
             calls = list(itertools.starmap(with_options, enumerate(layers)))
             if remat and all(map(_is_stock_with_lora, layers)):
                 return in_one_loop(run, calls, x)
+            step = rematerialized(run) if remat else run
             for call in calls:
-                x = (jax.checkpoint(run) if remat else run)(call, x)
+                x = step(call, x)
         return x
 
     def _ngram_rows(self, tokens: jax.Array, segment_ids: jax.Array | None) -> dict[int, jax.Array]:

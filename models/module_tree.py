@@ -1,7 +1,6 @@
 """Walks a decoder's tree of modules, in which a user may have wrapped or replaced any."""
 
 import functools
-import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,35 +18,6 @@ _SIZES = (
     *("hidden_size", "mlp_size", "vocab_size", "num_q_heads", "num_kv_heads", "head_dim"),
     *("experts", "latent", "recurrent", "streams", "indexer", "ngrams", "gated_attention", "dtype"),
 )
-
-
-class ChangeTracker:
-    """Tells whether anything in a tree has been set. Flattening it again takes milliseconds."""
-
-    def __init__(self, root: Any) -> None:
-        nodes: list[Any] = []
-        jax.tree.flatten(root, is_leaf=nodes.append)  # type: ignore[arg-type]
-        self._root, self._nodes = root, [x for x in nodes if not isinstance(x, jax.Array)]
-        self._variables = [x for x in self._nodes if isinstance(x, nnx.Variable)]
-        self._others = [x for x in self._nodes if not isinstance(x, nnx.Variable)]
-        self._seen = self._members()
-
-    def has_changed(self, root: Any) -> bool:
-        now = self._members()
-        is_same = len(now) == len(self._seen) and all(map(operator.is_, now, self._seen))
-        return not is_same or root is not self._root
-
-    def _members(self) -> list[Any]:
-        members = [*map(type, self._nodes), *map(nnx.Variable.get_raw_value, self._variables)]
-        for node in self._others:
-            members.append(node)
-            if isinstance(node, dict):
-                members += (*node, *node.values())
-            elif isinstance(node, list):
-                members += node
-            else:
-                members += getattr(node, "__dict__", {}).values()
-        return members
 
 
 def modules[M](root: Any, kind: type[M]) -> Iterator[tuple[str, M]]:
@@ -106,7 +76,7 @@ def with_matching_shards[M: nnx.Module](root: M, shards: Shards) -> M:
     counts = {vars(x)["shards"].count for _, x in modules(root, nnx.Module) if "shards" in vars(x)}
     if len(counts | {x.weight.devices for x in linears}) == 1:
         return root
-    root = nnx.clone(root)
+    root = nnx.clone(root, variables=False)  # What a module sets must reach the caller's model.
     for path, module in modules(root, nnx.Module):
         if module is root or "shards" not in vars(module):
             continue

@@ -18,6 +18,7 @@ LAYERS = [
     "version",
     "shapes",
     "fp8",
+    "digest",
     "checks",
     "files",
     "progress",

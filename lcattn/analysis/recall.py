@@ -17,7 +17,7 @@ def chosen(engine: Engine, pattern: ModelPattern | str | None) -> ModelPattern:
             "the model's own pattern is dense, which keeps everything; name one to measure, "
             "such as Adaptive() (--attention adaptive)"
         )
-    return engine.config.policy.pattern
+    return engine.processor.policy().pattern
 
 
 def analyze(engine: Engine, prompt: np.ndarray, pattern: ModelPattern) -> Analysis:

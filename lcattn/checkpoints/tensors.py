@@ -14,7 +14,7 @@ from flax import nnx
 from lcattn.attn.parallel.head_split import PADDING
 from lcattn.distributed import to_host
 from lcattn.fp8 import FP8, FP8_MAX
-from lcattn.models import module_tree, ngram_table, stages
+from lcattn.models import changes, module_tree, ngram_table, stages
 from lcattn.models.config import ModelConfig
 from lcattn.models.decoder import Decoder, abstract_decoder
 from lcattn.models.layers.linear import Linear
@@ -127,6 +127,7 @@ def reshard(model: Decoder, shards: Shards, progress: bool) -> Decoder:
     new = nnx.clone(stages.part_of(model, shards))
     quantizes = shards.config.weight_formats != model.config.weight_formats
     module_tree.set_shards(new, shards)
+    changes.note_plain_values(new)
     moving = [
         linear
         for _, linear in module_tree.modules(new, Linear)

@@ -28,6 +28,7 @@ from lcattn.engine.runner.model_runner import ModelRunner
 from lcattn.engine.scheduler.policy import Policy
 from lcattn.engine.scheduler.routing import route
 from lcattn.models import module_tree
+from lcattn.models.changes import ChangeTracker
 from lcattn.models.config import with_quantization
 from lcattn.models.decoder import Decoder, Origin
 from lcattn.models.sharding import Shards
@@ -95,7 +96,7 @@ class Engine:
                 self.model = tensors.reshard(self.model, shards, False)
         self.model.origin = Origin(self.checkpoint)
         user_modules.check(self.model, self.config)
-        self._tracker = module_tree.ChangeTracker(self.model)
+        self._tracker = ChangeTracker(self.model)
         self._name_for_disk(source if isinstance(source, Checkpoint) else None)
         self._source = None
 
@@ -329,7 +330,7 @@ class Engine:
             assert model is not None
             runner.read_weights(model)
         self._restart()
-        self._tracker, self._changing = module_tree.ChangeTracker(self.model), False
+        self._tracker, self._changing = ChangeTracker(self.model), False
 
     def _owned(self, replica: Replica) -> list[Request]:
         return [request for request, owner in self._requests.items() if owner is replica]

@@ -1,5 +1,6 @@
 """A user's own pattern, through every way in."""
 
+import copy
 import dataclasses
 import threading
 import types
@@ -214,27 +215,54 @@ def test_any_change_in_an_attribute_counts(kind):
     (make, read), (q, k, _) = HELD[kind], draw(0, 1, 1, 9)
     patterns = [Holder(make(width), read) for width in (3, 5)]
     assert [lcattn.attention_mask(q, k, x, backend="xla")[0, 0].sum() for x in patterns] == [3, 5]
-    assert patterns[0] != patterns[1] and lcattn.Mixed(patterns[0]) != lcattn.Mixed(patterns[1])
+    rebuilt = jax.tree.map(lambda x: x, [x.as_it_stands() for x in patterns])
+    assert patterns[0] != patterns[1] and rebuilt[0] != rebuilt[1] and rebuilt == patterns
     assert kind == "function" or patterns[0] == Holder(make(3), read)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("in_mixed", [False, True])
-def test_a_model_follows_a_pattern_that_is_changed_in_place(in_mixed):
-    llm, prompt = load("qwen3"), random_prompt(300)
-    own = Holder(Plain(5), lambda x: x.width)
-    own.llm, own.key = llm, jax.random.key(0)
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: lcattn.Mixed(x, x)], ids=["alone", "Mixed"]
+)
+def test_a_model_follows_a_pattern_that_is_changed_in_place(wrap):
+    own, prompt = Holder(Plain(5), lambda x: x.width), random_prompt(300)
+    own.key = jax.random.key(0)
+    own.llm = llm = load("qwen3", pattern=wrap(own))
 
-    def answer(pattern):
-        pattern = lcattn.Mixed(pattern, pattern) if in_mixed else pattern
-        return lambda: llm.generate(prompt, greedy(2, logprobs=0), pattern)[0]
+    def ask(pattern=None):
+        return llm.generate(prompt, greedy(2, logprobs=0), pattern)[0]
 
-    ask = answer(own)
-    assert [ask().cached_tokens, ask().cached_tokens] == [0, 256]
+    assert [ask().cached_tokens, ask(wrap(own)).cached_tokens] == [0, 256]
     own.held.width = 9
-    got, want = ask(), answer(Holder(9, int))()
+    got, want = ask(), ask(wrap(Holder(9, int)))
     assert got.cached_tokens == 0
     np.testing.assert_allclose(got.logprobs, want.logprobs, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_pattern_may_record_what_it_sees():
+    class Recording(Shape):
+        def keys(self, grid):
+            jax.debug.callback(self.layers.append, grid.layer)
+            return super().keys(grid)
+
+    pattern = Recording(1, 5)
+    pattern.layers = []
+    load("qwen3").generate(random_prompt(600), greedy(1), pattern)
+    assert [*map(int, pattern.layers)][:3] == [0, 1, 0]
+
+
+@pytest.mark.slow
+def test_a_copy_that_a_pattern_makes_for_a_layer_is_another_pattern():
+    class Widening(Shape):
+        def for_layer(self, layer):
+            own = copy.copy(self)
+            own.local += 4 * layer
+            return own
+
+    llm, prompt = load("qwen3"), random_prompt(200)
+    want = llm.score(prompt, lcattn.Mixed([lcattn.AShape(128, 5), lcattn.AShape(128, 9)]))
+    np.testing.assert_allclose(llm.score(prompt, Widening(1, 5)), want, atol=1e-4)
 
 
 def test_prompts_run_in_one_order_wherever_a_patterns_functions_lie(monkeypatch):

@@ -3,6 +3,8 @@
 Each change is compared with a stock model whose weights were scaled to the same effect.
 """
 
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -179,6 +181,68 @@ def test_dropout_runs_once_it_is_switched_off(options, stacked_weights):
         load(model, **options)
     model.eval()
     assert_same_answers(load(model, **options), load("qwen3", **options))
+
+
+@pytest.mark.in_ci("2")
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
+def test_dropout_draws_anew_at_each_step_of_training_with_remat_or_without(devices):
+    def two_steps(remat):
+        model, tokens = load("qwen3", tensor_parallel=devices).model, np.array([PROMPT])
+        for layer in model.layers:
+            layer.mlp = nnx.Sequential(layer.mlp, nnx.Dropout(0.3, rngs=nnx.Rngs(0)))
+        rebuild(model.layers[1])
+        loss = nnx.value_and_grad(lambda m: m.score(tokens, backend="xla", remat=remat).mean())
+        step = nnx.jit(loss)
+        return [float(step(model)[0]) for _ in range(2)]
+
+    first, second = two_steps(remat=False)
+    assert abs(first - second) > 0.01
+    assert two_steps(remat=True) == pytest.approx([first, second], abs=1e-4)
+
+
+@pytest.mark.in_ci("list|object|array")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda: [1.0], id="list"),
+        pytest.param(lambda: {0: 1.0}, id="dict"),
+        pytest.param(lambda: collections.UserList([1.0]), id="object"),
+        pytest.param(lambda: np.ones(1), id="array"),
+        pytest.param(lambda: nnx.Param(np.ones(1)), id="parameter"),
+    ],
+)
+def test_a_change_in_place_takes_effect(make):
+    class TimesFirst(nnx.Module):
+        def __init__(self, inner):
+            self.inner, self.factors = inner, make()
+
+        def __call__(self, x):
+            return self.inner(x) * self.factors[0]
+
+    llm = load("qwen3")
+    llm.model.layers[1].mlp = own = TimesFirst(llm.model.layers[1].mlp)
+    for factor in (1.0, 3.0, 5.0):
+        own.factors[0] = factor
+        np.testing.assert_allclose(
+            llm.score(PROMPT), scaled([DOWN], factor).score(PROMPT), atol=2e-4
+        )
+
+
+@pytest.mark.slow
+def test_a_module_may_record_its_activations_and_keep_the_cache():
+    def recording(own, x):
+        jax.debug.callback(own.seen.append, x)
+        return own.inner(x)
+
+    llm, prompt = load("qwen3"), random_prompt(300)
+    kind = type("Recording", (Around,), {"__call__": recording})
+    llm.model.layers[0].mlp = own = kind(llm.model.layers[0].mlp, None)
+    own.seen = []
+    assert llm.generate(prompt, greedy(1))[0].cached_tokens == 0
+    own.seen.clear()
+    assert llm.generate(prompt, greedy(1))[0].cached_tokens == 256 and own.seen
 
 
 @pytest.mark.slow

@@ -36,6 +36,16 @@ class ModelPattern:
     dense_end: bool = False
     """Whether a model attends the end of a prompt densely."""
 
+    definition: int = 0
+    """Tells apart users' classes of one name, such as a notebook makes when a cell is run again.
+
+    After `as_it_stands`, it also covers all that the pattern holds. It is for this process alone.
+    """
+
+    def as_it_stands(self) -> "ModelPattern":
+        """What a call runs. A user's later changes count only once this is called again."""
+        return self
+
     def for_layer(self, layer: int) -> "Pattern":
         raise NotImplementedError
 
@@ -46,11 +56,6 @@ class ModelPattern:
     def fingerprint(self) -> str:
         """Equal for patterns that attend the same keys. Batch outputs store it."""
         raise NotImplementedError
-
-    @property
-    def state_digest(self) -> int:
-        """Of all that a user's pattern holds now, for this process alone. 0 if it is built in."""
-        return 0
 
     @property
     def decode_pattern(self) -> "ModelPattern":
@@ -88,9 +93,6 @@ class Pattern(ModelPattern):
     and the others are static. Set `dense_end = True` to have a model attend the end of a prompt,
     where the question usually is, densely.
     """
-
-    definition: int = 0
-    """Tells apart users' classes of one name, such as a notebook makes when a cell is run again."""
 
     @property
     def causal_only(self) -> bool:
@@ -133,6 +135,9 @@ class Pattern(ModelPattern):
         """What it becomes for a prompt, in a model's layer that has no RoPE."""
         return self
 
+    def as_it_stands(self) -> Self:
+        return hook.as_it_stands(self) if self.definition else self
+
     def for_layer(self, layer: int) -> "Pattern":
         return InLayer(self, np.int32(layer)) if self.definition else self
 
@@ -144,10 +149,6 @@ class Pattern(ModelPattern):
             return f"{type(self).__name__}({hook.content(self)})"
         arrays = [np.asarray(x).tobytes() for x in jax.tree.leaves(self)]
         return f"{self}({zlib.crc32(b'|'.join(arrays)):08x})" if arrays else str(self)
-
-    @property
-    def state_digest(self) -> int:
-        return hook.state_digest(self) if self.definition else 0
 
     def __str__(self) -> str:
         return type(self).__name__ if type(self).__repr__ is object.__repr__ else repr(self)

@@ -1,5 +1,6 @@
 """What a user's pattern is given and returns, and the disjoint selections that this becomes."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -13,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from lcattn.attn.digest import digest
 from lcattn.attn.patterns import block_lists
 from lcattn.attn.patterns.block_shares import BLOCK, BlockShares
 from lcattn.attn.planning import planner, ranking
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.planning.planner import Selection
 from lcattn.checks import set_fields, whole_number
+from lcattn.digest import digest
 from lcattn.shapes import UNBOUNDED
 
 
@@ -172,42 +173,28 @@ _serials = itertools.count(1)
 def register(kind: Any) -> None:
     """Arrays among the attributes are traced. Any other attribute is static."""
 
-    def flatten(pattern: Any) -> tuple[list[Any], tuple]:
-        fields = _attributes(pattern)
-        traced = vars(pattern).get("_traced") or tuple(
-            name for name, x in fields.items() if _is_array(x)
-        )
-        return [fields.pop(name) for name in traced], (traced, _Static(fields))
-
     def unflatten(rest: tuple, arrays: Any) -> Any:
         (traced, static), pattern = rest, object.__new__(kind)
         set_fields(pattern, **static.fields, **dict(zip(traced, arrays, strict=True)))
         set_fields(pattern, _traced=traced)  # JAX may put placeholders in the arrays' places.
+        if static.original is not None:
+            set_fields(pattern, _kept=(id(pattern), static))
         return pattern
 
     if not jax.tree_util.is_tree_node(kind):
-        jax.tree_util.register_pytree_node(kind, flatten, unflatten)
-    kind.__eq__ = _equal
-    kind.__hash__ = _hash
+        jax.tree_util.register_pytree_node(kind, _flatten, unflatten)
+    kind.__eq__ = lambda a, b: type(a) is type(b) and _state(a) == _state(b)
+    kind.__hash__ = _state
     kind.definition = next(_serials)
 
 
-def state_digest(pattern: Any) -> int:
-    return int.from_bytes(digest((pattern.definition, pattern.dense_end, _attributes(pattern))))
-
-
-def _equal(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and state_digest(a) == state_digest(b))
-
-
-def _hash(pattern: Any) -> int:
-    """Changes when a program would. Every step asks for it, so traced arrays give only types."""
-    fields = _attributes(pattern).items()
-    return hash(digest({name: (x.shape, x.dtype) if _is_array(x) else x for name, x in fields}))
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray)
+def as_it_stands(pattern: Any) -> Any:
+    """A copy that counts as unchanged from now on, even if `keys` adds to a list that it holds."""
+    original = kept.original if (kept := _kept(pattern)) else pattern
+    own, (_, (_, static)) = copy.copy(original), _flatten(original)
+    static.original = original
+    set_fields(own, **_attributes(original), definition=_state(original), _kept=(id(own), static))
+    return own
 
 
 def content(pattern: Any) -> str:
@@ -221,10 +208,31 @@ def content(pattern: Any) -> str:
     return f"{zlib.crc32(b'|'.join(parts)):08x}"
 
 
+def _flatten(pattern: Any) -> tuple[list[Any], tuple]:
+    fields = _attributes(pattern)
+    traced = vars(pattern).get("_traced") or tuple(x for x in fields if _is_array(fields[x]))
+    return [fields.pop(name) for name in traced], (traced, _kept(pattern) or _Static(fields))
+
+
+def _state(pattern: Any) -> int:
+    if _kept(pattern) and "definition" in vars(pattern):  # A copy that JAX rebuilt has none.
+        return pattern.definition
+    return int.from_bytes(digest((type(pattern).definition, _attributes(pattern))))
+
+
+def _kept(pattern: Any) -> "_Static | None":
+    owner, static = vars(pattern).get("_kept", (None, None))
+    return static if owner == id(pattern) else None  # A user's `for_layer` may change a copy.
+
+
 def _attributes(pattern: Any) -> dict[str, Any]:
     slots = getattr(pattern, "__slots__", ())
     found = vars(pattern) | {name: getattr(pattern, name) for name in slots}
-    return {name: x for name, x in sorted(found.items()) if name != "_traced"}
+    return {name: found[name] for name in sorted(found.keys() - {"_traced", "_kept", "definition"})}
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray)
 
 
 class _Static:
@@ -232,6 +240,7 @@ class _Static:
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.fields, self._digest = fields, digest(fields)
+        self.original: Any = None  # the user's pattern, if `as_it_stands` read them
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Static) and self._digest == other._digest

@@ -38,6 +38,13 @@ class Mixed(ModelPattern):
             )
         self.looks_ahead = any(x.looks_ahead for x in self._prefill)
         self.dense_end = any(x.dense_end for x in self._prefill)
+        if any(definitions := tuple(x.definition for x in self._all)):
+            self.definition = hash(definitions)
+
+    def as_it_stands(self) -> ModelPattern:
+        if not self.definition:
+            return self
+        return Mixed(*([x.as_it_stands() for x in own] for own in (self._prefill, self._decode)))
 
     def for_layer(self, layer: int) -> Pattern:
         own = self._prefill[layer % len(self._prefill)]
@@ -56,13 +63,7 @@ class Mixed(ModelPattern):
             pattern.check_model(num_layers, num_q_heads)
 
     def fingerprint(self) -> str:
-        parts = [[x.fingerprint() for x in own] for own in (self._prefill, self._decode)]
-        return f"Mixed({zlib.crc32(repr(parts).encode()):08x})"
-
-    @property
-    def state_digest(self) -> int:
-        digests = tuple(x.state_digest for x in self._all)
-        return hash(digests) if any(digests) else 0
+        return self._fingerprint
 
     @functools.cached_property
     def decode_pattern(self) -> ModelPattern:
@@ -84,10 +85,10 @@ class Mixed(ModelPattern):
         return max(x.workspace_bytes(work) for x in self._all)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Mixed) and self._key == other._key)
+        return isinstance(other, Mixed) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash((self._built_in, *(x for x in self._all if x.definition)))
+        return hash(self._key)
 
     def __repr__(self) -> str:
         names = (" | ".join(dict.fromkeys(map(str, x))) for x in (self._prefill, self._decode))
@@ -98,14 +99,13 @@ class Mixed(ModelPattern):
         return self._prefill + self._decode
 
     @property
-    def _key(self) -> tuple[tuple, int, bool]:
-        return self._built_in, self.state_digest, self._per_query
+    def _key(self) -> tuple[str, int, bool]:
+        return self._fingerprint, self.definition, self._per_query
 
     @functools.cached_property
-    def _built_in(self) -> tuple:
-        """Their fingerprints. A user's pattern may change later, so only its class stands here."""
-        sides = (self._prefill, self._decode)
-        return tuple(tuple(x.definition or x.fingerprint() for x in own) for own in sides)
+    def _fingerprint(self) -> str:
+        parts = [[x.fingerprint() for x in own] for own in (self._prefill, self._decode)]
+        return f"Mixed({zlib.crc32(repr(parts).encode()):08x})"
 
 
 def _as_tuple(name: str, given: Pattern | Sequence[Pattern]) -> tuple[Pattern, ...]:

@@ -47,7 +47,7 @@ class Processor:
         """The model's own, or that with another pattern."""
         own = self._config.policy
         if pattern is None:
-            return own
+            return dataclasses.replace(own, pattern=own.pattern.as_it_stands())
         chosen = Policy.choose(own.config, pattern, own.dual_chunk, self._checkpoint)
         return dataclasses.replace(chosen, any_length=own.any_length)
 

@@ -383,8 +383,7 @@ class ModelRunner:
         is_read |= memory.config.batching.is_invariant  # Another program might round otherwise.
         sizes = (memory.num_slots, memory.config.state_bytes and memory.num_state_slots)
         drafts = any(getattr(x, "draft_blocks", None) is not None for x in self.cache)
-        both = pattern, inputs.metadata[0].decode_pattern
-        key = (bundle.structure, bundle.shapes, both, sizes, memory.mlp_slice, drafts, is_read)
+        key = (bundle.structure, bundle.shapes, pattern, sizes, memory.mlp_slice, drafts, is_read)
         if key in self._forwards and not any(map(_has_failed, self._forwards[key].blocks)):
             return self._forwards[key]
 

@@ -57,6 +57,7 @@ class Policy:
                 f"pattern={pattern!r} must be 'auto', a pattern such as Adaptive(), "
                 "or load_patterns(...)"
             )
+        pattern = pattern.as_it_stands()
         pattern.check_model(config.num_layers, config.num_q_heads)
         if config.indexer is not None and pattern != Dense():
             raise ValueError(

@@ -139,7 +139,7 @@ class PrefillPlan:
             scale_length = self.scale_length
         if self._exact and self.pattern.is_sparse:
             table_width = self.sparse_width
-        parts = (scale_length, table_width, self.pattern.state_digest, self._namespace.hex())
+        parts = (scale_length, table_width, self.pattern.definition, self._namespace.hex())
         return "{} {} {} {} ".format(*parts).encode()
 
     def _end_of_shared_unit(self, start: int) -> int:

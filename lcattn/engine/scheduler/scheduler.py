@@ -225,8 +225,7 @@ class Scheduler:
         if not decoding:
             return
         # A step has one pattern, so requests with different ones take turns.
-        by_id = {id(x.plan.decode_pattern): x.plan.decode_pattern for x in decoding}
-        patterns = list(dict.fromkeys(by_id.values()))  # A user's pattern is slow to hash.
+        patterns = list(dict.fromkeys(running.plan.decode_pattern for running in decoding))
         batch.decode_pattern = patterns[self._num_steps // 2 % len(patterns)]
         if len(patterns) > 1:
             decoding = [x for x in decoding if x.plan.decode_pattern == batch.decode_pattern]
