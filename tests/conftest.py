@@ -58,15 +58,26 @@ def shared_programs(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def room_for_programs():
+def make_room_for_programs():
     """Every compiled program takes memory mappings. Linux allows 65,530, and XLA then crashes."""
-    yield
     mappings = Path("/proc/self/maps")
     if mappings.exists() and mappings.read_bytes().count(b"\n") > 25_000:
         support.shared_llm.cache_clear()
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_after_each_module():
+    yield
+    make_room_for_programs()
+
+
+@pytest.fixture(autouse=True)
+def room_after_each_exhaustive_test(request):
+    yield
+    if request.node.get_closest_marker("exhaustive"):
+        make_room_for_programs()
 
 
 @pytest.hookimpl(tryfirst=True)
