@@ -135,6 +135,7 @@ class LLM:
         self._engine.load()
 
     def __reduce__(self) -> NoReturn:
+        """This also keeps `digest` out of the engine, when a user's pattern holds an LLM."""
         raise TypeError("an LLM cannot be pickled or copied; use llm.save(DIR), or LLM(llm.model)")
 
     def __setattr__(self, name: str, value: Any) -> None:

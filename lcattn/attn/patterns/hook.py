@@ -191,8 +191,9 @@ def register(kind: Any) -> None:
 def as_it_stands(pattern: Any) -> Any:
     """A copy that counts as unchanged from now on, even if `keys` adds to a list that it holds."""
     original = kept.original if (kept := _kept(pattern)) else pattern
-    own, (_, (_, static)) = copy.copy(original), _flatten(original)
+    _, (_, static) = _flatten(original)
     static.original = original
+    own = copy.copy(original)
     set_fields(own, **_attributes(original), definition=_state(original), _kept=(id(own), static))
     return own
 
