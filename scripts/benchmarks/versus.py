@@ -27,7 +27,7 @@ import lcattn
 
 LENGTHS = {"1K": 2**10} | workloads.LENGTHS
 HYBRID = {"language_model_only": True, "additional_config": {"gdn_prefill_backend": "triton"}}
-FEW, MANY = ({"max_num_seqs": n} for n in (32, 256))
+FEW, MANY = ({"max_num_seqs": n} for n in (32, 512))
 INT4_KERNELS = ("", "VLLM_DISABLED_KERNELS=MacheteLinearKernel")  # The second is Marlin.
 
 type Params = Sequence[dict[str, Any]]
@@ -100,13 +100,13 @@ def prefill_and_decode(engine: Engine, length: str, rounds: int, rows: int = 1) 
     yield f"decode at {f'{rows} x ' * (rows > 1)}{length}", decode / (NEW_TOKENS - 1)
 
 
-def mixed(engine: Engine, name: str = "mixed batch", *, with_loading: bool = False) -> Results:
+def mixed(engine: Engine, *, with_loading: bool = False) -> Results:
     lengths, params = workloads.mixed_batch()
     prompts = [prompt(length, seed) for seed, length in enumerate(lengths)]
     names = ("max_tokens", "temperature", "top_p", "top_k")
     own = [{name: getattr(x, name) for name in names} for x in params]
     first = engine.generate(prompts, own, True)
-    yield name, engine.timed(prompts, own).seconds
+    yield "mixed batch", engine.timed(prompts, own).seconds
     if with_loading:
         yield "loading and a first mixed batch", engine.loading + first.seconds
 
@@ -138,8 +138,8 @@ def hybrid(engine: Engine) -> Results:
 
 
 def experts(engine: Engine) -> Results:
-    """An 80 GB card holds 256 recurrent states. On a larger one, limit JAX to 76 GiB too."""
-    yield from mixed(engine, "mixed batch, 256 at a time")
+    """It needs an H200, to hold all 512 recurrent states."""
+    yield from mixed(engine)
     yield from quantized(engine)
 
 
@@ -153,7 +153,7 @@ CASES = {
     "awq": Case("7B in AWQ", QWEN_7B | workloads.AWQ, quantized, "32K", 3, FEW, INT4_KERNELS),
     "hybrid": Case("Qwen3.5-9B", workloads.QWEN3_5_9B, hybrid, "128K", 6, HYBRID | FEW),
     "experts": Case(
-        "Qwen3.6-35B-A3B in fp8", workloads.QWEN3_6_35B_FP8, experts, "32K", 24, HYBRID | MANY
+        "Qwen3.6-35B-A3B in fp8", workloads.QWEN3_6_35B_FP8, experts, "32K", 45, HYBRID | MANY
     ),
 }
 
