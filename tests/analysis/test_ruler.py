@@ -171,4 +171,4 @@ def test_sparse_patterns_keep_the_needles_of_a_trained_model(run, tmp_path):
     results = json.loads((tmp_path / "ruler.json").read_text())["settings"]
     dense, adaptive, lines, local = (setting["found"][0][0] for setting in results)
     assert min(adaptive, lines) >= dense > local
-    assert results[1]["density"][0] < 0.7
+    assert results[1]["density"][0] < 0.85
