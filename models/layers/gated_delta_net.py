@@ -68,7 +68,8 @@ class GatedDeltaNet(Attention):
         filters = own(self.conv1d.weight, "delta_qkv")[:, 0].T
         key_dim, value_dim = self.sizes.key_dim, self.sizes.value_dim
         rule = DeltaRule(mma_for(quantized_matmul.backend.value, qkv, key_dim, value_dim))
-        net = DeltaNet(CausalConv(filters), rule, shards.delta_net.local_groups, key_dim)
+        conv = CausalConv(filters, has_kernels=rule.mma is not None)
+        net = DeltaNet(conv, rule, shards.delta_net.local_groups, key_dim)
         out, cache, _ = context.recur(DeltaInputs(qkv, g, jax.nn.sigmoid(b)), cache, net)
         out = self.norm(out, z.reshape(out.shape)).reshape(z.shape)
         return project(self.out_proj, out, shards, columns="delta_out"), cache, None

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from lcattn.attn.backends.xla.backward import with_gradient_of
-from lcattn.shapes import bucket, round_up
+from lcattn.shapes import bucket, pad_axis, round_up
 
-_MIN_TILE = 8
-_FEW_ENTRIES = 1024
+_MIN_TILE, _NARROW_TILE = 8, 32
+_FEW_ENTRIES, _BLOCK = 2048, 128
 
 
 class ExpertTiling(NamedTuple):
@@ -29,7 +29,9 @@ class ExpertTiling(NamedTuple):
         cls, num_rows: int, num_groups: int, usual_rows: int, at_once: int, max_rows: int
     ) -> "ExpertTiling":
         """`usual_rows` are those that a group gets on average."""
-        rows = min(bucket(usual_rows, _MIN_TILE), max_rows)
+        # Narrow tiles cost little but their weights, so they leave room for a larger group.
+        roomy = round_up(max(usual_rows * 3 // 2, 1), _MIN_TILE)
+        rows = min(roomy if roomy <= _NARROW_TILE else bucket(usual_rows, _NARROW_TILE), max_rows)
         most = max(1, (num_rows + min(num_groups, num_rows) * (rows - 1)) // rows)
         at_once = -(-most // -(-most // at_once))  # Batches of equal size need the least padding.
         return cls(rows, round_up(most, at_once), at_once)
@@ -39,9 +41,10 @@ class ExpertTiles(NamedTuple):
     sources: jax.Array  # [tiles, rows]: which row each holds; padding is past the end
     owners: jax.Array  # [tiles]: their groups
 
-    def of[T](self, rows: T) -> T:
-        """A tree of arrays [N, ...] as [tiles, rows, ...]."""
-        return jax.tree.map(lambda x: _take_or_zero(x, self.sources), rows)
+    def of[T](self, rows: T, *, in_words: bool = False) -> T:
+        """A tree of arrays [N, ...] as [tiles, rows, ...]. Moved `in_words`, it has no gradient."""
+        take = _take_in_words if in_words else _take_or_zero
+        return jax.tree.map(lambda x: take(x, self.sources), rows)
 
 
 def apply_grouped[W](
@@ -101,53 +104,43 @@ def arrange(
 ) -> tuple[jax.Array, ExpertTiles]:
     """For `groups` [N, k], each entry's place among the tiles' rows, which may be past the end."""
     is_here = (groups >= 0) & (groups < num_groups)
-    place = _by_comparing if groups.size <= _FEW_ENTRIES else _by_sorting
-    tokens = jnp.arange(len(groups)).repeat(groups.shape[1])
-    entries = _Entries(jnp.where(is_here, groups, num_groups).ravel(), tokens, len(groups))
-    return place(entries, num_groups, tiling)
-
-
-class _Entries(NamedTuple):
-    groups: jax.Array  # `num_groups` for one that is not here
-    tokens: jax.Array
-    num_tokens: int
-
-
-def _by_sorting(
-    entries: _Entries, num_groups: int, tiling: ExpertTiling
-) -> tuple[jax.Array, ExpertTiles]:
-    groups, size = entries.groups, tiling.num_tiles * tiling.rows
-    order = jnp.argsort(groups, stable=True)
-    starts = jnp.searchsorted(groups[order], jnp.arange(num_groups + 1), method="scan_unrolled")
-    tiles = -(-jnp.diff(starts) // tiling.rows)
-    first_tiles = jnp.cumulative_sum(tiles, include_initial=True)
-    sorted_places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-    places = first_tiles[groups] * tiling.rows + sorted_places - starts[groups]
-    places = jnp.where(groups < num_groups, places, size)
+    entries = jnp.where(is_here, groups, num_groups).ravel()
+    ranks, counts = _ranks_and_counts(entries, num_groups)
+    first_tiles = _sums_before(-(-counts // tiling.rows))
+    size, tokens = tiling.num_tiles * tiling.rows, jnp.arange(len(groups)).repeat(groups.shape[1])
+    places = jnp.where(is_here.ravel(), first_tiles[entries] * tiling.rows + ranks, size)
     owners = (jnp.arange(tiling.num_tiles)[:, None] >= first_tiles[1:]).sum(1)
-    sources = jnp.full(size, entries.num_tokens).at[places].set(entries.tokens, mode="drop")
+    sources = jnp.full(size, len(groups)).at[places].set(tokens, mode="drop")
     return places, ExpertTiles(sources.reshape(-1, tiling.rows), owners)
 
 
-def _by_comparing(
-    entries: _Entries, num_groups: int, tiling: ExpertTiling
-) -> tuple[jax.Array, ExpertTiles]:
-    """The same in fewer kernels, whose launches are what decode waits for."""
-    groups, tokens, num_tokens = entries
-    size, numbers = tiling.num_tiles * tiling.rows, jnp.arange(len(groups))
-    is_alike, is_here = groups[:, None] == groups, groups < num_groups
-    rows = (is_alike & (numbers < numbers[:, None])).sum(1) % tiling.rows
-    is_ahead = (groups < groups[:, None]) | is_alike & (numbers <= numbers[:, None])
-    tiles = (is_ahead & is_here & (rows == 0)).sum(1) - 1
-    places = jnp.where(is_here, tiles * tiling.rows + rows, size)
-    is_there = places == jnp.arange(size).reshape(-1, tiling.rows, 1)
-    sources = jnp.where(is_there, tokens, num_tokens).min(2, initial=num_tokens)
-    owners = jnp.where(is_there[:, 0], groups, num_groups).min(1, initial=num_groups)
-    return places, ExpertTiles(sources, owners)
+def _ranks_and_counts(entries: jax.Array, num_groups: int) -> tuple[jax.Array, jax.Array]:
+    """How many of its group come before each entry, and the size of groups `0..num_groups`.
+
+    It compares the entries of a block with each other, which takes a GPU far less time than a sort.
+    """
+    size = max(len(entries), 1) if len(entries) <= _FEW_ENTRIES else _BLOCK
+    blocks = pad_axis(entries, 0, round_up(len(entries), size), num_groups).reshape(-1, size)
+    is_earlier = jnp.tri(size, k=-1, dtype=bool)
+    ranks = ((blocks[:, :, None] == blocks[:, None]) & is_earlier).sum(2)
+    counts = (blocks[:, None] == jnp.arange(num_groups + 1)[:, None]).sum(2)
+    if len(blocks) > 1:
+        ranks += jnp.take_along_axis(counts.cumsum(0) - counts, blocks, axis=1)
+    return ranks.ravel()[: len(entries)], counts.sum(0)
+
+
+def _sums_before(x: jax.Array) -> jax.Array:
+    """In one kernel, where `cumsum` takes several."""
+    return jnp.where(jnp.tri(len(x), k=-1, dtype=bool), x, 0).sum(1)
+
+
+def _take_in_words(x: jax.Array, rows: jax.Array) -> jax.Array:
+    """XLA would move one narrow number at a time."""
+    if x.itemsize == 4:
+        return _take_or_zero(x, rows)
+    words = lax.bitcast_convert_type(x.reshape(len(x), -1, 4 // x.itemsize), jnp.uint32)
+    return lax.bitcast_convert_type(_take_or_zero(words, rows), x.dtype).reshape(*rows.shape, -1)
 
 
 def _take_or_zero(x: jax.Array, rows: jax.Array) -> jax.Array:
-    if x.itemsize == 1:  # XLA would move a byte at a time.
-        words = _take_or_zero(lax.bitcast_convert_type(x.reshape(len(x), -1, 4), jnp.int32), rows)
-        return lax.bitcast_convert_type(words, x.dtype).reshape(*rows.shape, -1)
     return jnp.take(x, rows, axis=0, mode="fill", fill_value=0)

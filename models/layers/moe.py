@@ -89,11 +89,15 @@ class Experts(nnx.Module):
                 mma, tokens, linear.stack(), tiles.owners, up=up and up.stack(), dtype=x.dtype
             )
 
-        # A token is rounded before it is copied for each of its experts.
+        def in_tiles(linear: Linear) -> Any:
+            """A token is rounded before it is copied for each of its experts."""
+            # For int4, XLA would no longer reorder the features in the kernel that copies them.
+            return tiles.of(operand(linear, x), in_words=linear.weight.dtype != jnp.int4)
+
         if run_together(gate, up) and mma.uses_wgmma:  # Others lack the registers for both.
-            hidden = matmul(tiles.of(operand(gate, x)), gate, up)
+            hidden = matmul(in_tiles(gate), gate, up)
         else:
-            gates, ups = (matmul(tiles.of(operand(linear, x)), linear) for linear in (gate, up))
+            gates, ups = (matmul(in_tiles(linear), linear) for linear in (gate, up))
             hidden = jax.nn.silu(gates) * ups
         return matmul(operand(down, down.without_padding(hidden)), down)
 

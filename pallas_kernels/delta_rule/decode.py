@@ -8,6 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.delta_rule.inputs import Steps, Tokens, unit_scale
 from lcattn.pallas_kernels.primitives.layouts import (
     ROWS,
@@ -26,7 +27,7 @@ values, so a sum over keys stays within it."""
 
 
 def decode(
-    tokens: Tokens, states: jax.Array, steps: Steps, *, normalizes: bool
+    card: Card, tokens: Tokens, states: jax.Array, steps: Steps, *, normalizes: bool
 ) -> tuple[jax.Array, jax.Array]:
     """For tokens [B, ...]. The block of a run's first row serves the whole run.
 
@@ -34,12 +35,13 @@ def decode(
     """
     batch, num_heads, value_size = tokens.v.shape
     group_size, slots = num_heads // tokens.k.shape[1], jax.new_ref(states)
-    rows, is_real = jnp.arange(batch, dtype=jnp.int32), steps.targets < len(states)
-    lens = jnp.zeros_like(rows).at[rows - steps.depths].add(is_real)
+    num_parts, is_real = value_size // ROWS, steps.targets < len(states)
 
     def delta_step(*refs: Ref) -> None:
-        q, k, v, g, beta, sources, targets, lens, out = refs
-        head, part, first = map(lax.axis_index, ("head", "part", "row"))
+        q, k, v, g, beta, sources, targets, lens, out, *staging = refs
+        # Blocks that run together take neighbouring parts of one state.
+        whole, part = _divmod(lax.axis_index("block"), num_parts)
+        first, head = _divmod(whole, num_heads)
         key_head, features = lax.div(head, jnp.int32(group_size)), aligned(part * ROWS, ROWS, ROWS)
 
         def load(source: Ref, axis: int) -> jax.Array:
@@ -49,6 +51,14 @@ def decode(
         def scale_of(x: jax.Array) -> Any:
             return unit_scale((x * x).sum(0)) if normalizes else 1.0
 
+        def store(target: Ref, state: jax.Array) -> None:
+            if not card.has_tma:
+                store_scattered(target, state)
+                return
+            store_scattered(staging[0], state)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(staging[0], target)
+
         def step(row: jax.Array, state: jax.Array) -> jax.Array:
             query, key = (along_rows(load(x.at[row, key_head], 0), state) for x in (q, k))
             q_scale, k_scale = map(scale_of, (query, key))
@@ -56,9 +66,11 @@ def decode(
             left = load(v.at[row, head, features], 1) - (key * state).sum(0) * k_scale
             left *= k_scale * beta[row, head].astype(jnp.float32)
             state += key * along_columns(left, state)
-            store_scattered(slots.at[targets[row], head, :, features], state)
+            store(slots.at[targets[row], head, :, features], state)
             result = (query * state).sum(0) * q_scale * q.shape[2] ** -0.5
             store_scattered(out.at[row, head, features], result)
+            if card.has_tma:
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             return state
 
         source = slots.at[sources[first], head, :, features]
@@ -71,8 +83,13 @@ def decode(
     out = plgpu.kernel(
         delta_step,
         out_type=jax.ShapeDtypeStruct(tokens.v.shape, jnp.float32),
-        grid=(num_heads, value_size // ROWS, batch),
-        grid_names=("head", "part", "row"),
+        scratch_types=[plgpu.SMEM((states.shape[2], ROWS), states.dtype)] * card.has_tma,
+        grid=(batch * num_heads * num_parts,),
+        grid_names=("block",),
         compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
-    )(*tokens, steps.sources, steps.targets, lens)
+    )(*tokens, steps.sources, steps.targets, steps.run_lens(len(states)))
     return jnp.where(is_real[:, None, None], out, 0), jax.freeze(slots)
+
+
+def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
+    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))

@@ -53,3 +53,8 @@ class Steps(NamedTuple):
     sources: Any  # [rows]: the slot that the first row of its run continues
     targets: Any  # where its state goes; past the end for an idle row
     depths: Any  # the rows before it in its run
+
+    def run_lens(self, num_slots: int) -> jax.Array:
+        """The rows of the run that each row starts; 0 if it starts none, or is idle."""
+        rows = jnp.arange(len(self.depths), dtype=jnp.int32)
+        return jnp.zeros_like(rows).at[rows - self.depths].add(self.targets < num_slots)

@@ -71,11 +71,17 @@ class _GemmTiling(NamedTuple):
         groups, room = 1, _SHARED_BYTES
         if is_large:  # The scales need room too, and each warpgroup a buffer for its results.
             groups, room = 2, card.shared_bytes() - 5 * 1024 - 2 * 2 * ROWS * ROWS
-        slabs = 2 if is_large and len(matrices) == 1 and outputs % (4 * ROWS) == 0 else 1
+        # Where experts have several rows each, two slabs halve the reads of those from L2.
+        fills_card = count > 1 and num_tiles * outputs // ROWS >= multiprocessors()
+        is_narrow = mma.uses_wgmma and fills_card and not is_large and not in_fp8
+        has_two = (is_large or (is_narrow and width > 8)) and len(matrices) == 1
+        slabs = 2 if has_two and outputs % (4 * ROWS) == 0 else 1
         per_word = dequantize.per_word(weights.quantized.dtype)
         step = WORDS * per_word
         if not in_fp8 and (width > 32 or not weights.splits_into(step)):
             step = weights.shortest_step
+        elif is_narrow and len(matrices) == 2 and per_word == 2 and weights.splits_into(2 * step):
+            step *= 2  # Memory delivers longer runs of a row faster.
         rows = groups * slabs * ROWS
         stage_bytes = 2 * len(matrices) * rows * step // per_word + x.itemsize * width * step
         # There may be too few rows to fill the card, and the inputs are then split too.
@@ -86,7 +92,7 @@ class _GemmTiling(NamedTuple):
         may_split = count == 1 or (not is_large and num_parts < multiprocessors())
         splits = max(min(wanted, -(-inputs // step // 2)), 1) if may_split else 1
         # Short blocks gain more from sharing a multiprocessor than from loading far ahead.
-        is_short = splits > 1 and not is_large
+        is_short = (splits > 1 or slabs > 1) and not is_large
         stages = 2 if is_short else min(max(room // stage_bytes, 2), _MAX_STAGES)
         return cls(width, groups, slabs, step, stages, splits)
 
@@ -121,7 +127,10 @@ def multiply(
         stored, step_scales = [Weights(m.quantized) for m in stored], scales_by_step(stored, height)
     elif weights.scales is not None:
         columns = step // dequantize.per_word(weights.quantized.dtype)
-        x = dequantize.reordered(x, step // columns, step)
+        if owners is not None and step == 2 * columns:
+            x = dequantize.reordered_in_pairs(x, step)
+        else:
+            x = dequantize.reordered(x, step // columns, step)
         stored = [m._replace(quantized=dequantize.as_words(m.quantized)) for m in stored]
     # Two blocks with neighbouring tiles of one matrix read its weights from L2 once.
     pair = 2 if owners is None and groups > 1 and num_tiles % 2 == 0 and not interpreting() else 1
@@ -155,7 +164,7 @@ def multiply(
             if pipe.only_loads:
                 pipe.run(first, last, None, sources, lambda *_: None)
                 return
-            starts = [(pipe.group * slabs + n) * ROWS for n in range(slabs)]
+            starts = [jnp.int32(pipe.group * slabs + n) * ROWS for n in range(slabs)]
             rows = [aligned(block * height + start, ROWS, ROWS) for start in starts]
             own = [
                 Slab(weights, _rows_of(stack, jnp.minimum(owner, count - 1), at), step)
@@ -167,7 +176,7 @@ def multiply(
 
             def add_step(n: jax.Array, tiles: Tiles, carry: tuple) -> tuple:
                 (accs, tables), lefts, tokens = carry, tiles[: len(stacks)], tiles[-1]
-                if groups > 1:
+                if height > ROWS:
                     lefts = [x.at[aligned(start, ROWS, ROWS)] for x in lefts for start in starts]
                 if in_fp8:
                     firsts = [k * height + start for k in range(len(stacks)) for start in starts]

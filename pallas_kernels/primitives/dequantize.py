@@ -64,6 +64,13 @@ def reordered(x: jax.Array, num_places: int, size: int) -> jax.Array:
     )
 
 
+def reordered_in_pairs(x: jax.Array, size: int) -> jax.Array:
+    """`reordered` for two places and whole runs. On many rows, 32-bit moves take half the time."""
+    pairs = lax.bitcast_convert_type(x.reshape(*x.shape[:-1], -1, 1, size // 4, 2, 2), jnp.uint32)
+    low, high = (pairs[..., n] >> jnp.uint32([[0], [16]]) for n in (0, 1))
+    return lax.bitcast_convert_type(low & 0xFFFF | high << 16, x.dtype).reshape(x.shape)
+
+
 def numbers(words: jax.Array, weight_type: Any, dtype: Any, zeros: Any = None) -> list[jax.Array]:
     """The exact values at each place of a word, from the lowest, less their `zeros`."""
     if weight_type == FP8:

@@ -9,6 +9,7 @@ import pytest
 from support import HAS_KERNELS, backend_named, lower, needs_devices
 
 import lcattn
+from lcattn.attn.recurrent.convolution import CausalConv
 from lcattn.attn.recurrent.delta_rule import DeltaRule
 from lcattn.pallas_kernels.delta_rule.inputs import Pieces, Steps, Tokens
 
@@ -230,3 +231,21 @@ def test_prefill_and_decode_lower_for_hopper(length):
 
     text = lower(run, narrow(draw(length, sizes=(128, 128))))
     assert text.count("custom_call @mosaic_gpu") == 1 + (length > 1)
+
+
+@pytest.mark.parametrize("channels", [128, 768, 2048])
+def test_the_convolution_steps_through_its_slots(anywhere, channels):
+    rng = np.random.default_rng(channels)
+    x, filters, first = (jnp.bfloat16(rng.normal(size=(*n, channels))) for n in ([6], [4], [7, 3]))
+    # An idle row, a run of four with its drafts, and a row that starts from slot 0.
+    steps = Steps(*jnp.array([[0, 3, 3, 3, 3, 0], [9, 3, 2, 5, 6, 4], [0, 0, 1, 2, 3, 0]]))
+    conv = CausalConv(filters, has_kernels=backend_named(anywhere).mma is not None)
+    out, states = jax.jit(conv.step)(x, first, steps)
+    want = np.float64(first)
+    for row, source, slot in ((1, 3, 3), (2, 3, 2), (3, 2, 5), (4, 5, 6), (5, 0, 4)):
+        window = np.vstack([want[source], np.float64(x[row])])
+        total, want[slot] = (window * np.float64(filters)).sum(0), window[1:]
+        silu = total / (1 + np.exp(-total))
+        np.testing.assert_allclose(np.float64(out[row]), silu, rtol=2**-8, atol=1e-6)
+    np.testing.assert_array_equal(np.float64(states), want)
+    assert np.isfinite(np.float32(out[0])).all()

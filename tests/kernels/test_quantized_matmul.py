@@ -76,6 +76,23 @@ def test_each_tile_meets_its_own_matrix(any_kernels, dtype, group_size, has_zero
     assert not got[2].any()
 
 
+@pytest.mark.parametrize("num_tokens", [8, 24])
+@pytest.mark.parametrize(
+    ("dtype", "group_size"), [(FP8, 128), ("int8", 32), ("int4", 128), ("float16", 512)]
+)
+@gpu
+def test_narrow_tiles_that_fill_the_card(any_kernels, dtype, group_size, num_tokens):
+    weights, exact = random_weights(dtype, 4, 256, 512, group_size, dtype.startswith("int"))
+    rng, up = np.random.default_rng(1), jax.tree.map(lambda x: x[::-1], weights)
+    x, owners = np.float16(rng.normal(size=(64, num_tokens, 512)) / 8), rng.integers(4, size=64)
+    mma = backend_named(any_kernels).mma
+    multiply = functools.partial(grouped_gemm.multiply, mma, x, weights, np.int32(owners))
+    gates, ups = (np.float64(x) @ stack[owners].mT for stack in (exact, exact[::-1]))
+    assert_close(multiply(), gates)
+    if mma.uses_wgmma:
+        assert_close(multiply(up=up), gates * ups / (1 + np.exp(-gates)))
+
+
 @slow
 def test_each_expert_has_its_own_activation_order(any_kernels):
     weights, exact = random_weights("int4", 2, 64, 128, 32, False)
@@ -260,7 +277,7 @@ def assert_an_order_is_kept(is_even):
         np.testing.assert_array_equal(tensors.reader(model)(f"model.{UP}.{name}"), tensor)
 
 
-@pytest.mark.parametrize("num_tokens", [1, 40, 400])
+@pytest.mark.parametrize("num_tokens", [1, 40, 700])
 def test_each_choice_gets_a_row_in_a_tile_of_its_expert(num_tokens):
     groups = np.random.default_rng(num_tokens).integers(-1, 6, (num_tokens, 3))
     tiling = ExpertTiling.choose(groups.size, 5, 8, 1, 8)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from lcattn.attn.recurrent.delta_rule import without_padding
+from lcattn.pallas_kernels.delta_rule.convolution import CHANNEL_MULTIPLE, convolve
 from lcattn.pallas_kernels.delta_rule.inputs import Pieces, Steps
 from lcattn.shapes import pad_axis
 
@@ -16,6 +17,7 @@ from lcattn.shapes import pad_axis
 class CausalConv:
     filters: jax.Array  # [taps, channels], with the newest token's tap last
     dilation: int = 1
+    has_kernels: bool = False
 
     def whole(self, x: jax.Array, lens: Any, positions: jax.Array | None) -> jax.Array:
         after_zeros = jnp.pad(without_padding(x, lens), ((0, 0), (self._lags[0], 0), (0, 0)))
@@ -49,6 +51,8 @@ class CausalConv:
         return jax.nn.silu(own + of_states).astype(x.dtype), states
 
     def step(self, x: jax.Array, states: jax.Array, steps: Steps) -> tuple[jax.Array, jax.Array]:
+        if self.has_kernels and self.dilation == 1 and x.shape[1] % CHANNEL_MULTIPLE == 0:
+            return convolve(x, states, steps, self.filters)
         lags, depths = jnp.arange(states.shape[1], -1, -1), steps.depths[:, None]
         in_step = x[jnp.arange(len(x))[:, None] - jnp.minimum(lags, depths)]
         stored = states[steps.sources[:, None], jnp.minimum(depths - lags, -1)]

@@ -78,7 +78,9 @@ class DeltaRule:
         if self.mma is None:
             out, states = lax.fori_loop(0, steps.depths.max() + 1, at_depth, (exact.v, states))
         else:
-            out, states = decode.decode(tokens, states, steps, normalizes=self.normalizes)
+            out, states = decode.decode(
+                self.mma.card, tokens, states, steps, normalizes=self.normalizes
+            )
         return out.astype(tokens.v.dtype), states
 
     def _whole_in_kernels(

@@ -1,5 +1,6 @@
 """The results of a step that the device may still be running."""
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -78,5 +79,6 @@ def from_json(content: dict[str, Any]) -> StepOutput:
 
 
 def _finish(counts: jax.Array | None, copied: Any) -> None:
-    jax.block_until_ready(counts)
-    jax.device_get(copied)
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # No caller is left to tell.
+        jax.block_until_ready(counts)
+        jax.device_get(copied)

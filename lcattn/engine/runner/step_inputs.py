@@ -247,8 +247,9 @@ def for_forks(
 def for_answer_snapshots(
     batch: ScheduledBatch, memory: MemoryPlan
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The states to copy from and to."""
-    return _in_lists([(_state_slot(x, memory), slot) for slot, x in batch.answer_snapshots.items()])
+    """The states to copy from and to. A step has few, and padding would be copied too."""
+    copies = [(_state_slot(x, memory), slot) for slot, x in batch.answer_snapshots.items()]
+    return _in_lists(copies, size=2)
 
 
 def for_accepted_states(
@@ -274,8 +275,9 @@ def _sampled_rows(batch: ScheduledBatch, memory: MemoryPlan) -> int:
     return per_read // 8 if size <= per_read // 8 else per_read // 2
 
 
-def _in_lists(copies: Sequence[tuple[int, int]]) -> list[tuple[np.ndarray, np.ndarray]]:
-    size = 16
+def _in_lists(
+    copies: Sequence[tuple[int, int]], size: int = 16
+) -> list[tuple[np.ndarray, np.ndarray]]:
     lists = (zip(*some, strict=True) for some in itertools.batched(copies, size))
     return [(_padded(sources, size), _padded(to, size, UNBOUNDED)) for sources, to in lists]
 
