@@ -32,6 +32,7 @@ from lcattn.fp8 import FP8, FP8_BITS
 from lcattn.models.quantization import quantized_matmul
 from lcattn.pallas_kernels.attention.decode.transposed import LATENT_DIM
 from lcattn.pallas_kernels.card import Card
+from lcattn.pallas_kernels.delta_rule.convolution import convolve
 from lcattn.pallas_kernels.delta_rule.inputs import CHUNK, Pieces, Steps, Tokens
 from lcattn.pallas_kernels.matmul import grouped_gemm
 from lcattn.pallas_kernels.matmul.operands import Weights
@@ -182,6 +183,8 @@ def matmul_cases(mma: Mma, dtype: str) -> Iterator[tuple[str, Case]]:
         return
     for name, quantized in {"": dtype, "int4 ": "int4", "fp8 ": FP8}.items():
         yield f"{name}experts swiglu", swiglu(case(quantized, 8, grouped_gemm.MAX_TOKENS))
+        yield f"{name}experts decode", case(quantized, 64, 32)
+        yield f"{name}experts swiglu decode", swiglu(case(quantized, 64, 32))
     run, (x, weights, owners) = case(FP8, 8, grouped_gemm.MAX_TOKENS)
     x = jax.eval_shape(quantized_matmul.rounded, x.update(shape=(64, *x.shape[1:])))
     single = case(FP8, 1, 1)[1][1]
@@ -210,6 +213,8 @@ def hybrid_cases(backend: Backend, dtype: str) -> Iterator[tuple[str, Case]]:
     states = floats(9, 32, 128, 128, dtype="float32")
     yield "delta rule prefill", (rule.extend, (tokens(8, CHUNK), states, Pieces(*[ints(8)] * 4)))
     yield "delta rule decode", (rule.step, (tokens(4), states, Steps(*[ints(4)] * 3)))
+    recent = floats(4, 8192), floats(9, 3, 8192), Steps(*[ints(4)] * 3), floats(4, 8192)
+    yield "convolution decode", (convolve, recent)
     choose, keys = functools.partial(backend.best_blocks, count=512), floats(2**18, 1, 128)
     for name, count in (("prefill", 128), ("decode", 1)):
         queries = IndexQueries(floats(1, count, 4, 128), ints(1, count))

@@ -20,6 +20,7 @@ from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.positions.dual_chunk import DualChunk, Rotation
 from lcattn.attn.positions.rope import Rope
 from lcattn.attn.recurrent.api import gated_delta_rule
+from lcattn.attn.recurrent.convolution import CausalConv
 from lcattn.attn.recurrent.delta_rule import DeltaRule
 from lcattn.attn.reference import reference_attention
 from lcattn.fp8 import FP8
@@ -349,6 +350,22 @@ def delta_rule(setting: Setting, length: int | None = None) -> Trial:
     return Trial(lambda: rows(*gated_delta_rule(q, k, v, g, beta, **options)), rows(out, last))
 
 
+def convolution(setting: Setting) -> Trial:
+    """A decode row, and a draft that continues it. The states' rows follow the output's."""
+    rng = np.random.default_rng(0)
+    x, states, filters = (
+        jnp.asarray(rng.normal(size=(*shape, 1024)), setting.dtype) for shape in ([2], [3, 3], [4])
+    )
+
+    def rows(conv: CausalConv, x: jax.Array, states: jax.Array) -> State:
+        out, states = conv.step(x, states, Steps(*jnp.array([[1, 1], [1, 2], [0, 1]])))
+        return _as_rows(jnp.concatenate([out, *states]))
+
+    program = jax.jit(functools.partial(rows, CausalConv(filters, has_kernels=True)))
+    want = rows(CausalConv(filters), jnp.float32(x), jnp.float32(states))
+    return Trial(functools.partial(program, x, states), want)
+
+
 def query_blocks(setting: Setting, q_len: int) -> Trial:
     """With the indexer's kernels. Its scores are whole numbers, so they are exact and often tie."""
     setting, rng = dataclasses.replace(setting, head_dim=256), np.random.default_rng(0)
@@ -389,6 +406,7 @@ FEATURE_CHECKS: dict[str, Callable[[Setting], Trial]] = {
     "experts": functools.partial(matmul, weight_type=None, count=3, num_tokens=128),
     "delta rule prefill": delta_rule,
     "delta rule decode": functools.partial(delta_rule, length=1),
+    "convolution decode": convolution,
     "indexed prefill": functools.partial(query_blocks, q_len=20),
     "indexed decode": functools.partial(query_blocks, q_len=1),
 }

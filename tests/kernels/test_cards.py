@@ -127,7 +127,7 @@ def test_check_passes_through_xla(run):
 
 def test_check_passes_through_the_kernels(run, kernels):
     status, out, _ = run("check", "--backend", kernels)
-    assert status == 0 and out.count(" ok ") == 26, out
+    assert status == 0 and out.count(" ok ") == 27, out
 
 
 @pytest.mark.slow
@@ -172,7 +172,7 @@ PORTABLE_CARDS = ["8.0", "8.6", "8.9", "10.0", "12.0"]
 
 
 FILL_THE_REGISTERS = ("delta rule prefill", "indexer prefill", "indexer decode")
-HYBRID_CASES = [*FILL_THE_REGISTERS[:2], "delta rule decode", "query blocks"]
+HYBRID_CASES = [*FILL_THE_REGISTERS[:2], "delta rule decode", "convolution decode", "query blocks"]
 
 
 def spills(rows):

@@ -80,12 +80,11 @@ def test_each_tile_meets_its_own_matrix(any_kernels, dtype, group_size, has_zero
 @pytest.mark.parametrize(
     ("dtype", "group_size"), [(FP8, 128), ("int8", 32), ("int4", 128), ("float16", 512)]
 )
-@gpu
-def test_narrow_tiles_that_fill_the_card(any_kernels, dtype, group_size, num_tokens):
+def test_narrow_tiles_that_fill_the_card(kernels, dtype, group_size, num_tokens):
     weights, exact = random_weights(dtype, 4, 256, 512, group_size, dtype.startswith("int"))
     rng, up = np.random.default_rng(1), jax.tree.map(lambda x: x[::-1], weights)
     x, owners = np.float16(rng.normal(size=(64, num_tokens, 512)) / 8), rng.integers(4, size=64)
-    mma = backend_named(any_kernels).mma
+    mma = backend_named(kernels).mma
     multiply = functools.partial(grouped_gemm.multiply, mma, x, weights, np.int32(owners))
     gates, ups = (np.float64(x) @ stack[owners].mT for stack in (exact, exact[::-1]))
     assert_close(multiply(), gates)
