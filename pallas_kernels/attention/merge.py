@@ -18,6 +18,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
     Ref,
     aligned,
     along_rows,
+    div_rem,
     filled,
     iota,
     store_scattered,
@@ -110,7 +111,7 @@ def merge_many_splits(
 
     def merge_features(outs_ref: Ref, lses_ref: Ref, out_ref: Ref, lse_ref: Ref) -> None:
         row, kv_head, part = map(lax.axis_index, grid)
-        member, first = (f(part * width, jnp.int32(head_dim)) for f in (lax.div, lax.rem))
+        member, first = div_rem(part * width, head_dim)
         at, features = (row, kv_head, member), aligned(first, width, width)
         parts = plgpu.load(outs_ref.at[:, *at, features], layout=MATRIX, optimized=False)
         logs = plgpu.load(lses_ref.at[:, *at], layout=PER_ROW, optimized=False)

@@ -16,6 +16,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
     aligned,
     along_columns,
     along_rows,
+    div_rem,
     store_scattered,
 )
 
@@ -40,8 +41,8 @@ def decode(
     def delta_step(*refs: Ref) -> None:
         q, k, v, g, beta, sources, targets, lens, out, *staging = refs
         # Blocks that run together take neighbouring parts of one state.
-        whole, part = _divmod(lax.axis_index("block"), num_parts)
-        first, head = _divmod(whole, num_heads)
+        whole, part = div_rem(lax.axis_index("block"), num_parts)
+        first, head = div_rem(whole, num_heads)
         key_head, features = lax.div(head, jnp.int32(group_size)), aligned(part * ROWS, ROWS, ROWS)
 
         def load(source: Ref, axis: int) -> jax.Array:
@@ -89,7 +90,3 @@ def decode(
         compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
     )(*tokens, steps.sources, steps.targets, steps.run_lens(len(states)))
     return jnp.where(is_real[:, None, None], out, 0), jax.freeze(slots)
-
-
-def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))

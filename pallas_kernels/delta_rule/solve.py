@@ -20,6 +20,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
     aligned,
     along_rows,
     columns_in,
+    div_rem,
     filled,
     iota,
     load_by_column,
@@ -73,7 +74,7 @@ def solve(mma: Mma, q: jax.Array, k: jax.Array, gates: Gates, counts: jax.Array)
         pipe: Pipeline, arrays: Any, gates: Gates, counts: Ref, out: Ref, scratch: _Scratch
     ) -> None:
         row, part = lax.axis_index("row"), lax.axis_index("part")
-        chunk, head = (f(part, jnp.int32(num_heads)) for f in (lax.div, lax.rem))
+        chunk, head = div_rem(part, num_heads)
         features = aligned(lax.div(head, jnp.int32(num_heads // num_key_heads)) * size, size, size)
         own = Gates(
             *(plgpu.load(x.at[row, chunk, head], layout=PER_ROW, optimized=False) for x in gates)

@@ -71,9 +71,9 @@ class _GemmTiling(NamedTuple):
         groups, room = 1, _SHARED_BYTES
         if is_large:  # The scales need room too, and each warpgroup a buffer for its results.
             groups, room = 2, card.shared_bytes() - 5 * 1024 - 2 * 2 * ROWS * ROWS
-        # Where experts have several rows each, two slabs halve the reads of those from L2.
         fills_card = count > 1 and num_tiles * outputs // ROWS >= multiprocessors()
         is_narrow = mma.uses_wgmma and fills_card and not is_large and not in_fp8
+        # Where experts have several rows each, two slabs halve the reads of those from L2.
         has_two = (is_large or (is_narrow and width > 8)) and len(matrices) == 1
         slabs = 2 if has_two and outputs % (4 * ROWS) == 0 else 1
         per_word = dequantize.per_word(weights.quantized.dtype)

@@ -82,6 +82,11 @@ def aligned(start: jax.Array, size: int, multiple: int = KEY_ALIGNMENT) -> pl.Sl
     return pl.ds(pl.multiple_of(start, multiple), size)
 
 
+def div_rem(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
+    """For an index, which needs none of `divmod`'s corrections for a negative number."""
+    return jax.lax.div(x, jnp.int32(divisor)), jax.lax.rem(x, jnp.int32(divisor))
+
+
 def filled(shape: tuple[int, ...], value: float, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """A constant matrix, or a constant for each row."""
     return plgpu.layout_cast(jnp.full(shape, value, dtype), MATRIX if len(shape) == 2 else PER_ROW)

@@ -33,6 +33,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
     Ref,
     aligned,
     along_rows,
+    div_rem,
     filled,
     iota,
 )
@@ -98,7 +99,7 @@ def key_gradients(
     ) -> None:
         row, part = lax.axis_index("row"), lax.axis_index("part")
         # Under a causal mask the first keys have the most work, and they start first.
-        block, owner = (f(part, jnp.int32(num_owners)) for f in (lax.div, lax.rem))
+        block, owner = div_rem(part, num_owners)
         place = block * tiling.rows + (0 if one_each else pipe.group * ROWS)
         keys, first_key = aligned(place, ROWS, ROWS), place
         if not gathered and inputs.pages is not None:
@@ -112,7 +113,7 @@ def key_gradients(
             )
 
             def add_run(n: jax.Array, sums: _Sums) -> _Sums:
-                member, key_run = (f(n, jnp.int32(num_key_runs)) for f in (lax.div, lax.rem))
+                member, key_run = div_rem(n, num_key_runs)
                 return walk.add_visits(owner * group_size + member, key_run, sums)
 
             return lax.fori_loop(0, group_size * num_key_runs, add_run, sums)

@@ -31,6 +31,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
     Ref,
     aligned,
     along_rows,
+    div_rem,
     filled,
 )
 from lcattn.pallas_kernels.primitives.mma import Mma
@@ -77,7 +78,7 @@ def _launch(mma: Mma, operands: Operands) -> tuple[jax.Array, ...]:
         row, head = lax.axis_index("row"), lax.axis_index("head")
         # Under a causal mask the last queries have the most work, so they start first.
         part = num_parts - 1 - lax.axis_index("part")
-        block, rotation = (f(part, jnp.int32(num_rotations)) for f in (lax.div, lax.rem))
+        block, rotation = div_rem(part, num_rotations)
         walk = Walk(
             q=inputs.q,
             kv=inputs,

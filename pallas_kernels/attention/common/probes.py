@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from lcattn.pallas_kernels.card import Card
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, NO_SCORE, PROBE_BLOCK, PagedKV, Probes
 from lcattn.pallas_kernels.primitives import dequantize, layouts
-from lcattn.pallas_kernels.primitives.layouts import PER_ROW, ROWS, Ref, along_rows
+from lcattn.pallas_kernels.primitives.layouts import PER_ROW, ROWS, Ref, along_rows, div_rem
 from lcattn.pallas_kernels.scores import TileRules
 
 _LOG2_E = math.log2(math.e)
@@ -154,7 +154,7 @@ def _launch(
         own, (*extra, scratch) = refs[: len(leaves)], refs[len(leaves) :]
         q, k, centres, slots, lens, lo, hi, extremes = jax.tree.unflatten(structure, own)
         row, part = lax.axis_index("row"), lax.axis_index("part")
-        block, kv_head = (f(part, jnp.int32(num_kv_heads)) for f in (lax.div, lax.rem))
+        block, kv_head = div_rem(part, num_kv_heads)
         start = block * PROBE_BLOCK - lead
         firsts = [slots[row, block * (PROBE_BLOCK // piece) + n] for n in range(width // piece)]
         keys = KeyTile(k, centres, kv_head, firsts, piece, has_keys=start < lens[row])

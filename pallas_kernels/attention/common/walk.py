@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from lcattn.pallas_kernels.plan import KEY_ALIGNMENT, KeyRun, PagedKV, TilePlan, shared_index
-from lcattn.pallas_kernels.primitives.layouts import Ref
+from lcattn.pallas_kernels.primitives.layouts import Ref, div_rem
 
 NO_ROTATION = -1
 
@@ -84,7 +84,7 @@ class Walk:
         def start(n: jax.Array) -> jax.Array:
             if starts is None:
                 return key_run.base + n * self.step
-            tile, part = (f(n, jnp.int32(steps_per_tile)) for f in (lax.div, lax.rem))
+            tile, part = div_rem(n, steps_per_tile)
             at = shared_index(starts, self.row, self.head, self.q_tile)
             return key_run.base + starts[*at, tile] + part * self.step
 

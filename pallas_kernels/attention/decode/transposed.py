@@ -32,6 +32,7 @@ from lcattn.pallas_kernels.primitives.layouts import (
     aligned,
     along_rows,
     clear_outside,
+    div_rem,
     filled,
     iota,
     tile_buffer,
@@ -103,8 +104,8 @@ def _launch(
     def transposed_walk(pipe: Pipeline, inputs: Any, out: Ref, lse: Ref, *tiles: Ref) -> None:
         q, shifts, pages, cache, plan = inputs
         row, state, block = map(lax.axis_index, ("row", "state", "heads"))
-        split, part = (f(state, jnp.int32(parts)) for f in (lax.div, lax.rem))
-        kv_head, first_head = (f(block * _HEADS, jnp.int32(group_size)) for f in (lax.div, lax.rem))
+        split, part = div_rem(state, parts)
+        kv_head, first_head = div_rem(block * _HEADS, group_size)
         own, zero = (row, kv_head, aligned(first_head, _HEADS)), jnp.int32(0)
         place = {"row": row, "head": zero, "kv_head": kv_head, "q_tile": split, "q_start": zero}
         walk, kv_len = Walk(q=q, kv=pages, plan=plan, step=ROWS, **place), pages.lens[row]
@@ -121,7 +122,7 @@ def _launch(
 
             def sources(n: jax.Array) -> Tiles:
                 key = jnp.minimum(run.start(n), (kv_len - 1) & -ROWS)
-                page, within = (f(key, jnp.int32(kv.page_size)) for f in (lax.div, lax.rem))
+                page, within = div_rem(key, kv.page_size)
                 slots = aligned(pages.page_table[row, page] * kv.page_size + within, ROWS)
                 return [x.at[slots, aligned(kv_head * width, width, width)] for x in cache]
 
