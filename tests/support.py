@@ -317,3 +317,13 @@ def train(model, trained, steps):
     for seed in range(steps):
         step(model, optimizer, np.array([random_prompt(24, seed % 2)]))
         jax.block_until_ready(nnx.state(model))  # Simulated devices deadlock with steps queued.
+
+
+class Recent(lcattn.Pattern):
+    """That of `fixtures/batch-v1/own-pattern.jsonl`, which holds a checksum of this code."""
+
+    def __init__(self, width):
+        self.width, self.blocks = width, np.zeros(1, np.int32)
+
+    def keys(self, grid):
+        return [lcattn.Band(farthest=self.width), self.blocks]

@@ -19,6 +19,7 @@ LAYERS = [
     "shapes",
     "fp8",
     "digest",
+    "checksum",
     "checks",
     "files",
     "progress",

@@ -1,12 +1,14 @@
 """What releases promise: the names that the manual shows, and the files that they wrote."""
 
+import functools
 import inspect
 import operator
 import shutil
+import sys
 
 import pytest
 import typer.main
-from support import FIXTURES, expected, greedy, load, read_lines, write_lines
+from support import FIXTURES, Recent, expected, greedy, load, read_lines, write_lines
 
 import lcattn
 from lcattn.attn.positions.rope import YarnScaling
@@ -100,6 +102,17 @@ def test_a_batch_output_of_format_version_1_resumes(name, changes, tmp_path):
     options = {"backend": "xla"} | JOBS[name] | changes
     summary = lcattn.run_batch(BATCH / "in.jsonl", output, FIXTURES / "qwen3", **options)
     assert (summary.resumed, summary.answered, summary.failed) == (2, 0, 0)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 12), reason="the checksum is of 3.12's bytecode")
+def test_one_with_a_users_pattern_resumes_under_that_pattern_alone(tmp_path):
+    output = shutil.copy(BATCH / "own-pattern.jsonl", tmp_path)
+    job = functools.partial(
+        lcattn.run_batch, BATCH / "in.jsonl", output, FIXTURES / "qwen3", backend="xla"
+    )
+    assert job(pattern=Recent(3)).resumed == 2
+    with pytest.raises(ValueError, match="pattern was Recent"):
+        job(pattern=Recent(4))
 
 
 def test_fields_that_the_first_release_took_as_off_still_resume(tmp_path):

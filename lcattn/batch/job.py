@@ -21,7 +21,7 @@ from lcattn.batch.index import Entry, Index
 from lcattn.batch.output import Output
 from lcattn.batch.records import digest
 from lcattn.batch.summary import BatchSummary
-from lcattn.batch.version_1 import Version1, with_todays_recall
+from lcattn.batch.version_1 import Version1, with_todays_pattern
 from lcattn.checkpoints.text.chat_template import ChatOptions
 from lcattn.engine.engine import Engine
 from lcattn.engine.frontend.params import SamplingParams
@@ -133,7 +133,7 @@ class Job:
         if "started" not in own:
             then = self._version_1.as_today(then, self._settings)
         if own["version"] == 1:
-            then = with_todays_recall(then, self._settings)
+            then = with_todays_pattern(then, self._settings, self._engine.config.policy.pattern)
         for key, now in self._settings.items():
             if then.get(key) != now:
                 cause = "; its config or a tensor differs" if key == "model" else ""

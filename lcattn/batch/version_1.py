@@ -10,13 +10,16 @@ import dataclasses
 import datetime
 import functools
 import hashlib
+import types
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from lcattn.attn.patterns import Adaptive, load_patterns
+from lcattn.attn.patterns import Adaptive, ModelPattern, Pattern, load_patterns, own_class
 from lcattn.batch.items import Encoder
 from lcattn.checkpoints import checkpoint as names
 from lcattn.checkpoints.checkpoint import Checkpoint
@@ -36,10 +39,17 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _MAX_DAYS = 90  # from a job's start to the last change of its output
 
 
-def with_todays_recall(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """They were begun when `Adaptive`'s default was 0.95, and may go on under today's."""
-    pattern = str(then.get("pattern")).replace("(recall=0.95,", f"(recall={Adaptive.recall},")
-    return then | {"pattern": pattern} if pattern == now["pattern"] else then
+def with_todays_pattern(
+    then: dict[str, Any], now: dict[str, Any], pattern: ModelPattern
+) -> dict[str, Any]:
+    """`Adaptive`'s default was 0.95, and they may go on under today's.
+
+    They knew a user's pattern by less than today's checksum covers.
+    """
+    name = str(then.get("pattern")).replace("(recall=0.95,", f"(recall={Adaptive.recall},")
+    if isinstance(pattern, Pattern) and pattern.definition:
+        name = name.replace(_own_fingerprint(pattern), pattern.fingerprint())
+    return then | {"pattern": name} if name == now["pattern"] else then
 
 
 class Version1:
@@ -146,6 +156,22 @@ class _Encoder(Encoder):
 
     def conversation_of(self, body: ChatRequest) -> list[Object]:
         return list(map(with_system_role, body.messages))
+
+
+def _own_fingerprint(pattern: Pattern) -> str:
+    fields = own_class.attributes(pattern) | {"dense_end": pattern.dense_end}
+    parts = [_code(type(pattern).keys.__code__), repr(jax.tree.structure(fields)).encode()]
+    for x in jax.tree.leaves(fields):
+        is_array = isinstance(x, jax.Array | np.ndarray) and isinstance(x.dtype, np.dtype)
+        parts.append(np.asarray(x).tobytes() if is_array else repr(x).encode())
+    return f"{type(pattern).__name__}({zlib.crc32(b'|'.join(parts)):08x})"
+
+
+def _code(code: types.CodeType) -> bytes:
+    constants = (
+        _code(x) if isinstance(x, types.CodeType) else repr(x).encode() for x in code.co_consts
+    )
+    return b"|".join([code.co_code, repr(code.co_names).encode(), *constants])
 
 
 def _fingerprint(checkpoint: Checkpoint, folder: Path) -> str:

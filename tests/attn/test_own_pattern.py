@@ -281,11 +281,6 @@ def test_prompts_run_in_one_order_wherever_a_patterns_functions_lie(monkeypatch)
     assert orders == 2 * [[0, 5, 1, 6, 2, 7, 3, 8, 4, 9]]
 
 
-def test_a_batch_knows_a_pattern_by_its_random_key():
-    one, same, other = (Holder(jax.random.key(n), None).fingerprint() for n in (0, 0, 1))
-    assert one == same != other
-
-
 def test_other_arrays_compile_nothing(compilations):
     q, k, v = draw(4, 1, 8, 300)
     lcattn.attention(q, k, v, Strided([1], 9), backend="xla")

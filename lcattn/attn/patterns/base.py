@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcattn.attn.patterns import block_lists, hook
+from lcattn.attn.patterns import block_lists, hook, own_class
 from lcattn.attn.patterns.block_shares import BLOCK
 from lcattn.attn.planning.inputs import AttentionInputs, Workload
 from lcattn.attn.planning.planner import Band, Selection
@@ -101,7 +101,7 @@ class Pattern(ModelPattern):
     def __new__(cls, *_: Any, **__: Any) -> Self:
         # This waits for the first instance, since decorators come after `__init_subclass__`.
         if cls.keys is not Pattern.keys and "definition" not in vars(cls):
-            hook.register(cls)
+            own_class.register(cls)
         elif cls.keys is Pattern.keys and cls.select is Pattern.select:
             raise ValueError(f"{cls.__name__} attends nothing; give it a method keys(self, grid)")
         return super().__new__(cls)
@@ -136,7 +136,7 @@ class Pattern(ModelPattern):
         return self
 
     def as_it_stands(self) -> Self:
-        return hook.as_it_stands(self) if self.definition else self
+        return own_class.as_it_stands(self) if self.definition else self
 
     def for_layer(self, layer: int) -> "Pattern":
         return InLayer(self, np.int32(layer)) if self.definition else self
@@ -146,7 +146,7 @@ class Pattern(ModelPattern):
 
     def fingerprint(self) -> str:
         if self.definition:
-            return f"{type(self).__name__}({hook.content(self)})"
+            return f"{type(self).__name__}({own_class.content(self)})"
         arrays = [np.asarray(x).tobytes() for x in jax.tree.leaves(self)]
         return f"{self}({zlib.crc32(b'|'.join(arrays)):08x})" if arrays else str(self)
 

@@ -1,17 +1,13 @@
 """What a user's pattern is given and returns, and the disjoint selections that this becomes."""
 
-import copy
 import dataclasses
 import functools
 import itertools
-import types
-import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from lcattn.attn.patterns import block_lists
@@ -20,7 +16,6 @@ from lcattn.attn.planning import planner, ranking
 from lcattn.attn.planning.inputs import AttentionInputs
 from lcattn.attn.planning.planner import Selection
 from lcattn.checks import set_fields, whole_number
-from lcattn.digest import digest
 from lcattn.shapes import UNBOUNDED
 
 
@@ -165,93 +160,3 @@ def _partition(bands: Sequence[Band]) -> tuple[tuple[planner.Band, ...], ...]:
             spans = list(run)
             sides[side].append(planner.Band(first_key, key_limit, spans[0][0], spans[-1][1]))
     return tuple(sides[True]), tuple(sides[False])
-
-
-_serials = itertools.count(1)
-
-
-def register(kind: Any) -> None:
-    """Arrays among the attributes are traced. Any other attribute is static."""
-
-    def unflatten(rest: tuple, arrays: Any) -> Any:
-        (traced, static), pattern = rest, object.__new__(kind)
-        set_fields(pattern, **static.fields, **dict(zip(traced, arrays, strict=True)))
-        set_fields(pattern, _traced=traced)  # JAX may put placeholders in the arrays' places.
-        if static.original is not None:
-            set_fields(pattern, _kept=(id(pattern), static))
-        return pattern
-
-    if not jax.tree_util.is_tree_node(kind):
-        jax.tree_util.register_pytree_node(kind, _flatten, unflatten)
-    kind.__eq__ = lambda a, b: type(a) is type(b) and _state(a) == _state(b)
-    kind.__hash__ = _state
-    kind.definition = next(_serials)
-
-
-def as_it_stands(pattern: Any) -> Any:
-    """A copy that counts as unchanged from now on, even if `keys` adds to a list that it holds."""
-    original = kept.original if (kept := _kept(pattern)) else pattern
-    _, (_, static) = _flatten(original)
-    static.original = original
-    own = copy.copy(original)
-    set_fields(own, **_attributes(original), definition=_state(original), _kept=(id(own), static))
-    return own
-
-
-def content(pattern: Any) -> str:
-    """A checksum of the pattern's attributes and its hook's code, which batch outputs store."""
-    fields = _attributes(pattern) | {"dense_end": pattern.dense_end}
-    parts = [_code(type(pattern).keys.__code__), repr(jax.tree.structure(fields)).encode()]
-    for leaf in jax.tree.leaves(fields):
-        if _is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            leaf = jax.random.key_data(leaf)
-        parts.append(np.asarray(leaf).tobytes() if _is_array(leaf) else repr(leaf).encode())
-    return f"{zlib.crc32(b'|'.join(parts)):08x}"
-
-
-def _flatten(pattern: Any) -> tuple[list[Any], tuple]:
-    fields = _attributes(pattern)
-    traced = vars(pattern).get("_traced") or tuple(x for x in fields if _is_array(fields[x]))
-    return [fields.pop(name) for name in traced], (traced, _kept(pattern) or _Static(fields))
-
-
-def _state(pattern: Any) -> int:
-    if _kept(pattern) and "definition" in vars(pattern):  # A copy that JAX rebuilt has none.
-        return pattern.definition
-    return int.from_bytes(digest((type(pattern).definition, _attributes(pattern))))
-
-
-def _kept(pattern: Any) -> "_Static | None":
-    owner, static = vars(pattern).get("_kept", (None, None))
-    return static if owner == id(pattern) else None  # A user's `for_layer` may change a copy.
-
-
-def _attributes(pattern: Any) -> dict[str, Any]:
-    slots = getattr(pattern, "__slots__", ())
-    found = vars(pattern) | {name: getattr(pattern, name) for name in slots}
-    return {name: found[name] for name in sorted(found.keys() - {"_traced", "_kept", "definition"})}
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray)
-
-
-class _Static:
-    """Attributes that may not be hashable, such as lists, as they stood when they were read."""
-
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self.fields, self._digest = fields, digest(fields)
-        self.original: Any = None  # the user's pattern, if `as_it_stands` read them
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Static) and self._digest == other._digest
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-
-def _code(code: types.CodeType) -> bytes:
-    constants = (
-        _code(x) if isinstance(x, types.CodeType) else repr(x).encode() for x in code.co_consts
-    )
-    return b"|".join([code.co_code, repr(code.co_names).encode(), *constants])
