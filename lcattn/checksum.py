@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_LIBRARIES = sys.stdlib_module_names | {"lcattn", "flax", "jax", "jaxlib", "numpy"}
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -115,7 +116,7 @@ def _package(code: Any) -> str:
 def _is_installed(package: str) -> bool:
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     folders = (*site.getsitepackages(), site.getusersitepackages())
-    return package == "lcattn" or package in sys.stdlib_module_names or file.startswith(folders)
+    return package in _LIBRARIES or file.startswith(folders)
 
 
 def _globals(code: types.CodeType) -> set[str]:

@@ -1,6 +1,5 @@
 """Notices a user's changes to a model, so that no cached page or program outlives them."""
 
-import itertools
 import operator
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from lcattn.checksum import attributes, is_plain
 from lcattn.digest import digest
 from lcattn.models.module_tree import modules
 
@@ -68,9 +68,17 @@ def _containers(node: Any) -> list[list | dict]:
     return [x for x in found if x is not None]
 
 
-def _plain_values(x: Any) -> tuple:
-    """Arrays are left out, since a module may record its activations in a list."""
-    if isinstance(x, list | tuple | dict):
-        items = x.items() if isinstance(x, dict) else x
-        return tuple(itertools.chain.from_iterable(map(_plain_values, items)))
-    return (x,) if isinstance(x, int | float | str | np.generic) else ()
+def _plain_values(root: Any) -> tuple:
+    """At any depth. Arrays are left out, since a module may record its activations in a list."""
+    found, waiting, seen = [], [root], dict[int, Any]()
+    while waiting:
+        x = waiting.pop()
+        if isinstance(x, int | float | str | np.generic):
+            found.append(x)
+        elif id(x) not in seen:
+            seen[id(x)] = x
+            if isinstance(x, list | tuple | dict):
+                waiting += x.items() if isinstance(x, dict) else x
+            elif is_plain(x) and not callable(x):
+                waiting += attributes(x).items()
+    return tuple(found)

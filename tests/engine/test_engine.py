@@ -293,6 +293,17 @@ def test_a_step_that_is_never_read_ends_before_python_does(monkeypatch):
     assert len(finished) == 1
 
 
+def test_an_unread_step_that_failed_is_not_reported_again_at_exit(monkeypatch):
+    def run_out(_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    unraisable = []
+    monkeypatch.setattr(sys, "unraisablehook", unraisable.append)
+    monkeypatch.setattr(jax, "block_until_ready", run_out)
+    finalizer = PendingOutput(None, None, None, None)._finalizer
+    assert not finalizer.alive and not unraisable
+
+
 def test_threads_share_one_engine():
     llm, case = shared_llm("qwen3"), expected("qwen3")
     with ThreadPoolExecutor(3) as pool:

@@ -4,6 +4,7 @@ Each change is compared with a stock model whose weights were scaled to the same
 """
 
 import collections
+import types
 
 import jax
 import jax.numpy as jnp
@@ -201,7 +202,18 @@ def test_dropout_draws_anew_at_each_step_of_training_with_remat_or_without(devic
     assert two_steps(remat=True) == pytest.approx([first, second], abs=1e-4)
 
 
-@pytest.mark.in_ci("list|object|array")
+class Nested:
+    def __init__(self):
+        self.outer = types.SimpleNamespace(inner=types.SimpleNamespace(factor=1.0, owner=self))
+
+    def __getitem__(self, _):
+        return self.outer.inner.factor
+
+    def __setitem__(self, _, factor):
+        self.outer.inner.factor = factor
+
+
+@pytest.mark.in_ci("list|nested|array")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
@@ -209,6 +221,7 @@ def test_dropout_draws_anew_at_each_step_of_training_with_remat_or_without(devic
         pytest.param(lambda: [1.0], id="list"),
         pytest.param(lambda: {0: 1.0}, id="dict"),
         pytest.param(lambda: collections.UserList([1.0]), id="object"),
+        pytest.param(Nested, id="nested"),
         pytest.param(lambda: np.ones(1), id="array"),
         pytest.param(lambda: nnx.Param(np.ones(1)), id="parameter"),
     ],
