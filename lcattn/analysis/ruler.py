@@ -9,7 +9,7 @@ import random
 import secrets
 import statistics
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,27 +140,34 @@ def make_trial(haystack: Haystack, task: str, length: int, number: int, work: Wo
 
 def run(settings: Iterable[Setting], haystack: Haystack, work: Workload) -> dict[str, Any]:
     """The others are compared with the first dense setting, and there must be one."""
+    *_, results = run_each(settings, haystack, work)
+    return results
+
+
+def run_each(
+    settings: Iterable[Setting], haystack: Haystack, work: Workload
+) -> Iterator[dict[str, Any]]:
+    """The results so far, after each setting from that dense one on."""
     trials = [
         make_trial(haystack, task, length, number, work)
         for length in work.lengths
         for task in work.tasks
         for number in range(work.trials)
     ]
-    answers, patterns = {}, {}
+    each = {x.task: sum(len(question.expected) for question in x.questions) for x in trials}
+    possible = [work.trials * each[task] for task in work.tasks]
+    answers, dense = {}, None
     for setting in settings:
-        patterns[setting.name] = setting.policy.pattern
         shown = progress_bar(
             setting.engine.config.progress, trials, desc=setting.name, unit="prompt"
         )
         answers[setting.name] = [x for trial in shown for x in _answers(setting, trial)]
-    dense = next(name for name, pattern in patterns.items() if pattern == Dense())
-    each = {x.task: sum(len(question.expected) for question in x.questions) for x in trials}
-    return work._asdict() | {
-        "seed": haystack.seed,
-        "possible": [work.trials * each[task] for task in work.tasks],
-        "dense": dense,
-        "settings": [_summary(name, own, answers[dense], work) for name, own in answers.items()],
-    }
+        if dense is None and setting.policy.pattern == Dense():
+            dense = setting.name
+        if dense is not None:
+            summaries = [_summary(name, own, answers[dense], work) for name, own in answers.items()]
+            found = {"possible": possible, "dense": dense, "settings": summaries}
+            yield work._asdict() | {"seed": haystack.seed} | found
 
 
 def interval(gained: int, lost: int, count: int) -> tuple[float, float]:

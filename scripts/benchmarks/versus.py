@@ -128,8 +128,9 @@ def dense(engine: Engine) -> Results:
 
 
 def quantized(engine: Engine) -> Results:
-    yield from prefill_and_decode(engine, "1K", 2, rows=32)
-    yield from prefill_and_decode(engine, "32K", 2)
+    """Of three rounds, the median leaves out one that a full garbage collection falls in."""
+    yield from prefill_and_decode(engine, "1K", 3, rows=32)
+    yield from prefill_and_decode(engine, "32K", 3)
 
 
 def hybrid(engine: Engine) -> Results:

@@ -1,11 +1,14 @@
 """`lcattn eval ruler`: its tasks hold their answers, and sparse attention keeps them."""
 
 import collections
+import contextlib
 import json
 import re
+import sys
 
 import numpy as np
 import pytest
+import trained
 import workloads
 from support import FIXTURES, load
 from vocabularies import byte_level
@@ -125,6 +128,37 @@ def test_a_users_pattern_is_compared_with_dense_on_one_prefill(byte_model, tmp_p
     assert json.loads((tmp_path / "ruler.json").read_text())["dense"] == "Dense()"
     with pytest.raises(ValueError, match="questions=999 must be 256 or less"):
         llm.evaluate("adaptive", 1000, questions=999)
+
+
+def test_the_benchmark_keeps_the_settings_that_ran_before_one_failed(
+    byte_model, tmp_path, monkeypatch
+):
+    def answers(setting, trial):
+        config = setting.engine.config
+        if config.policy.config.weight_formats:
+            raise MemoryError
+        ran.append((setting.policy.pattern, config.cache_dtype is not None))
+        scores = {"found": 0, "logprob": -1.0, "density": 1.0, "seconds": 1.0}
+        return [{"task": trial.task, "length": 600, "answer": "", "expected": ["1"]} | scores]
+
+    def main(*settings):
+        flags = ["--length", 600, "--trials", 1, "--questions", 1, "--tasks", "facts"]
+        words = ["", byte_model, tmp_path / "text", tmp_path, *flags, "--settings", *settings]
+        monkeypatch.setattr(sys, "argv", list(map(str, words)))
+        trained.main()
+
+    ran, sparse = [], "adaptive:0.9+fp8-cache"
+    (tmp_path / "text").write_text("Some words. " * 100)
+    monkeypatch.setattr(ruler, "_answers", answers)
+    monkeypatch.setattr(workloads, "smollm3", lambda folder, _: contextlib.nullcontext(folder))
+    monkeypatch.setenv(trained.ASYNC_DISPATCH_VARIABLE, "0")
+    with pytest.raises(ValueError, match="unknown option 'fp4'"):
+        main(sparse, "dense+fp4")
+    with pytest.raises(MemoryError):
+        main(sparse, "dense+fp8-weights")
+    assert ran == [(lcattn.Dense(), False), (lcattn.Adaptive(0.9), True)]
+    saved = json.loads((tmp_path / "ruler.json").read_text())
+    assert [x["name"] for x in saved["settings"]] == ["dense", sparse]
 
 
 def test_lost_and_gained_answers_are_counted_in_pairs():
