@@ -36,6 +36,12 @@ def attributes(x: Any) -> dict[str, Any]:
     return {**(in_dict or {}), **in_slots}
 
 
+def class_attributes(kind: type) -> list[tuple[str, Any]]:
+    """Those that a user wrote, on it and on its bases."""
+    own = (vars(x) for x in kind.__mro__ if _package(x) not in _LIBRARIES)
+    return [(name, x[name]) for x in own for name in x if not name.startswith("__")]
+
+
 def is_plain(x: Any) -> bool:
     """Whether it is a namespace, or an object of a class that no installed package defines."""
     is_namespace = isinstance(x, types.SimpleNamespace | argparse.Namespace)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from lcattn.checksum import attributes, is_plain
+from lcattn.checksum import attributes, class_attributes, is_plain
 from lcattn.digest import digest
 from lcattn.models.module_tree import modules
 
@@ -60,12 +60,12 @@ def note_plain_values(root: Any) -> None:
             module._plain_values = _plain_values(containers)  # type: ignore[attr-defined]
 
 
-def _containers(node: Any) -> list[list | dict]:
-    """The lists and dicts that it holds, and the attributes of a user's plain objects."""
+def _containers(node: Any) -> list[list | dict | type]:
+    """The lists and dicts that it holds, the attributes of a user's objects, and a user's class."""
     held = getattr(node, "__dict__", {}).values()
     users = (x for x in held if not callable(x) and not type(x).__module__.startswith(_LIBRARIES))
     found = (x if isinstance(x, list | dict) else getattr(x, "__dict__", None) for x in users)
-    return [x for x in found if x is not None]
+    return [x for x in found if x is not None] + [type(node)] * bool(class_attributes(type(node)))
 
 
 def _plain_values(root: Any) -> tuple:
@@ -79,6 +79,8 @@ def _plain_values(root: Any) -> tuple:
             seen[id(x)] = x
             if isinstance(x, list | tuple | dict):
                 waiting += x.items() if isinstance(x, dict) else x
+            elif isinstance(x, type):
+                waiting += class_attributes(x)
             elif is_plain(x) and not callable(x):
                 waiting += attributes(x).items()
     return tuple(found)

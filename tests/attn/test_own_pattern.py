@@ -16,7 +16,7 @@ from oracle import assert_state, draw, gradients, quadratic
 from support import FIXTURES, greedy, load, needs_devices, random_prompt, shared_llm, write_lines
 
 import lcattn
-from lcattn import Band
+from lcattn import Band, checksum
 from lcattn.attn.patterns import hook
 from lcattn.shapes import UNBOUNDED
 
@@ -279,6 +279,34 @@ def test_prompts_run_in_one_order_wherever_a_patterns_functions_lie(monkeypatch)
         with pytest.raises(InterruptedError):
             llm.generate(prompts, greedy(1), pattern)
     assert orders == 2 * [[0, 5, 1, 6, 2, 7, 3, 8, 4, 9]]
+
+
+def test_a_change_to_a_class_attribute_counts():
+    class Base(lcattn.Pattern):
+        width = 3
+
+    class Mine(Base):
+        def keys(self, grid):
+            return [Band(farthest=self.width)]
+
+    (q, k, _), pattern = draw(0, 1, 1, 9), Mine()
+    before = pattern.as_it_stands()
+    assert lcattn.attention_mask(q, k, pattern, backend="xla")[0, 0].sum() == 3
+    Base.width = 5
+    assert lcattn.attention_mask(q, k, pattern, backend="xla")[0, 0].sum() == 5
+    assert before.as_it_stands().cache_key() != before.cache_key()
+
+
+def test_only_a_batch_reads_all_that_a_pattern_names(monkeypatch):
+    """A global that it names may be a whole model."""
+    monkeypatch.setattr(checksum, "checksum", None)
+    processor, prompt = shared_llm("qwen3")._processor, np.array(random_prompt(600))
+
+    def hashes(width):
+        policy = processor.policy(lcattn.Mixed(own := Shape(1, width), own))
+        return processor.to_generate(prompt, greedy(1), policy)[0].plan.page_hashes
+
+    assert hashes(5) == hashes(5) != hashes(6)
 
 
 def test_other_arrays_compile_nothing(compilations):

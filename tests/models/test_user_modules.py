@@ -244,6 +244,21 @@ def test_a_change_in_place_takes_effect(make):
 
 
 @pytest.mark.slow
+def test_a_change_to_a_modules_class_attribute_takes_effect():
+    class Times(MLP):
+        factor = 1.0
+
+        def __call__(self, x):
+            return super().__call__(x) * self.factor
+
+    llm = load("qwen3")
+    llm.model.layers[1].mlp.__class__ = Times
+    llm.score(PROMPT)
+    Times.factor = 3.0
+    np.testing.assert_allclose(llm.score(PROMPT), scaled([DOWN], 3.0).score(PROMPT), atol=2e-4)
+
+
+@pytest.mark.slow
 def test_a_module_may_record_its_activations_and_keep_the_cache():
     def recording(own, x):
         jax.debug.callback(own.seen.append, x)

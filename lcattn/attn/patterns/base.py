@@ -57,6 +57,10 @@ class ModelPattern:
         """Equal for patterns that attend the same keys. Batch outputs store it."""
         raise NotImplementedError
 
+    def cache_key(self) -> str:
+        """Likewise, but a user's holds only in this process, and reads none of its globals."""
+        return str(hash(self)) if self.definition else self.fingerprint()
+
     @property
     def decode_pattern(self) -> "ModelPattern":
         """The pattern of the tokens after the prompt."""

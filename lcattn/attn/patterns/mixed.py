@@ -63,7 +63,8 @@ class Mixed(ModelPattern):
             pattern.check_model(num_layers, num_q_heads)
 
     def fingerprint(self) -> str:
-        return self._fingerprint
+        parts = [[x.fingerprint() for x in own] for own in (self._prefill, self._decode)]
+        return f"Mixed({zlib.crc32(repr(parts).encode()):08x})"
 
     @functools.cached_property
     def decode_pattern(self) -> ModelPattern:
@@ -99,13 +100,12 @@ class Mixed(ModelPattern):
         return self._prefill + self._decode
 
     @property
-    def _key(self) -> tuple[str, int, bool]:
-        return self._fingerprint, self.definition, self._per_query
+    def _key(self) -> tuple[str, bool]:
+        return self._keys_of_parts, self._per_query
 
     @functools.cached_property
-    def _fingerprint(self) -> str:
-        parts = [[x.fingerprint() for x in own] for own in (self._prefill, self._decode)]
-        return f"Mixed({zlib.crc32(repr(parts).encode()):08x})"
+    def _keys_of_parts(self) -> str:
+        return repr([[x.cache_key() for x in own] for own in (self._prefill, self._decode)])
 
 
 def _as_tuple(name: str, given: Pattern | Sequence[Pattern]) -> tuple[Pattern, ...]:

@@ -41,7 +41,7 @@ def as_it_stands(pattern: Any) -> Any:
     """A copy that counts as unchanged from now on, even if `keys` adds to a list that it holds."""
     original = kept.original if (kept := _kept(pattern)) else pattern
     _, (_, static) = _flatten(original)
-    static.original, static.content = original, content(original)
+    static.original = original
     own = copy.copy(original)
     set_fields(own, **attributes(original), definition=_state(original), _kept=(id(own), static))
     return own
@@ -49,19 +49,24 @@ def as_it_stands(pattern: Any) -> Any:
 
 def content(pattern: Any) -> str:
     """A checksum of the pattern's attributes and code, which batch outputs store."""
-    return kept.content if (kept := _kept(pattern)) else checksum.checksum(pattern, _BOOKKEEPING)
+    return checksum.checksum(pattern, _BOOKKEEPING)
 
 
 def _flatten(pattern: Any) -> tuple[list[Any], tuple]:
     fields = attributes(pattern)
     traced = vars(pattern).get("_traced") or tuple(x for x in fields if _is_array(fields[x]))
-    return [fields.pop(name) for name in traced], (traced, _kept(pattern) or _Static(fields))
+    arrays = [fields.pop(name) for name in traced]
+    return arrays, (traced, _kept(pattern) or _Static(type(pattern), fields))
 
 
 def _state(pattern: Any) -> int:
     if _kept(pattern) and "definition" in vars(pattern):  # A copy that JAX rebuilt has none.
         return pattern.definition
-    return int.from_bytes(digest((type(pattern).definition, attributes(pattern))))
+    return int.from_bytes(_digest(type(pattern), attributes(pattern)))
+
+
+def _digest(kind: Any, fields: dict[str, Any]) -> bytes:
+    return digest((kind.definition, checksum.class_attributes(kind), fields))
 
 
 def _kept(pattern: Any) -> "_Static | None":
@@ -81,10 +86,9 @@ def _is_array(x: Any) -> bool:
 class _Static:
     """Attributes that may not be hashable, such as lists, as they stood when they were read."""
 
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self.fields, self._digest = fields, digest(fields)
+    def __init__(self, kind: Any, fields: dict[str, Any]) -> None:
+        self.fields, self._digest = fields, _digest(kind, fields)
         self.original: Any = None  # the user's pattern, if `as_it_stands` read them
-        self.content = ""  # and its checksum then
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Static) and self._digest == other._digest

@@ -97,7 +97,7 @@ class PrefillPlan:
     def hash_after(self, page_hash: bytes | None, tokens: np.ndarray) -> bytes:
         """That of a page of the answer, which follows the page with `page_hash`."""
         chain = self._salt() if page_hash is None else page_hash[:-_NUMBER_BYTES]
-        return _linked(chain, self.pattern.fingerprint(), tokens) + bytes(_NUMBER_BYTES)
+        return _linked(chain, self.pattern.cache_key(), tokens) + bytes(_NUMBER_BYTES)
 
     def pattern_at(self, start: int) -> ModelPattern:
         if start >= len(self.prompt):
@@ -122,11 +122,11 @@ class PrefillPlan:
         """Made on first use, since a batch job first checks its prompts without running them."""
         hashes: list[bytes] = []
         points: set[int] = set()
-        fingerprint = functools.cache(lambda pattern: pattern.fingerprint())
+        key = functools.cache(lambda pattern: pattern.cache_key())
         start, chain = 0, self._salt()
         while self._shares and start < self.last_page:
             end = self._end_of_shared_unit(start)
-            chain = _linked(chain, fingerprint(self.pattern_at(start)), self.prompt[start:end])
+            chain = _linked(chain, key(self.pattern_at(start)), self.prompt[start:end])
             hashes += [chain + n.to_bytes(_NUMBER_BYTES) for n in range((end - start) // PAGE_SIZE)]
             points.add(end)
             start = end
@@ -151,8 +151,8 @@ class PrefillPlan:
         return end
 
 
-def _linked(chain: bytes, fingerprint: str, tokens: np.ndarray) -> bytes:
-    return hashlib.sha256(chain + fingerprint.encode() + tokens.astype(np.int32).tobytes()).digest()
+def _linked(chain: bytes, pattern: str, tokens: np.ndarray) -> bytes:
+    return hashlib.sha256(chain + pattern.encode() + tokens.astype(np.int32).tobytes()).digest()
 
 
 def _round_down(n: int, multiple: int) -> int:
