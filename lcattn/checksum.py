@@ -107,7 +107,7 @@ class _Walk:
     def _named(self, members: Mapping[str, Any]) -> list[tuple[str, Any]]:
         """Python keeps its own records under most names that start with two underscores."""
         own = {name for name in members if not name.startswith(("__", "_abc_"))}
-        own |= members.keys() & {"__call__", "__getitem__"}
+        own |= members.keys() & {"__init__", "__post_init__", "__call__", "__getitem__"}
         return [(name, members[name]) for name in sorted(own - self._left_out)]
 
     def _is_users(self, code: Any) -> bool:

@@ -19,7 +19,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from lcattn.attn.patterns import Adaptive, ModelPattern, Pattern, load_patterns, own_class
+from lcattn.attn.patterns import Adaptive, ModelPattern, Pattern, load_patterns
+from lcattn.attn.patterns.custom import own_class
 from lcattn.batch.items import Encoder
 from lcattn.checkpoints import checkpoint as names
 from lcattn.checkpoints.checkpoint import Checkpoint

@@ -128,7 +128,7 @@ def dense(engine: Engine) -> Results:
 
 
 def quantized(engine: Engine) -> Results:
-    """Of three rounds, the median leaves out one that a full garbage collection falls in."""
+    """With three rounds, one full garbage collection does not move the median."""
     yield from prefill_and_decode(engine, "1K", 3, rows=32)
     yield from prefill_and_decode(engine, "32K", 3)
 

@@ -17,7 +17,7 @@ from support import FIXTURES, greedy, load, needs_devices, random_prompt, shared
 
 import lcattn
 from lcattn import Band, checksum
-from lcattn.attn.patterns import hook
+from lcattn.attn.patterns.custom import hook
 from lcattn.shapes import UNBOUNDED
 
 

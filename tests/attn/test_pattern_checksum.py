@@ -40,6 +40,10 @@ class Plain:
     def __call__(self):
         return {in_a_call}
 
+class Made:
+    def __init__(self):
+        self.n = {in_a_constructor}
+
 class Kind(enum.Enum):
     A1 = "a"
     A2 = "b"
@@ -61,7 +65,7 @@ class Base(lcattn.Pattern):
 
 class Mine(Base):
     def keys(self, grid):
-        grid.scores()
+        grid.scores(), Made()
         return [lcattn.Band(farthest=helper(jitted(WIDTH + SETTINGS[x]))) for x in {{"a", "b"}}]
 
 pattern = Mine()

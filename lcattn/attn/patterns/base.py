@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lcattn.attn.patterns import block_lists, hook, own_class
+from lcattn.attn.patterns import block_lists
 from lcattn.attn.patterns.block_shares import BLOCK
+from lcattn.attn.patterns.custom import hook, own_class
 from lcattn.attn.planning.inputs import AttentionInputs, Workload
 from lcattn.attn.planning.planner import Band, Selection
 from lcattn.checks import host_or_traced, set_fields
