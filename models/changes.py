@@ -65,7 +65,8 @@ def _containers(node: Any) -> list[list | dict | type]:
     held = getattr(node, "__dict__", {}).values()
     users = (x for x in held if not callable(x) and not type(x).__module__.startswith(_LIBRARIES))
     found = (x if isinstance(x, list | dict) else getattr(x, "__dict__", None) for x in users)
-    return [x for x in found if x is not None] + [type(node)] * bool(class_attributes(type(node)))
+    own_class = type(node) if class_attributes(type(node)) else None
+    return [x for x in (*found, own_class) if x is not None]
 
 
 def _plain_values(root: Any) -> tuple:

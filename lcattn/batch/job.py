@@ -21,7 +21,7 @@ from lcattn.batch.index import Entry, Index
 from lcattn.batch.output import Output
 from lcattn.batch.records import digest
 from lcattn.batch.summary import BatchSummary
-from lcattn.batch.version_1 import Version1, with_todays_pattern
+from lcattn.batch.version_1 import Version1
 from lcattn.checkpoints.text.chat_template import ChatOptions
 from lcattn.engine.engine import Engine
 from lcattn.engine.frontend.params import SamplingParams
@@ -54,7 +54,8 @@ class Job:
             keep=keep,
             parsers=self._parsers,
         )
-        self._version_1 = Version1(self._checkpoint, encoder, modified)
+        pattern = self._engine.config.policy.pattern
+        self._version_1 = Version1(self._checkpoint, pattern, encoder, modified)
         entry, whole = None, hashlib.sha256()
         for line in progress_bar(
             self._engine.config.progress, lines.read(source), desc="Checking", unit=" lines"
@@ -133,7 +134,7 @@ class Job:
         if "started" not in own:
             then = self._version_1.as_today(then, self._settings)
         if own["version"] == 1:
-            then = with_todays_pattern(then, self._settings, self._engine.config.policy.pattern)
+            then = self._version_1.with_todays_pattern(then, self._settings)
         for key, now in self._settings.items():
             if then.get(key) != now:
                 cause = "; its config or a tensor differs" if key == "model" else ""

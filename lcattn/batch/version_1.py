@@ -40,23 +40,12 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096
 _MAX_DAYS = 90  # from a job's start to the last change of its output
 
 
-def with_todays_pattern(
-    then: dict[str, Any], now: dict[str, Any], pattern: ModelPattern
-) -> dict[str, Any]:
-    """`Adaptive`'s default was 0.95, and they may go on under today's.
-
-    They knew a user's pattern by less than today's checksum covers.
-    """
-    name = str(then.get("pattern")).replace("(recall=0.95,", f"(recall={Adaptive.recall},")
-    if isinstance(pattern, Pattern) and pattern.definition:
-        name = name.replace(_own_fingerprint(pattern), pattern.fingerprint())
-    return then | {"pattern": name} if name == now["pattern"] else then
-
-
 class Version1:
-    def __init__(self, checkpoint: Checkpoint, encoder: Encoder, modified: float) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, pattern: ModelPattern, encoder: Encoder, modified: float
+    ) -> None:
         """`modified` is when the output last changed."""
-        self._checkpoint, self._today = checkpoint, encoder
+        self._checkpoint, self._pattern, self._today = checkpoint, pattern, encoder
         chat = dataclasses.replace(encoder.chat, rewrites_calls=False)
         self._with_started = dataclasses.replace(encoder, chat=chat)
         last = datetime.datetime.fromtimestamp(modified)
@@ -105,6 +94,13 @@ class Version1:
             then["pattern"] = str(then.get("pattern")).replace(*renamed)
         return then
 
+    def with_todays_pattern(self, then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+        """They were begun when `Adaptive`'s default was 0.95, and may go on under today's."""
+        name = str(then.get("pattern")).replace("(recall=0.95,", f"(recall={Adaptive.recall},")
+        if renamed := self._own_pattern_names:
+            name = name.replace(*renamed)
+        return then | {"pattern": name} if name == now["pattern"] else then
+
     @functools.cached_property
     def _prompts(self) -> "_Prompts":
         checkpoint = self._checkpoint
@@ -126,6 +122,13 @@ class Version1:
         if not path.exists() or self._checkpoint.patterns is None:
             return None
         return load_patterns(path).fingerprint(), self._checkpoint.patterns.fingerprint()
+
+    @functools.cached_property
+    def _own_pattern_names(self) -> tuple[str, str] | None:
+        """They knew a user's pattern by less than today's checksum covers."""
+        if not (isinstance(self._pattern, Pattern) and self._pattern.definition):
+            return None
+        return _own_fingerprint(self._pattern), self._pattern.fingerprint()
 
     def _compare_models(self, then: str, now: str) -> bool:
         checkpoint = self._checkpoint
