@@ -7,7 +7,7 @@ import math
 import random
 import re
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -151,20 +151,30 @@ def _two_hops(haystack: Haystack, rng: random.Random, shape: Shape) -> Case:
 
 
 def _quote(haystack: Haystack, rng: random.Random, shape: Shape) -> Case:
-    """Passages of the text itself, whose starts occur in it once."""
+    """Passages of the text itself, whose starts occur in it once.
+
+    Each is the next one from an even step in depth, or if none follows, the last one before it.
+    """
     whole = haystack.with_hidden(shape.length, [])
     surely_kept = haystack.with_hidden(max(shape.length - 512, 0), [])
-    questions, used = list[Question](), set[int]()
+    questions, tried = list[Question](), set[int]()
+
+    def next_usable(places: Iterable[int]) -> re.Match[str] | None:
+        for at in itertools.filterfalse(tried.__contains__, places):
+            tried.add(at)
+            found = _PASSAGE.match(surely_kept, at)
+            if found and len(words_of(found[2])) >= 3 and whole.count(found[1]) == 1:
+                return found
+        return None
+
     for n in range(shape.num_questions):
         start = int((n + rng.random()) / shape.num_questions * max(len(surely_kept) - 256, 0))
-        passages = (x for x in _PASSAGE.finditer(surely_kept, start) if x.start() not in used)
-        usable = (x for x in passages if len(words_of(x[2])) >= 3 and whole.count(x[1]) == 1)
-        if (passage := next(usable, None)) is None:
+        passage = next_usable(range(start, len(surely_kept))) or next_usable(reversed(range(start)))
+        if passage is None:
             raise ValueError(
                 f"{shape.length:,} tokens of the text have too few distinct passages to quote "
                 f"{shape.num_questions}; give another text, a greater length or fewer questions"
             )
-        used.add(passage.start())
         question = Question(
             text=f"Quote the passage of the text above that begins with these words: {passage[1]}",
             answer_start=passage[1],

@@ -76,6 +76,20 @@ def test_each_prompt_has_its_length_and_holds_its_answer(tmp_path, task):
     assert again.prompts()[0].tolist() == trials[0].prompts()[0].tolist()
 
 
+def test_quotes_come_from_the_part_of_a_text_that_does_not_repeat(tmp_path):
+    prompts = Prompts(tokenizer := Tokenizer(byte_level(tmp_path)), 260)
+    distinct = " ".join(f"Some words on page {n}." for n in range(50))
+    footers, work = " All rights are reserved." * 200, ruler.Workload(["quote"], [3000], 1, 12)
+    trial = ruler.make_trial(Haystack(prompts, distinct + footers, 3000, 1), "quote", 3000, 0, work)
+    assert len({x.text for x in trial.questions}) == 12
+    for question, prompt in zip(trial.questions, trial.prompts(), strict=True):
+        document = tokenizer.decode(prompt).rpartition("\n\n")[0]
+        _, after = document.split(question.answer_start)
+        assert after.startswith(question.answer)
+    with pytest.raises(ValueError, match="too few distinct passages to quote 12"):
+        ruler.make_trial(Haystack(prompts, footers, 3000, 1), "quote", 3000, 0, work)
+
+
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("task", ruler_tasks.MANY_QUESTIONS)
