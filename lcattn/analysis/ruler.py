@@ -158,6 +158,9 @@ def run_each(
     possible = [work.trials * each[task] for task in work.tasks]
     answers, dense = {}, None
     for setting in settings:
+        setting.engine.clear_cache()
+        for trial in trials:  # A cache that grew between trials would compile every step again.
+            setting.engine.make_room(list(itertools.chain(*_requests(setting, trial))))
         shown = progress_bar(
             setting.engine.config.progress, trials, desc=setting.name, unit="prompt"
         )
@@ -219,8 +222,8 @@ def _change(answers: list[Answer], dense: list[Answer]) -> dict[str, Any]:
     return {"found": gained - lost, "lost": lost, "low": low, "high": high, "logprob": logprob}
 
 
-def _answers(setting: Setting, trial: Trial) -> list[Answer]:
-    """The first question is timed by itself, with nothing cached. The rest share its prefill."""
+def _requests(setting: Setting, trial: Trial) -> tuple[list[Request], list[Request]]:
+    """Those that answer each question, and those that score its right answer."""
     engine, processor, policy = setting.engine, setting.engine.processor, setting.policy
     greedy = functools.partial(SamplingParams, temperature=0, repetition_penalty=1)
     namespace = secrets.token_bytes() if engine.tiers.disk else b""
@@ -235,9 +238,13 @@ def _answers(setting: Setting, trial: Trial) -> list[Answer]:
         scoring.append(
             Request(plan=generating[-1].plan, tokens=right.tolist(), first_scored=len(prompt))
         )
+    return generating, scoring
 
+
+def _answers(setting: Setting, trial: Trial) -> list[Answer]:
+    """The first question is timed by itself, with nothing cached. The rest share its prefill."""
+    engine, (generating, scoring) = setting.engine, _requests(setting, trial)
     engine.clear_cache()
-    engine.make_room(generating + scoring)
     started, seconds = time.perf_counter(), None
     for _ in engine.run([generating[:1]]):
         if seconds is None and generating[0].tokens:
@@ -246,7 +253,7 @@ def _answers(setting: Setting, trial: Trial) -> list[Answer]:
 
     answers = []
     for question, request, scored in zip(trial.questions, generating, scoring, strict=True):
-        result = processor.result([request])
+        result = engine.processor.result([request])
         scored.raise_if_failed()
         answer = {
             "task": trial.task,

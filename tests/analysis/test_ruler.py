@@ -144,6 +144,21 @@ def test_a_users_pattern_is_compared_with_dense_on_one_prefill(byte_model, tmp_p
         llm.evaluate("adaptive", 1000, questions=999)
 
 
+@pytest.mark.slow
+def test_the_cache_has_its_last_size_before_the_first_trial(byte_model, monkeypatch):
+    def answers(setting, trial):
+        plans.append(setting.engine.memory)
+        found = real(setting, trial)
+        plans.append(setting.engine.memory)
+        return found
+
+    llm, plans, real = load(byte_model), [], ruler._answers
+    initial = llm._engine.memory
+    monkeypatch.setattr(ruler, "_answers", answers)
+    llm.evaluate("dense", 1200, tasks=["single", "table"], trials=1, questions=20)
+    assert plans == [plans[0]] * 4 and plans[0].num_pages > initial.num_pages
+
+
 def test_the_benchmark_keeps_the_settings_that_ran_before_one_failed(
     byte_model, tmp_path, monkeypatch
 ):
