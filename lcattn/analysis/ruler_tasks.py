@@ -25,7 +25,7 @@ _COLOURS = (
 )
 _MORE_THINGS = (*_THINGS, "stable", "temple", "forge", "mill", "barn", "chapel", "tavern", "gate")
 MAX_QUESTIONS = len(_COLOURS) * len(_MORE_THINGS)
-_PASSAGE = re.compile(r"(?<!\S)(?=(\S.{59,119}?\S)(\s.{24,39}?\w)\s)", re.DOTALL)
+_PASSAGE = re.compile(r"(?<!\S)(\S.{59,119}?\S)(\s.{24,39}?\w)\s", re.DOTALL)
 """The start of a passage to quote, and the words that follow it."""
 
 
