@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from lcattn.attn.backends.xla.backward import with_gradient_of
@@ -42,7 +43,10 @@ class ExpertTiles(NamedTuple):
     owners: jax.Array  # [tiles]: their groups
 
     def of[T](self, rows: T, *, in_words: bool = False) -> T:
-        """A tree of arrays [N, ...] as [tiles, rows, ...]. Moved `in_words`, it has no gradient."""
+        """A tree of arrays [N, ...] as [tiles, rows, ...].
+
+        Moved `in_words`, it has no gradient, and its padding repeats the last row.
+        """
         take = _take_in_words if in_words else _take_or_zero
         return jax.tree.map(lambda x: take(x, self.sources), rows)
 
@@ -91,7 +95,7 @@ def _in_batches[W](
 
     @jax.checkpoint  # The backward pass gathers the weights again.
     def run_if_used(batch: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return lax.cond(batch[0][0] < num_groups, run, lambda _, unused: unused, *batch)
+        return lax.cond(batch[0].min() < num_groups, run, lambda _, unused: unused, *batch)
 
     if len(tiles) == at_once:
         return run(owners, tiles)
@@ -105,6 +109,12 @@ def arrange(
     """For `groups` [N, k], each entry's place among the tiles' rows, which may be past the end."""
     is_here = (groups >= 0) & (groups < num_groups)
     entries = jnp.where(is_here, groups, num_groups).ravel()
+    if len(groups) == 1 and len(entries) <= tiling.num_tiles:  # Each entry can have its own tile.
+        sources = np.ones((tiling.num_tiles, tiling.rows), np.int32)
+        sources[:, 0] = 0
+        owners = pad_axis(entries, 0, tiling.num_tiles, num_groups)
+        places = jnp.where(is_here.ravel(), np.arange(len(entries)) * tiling.rows, sources.size)
+        return places, ExpertTiles(jnp.asarray(sources), owners)
     ranks, counts = _ranks_and_counts(entries, num_groups)
     first_tiles = _sums_before(-(-counts // tiling.rows))
     size, tokens = tiling.num_tiles * tiling.rows, jnp.arange(len(groups)).repeat(groups.shape[1])
@@ -135,11 +145,12 @@ def _sums_before(x: jax.Array) -> jax.Array:
 
 
 def _take_in_words(x: jax.Array, rows: jax.Array) -> jax.Array:
-    """XLA would move one narrow number at a time."""
+    """XLA would move one narrow number at a time, and take another kernel to zero the padding."""
+    take = functools.partial(jnp.take, indices=rows, axis=0, mode="clip")
     if x.itemsize == 4:
-        return _take_or_zero(x, rows)
+        return take(x)
     words = lax.bitcast_convert_type(x.reshape(len(x), -1, 4 // x.itemsize), jnp.uint32)
-    return lax.bitcast_convert_type(_take_or_zero(words, rows), x.dtype).reshape(*rows.shape, -1)
+    return lax.bitcast_convert_type(take(words), x.dtype).reshape(*rows.shape, -1)
 
 
 def _take_or_zero(x: jax.Array, rows: jax.Array) -> jax.Array:

@@ -37,16 +37,20 @@ class Router(Linear):
     def choose(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The experts of tokens x [N, hidden], and their float32 weights: both [N, top_k]."""
         config, logits = self.config, self.local(x, jnp.float32)
-        scores = jax.nn.sigmoid(logits) if config.sigmoid_scores else jax.nn.softmax(logits)
-        merits = scores
+        merits = logits  # A softmax would keep their order.
         if self.e_score_correction_bias is not None:
-            merits = scores + self.e_score_correction_bias[...]
+            merits = jax.nn.sigmoid(logits) + self.e_score_correction_bias[...]
         if config.top_groups < config.num_groups:
             merits = self._in_best_groups(merits)
         _, experts = lax.top_k(lax.stop_gradient(merits), config.top_k)
-        weights = jnp.take_along_axis(scores, experts, axis=1)
-        if config.normalizes:
-            weights /= weights.sum(1, keepdims=True) + 1e-20
+        chosen = jnp.take_along_axis(logits, experts, axis=1, mode="promise_in_bounds")
+        if config.sigmoid_scores:
+            weights = jax.nn.sigmoid(chosen)
+            weights /= weights.sum(1, keepdims=True) + 1e-20 if config.normalizes else 1
+        elif config.normalizes:
+            weights = jax.nn.softmax(chosen)
+        else:
+            weights = jnp.exp(chosen - jax.nn.logsumexp(logits, axis=1, keepdims=True))
         return experts, weights * config.scale
 
     def _in_best_groups(self, merits: jax.Array) -> jax.Array:
