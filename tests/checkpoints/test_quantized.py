@@ -274,6 +274,12 @@ def test_quantizing_a_checkpoint_or_a_loaded_model_is_the_same(run, tmp_path):
         load("qwen2", quantization="awq")
 
 
+def test_quantizing_while_loading_leaves_q_k_and_v_as_they_are():
+    exact, rounded = (load("qwen2", quantization=x).model.layers[0] for x in ("auto", "fp8"))
+    assert rounded.self_attn.o_proj.weight.dtype == jnp.float8_e4m3fn
+    np.testing.assert_array_equal(*(x.self_attn.qkv_proj.weight[...] for x in (exact, rounded)))
+
+
 def test_a_batch_does_not_resume_with_other_quantization(tmp_path):
     batch = FIXTURES / "batch-v1"
     output = shutil.copy(batch / "out.jsonl", tmp_path)

@@ -328,8 +328,9 @@ def test_which_matmul_a_card_gets(card, num_tokens, outputs, backend, sign):
 
 
 def test_the_inputs_of_q_k_and_v_are_not_rounded():
-    config = dataclasses.replace(HALF, hidden_size=1024, num_q_heads=16)
-    model = nnx.eval_shape(lambda: Decoder(with_quantization(config, "fp8"), rngs=nnx.Rngs(0)))
+    formats = tuple((f"layers.0.self_attn.{x}_proj", WeightFormat(FP8)) for x in ("qkv", "o"))
+    config = dataclasses.replace(HALF, hidden_size=1024, num_q_heads=16, weight_formats=formats)
+    model = nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
     attention, x = model.layers[0].self_attn, jax.ShapeDtypeStruct((512, 1024), "float16")
     with quantized_matmul.backend("auto"), stand_in(Card(9, 0)):
         texts = [lower(Linear.__call__, own, x) for own in (attention.qkv_proj, attention.o_proj)]
