@@ -27,7 +27,7 @@ class Adaptive(Pattern):
     the first block. In a model, a layer with no RoPE keeps all that `max_density` allows.
     """
 
-    recall: float = 0.998
+    recall: float = 0.9995
     max_density: float = 1.0
     dense_end = True
 
