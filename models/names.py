@@ -63,7 +63,7 @@ def has_ngrams(config: Architecture, layer: int) -> bool:
 def stays_exact(module: str) -> bool:
     """Whether quantizing at load passes a matrix over: the head, and those that gate or select.
 
-    Attention's q, k and v are among the latter. They are few weights, and cost the most answers.
+    Attention's q, k and v are among the latter. For their size they cost the most answers.
     """
     gates = ("in_proj_a", "in_proj_b", "in_proj_ba", "index_qk_proj", "key_proj", *STREAM_MATRICES)
     return module == HEAD or module.endswith(("qkv_proj", *gates))
