@@ -78,6 +78,12 @@ def _passes(name: str, trial: Callable[[Setting], Trial], setting: Setting) -> b
     try:
         error, repeats = kernel_checks.judge(trial(setting))
     except Exception as problem:  # The report must still say how the other kernels fare.
+        if "out of memory" in str(problem).lower():
+            print("not checked")
+            raise ValueError(
+                f"the device ran out of memory at --length {setting.length}, since plain attention "
+                "holds every score; stop other programs on it, or pass a smaller --length"
+            ) from problem
         print(f"FAILED  {type(problem).__name__}: {problem}")
         return False
     tolerance = TOLERANCE[setting.dtype]

@@ -113,6 +113,16 @@ def test_check_names_the_kernels_that_are_wrong(run, monkeypatch):
     assert "FAILED: dense, merge." in out and jax.__version__ in out
 
 
+def test_check_does_not_blame_a_kernel_for_a_full_device(run, monkeypatch):
+    def too_large(setting):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1.5GiB")
+
+    monkeypatch.setattr("lcattn.cli.check.CHECKS", {"dense": too_large})
+    status, out, err = run("check", "--backend", "xla", "--length", 500)
+    assert status != 0 and "FAILED" not in out and "passed" not in out
+    assert "out of memory at --length 500" in err
+
+
 def test_a_check_fails_on_bits_that_change():
     outs = iter(np.float32(1 + 1e-6 * np.arange(10)))
     trial = kernel_checks.Trial(lambda: (next(outs)[None], np.zeros(1)), (np.ones(1), np.zeros(1)))
