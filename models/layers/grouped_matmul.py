@@ -110,11 +110,11 @@ def arrange(
     is_here = (groups >= 0) & (groups < num_groups)
     entries = jnp.where(is_here, groups, num_groups).ravel()
     if len(groups) == 1 and len(entries) <= tiling.num_tiles:  # Each entry can have its own tile.
-        sources = np.ones((tiling.num_tiles, tiling.rows), np.int32)
-        sources[:, 0] = 0
+        rows = np.ones((tiling.num_tiles, tiling.rows), np.int32)
+        rows[:, 0] = 0
         owners = pad_axis(entries, 0, tiling.num_tiles, num_groups)
-        places = jnp.where(is_here.ravel(), np.arange(len(entries)) * tiling.rows, sources.size)
-        return places, ExpertTiles(jnp.asarray(sources), owners)
+        places = jnp.where(is_here.ravel(), np.arange(len(entries)) * tiling.rows, rows.size)
+        return places, ExpertTiles(jnp.asarray(rows), owners)
     ranks, counts = _ranks_and_counts(entries, num_groups)
     first_tiles = _sums_before(-(-counts // tiling.rows))
     size, tokens = tiling.num_tiles * tiling.rows, jnp.arange(len(groups)).repeat(groups.shape[1])
