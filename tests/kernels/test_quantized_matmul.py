@@ -276,20 +276,25 @@ def assert_an_order_is_kept(is_even):
         np.testing.assert_array_equal(tensors.reader(model)(f"model.{UP}.{name}"), tensor)
 
 
-@pytest.mark.parametrize("num_tokens", [1, 2, 40, 700])
+@pytest.mark.parametrize("num_tokens", [2, 40, 700])
 def test_each_choice_gets_a_row_in_a_tile_of_its_expert(num_tokens):
-    choices = np.tile(np.arange(-1, 6), (num_tokens, 1))
-    groups = np.random.default_rng(num_tokens).permuted(choices, axis=1)[:, :3]
+    groups = np.random.default_rng(num_tokens).integers(-1, 6, (num_tokens, 3))
     tiling = ExpertTiling.choose(groups.size, 5, 8, 1, 8)
     places, tiles = jax.device_get(jax.jit(arrange, static_argnums=(1, 2))(groups, 5, tiling))
     is_here = (groups.ravel() >= 0) & (groups.ravel() < 5)
     assert (places[~is_here] >= tiles.sources.size).all()
     assert (tiles.owners[places[is_here] // 8] == groups.ravel()[is_here]).all()
     assert (tiles.sources.ravel()[places[is_here]] == np.flatnonzero(is_here) // 3).all()
-    is_used = tiles.owners < 5
-    assert (tiles.sources[is_used] < num_tokens).sum() == len(set(places[is_here])) == is_here.sum()
-    assert is_used.sum() == sum(-(-(groups == n).sum() // 8) for n in range(5))
-    assert num_tokens == 1 or is_used[: is_used.sum()].all()
+    assert (tiles.sources < num_tokens).sum() == len(set(places[is_here])) == is_here.sum()
+    fewest = sum(-(-(groups == n).sum() // 8) for n in range(5))
+    assert (tiles.owners[:fewest] < 5).all() and (tiles.owners[fewest:] >= 5).all()
+
+
+def test_a_single_token_gets_a_tile_for_each_choice():
+    tiling = ExpertTiling(rows=8, num_tiles=5, at_once=1)
+    places, tiles = arrange(jnp.array([[-1, 3, 5, 0]]), 5, tiling)
+    assert places.tolist() == [40, 8, 40, 24] and tiles.owners.tolist() == [5, 3, 5, 0, 5]
+    assert tiles.sources.tolist() == [[0, *[1] * 7]] * 5
 
 
 @gpu
