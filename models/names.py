@@ -61,9 +61,10 @@ def has_ngrams(config: Architecture, layer: int) -> bool:
 
 
 def stays_exact(module: str) -> bool:
-    """Whether quantizing at load passes a matrix over: the head, and those that gate or select.
+    """Whether quantizing at load passes a matrix over.
 
-    Attention's q, k and v are among the latter. For their size they cost the most answers.
+    Those are the head, the ones that gate or select, and that of q, k and v, which for its size
+    costs the most answers.
     """
     gates = ("in_proj_a", "in_proj_b", "in_proj_ba", "index_qk_proj", "key_proj", *STREAM_MATRICES)
     return module == HEAD or module.endswith(("qkv_proj", *gates))

@@ -109,12 +109,8 @@ def arrange(
     """For `groups` [N, k], each entry's place among the tiles' rows, which may be past the end."""
     is_here = (groups >= 0) & (groups < num_groups)
     entries = jnp.where(is_here, groups, num_groups).ravel()
-    if len(groups) == 1 and len(entries) <= tiling.num_tiles:  # Each entry can have its own tile.
-        rows = np.ones((tiling.num_tiles, tiling.rows), np.int32)
-        rows[:, 0] = 0
-        owners = pad_axis(entries, 0, tiling.num_tiles, num_groups)
-        places = jnp.where(is_here.ravel(), np.arange(len(entries)) * tiling.rows, rows.size)
-        return places, ExpertTiles(jnp.asarray(rows), owners)
+    if len(groups) == 1 and len(entries) <= tiling.num_tiles:
+        return _of_one_row(entries, is_here.ravel(), num_groups, tiling)
     ranks, counts = _ranks_and_counts(entries, num_groups)
     first_tiles = _sums_before(-(-counts // tiling.rows))
     size, tokens = tiling.num_tiles * tiling.rows, jnp.arange(len(groups)).repeat(groups.shape[1])
@@ -122,6 +118,17 @@ def arrange(
     owners = (jnp.arange(tiling.num_tiles)[:, None] >= first_tiles[1:]).sum(1)
     sources = jnp.full(size, len(groups)).at[places].set(tokens, mode="drop")
     return places, ExpertTiles(sources.reshape(-1, tiling.rows), owners)
+
+
+def _of_one_row(
+    entries: jax.Array, is_here: jax.Array, num_groups: int, tiling: ExpertTiling
+) -> tuple[jax.Array, ExpertTiles]:
+    """Each entry gets a tile that starts with the row, so no kernel counts or scatters."""
+    sources = np.ones((tiling.num_tiles, tiling.rows), np.int32)  # 1 is past the end.
+    sources[:, 0] = 0
+    owners = pad_axis(entries, 0, tiling.num_tiles, num_groups)
+    places = jnp.where(is_here, np.arange(len(entries)) * tiling.rows, sources.size)
+    return places, ExpertTiles(jnp.asarray(sources), owners)
 
 
 def _ranks_and_counts(entries: jax.Array, num_groups: int) -> tuple[jax.Array, jax.Array]:

@@ -46,7 +46,8 @@ class Router(Linear):
         chosen = jnp.take_along_axis(logits, experts, axis=1, mode="promise_in_bounds")
         if config.sigmoid_scores:
             weights = jax.nn.sigmoid(chosen)
-            weights /= weights.sum(1, keepdims=True) + 1e-20 if config.normalizes else 1
+            if config.normalizes:
+                weights /= weights.sum(1, keepdims=True) + 1e-20
         elif config.normalizes:
             weights = jax.nn.softmax(chosen)
         else:
